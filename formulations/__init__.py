@@ -1,0 +1,39 @@
+"""Margin formulations in plain cvxpy: the contract, and one file per variant."""
+
+from formulations.contract import Data, Failure, Fit, Formulation, Function, KernelMatrix
+from formulations.epsilon_tube import EpsilonTube
+from formulations.errors import InputError, NoSolutionError
+from formulations.hard_margin import HardMargin
+from formulations.least_squares import LeastSquares
+from formulations.least_squares_regression import LeastSquaresRegression
+from formulations.nu_margin import NuMargin
+from formulations.nu_tube import NuTube
+from formulations.one_class import OneClass
+from formulations.soft_margin import SoftMargin
+from formulations.squared_hinge import SquaredHinge
+from formulations.svdd import SVDD
+from formulations.tasks import Classification, NoveltyDetection, Regression
+
+__all__ = [
+    "SVDD",
+    "Classification",
+    "Data",
+    "EpsilonTube",
+    "Failure",
+    "Fit",
+    "Formulation",
+    "Function",
+    "HardMargin",
+    "InputError",
+    "KernelMatrix",
+    "LeastSquares",
+    "LeastSquaresRegression",
+    "NoSolutionError",
+    "NoveltyDetection",
+    "NuMargin",
+    "NuTube",
+    "OneClass",
+    "Regression",
+    "SoftMargin",
+    "SquaredHinge",
+]

@@ -1,0 +1,151 @@
+"""What a formulation is given, and what it may declare.
+
+A formulation declares `primal`, `dual` or both. Every other method is optional: it tells the
+toolkit something that only the variant knows, and has a generic default.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+import cvxpy as cp
+import numpy as np
+from numpy.typing import NDArray
+
+from formulations.errors import InputError
+
+Array: TypeAlias = NDArray[Any]
+Matrix: TypeAlias = Any
+"""A two-dimensional NumPy array or SciPy sparse array."""
+
+
+@dataclass(frozen=True)
+class Data:
+    """The training rows that have a positive weight."""
+
+    X: Matrix
+    y: Array
+    """±1 for classification, the targets for regression, ones for novelty detection."""
+    weight: Array
+    rows: Array
+    """The caller's row number of each row."""
+    extras: Mapping[str, Array] = field(default_factory=dict)
+    """The caller's per-row arrays, such as a group."""
+
+    @property
+    def n(self) -> int:
+        return len(self.weight)
+
+    @property
+    def total(self) -> float:
+        """Σ weight, which stands for n in the textbook formulas."""
+        return float(self.weight.sum())
+
+
+class Function(Protocol):
+    """The unknown g(x) = ⟨w, φ(x)⟩ + b of a primal."""
+
+    @property
+    def values(self) -> cp.Expression:
+        """⟨w, φ(xᵢ)⟩ for each row."""
+
+    @property
+    def norm2(self) -> cp.Expression:
+        """‖w‖²."""
+
+    @property
+    def b(self) -> cp.Variable:
+        """The intercept. A primal that does not use it has none."""
+
+    @property
+    def diag(self) -> Array:
+        """k(xᵢ, xᵢ) for each row."""
+
+    @property
+    def w(self) -> cp.Expression:
+        """The weights themselves; linear kernel only."""
+
+
+class KernelMatrix(Protocol):
+    """The kernel matrix of a dual."""
+
+    def quad(self, coef: cp.Expression) -> cp.Expression:
+        """coefᵀK·coef. The argument is the solution's `coef`, sign included."""
+
+    @property
+    def diag(self) -> Array:
+        """k(xᵢ, xᵢ) for each row."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A solved problem, on the rows of `Data`."""
+
+    g: Array
+    """g(xᵢ), intercept included."""
+    b: float
+    norm2: float
+    pull: Array
+    """What each row's own constraints add to its `coef`; zero outside the support."""
+    on_margin: Array
+    """Whether each row sits exactly at a kink of its loss."""
+    variables: Mapping[str, Array]
+    multipliers: Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What is known about a solve that ended without a certificate."""
+
+    ray: Array | None
+    """A direction of `coef` along which the dual grows without bound, if one was found."""
+    features: Callable[[], Matrix]
+    """Computes Φ with ΦΦᵀ = K; for the linear kernel this is X."""
+    linear: bool
+
+
+class Formulation:
+    """Derive from `Classification`, `Regression`, `NoveltyDetection` or `Structured`."""
+
+    def primal(self, f: Function, data: Data) -> cp.Problem:
+        """A `Minimize` over the unknown function `f` and any variables of its own."""
+        raise NotImplementedError
+
+    def dual(self, K: KernelMatrix, data: Data) -> cp.Problem:
+        """A `Maximize` with the primal's optimal value.
+
+        Name each variable after the primal constraint that it prices, and label the equality
+        that gives the intercept `b`.
+        """
+        raise NotImplementedError
+
+    def declares(self, side: str) -> bool:
+        """Whether this formulation has its own `primal` or `dual`."""
+        return getattr(type(self), side) is not getattr(Formulation, side)
+
+    def check(self, data: Data) -> None:
+        """Raise `InputError` if the data rule out a solution. Runs before any kernel work."""
+
+    def level(self, data: Data, variables: Mapping[str, Array], norm2: float) -> float | None:
+        """The size of g that residuals are measured against; None reads it off the constraints."""
+        return None
+
+    def roles(self, data: Data, fit: Fit) -> Array:
+        """A word or two for each row's place in the solution."""
+        return np.where(fit.pull != 0, "support", "inactive")
+
+    def columns(self, data: Data, fit: Fit) -> dict[str, Array]:
+        """Further columns of the per-row view."""
+        return {"g": fit.g}
+
+    def summary(self, data: Data, fit: Fit) -> dict[str, float]:
+        """Figures that a reader of this variant's solution looks for."""
+        return {}
+
+    def explain(self, data: Data, failure: Failure) -> InputError | None:
+        """The cause of a failure in the variant's own terms, or None for the generic message."""
+        return None
+
+    def decision(self, g: Array, diag: Callable[[], Array]) -> Array:
+        """The decision values, from g(x) and, if needed, k(x, x)."""
+        return g

@@ -1,0 +1,39 @@
+"""Errors that the input causes, and the parameter checks that raise them."""
+
+import math
+from numbers import Real
+from typing import Any
+
+
+class InputError(ValueError):
+    """The data, a parameter or a declaration is at fault. The message says how to mend it.
+
+    Keyword arguments are the evidence, and become attributes. `best` is the best point found,
+    as an uncertified solution, where a solver got as far as a point.
+    """
+
+    best: Any = None
+
+    def __init__(self, message: str, **evidence: Any) -> None:
+        super().__init__(message)
+        vars(self).update(evidence)
+
+
+class NoSolutionError(InputError):
+    """The problem is infeasible or unbounded, or its optimum defines no decision boundary."""
+
+
+def require_positive(name: str, value: float, *, or_zero: bool = False) -> None:
+    """Refuse a parameter that is not a finite number above zero."""
+    number: object = value
+    if isinstance(number, Real) and math.isfinite(value) and (value > 0 or (or_zero and not value)):
+        return
+    bound = "0 or more" if or_zero else "above 0"
+    raise InputError(f"{name} is {value!r}; give a finite number, {bound}.")
+
+
+def require_fraction(name: str, value: float) -> None:
+    """Refuse a parameter outside (0, 1]."""
+    number: object = value
+    if not (isinstance(number, Real) and 0 < value <= 1):
+        raise InputError(f"{name} is {value!r}; give a fraction above 0 and at most 1.")

@@ -1,0 +1,26 @@
+"""When a ν formulation collapses to w = 0."""
+
+import numpy as np
+from scipy import optimize, sparse
+
+from formulations.contract import Array, Matrix
+
+
+def largest_cancelling_mass(features: Matrix, y: Array, upper: Array, *, balanced: bool) -> float:
+    """max Σαᵢ subject to Σyᵢαᵢφᵢ = 0, 0 ≤ α ≤ upper and, if `balanced`, Σyᵢαᵢ = 0."""
+    if balanced and not sparse.issparse(features):
+        features = features - features.mean(axis=0)
+    columns = sparse.csc_array(features)
+    if balanced:
+        columns = sparse.hstack([columns, np.ones((len(y), 1))], format="csc")
+    # The solver's tolerances are absolute, so bring every equation and bound near 1.
+    size, unit = abs(columns).max(axis=0).toarray().ravel(), upper.mean()
+    equations = (columns[:, size > 0] / size[size > 0] * y[:, None]).T
+    result = optimize.linprog(
+        -np.ones(len(y)),
+        A_eq=equations,
+        b_eq=np.zeros(equations.shape[0]),
+        bounds=np.column_stack([np.zeros(len(y)), upper / unit]),
+        options={"time_limit": 30},
+    )
+    return float(-result.fun * unit) if result.success else 0.0
