@@ -1,0 +1,31 @@
+"""The errors of a solve. Those that the input causes derive from `ValueError`."""
+
+from typing import Any
+
+from formulations.errors import InputError
+
+
+class DeclarationError(InputError):
+    """A formulation or cvxpy problem is not a convex QP that the toolkit can read."""
+
+
+class IndefiniteKernelError(InputError):
+    """The kernel matrix has a negative `eigenvalue`, with `direction` as its eigenvector."""
+
+
+class TooLargeError(InputError):
+    """The request needs `size` bytes for one matrix, more than the memory limit."""
+
+
+class NotCertifiedError(InputError):
+    """No point passed the certificate. `best` is the closest one."""
+
+
+class BackendError(RuntimeError):
+    """A backend gave no usable point for a problem that may well have a solution."""
+
+    best: Any = None
+
+
+class DualMismatchError(DeclarationError):
+    """A hand-written dual is not the dual of its primal. `differences` says where."""

@@ -1,0 +1,1 @@
+"""Kernels, and their matrices as operators that are never formed whole."""

@@ -1,0 +1,284 @@
+"""The kernels. Sums, products and positive multiples of kernels are kernels too.
+
+The compiled operators are imported where they are first needed, because numba is slow to import.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from scipy import sparse
+
+from formulations.contract import Array, Matrix
+from formulations.errors import InputError, require_positive
+from svmqp.kernels.gram import Gram, MatrixGram, PointGram, dense, first_copies, row_norms2
+
+if TYPE_CHECKING:
+    from svmqp.kernels.fused import FusedGram
+
+
+def as_matrix(X: Any) -> Matrix:
+    """Float64, as a row-major array or a canonical CSR array; the caller's X is never changed."""
+    if not sparse.issparse(X):
+        return np.ascontiguousarray(X, dtype=np.float64)
+    X = sparse.csr_array(X, dtype=np.float64)
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X
+
+
+class Kernel(ABC):
+    """k(a, b) = ⟨φ(a), φ(b)⟩."""
+
+    @abstractmethod
+    def __call__(self, A: Matrix, B: Matrix) -> Array:
+        """The dense matrix of k over the rows of A and of B."""
+
+    @property
+    def positive(self) -> bool:
+        """Whether every Gram matrix is positive semidefinite by construction."""
+        return True
+
+    def diag(self, X: Matrix) -> Array:
+        """k(x, x) for each row."""
+        blocks = (X[start : start + 256] for start in range(0, X.shape[0], 256))
+        return np.concatenate([self(block, block).diagonal() for block in blocks])
+
+    def fitted(self, X: Matrix, weight: Array) -> "Kernel":
+        """This kernel, with any parameter that depends on the data made a number."""
+        return self
+
+    def gram(self, X: Matrix) -> Gram:
+        return PointGram(self, X, self.diag(X))
+
+    def __add__(self, other: Any) -> "Kernel":
+        return Sum(self, as_kernel(other))
+
+    def __mul__(self, other: Any) -> "Kernel":
+        return Product(
+            self, Constant(float(other)) if isinstance(other, Real) else as_kernel(other)
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+@dataclass(frozen=True)
+class Linear(Kernel):
+    """⟨a, b⟩."""
+
+    def __call__(self, A: Matrix, B: Matrix) -> Array:
+        return dense(as_matrix(A) @ as_matrix(B).T)
+
+    def diag(self, X: Matrix) -> Array:
+        return row_norms2(X)
+
+    def gram(self, X: Matrix) -> Gram:
+        from svmqp.kernels.fused import LinearGram
+
+        return LinearGram(X)
+
+
+class _WithGamma(Kernel):
+    """gamma is a number, "auto" for 1/d, or "scale" for 1/(d·Var X) with weighted rows."""
+
+    gamma: float | str
+
+    def __post_init__(self) -> None:
+        if self.gamma not in ("scale", "auto"):
+            require_positive("gamma", self.gamma)  # type: ignore[arg-type]
+        coef0 = getattr(self, "coef0", 0.0)
+        if not (isinstance(coef0, Real) and np.isfinite(float(coef0))):
+            raise InputError(f"coef0 is {coef0!r}; give a finite number.")
+
+    def fitted(self, X: Matrix, weight: Array) -> Self:
+        if not isinstance(self.gamma, str):
+            return self
+        d, share, variance = X.shape[1], weight / weight.sum(), 1.0
+        if self.gamma == "scale":
+            mean = float((share @ X).mean())
+            if sparse.issparse(X):
+                stored = np.diff(X.indptr)
+                spread = np.repeat(share, stored) @ (X.data - mean) ** 2
+                variance = (spread + mean**2 * (share @ (d - stored))) / d
+            else:
+                variance = share @ row_norms2(X - mean) / d
+            if variance <= (1e-15 * mean) ** 2:  # Constant data: any gamma gives the same fit.
+                variance = 1 / d
+        return replace(self, gamma=float(1 / (d * variance)))  # type: ignore[type-var]
+
+    @property
+    def _gamma(self) -> float:
+        if isinstance(self.gamma, str):
+            raise InputError(
+                f"gamma is {self.gamma!r}, which depends on the training data. Give a number, or "
+                "use the kernel of a solution."
+            )
+        return float(self.gamma)
+
+
+class _Fused(_WithGamma):
+    @abstractmethod
+    def gram(self, X: Matrix) -> "FusedGram": ...
+
+    def __call__(self, A: Matrix, B: Matrix) -> Array:
+        return self.gram(as_matrix(B)).against(as_matrix(A))
+
+
+@dataclass(frozen=True)
+class RBF(_Fused):
+    """exp(−gamma·‖a − b‖²)."""
+
+    gamma: float | str = "scale"
+
+    def diag(self, X: Matrix) -> Array:
+        return np.ones(X.shape[0])
+
+    def gram(self, X: Matrix) -> "FusedGram":
+        from svmqp.kernels.fused import FusedGram
+
+        return FusedGram(self, X, self._gamma, 0.0, 0)
+
+
+@dataclass(frozen=True)
+class Polynomial(_Fused):
+    """(gamma·⟨a, b⟩ + coef0)^degree."""
+
+    degree: int = 3
+    gamma: float | str = "scale"
+    coef0: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.degree, Integral) and 1 <= self.degree <= 100):
+            raise InputError(f"degree is {self.degree!r}; give a whole number from 1 to 100.")
+
+    @property
+    def positive(self) -> bool:
+        return self.coef0 >= 0
+
+    def diag(self, X: Matrix) -> Array:
+        return (self._gamma * row_norms2(X) + self.coef0) ** self.degree
+
+    def gram(self, X: Matrix) -> "FusedGram":
+        from svmqp.kernels.fused import FusedGram
+
+        return FusedGram(self, X, self._gamma, self.coef0, self.degree)
+
+
+@dataclass(frozen=True)
+class Laplacian(_WithGamma):
+    """exp(−gamma·‖a − b‖₁)."""
+
+    gamma: float | str = "scale"
+
+    def __call__(self, A: Matrix, B: Matrix) -> Array:
+        from sklearn.metrics.pairwise import manhattan_distances
+
+        def compact(X: Matrix) -> Matrix:  # scikit-learn's sparse loop takes 32-bit indices only.
+            if not sparse.issparse(X):
+                return X
+            indices, indptr = sparse.safely_cast_index_arrays(X)
+            return sparse.csr_array((X.data, indices, indptr), X.shape, copy=True)
+
+        distances = manhattan_distances(compact(as_matrix(A)), compact(as_matrix(B)))
+        return np.asarray(np.exp(-self._gamma * distances))
+
+    def diag(self, X: Matrix) -> Array:
+        return np.ones(X.shape[0])
+
+
+@dataclass(frozen=True)
+class Sigmoid(_WithGamma):
+    """tanh(gamma·⟨a, b⟩ + coef0), which is often indefinite."""
+
+    gamma: float | str = "scale"
+    coef0: float = 0.0
+    positive = False
+
+    def __call__(self, A: Matrix, B: Matrix) -> Array:
+        return np.asarray(np.tanh(self._gamma * Linear()(A, B) + self.coef0))
+
+
+@dataclass(frozen=True)
+class Precomputed(Kernel):
+    """X is itself the kernel: n × n to fit, and m × n against the training rows to predict."""
+
+    positive = False
+
+    def __call__(self, A: Matrix, B: Matrix) -> Array:
+        raise InputError(
+            "A precomputed kernel cannot be evaluated or combined; combine the matrices instead."
+        )
+
+    def gram(self, X: Matrix) -> Gram:
+        return MatrixGram(X, first_copies(X))
+
+
+@dataclass(frozen=True)
+class Custom(Kernel):
+    """A user's function of two matrices."""
+
+    function: Callable[[Matrix, Matrix], Any]
+    positive = False
+
+    def __call__(self, A: Matrix, B: Matrix) -> Array:
+        K = np.array(dense(self.function(A, B)), dtype=np.float64)
+        if K.shape != (A.shape[0], B.shape[0]) or not np.isfinite(K).all():
+            raise InputError(
+                f"The kernel function gave shape {K.shape}, or a value that is not finite, for "
+                f"{A.shape[0]} and {B.shape[0]} rows. It must take two matrices and return one "
+                "finite entry for each pair of their rows."
+            )
+        return K
+
+
+@dataclass(frozen=True)
+class Constant(Kernel):
+    """The factor of a multiple."""
+
+    value: float
+
+    def __post_init__(self) -> None:
+        require_positive("A kernel's multiple", self.value)
+
+    def __call__(self, A: Matrix, B: Matrix) -> Array:
+        return np.full((A.shape[0], B.shape[0]), self.value)
+
+
+@dataclass(frozen=True)
+class _Pair(Kernel):
+    left: Kernel
+    right: Kernel
+
+    @property
+    def positive(self) -> bool:
+        return self.left.positive and self.right.positive
+
+    def fitted(self, X: Matrix, weight: Array) -> Kernel:
+        return type(self)(self.left.fitted(X, weight), self.right.fitted(X, weight))
+
+
+class Sum(_Pair):
+    def __call__(self, A: Matrix, B: Matrix) -> Array:
+        return np.asarray(self.left(A, B) + self.right(A, B))
+
+
+class Product(_Pair):
+    def __call__(self, A: Matrix, B: Matrix) -> Array:
+        return np.asarray(self.left(A, B) * self.right(A, B))
+
+
+def as_kernel(kernel: Any) -> Kernel:
+    if isinstance(kernel, Kernel):
+        return kernel
+    if callable(kernel) and not isinstance(kernel, type):
+        return Custom(kernel)
+    raise InputError(
+        f"kernel is {kernel!r}; give a kernel such as svmqp.RBF(gamma=0.5), or a function of two "
+        "matrices."
+    )

@@ -1,0 +1,216 @@
+"""The kernel matrix of a set of points, as an operator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+from scipy import sparse
+
+from formulations.contract import Array, Matrix
+from svmqp.runtime.settings import require_memory
+from svmqp.runtime.threads import map_slices
+
+EPS = float(np.finfo(np.float64).eps)
+TILE = 1 << 20
+"""Entries of K that one thread holds at a time."""
+
+
+def dense(matrix: Matrix) -> Array:
+    return np.asarray(matrix.toarray() if sparse.issparse(matrix) else matrix)
+
+
+def row_norms2(X: Matrix) -> Array:
+    return np.asarray((X * X).sum(axis=1) if sparse.issparse(X) else np.einsum("ij,ij->i", X, X))
+
+
+def first_copies(X: Matrix) -> Array | None:
+    """For each row, the first row equal to it; None if all rows differ."""
+    probe = np.cos(np.arange(1.0, X.shape[1] + 1) ** 2)
+    # BLAS may round equal rows differently, depending on where they stand.
+    key = X @ probe if sparse.issparse(X) else np.einsum("ij,j->i", X, probe)
+    ordered = np.sort(key)
+    if (ordered[1:] != ordered[:-1]).all():
+        return None
+    _, first, group = np.unique(key, return_index=True, return_inverse=True)
+    own = np.arange(len(key))
+    copies: Array = first[group]
+    later = own[copies != own]
+    collided = later[np.asarray((X[later] != X[copies[later]]).sum(axis=1)) > 0]
+    copies[collided] = collided
+    return copies
+
+
+class Gram(ABC):
+    """K[i, j] = k(xᵢ, xⱼ). Float32 results are for search only; float64 ones are exact."""
+
+    features: Matrix | None = None
+    """Φ with K = ΦΦᵀ, for the linear kernel."""
+    entry_cost = 10.0
+    """Rough nanoseconds for one float32 entry, to choose between methods."""
+
+    def __init__(self, diag: Array) -> None:
+        self.diag = diag
+        self.everything = np.arange(len(diag))
+
+    @abstractmethod
+    def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
+        """K[rows][:, columns], as a new array."""
+
+    def product(
+        self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
+    ) -> Array:
+        """K[rows][:, columns] @ weights, in tiles."""
+        return self._tiled(lambda tile: tile @ weights, rows, columns, dtype)
+
+    def magnitude(self, columns: Array, weights: Array) -> Array:
+        """|K[:, columns]| @ |weights|: what the rounding error of a product is proportional to."""
+        size = np.abs(weights)
+        return self._tiled(lambda tile: np.abs(tile) @ size, self.everything, columns, np.float64)
+
+    def rounding(self, coef: Array, negligible: float) -> Array:
+        """The rounding error of K·coef at each point, or a cheap bound if that is negligible."""
+        bound = EPS * self.lengths * (self.lengths @ np.abs(coef))
+        if bound.max() <= negligible:
+            return np.asarray(bound)
+        used = np.flatnonzero(coef)
+        return EPS * self.magnitude(used, coef[used])
+
+    @cached_property
+    def copies(self) -> Array | None:
+        """For each point, the first point known to be equal to it; None if none is repeated."""
+        return None
+
+    def times(self, coef: Array) -> Array:
+        """K·coef, with the work for a repeated point done once."""
+        if (copies := self.copies) is None:
+            used = np.flatnonzero(coef)
+            return self.product(self.everything, used, coef[used])
+        coef, distinct = np.bincount(copies, coef, len(coef)), copies == self.everything
+        used = np.flatnonzero(coef)
+        return self.product(np.flatnonzero(distinct), used, coef[used])[
+            np.cumsum(distinct)[copies] - 1
+        ]
+
+    def centred(self) -> "tuple[Gram, Array, Array] | None":
+        """The Gram matrix of φᵢ − μ, ⟨φᵢ − μ, μ⟩ for each point, and μ's dual vector.
+
+        That vector gives ⟨μ, w⟩ from w for the linear kernel, and from coef otherwise. Kernels
+        that gain nothing from a shift give None.
+        """
+        return None
+
+    def matrix(self, purpose: str = "An explicit kernel QP") -> Array:
+        n = len(self.diag)
+        require_memory(n, n, purpose, 'Use backend="native", which never forms it')
+        return self.block(self.everything, self.everything)
+
+    def factor(self) -> Matrix:
+        """Φ with ΦΦᵀ = K and as many columns as K's numerical rank."""
+        if self.features is not None:
+            return self.features
+        scale = np.where(self.lengths > 0, self.lengths, 1.0)
+        K = self.matrix() / scale / scale[:, None]
+        lower, pivots, rank, _ = scipy.linalg.lapack.dpstrf(K.T, lower=True, overwrite_a=True)
+        return np.tril(lower[:, : max(rank, 1)])[np.argsort(pivots)] * scale[:, None]
+
+    @cached_property
+    def lengths(self) -> Array:
+        return np.asarray(np.sqrt(np.abs(self.diag)))
+
+    def _tiled(
+        self, reduce: Callable[[Array], Array], rows: Array, columns: Array, dtype: Any
+    ) -> Array:
+        if not len(rows) or not len(columns):
+            return reduce(np.zeros((len(rows), len(columns))))
+        step = max(TILE // len(columns), 16)
+        pieces = map_slices(lambda s: reduce(self.block(rows[s], columns, dtype)), len(rows), step)
+        return np.concatenate(pieces)
+
+
+class PointGram(Gram):
+    """A kernel function on the rows of X, which can also meet new points."""
+
+    def __init__(self, kernel: Callable[[Matrix, Matrix], Array], X: Matrix, diag: Array) -> None:
+        super().__init__(diag)
+        self.kernel, self.X = kernel, X
+
+    def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
+        return self.kernel(self.X[rows], self.X[columns])
+
+    @cached_property
+    def copies(self) -> Array | None:
+        return first_copies(self.X)
+
+    def at(self, new: Matrix, weights: Array) -> Array:
+        """k(new, X) @ weights, for one column of weights or several."""
+        step = max(TILE // max(len(weights), 1), 16)
+        return np.concatenate(
+            map_slices(lambda s: self.kernel(new[s], self.X) @ weights, new.shape[0], step)
+        )
+
+
+class MatrixGram(Gram):
+    """A kernel matrix that is held whole."""
+
+    entry_cost = 2.0
+
+    def __init__(self, K: Array, copies: Array | None = None) -> None:
+        super().__init__(K.diagonal().copy())
+        self.K, self.copies = K, copies
+
+    def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
+        return np.asarray(self.K[np.ix_(rows, columns)])
+
+    def centred(self) -> tuple[Gram, Array, Array]:
+        means = self.K.mean(axis=1)
+        overlap = means - means.mean()
+        centred = self.K - means
+        centred -= overlap[:, None]
+        return MatrixGram(centred, self.copies), overlap, means
+
+    @cached_property
+    def lengths(self) -> Array:
+        # An indefinite matrix is not bounded by its diagonal.
+        own = np.sqrt(np.abs(self.diag))
+        largest = np.maximum(self.K.max(axis=1), -self.K.min(axis=1))
+        return np.asarray(own if (largest <= 1.01 * own * own.max()).all() else np.sqrt(largest))
+
+
+class CombinedGram(Gram):
+    """The points of `base`, followed by linear combinations of them."""
+
+    def __init__(self, base: Gram, combinations: Matrix) -> None:
+        self.base, self.n = base, len(base.diag)
+        self.entry_cost = base.entry_cost + 2
+        require_memory(
+            self.n + combinations.shape[0],
+            combinations.shape[0],
+            "A kernel formulation whose constraints each couple several rows",
+            "Use the linear kernel or fewer such constraints",
+        )
+        side = base._tiled(
+            lambda tile: tile @ combinations.T, base.everything, base.everything, np.float64
+        )
+        self.border = np.vstack([side, combinations @ side])
+        super().__init__(np.concatenate([base.diag, self.border[self.n :].diagonal()]))
+
+    def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
+        result = self.base.block(rows * (rows < self.n), columns * (columns < self.n), dtype)
+        result[:, columns >= self.n] = self.border[
+            np.ix_(rows, columns[columns >= self.n] - self.n)
+        ]
+        result[rows >= self.n] = self.border[np.ix_(columns, rows[rows >= self.n] - self.n)].T
+        return result
+
+    def product(
+        self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
+    ) -> Array:
+        plain, extra = columns < self.n, rows >= self.n
+        result = self.base.product(rows * ~extra, columns[plain], weights[plain], dtype)
+        result[extra] = weights[plain] @ self.border[np.ix_(columns[plain], rows[extra] - self.n)]
+        return np.asarray(
+            result + self.border[np.ix_(rows, columns[~plain] - self.n)] @ weights[~plain]
+        )

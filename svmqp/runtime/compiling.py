@@ -1,0 +1,40 @@
+"""The one way in which loops are compiled."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import event
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Sums may be reordered so that they vectorise; infinite bounds must keep their meaning.
+FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
+
+
+def compiled(function: F) -> F:
+    """Compile on first call, cache on disk, and release the GIL."""
+    options = {"cache": True, "nogil": True, "fastmath": FAST_MATH, "error_model": "numpy"}
+    return cast(F, numba.njit(**options)(function))
+
+
+@cache
+def _announce() -> None:
+    if sys.stderr is not None:
+        print("svmqp: compiling its inner loops; they are cached for next time.", file=sys.stderr)
+
+
+class _Announcer(event.Listener):  # type: ignore[misc]
+    """Explains the one-off pause. A cache hit sends no compile event."""
+
+    def on_start(self, started: Any) -> None:
+        if started.data["dispatcher"].py_func.__module__.startswith("svmqp."):
+            _announce()
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())

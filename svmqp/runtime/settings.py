@@ -1,0 +1,58 @@
+"""The process-wide limits on threads and memory."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from numbers import Integral
+
+import joblib
+
+from formulations.errors import InputError, require_positive
+from svmqp.errors import TooLargeError
+
+
+def _default_threads() -> int:
+    # joblib sets OMP_NUM_THREADS in its worker processes to their share of the cores.
+    share = os.environ.get("OMP_NUM_THREADS", "")
+    return max(int(share), 1) if share.isdigit() else int(joblib.cpu_count())
+
+
+@dataclass
+class Settings:
+    threads: int = field(default_factory=_default_threads)
+    memory_limit: float = 2e9
+
+
+settings = Settings()
+
+
+def configure(*, threads: int | None = None, memory_limit: float | None = None) -> ExitStack:
+    """Cap the threads of all solves together, and the bytes of any one dense matrix.
+
+    The change lasts for the process or, used in a `with` statement, until its end.
+    """
+    if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
+        raise InputError(f"threads is {threads!r}; give a whole number, 1 or more.")
+    if memory_limit is not None:
+        require_positive("memory_limit", memory_limit)
+    restore = ExitStack()
+    restore.callback(vars(settings).update, dict(vars(settings)))
+    settings.threads = threads or settings.threads
+    settings.memory_limit = memory_limit or settings.memory_limit
+    return restore
+
+
+def fits_memory(rows: int, columns: int) -> bool:
+    return 8.0 * rows * columns <= settings.memory_limit
+
+
+def require_memory(rows: int, columns: int, purpose: str, alternative: str) -> None:
+    """Refuse a dense float64 matrix beyond the limit, before any of it is allocated."""
+    if not fits_memory(rows, columns):
+        size = 8 * rows * columns
+        raise TooLargeError(
+            f"{purpose} needs a {rows:,} × {columns:,} matrix of {size / 1e9:.3g} GB, over the "
+            f"memory limit of {settings.memory_limit / 1e9:.3g} GB. {alternative}, or raise the "
+            "limit with svmqp.configure(memory_limit=...).",
+            size=size,
+        )

@@ -1,0 +1,85 @@
+"""Threads over compiled loops, with single-threaded BLAS inside.
+
+Work is cut into pieces by its size alone, so results do not depend on the number of threads.
+"""
+
+import os
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that the controller finds it)
+from threadpoolctl import ThreadpoolController
+
+from svmqp.runtime.settings import settings
+
+T = TypeVar("T")
+
+_lock = threading.Lock()
+_depth: Counter[int] = Counter()
+_blas_limit = ExitStack()
+
+
+@cache
+def _controller() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@cache
+def _pool(size: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(size, thread_name_prefix="svmqp")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+@contextmanager
+def computing() -> Iterator[None]:
+    """Hold BLAS at one thread until the last computing thread has left, then restore it."""
+    me = threading.get_ident()
+    with _lock:
+        if not _depth:
+            _blas_limit.enter_context(_controller().limit(limits=1))
+        _depth[me] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _depth[me] -= 1
+            if not _depth[me]:
+                del _depth[me]
+            if not _depth:
+                _blas_limit.close()
+
+
+def map_slices(work: Callable[[slice], T], length: int, step: int) -> list[T]:
+    """`work` on consecutive slices of range(length), on this solve's share of the threads."""
+    slices = [slice(start, min(start + step, length)) for start in range(0, length, step)]
+    helpers = min(settings.threads // max(len(_depth), 1), len(slices)) - 1
+    if helpers <= 0:
+        return [work(piece) for piece in slices]
+    pending = deque(enumerate(slices))
+    results: dict[int, T] = {}
+
+    def drain() -> None:
+        try:
+            while True:
+                try:
+                    position, piece = pending.popleft()
+                except IndexError:
+                    return
+                results[position] = work(piece)
+        finally:
+            pending.clear()  # After an error or Ctrl-C, the other threads stop at their next piece.
+
+    futures = [_pool(settings.threads - 1).submit(drain) for _ in range(helpers)]
+    drain()
+    for future in futures:
+        if not future.cancel():
+            future.result()
+    return [results[position] for position in range(len(slices))]
