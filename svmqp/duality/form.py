@@ -1,0 +1,123 @@
+"""The one form that the native methods and the finish work on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from formulations.contract import Array, Matrix
+from svmqp.kernels.gram import Gram
+from svmqp.reading.affine import scatter
+
+FEW_EQUALITIES = 16
+"""Up to here, descent methods can treat the equalities as a correction to a box."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """min ½cᵀKc + ½Σ softness·x² − targetᵀx  subject to  Ex = e,  lower ≤ x ≤ upper.
+
+    Variable j adds xⱼ to the coefficient c[point[j]], or to none if it is not `live`, and c starts
+    from `base`. So x is in the units of coef, the Hessian is K itself, and the gradient is in the
+    units of g. The multipliers y of the equalities are the primal's scalars, such as b and ρ.
+    """
+
+    gram: Gram
+    point: Array
+    live: Array
+    """1.0 or 0.0."""
+    target: Array
+    softness: Array
+    lower: Array
+    upper: Array
+    E: Array
+    e: Array
+    base: Array
+
+    @property
+    def size(self) -> int:
+        return len(self.point)
+
+    @cached_property
+    def diag(self) -> Array:
+        return np.asarray(self.live * np.abs(self.gram.diag[self.point]) + self.softness)
+
+    @cached_property
+    def curvature(self) -> float:
+        """A typical entry of the Hessian's diagonal."""
+        positive = np.sort(self.diag[self.diag > 0])
+        return float(positive[len(positive) // 2]) if len(positive) else 1.0
+
+    @cached_property
+    def equation_sizes(self) -> Array:
+        """The largest coefficient of each equality."""
+        largest = np.abs(self.E).max(axis=1, initial=0)
+        return np.where(largest > 0, largest, 1.0)
+
+    @cached_property
+    def _target_spread(self) -> float:
+        return _spread(self.target[self.live > 0] if self.live.any() else self.target)
+
+    def level(self, y: Array) -> float:
+        """The size of g: the spread of the values at which the terms have their kinks."""
+        if self._target_spread:
+            return self._target_spread
+        kinks = (self.target - y @ self.E)[(self.live > 0) | ~self.live.any()]
+        return _spread(kinks) or float(np.abs(kinks).max(initial=0))
+
+    def subset(self, variables: Array, x: Array | None = None) -> "Form":
+        """The problem in some variables. Given x, the equalities allow for the others' values."""
+        e = self.e if x is None else self.e - self.E @ x + self.E[:, variables] @ x[variables]
+        per_variable = "point", "live", "target", "softness", "lower", "upper"
+        parts = {name: getattr(self, name)[variables] for name in per_variable}
+        return replace(self, E=self.E.take(variables, axis=1), e=e, **parts)
+
+    def coefficients(self, x: Array) -> Array:
+        return self.base + scatter(self.point, x * self.live, len(self.base))
+
+    def block(self, variables: Array, dtype: Any = np.float64) -> Array:
+        """K on these variables, without the softness."""
+        K = self.gram.block(self.point[variables], self.point[variables], dtype)
+        if len(dead := np.flatnonzero(self.live[variables] == 0)):
+            K[dead] = K[:, dead] = 0
+        return K
+
+    def features(self) -> Matrix:
+        """Each variable's row of Φ; linear kernel only."""
+        Phi = self.gram.features
+        assert Phi is not None
+        if self.live.all():
+            return Phi if np.array_equal(self.point, self.gram.everything) else Phi[self.point]
+        rows = Phi[self.point] * self.live[:, None]
+        return rows.tocsr() if sparse.issparse(rows) else rows
+
+    @cached_property
+    def _sites(self) -> tuple[Array, Array | slice]:
+        """The points in use, each once, and each variable's place among them."""
+        used = np.zeros(len(self.base), bool)
+        used[self.point] = True
+        if np.count_nonzero(used) == self.size:
+            return self.point, slice(None)
+        return np.flatnonzero(used), (np.cumsum(used) - 1)[self.point]
+
+    def at_variables(self, at_points: Callable[[Array], Array]) -> Array:
+        """Evaluate something once per point, and give each live variable its point's value."""
+        sites, place = self._sites
+        return np.asarray(at_points(sites)[place] * self.live)
+
+    def product(self, points: Array, weights: Array, dtype: Any = np.float64) -> Array:
+        """Σ weights·k(points, ·) at each variable."""
+        points, weights = points[weights != 0], weights[weights != 0]
+        if not len(points):
+            return np.zeros(self.size)
+        return self.at_variables(lambda sites: self.gram.product(sites, points, weights, dtype))
+
+
+def _spread(values: Array) -> float:
+    if not len(values):
+        return 0.0
+    spread = float(values.std())
+    return spread if spread > 1e-12 * abs(values[0]) else 0.0

@@ -1,0 +1,131 @@
+"""Sparse affine maps as bare triplets.
+
+Reading a declaration takes dozens of small sparse operations. On SciPy's sparse arrays their
+validation alone costs more than solving a small SVM.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from formulations.contract import Array, Matrix
+
+_NO_INDICES, _NO_VALUES = np.empty(0, np.intp), np.empty(0)
+
+
+def scatter(indices: Array, values: Array, length: int) -> Array:
+    """The sum of the values that fall on each index."""
+    return np.bincount(indices, values, length).astype(np.float64, copy=False)
+
+
+def scatter_max(indices: Array, values: Array, length: int) -> Array:
+    """The largest of the nonnegative values that fall on each index."""
+    largest = np.zeros(length)
+    np.maximum.at(largest, indices, values)
+    return largest
+
+
+class Affine(NamedTuple):
+    """z ↦ Az + offset. Entries of A that share a place add up."""
+
+    rows: Array
+    columns: Array
+    values: Array
+    offset: Array
+
+    @classmethod
+    def constant(cls, offset: Array) -> "Affine":
+        return cls(_NO_INDICES, _NO_INDICES, _NO_VALUES, offset)
+
+    @classmethod
+    def select(cls, start: int, size: int) -> "Affine":
+        """z[start : start + size]."""
+        rows = np.arange(size)
+        return cls(rows, rows + start, np.ones(size), np.zeros(size))
+
+    @classmethod
+    def sum_of(cls, parts: Sequence["Affine"]) -> "Affine":
+        rows, columns, values, offsets = zip(*parts, strict=True)
+        offset = sum(offsets[1:], offsets[0])
+        return cls(np.concatenate(rows), np.concatenate(columns), np.concatenate(values), offset)
+
+    @classmethod
+    def stack(cls, parts: Sequence["Affine"]) -> "Affine":
+        shifted, start = [cls.constant(_NO_VALUES)], 0
+        for part in parts:
+            shifted.append(cls(part.rows + start, *part[1:]))
+            start += part.size
+        return cls(*map(np.concatenate, zip(*shifted, strict=True)))
+
+    @property
+    def size(self) -> int:
+        return len(self.offset)
+
+    def __call__(self, z: Array) -> Array:
+        return scatter(self.rows, self.values * z[self.columns], self.size) + self.offset
+
+    def adjoint(self, weights: Array, width: int) -> Array:
+        """Aᵀ·weights."""
+        return scatter(self.columns, self.values * weights[self.rows], width)
+
+    def minus(self, other: "Affine") -> "Affine":
+        return Affine.sum_of([self, other.times(-1.0)])
+
+    def times(self, factor: Array | float) -> "Affine":
+        """Each row times its own factor, or all times one."""
+        per_entry = factor[self.rows] if isinstance(factor, np.ndarray) else factor
+        return Affine(self.rows, self.columns, self.values * per_entry, self.offset * factor)
+
+    def magnitudes(self) -> "Affine":
+        return Affine(self.rows, self.columns, np.abs(self.values), np.abs(self.offset))
+
+    def total(self) -> "Affine":
+        return Affine(self.rows * 0, self.columns, self.values, self.offset.sum(keepdims=True))
+
+    def entries(self, keep: Array) -> "Affine":
+        """The same rows, with only some of the entries."""
+        return Affine(self.rows[keep], self.columns[keep], self.values[keep], self.offset)
+
+    def only(self, keep: Array) -> "Affine":
+        """The rows where the mask holds."""
+        rows, columns, values, offset = self.entries(keep[self.rows])
+        return Affine((np.cumsum(keep) - 1)[rows], columns, values, offset[keep])
+
+    def take(self, rows: Array) -> "Affine":
+        """These rows in this order, with repeats."""
+        count = len(rows)
+        if self.size == 1:
+            repeated = np.arange(count).repeat(len(self.rows))
+            tiled = np.tile(self.columns, count), np.tile(self.values, count)
+            return Affine(repeated, *tiled, self.offset[rows])
+        return self.after(
+            sparse.csr_array((np.ones(count), rows, np.arange(count + 1)), (count, self.size))
+        )
+
+    def after(self, matrix: Matrix) -> "Affine":
+        """matrix @ self."""
+        width = int(self.columns.max(initial=0)) + 1
+        product = (sparse.csr_array(matrix) @ self.matrix(width)).tocoo()
+        rows, columns = product.row.astype(np.intp), product.col.astype(np.intp)
+        return Affine(rows, columns, product.data, np.asarray(matrix @ self.offset).ravel())
+
+    def matrix(self, width: int) -> Matrix:
+        return sparse.csr_array((self.values, (self.rows, self.columns)), (self.size, width))
+
+    def canonical(self) -> "Affine":
+        """Sorted by row and column, with one nonzero entry per place."""
+        place = self.rows * (self.columns.max(initial=0) + 1) + self.columns
+        order = np.argsort(place, kind="stable")
+        place, values = place[order], self.values[order]
+        repeated = place[1:] == place[:-1]
+        if repeated.any():
+            first = np.flatnonzero(np.concatenate([[True], ~repeated]))
+            size = np.add.reduceat(np.abs(values), first)
+            order, values = order[first], np.add.reduceat(values, first)
+            # Σ(zᵢ − z̄)·b must not leave a coefficient of 1e-16 on b.
+            values[np.abs(values) < 1e-15 * size] = 0
+        return Affine(self.rows[order], self.columns[order], values, self.offset).entries(
+            values != 0
+        )

@@ -1,0 +1,185 @@
+"""The symbolic reading of a declaration: O(n) data, with the kernel left out."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.errors import DeclarationError
+from svmqp.reading.affine import Affine, scatter
+from svmqp.reading.expressions import Reader
+from svmqp.reading.program import Block, Program
+from svmqp.reading.task import Task
+
+
+def declare(task: Task, side: str, unknown: Any) -> cp.Problem:
+    """Call the formulation's `primal` or `dual`."""
+    name = f"{type(task.formulation).__name__}.{side}"
+    if not task.formulation.declares(side):
+        raise DeclarationError(f"{name} is not declared. Declare it, or ask for the other side.")
+    problem = getattr(task.formulation, side)(unknown, task.data)
+    sense = cp.Minimize if side == "primal" else cp.Maximize
+    if not (isinstance(problem, cp.Problem) and isinstance(problem.objective, sense)):
+        raise DeclarationError(
+            f"{name} must return a cp.Problem with a {sense.__name__} objective."
+        )
+    return problem
+
+
+def require_linear(task: Task) -> None:
+    if not task.linear:
+        raise DeclarationError(
+            f"{type(task.formulation).__name__} uses f.w, which has no kernel form, but the kernel "
+            f"is {task.kernel}. Use svmqp.Linear(), or only f.values and f.norm2."
+        )
+
+
+class Diagonal:
+    """What the unknowns of every reading share."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    @property
+    def diag(self) -> Array:
+        return self._task.gram.diag.copy()
+
+
+class _Placeholders(Diagonal):
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.values = cp.Variable(task.data.n, name="f.values")
+        self.norm2 = cp.Variable(name="f.norm2")
+        self.b = cp.Variable(name="b")
+
+    @cached_property
+    def w(self) -> cp.Variable:
+        require_linear(self._task)
+        return cp.Variable(self._task.shape[1], name="w")
+
+
+def read_primal(task: Task) -> Program:
+    """The weights, if used, count as d more values: wⱼ = ⟨w, eⱼ⟩."""
+    f = _Placeholders(task)
+    problem = declare(task, "primal", f)
+    reader = Reader(problem, [f.values, f.w] if "w" in vars(f) else [f.values])
+    program = reader.program(f.norm2)
+    if not program.ridge and not task.linear:
+        raise DeclarationError(
+            f"{type(task.formulation).__name__} does not penalise f.norm2, so it has no kernel "
+            f"form, but the kernel is {task.kernel}. Add f.norm2 to the objective, or use Linear()."
+        )
+    variables = tuple(v._replace(hidden=v.hidden or v.name[:2] == "f.") for v in program.variables)
+    intercept = reader.columns[f.b.id].start if f.b.id in reader.columns else None
+    return replace(program, variables=variables, intercept=intercept)
+
+
+class _RecordedKernel(Diagonal):
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.placeholder = cp.Variable(name="K.quad")
+        self.arguments: list[cp.Expression] = []
+
+    def quad(self, coef: cp.Expression) -> cp.Expression:
+        self.arguments.append(coef)
+        return self.placeholder
+
+
+def read_dual(task: Task) -> Program:
+    """The primal whose dual is the declared one: variables and constraints change places."""
+    K, n = _RecordedKernel(task), task.data.n
+    reader = Reader(declare(task, "dual", K))
+    usable = len(K.arguments) == 1 and K.arguments[0].shape == (n,) and K.arguments[0].is_affine()
+    coef = reader.read(K.arguments[0]).canonical() if usable else None
+    dual = reader.program(K.placeholder)
+    if coef is None or not dual.ridge:
+        raise DeclarationError(
+            f"{type(task.formulation).__name__}.dual must subtract K.quad(coef) once, with coef "
+            f"linear in the variables and of shape ({n},)."
+        )
+    terms, width = dual.terms, dual.width
+
+    # A term on one variable alone is a bound, or a diagonal entry of the Hessian.
+    equality = (dual.lower < 0) & (dual.softness == 0)
+    alone = (np.bincount(terms.rows, minlength=terms.size) == 1) & ~equality
+    idle = dual.lower == dual.upper
+    row, column, a, _ = terms.entries((alone & ~idle)[terms.rows])
+    zero_at, soft = -terms.offset[row] / a, dual.softness[row] > 0
+    lower, upper = np.full(width, -np.inf), np.full(width, np.inf)
+    np.maximum.at(lower, column[~soft & (a < 0)], zero_at[~soft & (a < 0)])
+    np.minimum.at(upper, column[~soft & (a > 0)], zero_at[~soft & (a > 0)])
+    curvature = a[soft] ** 2 / dual.softness[row[soft]]
+    gain = scatter(column[soft], curvature * zero_at[soft], width) - dual.cost
+    constant = -dual.constant - curvature @ zero_at[soft] ** 2 / 2
+
+    # Any other term is an equality r(x) = s, with s a further variable unless it is zero.
+    coupled = ~alone & ~idle
+    equations = terms.only(coupled)
+    slack = np.flatnonzero(~equality[coupled])
+    slack_softness = dual.softness[coupled][slack]
+    scale, intercept = _intercept(equations, coef, dual)
+    equations = equations.times(scale)
+    used = np.bincount(np.concatenate([terms.columns, coef.columns]), minlength=width) > 0
+    used |= dual.cost != 0
+    keep = np.concatenate([used, np.ones(len(slack), bool)])
+    transposed = Affine(
+        np.concatenate([coef.columns, equations.columns, width + np.arange(len(slack))]),
+        np.concatenate([coef.rows, n + equations.rows, n + slack]),
+        np.concatenate([-dual.ridge * coef.values, -equations.values, scale[slack]]),
+        np.concatenate([gain, np.zeros(len(slack))]),
+    )
+
+    variables = [Block("f.values", 0, (n,), hidden=True)]
+    place = n + np.cumsum(coupled) - coupled
+    for block in dual.constraints:
+        if count := int(coupled[block.span].sum()):
+            shape = block.shape if count == block.size else (count,)
+            start = int(place[block.start])
+            variables.append(block._replace(start=start, shape=shape))
+    constraints, start = [], 0
+    for block in (*dual.variables, Block("slack of the dual", width, (len(slack),), hidden=True)):
+        if count := int(keep[block.span].sum()):
+            keep[block.span], count = True, block.size
+            constraints.append(block._replace(start=start))
+        start += count
+    with np.errstate(divide="ignore"):
+        slack_curvature = np.where(slack_softness > 0, 1 / slack_softness, 0.0)
+    return Program(
+        terms=transposed.only(keep).canonical(),
+        lower=np.concatenate([lower, np.full(len(slack), -np.inf)])[keep],
+        upper=np.concatenate([upper, np.where(slack_softness > 0, np.inf, 0.0)])[keep],
+        softness=np.concatenate([scatter(column[soft], curvature, width), slack_curvature])[keep],
+        cost=np.concatenate([-dual.ridge * coef.offset, -equations.offset]),
+        constant=float(constant),
+        ridge=dual.ridge,
+        n_values=n,
+        variables=tuple(variables),
+        constraints=tuple(constraints),
+        origin=np.arange(start),
+        intercept=None if intercept is None else n + intercept,
+    )
+
+
+def _intercept(equations: Affine, coef: Affine, dual: Program) -> tuple[Array, int | None]:
+    """The equation that fixes Σcoef, and the factor that makes its multiplier b.
+
+    It is found by its coefficients, so that neither its sign nor a missing label can mislead.
+    """
+    scale = np.ones(equations.size)
+    total = dual.ridge * coef.adjoint(np.ones(coef.size), dual.width)
+    lengths = scatter(equations.rows, equations.values**2, equations.size)
+    overlap = equations(total) - equations.offset
+    parallel = np.flatnonzero(overlap**2 > (1 - 1e-12) * lengths * (total @ total))
+    if not len(parallel):
+        if any(block.name == "b" for block in dual.constraints):
+            raise DeclarationError(
+                'The dual\'s constraint labelled "b" does not fix the sum of the coef given to '
+                "K.quad, so it cannot give the intercept. Check the signs of y in both."
+            )
+        return scale, None
+    row = int(parallel[0])
+    scale[row] = overlap[row] / lengths[row]
+    return scale, row
