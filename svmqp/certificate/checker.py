@@ -1,0 +1,123 @@
+"""Checks a model against its data and declaration, with every kernel value computed afresh."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.certificate.conditions import MARGIN, TINY, Check, Point, Values, condition
+from svmqp.certificate.report import Condition, KKTReport
+from svmqp.kernels.gram import EPS, dense
+from svmqp.reading.affine import scatter
+from svmqp.reading.program import Program, named
+from svmqp.reading.task import Task
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A model, and the multipliers that are said to make it optimal."""
+
+    coef: Array
+    w: Array | None
+    """For the linear kernel; the values then come from it, and not from coef."""
+    z: Array
+    """The declaration's variables. The checker overwrites the values in it."""
+    multipliers: Array
+    exact: bool = False
+    complete: Callable[[Array], None] | None = None
+    """Sets the slacks in z once the values are known. Its work is checked like the rest."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    report: KKTReport
+    z: Array
+    norm2: float
+    level: float
+    rounding: Array
+    """Of each value."""
+
+
+def check_model(task: Task, program: Program, claim: Claim, tol: float, convexity: str) -> Checked:
+    data, gram, w = task.data, task.gram, claim.w
+    n, z = data.n, claim.z.copy()
+    if w is None:
+        z[:n] = gram.times(claim.coef)
+        norm2 = float(claim.coef @ z[:n])
+    else:
+        z[: program.n_values] = np.concatenate([gram.features @ w, w])[: program.n_values]
+        norm2 = float(w @ w)
+    if claim.complete:
+        claim.complete(z)
+
+    level = task.formulation.level(data, named(program.variables, z), norm2)
+    level = max(_level(program, z, n) if level is None else level, 1e-150)
+    unit = np.full(program.n_values, level)
+    rounding = np.zeros(program.n_values)
+    rounding[:n] = gram.rounding(claim.coef if w is None else w, tol * level / 16)
+    if program.n_values > n:
+        size = dense(abs(gram.features).max(axis=0)).ravel()
+        unit[n:] /= np.where(size > 0, size, 1.0)
+
+    pull = program.pull(claim.multipliers)
+    gross = program.value_terms().magnitudes().adjoint(np.abs(claim.multipliers), program.n_values)
+    gross += np.abs(program.cost[: program.n_values])
+    found = []
+    if program.ridge:
+        mismatch = np.abs(program.ridge * claim.coef - pull[:n]) / (gross[:n].max() + TINY)
+        found.append(condition("stationarity", "coef", mismatch, MARGIN * EPS, data.rows))
+    if w is None:
+        values = Values(unit, rounding, norm2, norm2)
+    else:
+        in_w, dual_norm2 = _stationarity_in_w(task, program, w, pull, gross)
+        found.append(in_w)
+        values = Values(unit, rounding, norm2, dual_norm2)
+
+    check = Check(program, Point(z, claim.multipliers, claim.exact), values, tol)
+    primal, dual, gap = check.objectives()
+    found = [*check.constraints(data.rows), *found, *check.stationarity(data.rows), gap]
+    return Checked(
+        KKTReport(tuple(found), tol, primal, dual, convexity), z, norm2, level, rounding[:n]
+    )
+
+
+def _stationarity_in_w(
+    task: Task, program: Program, w: Array, pull: Array, gross: Array
+) -> tuple[Condition, float]:
+    """ridge·w = Σ pullᵢxᵢ, feature by feature; also the dual's ‖w‖²."""
+    n, used = task.data.n, np.flatnonzero(gross[: task.data.n])
+    assert task.gram.features is not None
+    rows = task.gram.features[used]
+    net, size = pull[used] @ rows, gross[used] @ abs(rows)
+    if program.n_values > n:
+        net, size = net + pull[n:], size + gross[n:]
+    size = np.maximum(size, program.ridge * np.abs(w))
+    # A feature that is all but absent from the support is measured against a share of the rest.
+    size = np.maximum(size, EPS * size.max()) + TINY
+    error = MARGIN * EPS * np.sqrt(1 + len(used))
+    found = condition("stationarity", "w", np.abs(program.ridge * w - net) / size, error, None)
+    if not program.ridge:
+        return found, 0.0
+    # Where the sum cancels, the w within its rounding error is as good a value of it as any.
+    doubt = 128 * EPS * size / program.ridge
+    nearest = np.clip(w, net / program.ridge - doubt, net / program.ridge + doubt)
+    return found, float(nearest @ nearest)
+
+
+def _level(program: Program, z: Array, n: int) -> float:
+    """Half the range of the values at which the rows' own constraints become tight."""
+    terms, shared = program.terms, np.where(program.private(), 0.0, z)
+    shared[: program.n_values] = 0
+    on_rows = terms.entries(terms.columns < n)
+    own = np.bincount(on_rows.rows, minlength=terms.size) == 1
+    if not own.any():
+        return float(np.abs(z[:n]).max()) or 1.0
+    slope = scatter(on_rows.rows, on_rows.values, terms.size)[own]
+    with_intercept = terms(shared)[own] / slope
+    if program.intercept is not None:
+        shared[program.intercept] = 0
+    kinks = terms(shared)[own] / slope
+    if (spread := float(np.ptp(kinks)) / 2) > 1e-12 * np.abs(kinks).max():
+        return spread
+    return float(np.abs(with_intercept).max()) or 1.0

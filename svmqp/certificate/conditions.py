@@ -1,0 +1,199 @@
+"""The KKT conditions of a `Program` at a point.
+
+Residuals are free of scale. A constraint's is in its own unit, which follows from the unit of the
+values. A multiplier's is relative to the largest of its constraint.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.certificate.report import Condition
+from svmqp.kernels.gram import EPS
+from svmqp.reading.affine import Affine, scatter, scatter_max
+from svmqp.reading.program import Block, Program
+
+TINY = 1e-300
+MARGIN = 2.0
+"""The floor, as a multiple of one rounding error in every term of a sum."""
+
+
+@dataclass(frozen=True)
+class Point:
+    z: Array
+    multipliers: Array
+    exact: bool = False
+    """Whether a multiplier that is off its bound at all claims a tight constraint."""
+
+
+@dataclass(frozen=True)
+class Values:
+    """What the kernel contributes to the check."""
+
+    unit: Array
+    rounding: Array
+    norm2: float
+    """‖w‖² of the primal point."""
+    dual_norm2: float
+    """coefᵀK·coef."""
+
+
+NO_VALUES = Values(np.empty(0), np.empty(0), 0.0, 0.0)
+
+
+def condition(
+    name: str, subject: str, residuals: Array, floors: Array | float, rows: Array | None
+) -> Condition:
+    """The worst of the residuals. `rows` renumbers them, if there is one for each row."""
+    floor = float(floors.max() if isinstance(floors, np.ndarray) else floors)
+    worst = float(residuals.max())
+    if not (worst < np.inf and floor < np.inf):  # NaN must fail, and no comparison would fail it.
+        worst, floor, residuals = np.inf, np.inf, np.nan_to_num(residuals, nan=np.inf)
+    places: Array = np.empty(0, np.intp)
+    if len(residuals) > 1 and worst > 0:
+        places = (
+            np.flatnonzero(residuals >= worst / 10) if worst > floor else residuals.argmax()[None]
+        )
+        if len(places) > 1:
+            places = places[np.argsort(-residuals[places], kind="stable")[:3]]
+        places = rows[places] if rows is not None and len(rows) == len(residuals) else places
+    return Condition(name, subject, max(0.0, worst), floor, tuple(places.tolist()))
+
+
+class Check:
+    def __init__(self, program: Program, point: Point, values: Values, tol: float) -> None:
+        self.program, self.point, self.values, self.tol = program, point, values, tol
+        self.sizes = sizes = program.terms.magnitudes()
+        self.residual = program.terms(point.z)
+        error = EPS * np.abs(point.z)
+        error[: program.n_values] += values.rounding
+        soft = program.softness * point.multipliers
+        self.rounding = MARGIN * (sizes._replace(offset=EPS * (sizes.offset + np.abs(soft))))(error)
+        self.excess = self.residual - soft
+        self.unit, self.variable_unit, anchored = _units(program, sizes, point.z, values.unit)
+        # λ·unit is in units of the objective, so it can be compared between constraints.
+        self.work = np.abs(point.multipliers) * self.unit
+        self.reference = float(self.work.max(where=anchored, initial=0))
+        if not program.n_values:
+            soft_work = self.unit**2 / np.where(program.softness > 0, program.softness, np.inf)
+            cost_work = np.abs(program.cost) * self.variable_unit
+            self.reference = max(self.reference, soft_work.max(initial=0), cost_work.max(initial=0))
+
+    def constraints(self, rows: Array | None) -> list[Condition]:
+        program, multipliers = self.program, self.point.multipliers
+        excess, floor = self.excess / self.unit, self.rounding / self.unit
+        positive, negative = np.maximum(excess, 0), np.maximum(-excess, 0)
+        no_lower, no_upper = np.isinf(program.lower), np.isinf(program.upper)
+        infeasible = np.maximum(positive * no_upper, negative * no_lower)
+        largest = np.full(len(excess), max(self.reference, TINY))
+        for block in program.constraints:
+            largest[block.span] = self.work[block.span].max(initial=max(self.reference, TINY))
+        with np.errstate(over="ignore"):
+            above = (multipliers - program.lower) * self.unit / largest
+            below = (program.upper - multipliers) * self.unit / largest
+        outside = -np.minimum(above, below)
+        if self.point.exact:
+            above, below = np.where(above > 0, np.inf, 0), np.where(below > 0, np.inf, 0)
+        slack = np.maximum(
+            np.minimum(above, negative * ~no_lower), np.minimum(below, positive * ~no_upper)
+        )
+
+        found = []
+        for block in program.constraints:
+            span = block.span
+            tests = [("primal feasibility", infeasible, floor[span])]
+            if not (no_lower[span] & no_upper[span]).all():
+                tests += [("dual feasibility", outside, EPS)]  # type: ignore[list-item]
+                tests += [("complementary slackness", slack, floor[span])]
+            found += [
+                condition(name, block.name, residuals[span], floors, rows)
+                for name, residuals, floors in tests
+                if block.size
+            ]
+        return found
+
+    def stationarity(self, rows: Array | None) -> list[Condition]:
+        """In every variable but the values, whose stationarity defines coef."""
+        program, terms = self.program, self.program.terms
+        forces = terms.values * self.point.multipliers[terms.rows]
+        net = np.abs(program.cost + scatter(terms.columns, forces, program.width))
+        gross = np.abs(program.cost) + scatter(terms.columns, np.abs(forces), program.width)
+        largest = np.maximum(
+            scatter_max(terms.columns, np.abs(forces), program.width), np.abs(program.cost)
+        )
+        count = np.bincount(terms.columns, minlength=program.width)
+        floor = MARGIN * EPS * gross * np.sqrt(1 + count)
+
+        def of(block: Block) -> Condition:
+            span = block.span
+            scale = np.maximum(
+                self.reference / self.variable_unit[span], largest[span].max() + TINY
+            )
+            return condition(
+                "stationarity", block.name, net[span] / scale, floor[span] / scale, rows
+            )
+
+        in_use = (count > 0) | (program.cost != 0)
+        return [
+            of(b) for b in program.variables if b.start >= program.n_values and in_use[b.span].any()
+        ]
+
+    def objectives(self) -> tuple[float, float, Condition]:
+        """The primal and dual objectives, and their relative gap."""
+        program, (z, multipliers), values = (
+            self.program,
+            (self.point.z, self.point.multipliers),
+            self.values,
+        )
+        # Within the tolerance of its kink a loss counts as zero, or a large C would fail an optimum.
+        at_kink = np.abs(self.excess) <= np.maximum(self.rounding, self.tol * self.unit)
+        residual = np.where(at_kink, program.softness * multipliers, self.residual)
+        best = program.best_response(residual, np.zeros(len(residual)))
+        loss = float(best @ (residual - program.softness * best / 2))
+        penalty = program.ridge / 2 * values.norm2
+        primal = penalty + float(program.cost @ z) + loss + program.constant
+        gain = multipliers @ (program.terms.offset - program.softness * multipliers / 2)
+        dual = float(gain) - program.ridge / 2 * values.dual_norm2 + program.constant
+        scale = max(abs(primal), abs(dual), abs(penalty), self.reference, TINY)
+        rounding = np.abs(multipliers) @ self.rounding
+        rounding += MARGIN * EPS * (np.abs(program.cost) @ np.abs(z) + abs(program.constant))
+        gap = np.array([abs(primal - dual) / scale])
+        return primal, dual, condition("gap", "objective", gap, rounding / scale, None)
+
+
+def _units(program: Program, sizes: Affine, z: Array, known: Array) -> tuple[Array, Array, Array]:
+    """The unit of each term and of each variable, and which terms have theirs at first hand.
+
+    Units spread from the values through the terms: y·g ≥ 1 − ξ gives ξ the unit of g, and ξ ≥ 0
+    takes it from ξ. With no values, they start from the size of each constraint's constants.
+    """
+    rows, columns, entries, offset = sizes
+    if program.n_values:
+        on_values = columns < program.n_values
+        unit = scatter(rows[on_values], entries[on_values] * known[columns[on_values]], sizes.size)
+    else:
+        unit = _by_block(program, offset)
+    anchored = unit > 0
+    variable_unit = np.zeros(program.width)
+    for _ in range(8):
+        with np.errstate(divide="ignore"):
+            reach = np.where(unit[rows] > 0, entries / unit[rows], 0)
+            fresh = 1 / scatter_max(columns, reach, program.width)
+        variable_unit = np.where((variable_unit == 0) & (fresh < np.inf), fresh, variable_unit)
+        if unit.all():
+            break
+        derived = scatter_max(rows, entries * variable_unit[columns], sizes.size)
+        if not derived[unit == 0].any():
+            derived = _by_block(program, sizes(np.abs(z)))
+            derived[derived == 0] = 1
+        unit = np.where(unit > 0, unit, derived)
+    unit[unit == 0] = variable_unit[variable_unit == 0] = 1
+    return unit, variable_unit, anchored if anchored.any() else unit > 0
+
+
+def _by_block(program: Program, sizes: Array) -> Array:
+    largest = np.zeros(len(sizes))
+    for block in program.constraints:
+        largest[block.span] = sizes[block.span].max(initial=0)
+    return largest

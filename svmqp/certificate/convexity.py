@@ -1,0 +1,64 @@
+"""How it is known that the problem is convex, without which KKT does not prove optimality."""
+
+from dataclasses import replace
+
+import numpy as np
+import scipy.linalg
+
+from formulations.errors import InputError
+from svmqp.errors import IndefiniteKernelError
+from svmqp.kernels.gram import Gram
+from svmqp.reading.task import VERIFIED_ROWS, Task
+from svmqp.runtime.settings import fits_memory
+
+SAMPLE = 1000
+"""Rows on which a matrix too large to verify is still given the chance to fail."""
+
+
+def convexity(task: Task, gram: Gram) -> str:
+    """`gram` is centred if the dual fixes Σcoef, so that only its own directions count."""
+    if task.spectrum is not None:
+        return "repaired"
+    if task.kernel.positive:
+        return "by construction"
+    n = task.data.n
+    whole = n <= SAMPLE or (n <= VERIFIED_ROWS and fits_memory(n, n))
+    rows = np.arange(n) if whole else np.sort(np.random.default_rng(0).choice(n, SAMPLE, False))
+    given = task.gram.block(rows, rows)
+    rounding = task.rounding * (len(rows) + 1000 * (task.rounding < 1e-10)) * np.abs(given).max()
+    skew = np.abs(given - given.T)
+    if skew.max() > rounding:
+        i, j = np.unravel_index(skew.argmax(), skew.shape)
+        first, second = task.data.rows[rows[[i, j]]]
+        raise InputError(
+            f"The kernel is not symmetric: k = {given[i, j]} for rows {first} and {second}, but "
+            f"{given[j, i]} for rows {second} and {first}. Use (K + K.T) / 2."
+        )
+    K = gram.block(rows, rows)
+    if not whole:  # A sample says nothing of the other rows' share of Σcoef.
+        K -= K.mean(axis=0)
+        K -= K.mean(axis=1, keepdims=True)
+    shifted = K + (rounding or 1.0) * np.eye(len(K))
+    if not scipy.linalg.lapack.dpotrf(shifted.T, lower=True, overwrite_a=True)[1]:
+        return "verified" if whole else "assumed"
+    values, vectors = scipy.linalg.eigh(K, subset_by_index=(0, 0))
+    direction = np.zeros(task.shape[0])
+    direction[task.data.rows[rows]] = vectors[:, 0]
+    raise IndefiniteKernelError(
+        f"The kernel matrix is indefinite: it has the negative eigenvalue {values[0]:.6g} on the "
+        "directions that the dual allows, so the problem is not convex. Use another kernel, or "
+        'pass indefinite="clip" to drop the negative eigenvalues, or indefinite="stationary" to '
+        "accept a stationary point as LIBSVM does.",
+        eigenvalue=float(values[0]),
+        direction=direction,
+    )
+
+
+def clip_spectrum(task: Task) -> Task:
+    """The task on the nearest positive semidefinite matrix, with a weight counted as repeats."""
+    root = np.sqrt(task.data.weight)
+    values, vectors = scipy.linalg.eigh(
+        task.gram.matrix("Repairing a kernel") * root * root[:, None]
+    )
+    keep = values > task.rounding * len(values) * np.abs(values).max()
+    return replace(task, spectrum=(values[keep], vectors[:, keep]))
