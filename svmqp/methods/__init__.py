@@ -1,0 +1,1 @@
+"""Numerical methods on the `Form`, for the native backend and the finish."""

@@ -1,0 +1,111 @@
+"""A point of a `Form`, with its gradient kept up to date in float64."""
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.duality.form import Form
+from svmqp.kernels.gram import EPS
+
+
+def violation(g: Array, x: Array, lower: Array, upper: Array) -> Array:
+    """How steeply the objective falls as each variable moves within its box."""
+    return np.asarray(np.maximum(g * (x > lower), -g * (x < upper)))
+
+
+class Iterate:
+    """For the linear kernel, w is carried beside x and values are taken from it.
+
+    Φᵀc may cancel to few digits, whereas a correction to w is accurate relative to itself.
+    """
+
+    def __init__(self, form: Form, x: Array, y: Array, w: Array | None = None) -> None:
+        self.form, self.x, self.y, self.w = form, x, y, w
+        self.travel = 0.0
+        """Σ|Δx| since the values were last computed afresh, which their rounding grows with."""
+        if w is None:
+            self.refresh()
+        else:
+            self._set_weights(w)
+
+    def refresh(self) -> None:
+        """Compute the values from x again. A weight stays if rounding explains its difference."""
+        form, coef = self.form, self.form.coefficients(self.x)
+        features = form.gram.features
+        self.travel = 0.0
+        if features is None:
+            self.values = form.product(form.gram.everything, coef)
+            return
+        used = np.flatnonzero(coef)
+        rows = features[used]
+        w = coef[used] @ rows
+        if self.w is not None:
+            rounding = 64 * EPS * (np.abs(coef[used]) @ abs(rows))
+            w = np.where(np.abs(self.w - w) <= rounding, self.w, w)
+        self._set_weights(w)
+
+    def _set_weights(self, w: Array) -> None:
+        self.w = w
+        self.values = (self.form.gram.features @ w)[self.form.point] * self.form.live
+
+    def move(self, x: Array, dw: Array | None = None) -> None:
+        """Go to x. `dw` is the change in w, where the caller knows it better than Φᵀ·Δc."""
+        form = self.form
+        changed = np.flatnonzero(x != self.x)
+        step = (x[changed] - self.x[changed]) * form.live[changed]
+        self.x = x
+        self.travel += float(np.abs(step).sum())
+        if self.w is None:
+            self.values = self.values + form.product(form.point[changed], step)
+        elif dw is not None:
+            self._set_weights(self.w + dw)
+        elif len(changed):
+            assert form.gram.features is not None
+            self._set_weights(self.w + step @ form.gram.features[form.point[changed]])
+
+    def gradient(self) -> Array:
+        """Of the Lagrangian."""
+        form = self.form
+        return np.asarray(self.values + form.softness * self.x - form.target + self.y @ form.E)
+
+    def free(self) -> Array:
+        return np.asarray((self.form.lower < self.x) & (self.x < self.form.upper))
+
+    def rounding(self, negligible: float) -> Array:
+        """The rounding error of each entry of the gradient, or a bound if that is negligible."""
+        form, gram = self.form, self.form.gram
+        if self.w is None:
+            size = gram.rounding(form.coefficients(self.x), negligible)
+        else:
+            size = gram.rounding(self.w, negligible)
+        rest = (
+            np.abs(form.target) + form.softness * np.abs(self.x) + np.abs(self.y) @ np.abs(form.E)
+        )
+        return np.asarray(size[form.point] * form.live + EPS * rest)
+
+
+def starting_point(form: Form, near: Array | float = 0.0) -> Array:
+    """A point that meets the equalities, as far as a greedy change of few variables can."""
+    x = np.clip(near, form.lower, form.upper)
+    residual = (form.E @ x - form.e) / form.equation_sizes
+    if residual.any():
+        from svmqp.methods.loops import fill
+
+        order = np.random.default_rng(0).permutation(form.size)
+        columns = np.ascontiguousarray(form.E.T / form.equation_sizes)
+        fill(columns, residual, x, form.lower, form.upper, order[form.live[order] > 0])
+    return x
+
+
+def round_to_bounds(iterate: Iterate) -> None:
+    """Put each variable of an interior point on the bound that it is heading for.
+
+    Of a distance to a bound and its multiplier, the relatively smaller is the one going to zero.
+    This is only a first guess at the active set, which the finish then corrects.
+    """
+    form, g = iterate.form, iterate.gradient()
+    x = np.clip(iterate.x, form.lower, form.upper)
+    bound = np.where(g > 0, form.lower, form.upper)
+    reach = np.minimum(np.abs(x).max(initial=0), form.upper - form.lower)
+    near = np.abs(x - bound) * (form.level(iterate.y) or 1.0) < np.abs(g) * reach
+    iterate.x = np.where(near, bound, x)
+    iterate.refresh()
