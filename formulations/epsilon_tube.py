@@ -45,5 +45,11 @@ class EpsilonTube(Regression):
         coef, box = above - below, self.C * data.weight
         return cp.Problem(
             cp.Maximize(data.y @ coef - self.epsilon * cp.sum(above + below) - K.quad(coef) / 2),
-            [above >= 0, above <= box, below >= 0, below <= box, (cp.sum(coef) == 0).set_label("b")],
+            [
+                above >= 0,
+                above <= box,
+                below >= 0,
+                below <= box,
+                (cp.sum(coef) == 0).set_label("b"),
+            ],
         )

@@ -1,0 +1,1 @@
+"""The flow of one solve, and its result."""

@@ -1,0 +1,143 @@
+"""A task, read and dualised: the link between a declaration's terms and a solver's point."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from formulations.contract import Array, Formulation
+from formulations.errors import InputError
+from svmqp.certificate.checker import Checked, Claim, check_model
+from svmqp.certificate.convexity import clip_spectrum, convexity
+from svmqp.certificate.report import INDEFINITE
+from svmqp.duality.dual import Dual
+from svmqp.errors import DeclarationError, IndefiniteKernelError
+from svmqp.kernels.gram import Gram
+from svmqp.methods.iterate import Iterate
+from svmqp.reading.symbolic import read_dual, read_primal
+from svmqp.reading.task import Task
+
+
+class Model:
+    def __init__(self, task: Task, side: str, convexity: str = "") -> None:
+        """Reads the declaration of that side."""
+        self.task, self.side, self.convexity = task, side, convexity
+        self.program = read_primal(task) if side == "primal" else read_dual(task)
+        self.dual = Dual(self.program, task.gram)
+        self.form = self.dual.form
+
+    @classmethod
+    def of(cls, task: Task, indefinite: str = "error") -> "Model":
+        """The model that certificates refer to: the primal, or the dual if that is all there is."""
+        if indefinite not in ("error", "clip", "stationary"):
+            raise InputError(f'indefinite is {indefinite!r}; give "error", "clip" or "stationary".')
+        sides = [side for side in ("primal", "dual") if task.formulation.declares(side)]
+        if not sides:
+            raise DeclarationError(
+                f"{type(task.formulation).__name__} declares nothing; give it a primal or a dual."
+            )
+        model = cls(task, sides[0])
+        try:
+            model.convexity = convexity(task, model.dual.gram)
+        except IndefiniteKernelError:
+            if indefinite == "error":
+                raise
+            if indefinite == "clip":
+                return cls.of(clip_spectrum(task))
+            model.convexity = INDEFINITE
+        return model
+
+    def declared_dual(self) -> "Model":
+        """The hand-written dual, without the optional methods, which read the primal's variables."""
+        model = Model(self.task, "dual", self.convexity)
+        model.task = replace(self.task, formulation=Formulation())
+        return model
+
+    def claim(self, iterate: Iterate, exact: bool) -> Claim:
+        dual = self.dual
+        stages = dual.multipliers(dual.reduced_multipliers(iterate.x))
+        coef = dual.reduced.pull(stages[0])[: self.task.data.n] / dual.ridge
+        z, w = dual.scalars(iterate.y, iterate.w, coef)
+        complete = (
+            partial(dual.complete, stages=stages)
+            if exact
+            else partial(self._best_slacks, stages[0])
+        )
+        return Claim(coef, w, z, stages[-1], exact, complete)
+
+    def _best_slacks(self, reduced: Array, z: Array) -> None:
+        """Inexact multipliers do not say which constraints are tight, but the values do."""
+        program = self.dual.reduced
+        self.dual.complete(
+            z, self.dual.multipliers(program.best_response(program.terms(z), reduced))
+        )
+
+    def check(self, claim: Claim, tol: float) -> Checked:
+        return check_model(self.task, self.program, claim, tol, self.convexity)
+
+    def iterate_at(
+        self,
+        coef: Array,
+        w: Array | None,
+        variables: Mapping[str, Array],
+        multipliers: Mapping[str, Array],
+    ) -> Iterate:
+        """The point with this coef, whatever made it; it is outside the box if coef requires that.
+
+        Scalars such as b, and the multipliers of constraints that couple rows, go by name.
+        """
+        dual, program, form = self.dual, self.program, self.dual.unmerged
+        given, z = (
+            np.zeros(max(dual.reduced.origin.max() + 1, program.terms.size)),
+            np.zeros(program.width),
+        )
+        for blocks, known, vector in (
+            (program.constraints, multipliers, given),
+            (program.variables, variables, z),
+        ):
+            for block in blocks:
+                if block.name in known and np.shape(known[block.name]) == block.shape:
+                    vector[block.span] = np.ravel(known[block.name], order="F")
+        own = dual.row >= 0
+        x = np.clip(
+            -given[dual.reduced.origin] * ~own * dual.scale / dual.ridge, form.lower, form.upper
+        )
+        missing = coef - dual.reduced.pull(-x * dual.ridge / dual.scale)[: len(coef)] / dual.ridge
+
+        # A row's terms take up its coef in the order of their kinks, and the last takes the rest.
+        for sign, bound in ((1, form.upper), (-1, form.lower)):
+            waiting = np.flatnonzero(own & (sign * missing[dual.row] > 0))
+            waiting = waiting[np.lexsort((-sign * form.target[waiting], dual.row[waiting]))]
+            while len(waiting):
+                rows = dual.row[waiting]
+                first = np.append(True, rows[1:] != rows[:-1])
+                turn, last = waiting[first], np.append(first[1:], True)[first]
+                wanted = x[turn] + missing[rows[first]]
+                over = sign * (wanted - bound[turn])
+                full = (np.abs(over) <= 1e-13 * np.abs(wanted)) | ((over > 0) & ~last)
+                new = np.where(full, bound[turn], wanted)
+                missing[rows[first]] = np.where(over > 1e-13 * np.abs(wanted), wanted - new, 0.0)
+                x[turn], waiting = new, waiting[~first]
+        if (spare := form.live == 0).any() and program.ridge:
+            fix = np.linalg.lstsq(form.E[:, spare], form.e - form.E @ x)[0]
+            fix[np.abs(fix) <= 1e-13 * np.abs(x).sum()] = 0
+            x[spare] = np.clip(x[spare] + fix, form.lower[spare], form.upper[spare])
+
+        if w is None and self.task.linear:
+            w = coef @ self.task.gram.features
+        y = dual.prices_of(z, w, coef)
+        if w is not None and dual.shift:
+            w = w - dual.shift.total * dual.shift.mean
+        x = dual.merge.merge(x) if dual.merge else x
+        return Iterate(self.form, x, y, w if program.ridge else None)
+
+    def explicit_gram(self) -> Gram:
+        """The Gram matrix to write out: K, unless only its centred form is convex."""
+        try:
+            convexity(self.task, self.task.gram)
+        except IndefiniteKernelError:
+            if not self.dual.shift or self.dual.shift.total:
+                raise
+            return self.dual.gram
+        return self.task.gram

@@ -1,0 +1,47 @@
+"""How a problem is to be solved."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from formulations.errors import InputError, require_positive
+from svmqp.backends.cvxpy_solvers import Cvxpy
+from svmqp.backends.protocol import Backend
+from svmqp.methods.iterate import Iterate
+from svmqp.solving.solution import Solution
+
+
+@dataclass
+class Options:
+    side: str = "auto"
+    backend: str | Backend = "auto"
+    """After validation, "auto", "native" or a `Backend`."""
+    tol: float = 1e-8
+    polish: bool = True
+    time_limit: float | None = None
+    max_iter: int | None = None
+    warm_start: Solution | Iterate | None = None
+
+    def __post_init__(self) -> None:
+        if self.side not in ("auto", "primal", "dual"):
+            raise InputError(f'side is {self.side!r}; give "auto", "primal" or "dual".')
+        backend: Any = self.backend
+        if isinstance(backend, str):
+            own = backend.lower() in ("auto", "native")
+            self.backend = backend.lower() if own else Cvxpy(backend)
+        elif not isinstance(backend, Backend):
+            raise InputError(
+                f"backend is {backend!r}; give a name, or an object with `name` and `solve`."
+            )
+        require_positive("tol", self.tol)
+        if self.time_limit is not None:
+            require_positive("time_limit", self.time_limit)
+        if self.max_iter is not None and not (
+            isinstance(self.max_iter, Integral) and self.max_iter > 0
+        ):
+            raise InputError(
+                f"max_iter is {self.max_iter!r}; give a whole number above 0, or None."
+            )
+        start: Any = self.warm_start
+        if not isinstance(start, Solution | Iterate | None):
+            raise InputError(f"warm_start is a {type(start).__name__}; give an earlier Solution.")

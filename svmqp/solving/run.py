@@ -1,0 +1,289 @@
+"""One solve: read, choose, run a backend, finish, certify."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from formulations import Failure
+from formulations.contract import Array
+from formulations.errors import InputError, NoSolutionError
+from svmqp.backends import native
+from svmqp.backends.cvxpy_solvers import Cvxpy
+from svmqp.backends.matrices import ExplicitDual, ExplicitPrimal
+from svmqp.backends.protocol import Backend, Limits, RawPoint
+from svmqp.certificate.report import HIGHEST_FLOOR, INDEFINITE, KKTReport
+from svmqp.errors import BackendError, DeclarationError, NotCertifiedError
+from svmqp.finish.active_set import Infeasible, Unbounded
+from svmqp.finish.polish import finish
+from svmqp.methods.iterate import Iterate, round_to_bounds, starting_point
+from svmqp.reading.program import named
+from svmqp.runtime.clock import Clock, LimitReached
+from svmqp.runtime.settings import fits_memory
+from svmqp.solving.assembly import Origin, assemble
+from svmqp.solving.mismatch import require_same_optimum
+from svmqp.solving.model import Model
+from svmqp.solving.options import Options
+from svmqp.solving.solution import Solution, Stats
+
+NARROWED_BOX = 1e4
+
+
+@dataclass
+class _Start:
+    """A backend's point, in the terms of the model that it solved."""
+
+    raw: RawPoint
+    iterate: Iterate
+    interior: bool
+    usable: bool = True
+
+
+class Run:
+    """`model` is what the certificate refers to. `source` is what is solved: the same, or a
+    hand-written dual beside a primal."""
+
+    def __init__(self, model: Model, options: Options, started: float | None = None) -> None:
+        self.started = time.perf_counter() if started is None else started
+        self.model, self.options = model, options
+        self.steps = 0
+        self.seconds = dict.fromkeys(("read", "backend", "finish", "certificate"), 0.0)
+        task = model.task
+        if options.side == "primal" and model.side == "dual":
+            raise DeclarationError(
+                f'{type(task.formulation).__name__} declares no primal; use side="dual".'
+            )
+        by_hand = (
+            options.side == "dual" and model.side == "primal" and task.formulation.declares("dual")
+        )
+        self.source = model.declared_dual() if by_hand else model
+        self.backend, self.side, self.note = self._choose()
+        self.seconds["read"] = time.perf_counter() - self.started
+        limit = options.time_limit
+        self.clock = Clock(None if limit is None else limit - self.seconds["read"])
+
+    def _choose(self) -> tuple[Backend | None, str, str]:
+        """The general backend, or None for the native one; the side; and why."""
+        options, form, note = self.options, self.source.form, ""
+        backend, obstacle = options.backend, native.obstacle(form)
+        if backend == "auto":
+            backend = Cvxpy("CLARABEL") if obstacle else native.NAME
+            note = f"Solved by a general backend because {obstacle}." if obstacle else ""
+        elif backend == native.NAME and obstacle and not native.suits_interior_point(form):
+            raise InputError(f'native cannot solve this problem: {obstacle}. Use backend="auto".')
+        if isinstance(backend, str):
+            return None, "dual" if options.side == "auto" else options.side, note
+        if self.model.convexity == INDEFINITE:
+            raise InputError(f'{backend.name} needs a convex problem; use backend="native".')
+        small_primal = self.model.task.linear and self.model.side == "primal"
+        side = options.side if options.side != "auto" else "primal" if small_primal else "dual"
+        return backend, side, note
+
+    @contextmanager
+    def _timing(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[stage] += time.perf_counter() - start
+
+    def _limits(self) -> Limits:
+        timed = self.options.time_limit is not None
+        return Limits(max(self.clock.seconds_left, 1e-6) if timed else None, self.options.max_iter)
+
+    def _stopped(self, raw: RawPoint) -> bool:
+        """Whether the caller's own limit, and not the backend's default one, ended its run."""
+        counted = self.options.max_iter is not None and (
+            raw.status == "limit" or raw.iterations >= self.options.max_iter
+        )
+        return raw.status != "solved" and (counted or self.clock.seconds_left <= 0)
+
+    @cached_property
+    def start(self) -> _Start:
+        form = self.source.form
+        with self._timing("backend"):
+            if self.backend is None:
+                return _Start(*native.solve(form, self._warm_iterate(), self._limits()))
+            # Solvers call a problem with a very wide box unbounded; the finish can widen it again.
+            for cap in (np.inf, NARROWED_BOX):
+                explicit = (ExplicitPrimal if self.side == "primal" else ExplicitDual)(form, cap)
+                raw = self.backend.solve(explicit.qp, self._limits())
+                x, y = _vectors(raw, explicit.qp.A.shape, self.backend.name)
+                if x is not None:
+                    return _Start(raw, explicit.read(x, y), interior=True)
+                if self._stopped(raw):
+                    break
+            origin = Iterate(form, starting_point(form), np.zeros(len(form.e)))
+            return _Start(raw, origin, interior=False, usable=False)
+
+    def _warm_iterate(self) -> Iterate | None:
+        previous, task = self.options.warm_start, self.model.task
+        if previous is None or isinstance(previous, Iterate):
+            return previous
+        coef = np.zeros(task.shape[0])
+        known = previous.pull if previous.coef is None else previous.coef
+        coef[: len(known)] = known[: len(coef)]
+        iterate = self.source.iterate_at(
+            coef[task.data.rows], None, previous.variables, previous.multipliers
+        )
+        iterate.x = starting_point(iterate.form, iterate.x)
+        iterate.refresh()
+        return iterate
+
+    def _in_model(self, iterate: Iterate) -> Iterate:
+        """A point of the source as a point of the model."""
+        if self.source is self.model:
+            return iterate
+        claim, program = self.source.claim(iterate, exact=False), self.source.program
+        scalars = named(program.variables, claim.z)
+        if program.intercept is not None:
+            scalars["b"] = claim.z[program.intercept]
+        return self.model.iterate_at(
+            claim.coef, claim.w, scalars, named(program.constraints, claim.multipliers)
+        )
+
+    def raw_report(self) -> KKTReport:
+        """The certificate of the backend's own point. Call it before `solution`, which moves it."""
+        claim = self.model.claim(self._in_model(self.start.iterate), exact=False)
+        return self.model.check(claim, self.options.tol).report
+
+    def _solution(self, model: Model, iterate: Iterate, finished: bool) -> Solution:
+        name = native.NAME if self.backend is None else self.backend.name
+        raw = self.start.raw
+        origin = Origin(
+            self.side, name, raw, self.note, Stats(raw.iterations, self.steps, self.seconds)
+        )
+        with self._timing("certificate"), np.errstate(all="ignore"):
+            return assemble(model, iterate, origin, self.options.tol, finished)
+
+    def _certified(self, model: Model, iterate: Iterate) -> Solution:
+        self.iterate = iterate
+        # If the first aim falls short in the certificate's units, go on down to rounding.
+        for accuracy in (min(self.options.tol, 1e-8) / 100, 0.0):
+            try:
+                with self._timing("finish"):
+                    self.steps += finish(iterate, accuracy, self.clock)
+            except Unbounded as unbounded:
+                raise self._failure(model, iterate, None, unbounded.ray) from None
+            except Infeasible:
+                error = NoSolutionError(
+                    "The dual is infeasible: no multipliers within their bounds meet its "
+                    "equalities, so the primal is unbounded. Check the costs of its free variables."
+                )
+                error.best = self._solution(model, iterate, finished=False)
+                raise error from None
+            solution = self._solution(model, iterate, finished=True)
+            if solution.kkt.ok:
+                return solution
+            iterate.refresh()
+        raise self._failure(model, iterate, solution, None)
+
+    def solution(self) -> Solution:
+        start, model = self.start, self.model
+        iterate = self.iterate = start.iterate
+        if self._stopped(start.raw) or (start.usable and not self.options.polish):
+            return self._solution(model, self._in_model(iterate), finished=False)
+        try:
+            if start.interior:
+                with self._timing("finish"):
+                    round_to_bounds(iterate)
+            if self.source is model:
+                solution = self._certified(model, iterate)
+            else:
+                solution = self._through_declared_dual(iterate)
+        except LimitReached:
+            latest = self.iterate
+            return self._solution(
+                model, latest if latest.form is model.form else self._in_model(latest), False
+            )
+        if not start.usable and self.options.backend != "auto":
+            error = BackendError(
+                f"{solution.backend} ended as {start.raw.status!r} with no point, though the "
+                'problem has a solution. Use backend="native" or the other side, or scale X.'
+            )
+            error.best = replace(solution, backend="none")
+            raise error
+        return solution
+
+    def _through_declared_dual(self, iterate: Iterate) -> Solution:
+        """Finish the hand-written dual as it stands, then hold it to the primal."""
+        declared: Solution | InputError
+        try:
+            declared = self._certified(self.source, iterate)
+            iterate = self._in_model(iterate)
+            iterate.x = np.clip(iterate.x, iterate.form.lower, iterate.form.upper)
+            iterate.refresh()
+        except (NoSolutionError, NotCertifiedError) as error:
+            form = self.model.form
+            declared, iterate = error, Iterate(form, starting_point(form), np.zeros(len(form.e)))
+        solution = self._certified(self.model, iterate)
+        require_same_optimum(self.model, solution, self.source, declared)
+        return solution
+
+    def _failure(
+        self, model: Model, iterate: Iterate, best: Solution | None, ray: Array | None
+    ) -> InputError:
+        task = model.task
+        if ray is not None:
+            x = model.dual.merge.split(ray) if model.dual.merge else ray
+            ray = model.dual.reduced.value_terms().adjoint(
+                x / model.dual.scale, model.program.n_values
+            )
+            ray = ray[: task.data.n]
+        error = None
+        if (
+            task.linear
+            or ray is not None
+            or (task.data.n <= 4000 and fits_memory(task.data.n, task.data.n))
+        ):
+            error = task.formulation.explain(task.data, Failure(ray, task.gram.factor, task.linear))
+        if error is None and best is None:
+            assert ray is not None
+            rows = task.data.rows[np.flatnonzero(ray)]
+            error = NoSolutionError(
+                "The primal is infeasible, to within rounding: the constraints on rows "
+                f"{np.array2string(rows, threshold=12)} cannot all hold. Give them slacks.",
+                rows=rows,
+            )
+        elif error is None:
+            assert best is not None
+            error = NotCertifiedError(_why_not_certified(best.kkt))
+        error.best = best or self._solution(model, iterate, finished=False)
+        return error
+
+
+def _why_not_certified(report: KKTReport) -> str:
+    worst = report.worst_condition
+    cause = (
+        f"rounding in float64 alone can reach {report.floor:.1e} of the margin here, because the "
+        "terms of g(x) are so much larger than their sum"
+        if report.floor > HIGHEST_FLOOR
+        else f"{worst.name} of {worst.subject} stays at {worst.residual:.1e}"
+    )
+    return (
+        f"The solution cannot be certified: {cause}. Standardise the features, or regularise more "
+        "(a smaller C, a larger nu). The best point found is this error's `best`."
+    )
+
+
+def _vectors(raw: Any, shape: tuple[int, int], name: str) -> tuple[Array | None, Array]:
+    """A backend's x, if it is usable, and its y."""
+    if not isinstance(raw, RawPoint):
+        raise BackendError(f"{name} returned {type(raw).__name__}; a backend returns a RawPoint.")
+    y = np.zeros(shape[0]) if raw.y is None else np.asarray(raw.y, np.float64)
+    x = None if raw.x is None else np.asarray(raw.x, np.float64)
+    if x is not None and (y.shape, x.shape) != (shape[:1], shape[1:]):
+        raise BackendError(
+            f"{name} returned x of shape {x.shape} and y of {y.shape}, but A is {shape}."
+        )
+    if (
+        x is None
+        or raw.status in ("infeasible", "unbounded")
+        or not np.abs(np.append(x, y)).max() < 1e50
+    ):
+        return None, y
+    return x, y
