@@ -1,0 +1,111 @@
+"""A model fitted elsewhere, described without reference to the library that fitted it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+from typing import Any, Self
+
+import numpy as np
+
+from formulations import Formulation, InputError, NuMargin, OneClass
+from formulations.contract import Array, Data, Matrix
+from svmqp.kernels.functions import Kernel, Linear
+
+
+@dataclass(frozen=True, eq=False)
+class ForeignFunction:
+    """g(x) = Σ coefᵢ·k(xᵢ, x) + b, or ⟨w, x⟩ + b: the answer to one problem."""
+
+    coef: Array | None = None
+    """One per row of X; or one per support vector, if `vectors` or `rows` is given."""
+    b: float = 0.0
+    w: Array | None = None
+    vectors: Matrix | None = None
+    """The support vectors, which are looked up in X."""
+    rows: Array | None = None
+    """Their row numbers. Beside `vectors`, these are only the first place to look."""
+    classes: tuple[Any, Any] | None = None
+    """The labels where g < 0 and where g > 0; None for the first means all the others.
+    By default, y's two labels in sorted order."""
+    class_weight: Mapping[Any, float] = field(default_factory=dict)
+    """Multiplies the weight of each row with that label."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """Further scalars of the primal, such as rho. Any left out are taken from the optimum."""
+
+
+@dataclass(frozen=True, eq=False)
+class ForeignModel:
+    """What `audit` needs: the problem that a model claims to solve, and its answer."""
+
+    formulation: Formulation
+    kernel: Kernel = field(default_factory=Linear)
+    functions: Sequence[ForeignFunction] = ()
+    """One, or one for each pair of classes, or one for each class against the rest."""
+    libsvm_units: bool = False
+    """Whether ν-SVC and one-class coefficients are scaled as LIBSVM and scikit-learn do it."""
+    n_rows: int | None = None
+    """How many rows it was fitted on, if known."""
+    notes: Sequence[str] = ()
+    """Lines for the report's heading."""
+
+    @classmethod
+    def from_libsvm(
+        cls,
+        formulation: Formulation,
+        kernel: Kernel,
+        sv_coef: Array,
+        rho: Array,
+        vectors: Matrix | None = None,
+        rows: Array | None = None,
+        labels: Sequence[Any] | None = None,
+        counts: Sequence[int] | None = None,
+        class_weight: Mapping[Any, float] | None = None,
+    ) -> Self:
+        """From the fields of LIBSVM's `svm_model`, in its own layout, signs and units.
+
+        Args:
+            sv_coef: Of shape (classes − 1, support vectors), or (1, support vectors).
+            rho: Minus the intercept of each pair of classes.
+            vectors: The support vectors; None for a precomputed kernel.
+            rows: Their row numbers in X, from 0; needed for a precomputed kernel.
+            labels: A classifier's classes, in the model's order.
+            counts: How many support vectors each of them has.
+        """
+        sv_coef, rho = np.atleast_2d(sv_coef), np.ravel(rho)
+        if labels is None or counts is None:
+            only = ForeignFunction(sv_coef[0], -rho[0], vectors=vectors, rows=rows)
+            return cls(formulation, kernel, [only], libsvm_units=True)
+        own = np.split(np.arange(sv_coef.shape[1]), np.cumsum(counts)[:-1])
+        functions = []
+        for (i, j), offset in zip(combinations(range(len(labels)), 2), rho, strict=True):
+            coef = np.concatenate([sv_coef[j - 1, own[i]], sv_coef[i, own[j]]])
+            used = np.concatenate([own[i], own[j]])[coef != 0]
+            functions.append(
+                ForeignFunction(
+                    coef[coef != 0],
+                    -offset,
+                    vectors=None if vectors is None else vectors[used],
+                    rows=None if rows is None else np.asarray(rows)[used],
+                    classes=(labels[j], labels[i]),
+                    class_weight=class_weight or {},
+                )
+            )
+        return cls(formulation, kernel, functions, libsvm_units=True)
+
+    def in_textbook_units(self, function: ForeignFunction, data: Data) -> ForeignFunction:
+        if not self.libsvm_units or function.coef is None:
+            return function
+        if isinstance(self.formulation, OneClass):
+            return scaled(function, 1 / (self.formulation.nu * data.total))
+        if isinstance(self.formulation, NuMargin):
+            # LIBSVM has divided by ρ, which Σα = ν gives back.
+            if not (total := np.abs(function.coef).sum()):
+                raise InputError("Every coefficient of this ν-SVC is zero, so it has no margin.")
+            rho = self.formulation.nu / total
+            return replace(scaled(function, rho), variables={"rho": rho})
+        return function
+
+
+def scaled(function: ForeignFunction, factor: float) -> ForeignFunction:
+    coef, w = (None if part is None else part * factor for part in (function.coef, function.w))
+    return replace(function, coef=coef, w=w, b=function.b * factor)
