@@ -83,6 +83,7 @@ def assemble(
         multipliers=by_row(program.constraints, multipliers, 0.0),
         variables=by_row(program.variables, variables, 0.0),
         summary=formulation.summary(data, fit),
+        strictly_convex=program.ridge > 0,
         finished=finished,
         tight=Tight.of(iterate, (dual.merge.merge(tight) > 0 if dual.merge else tight) & finished),
         **vars(origin),

@@ -54,6 +54,8 @@ class Solution(Tabular):
     multipliers: Mapping[str, Array]
     variables: Mapping[str, Array]
     summary: Mapping[str, float]
+    strictly_convex: bool
+    """Whether the objective has a ‖w‖² term, which makes w unique."""
     finished: bool
     """Whether the active set is exact. If not, the support is the backend's guess."""
     side: str
@@ -107,7 +109,7 @@ class Solution(Tabular):
 
     @cached_property
     def unique(self) -> bool:
-        """Whether no other multipliers are optimal. (With a ‖w‖² term, w itself always is unique.)"""
+        """Whether no other multipliers are optimal."""
         return not len(self.shared) and not self.tight.tradable()
 
     def decision_function(self, X: Any) -> Array:

@@ -1,0 +1,200 @@
+"""The primal and the dual, solved separately on each backend and set side by side."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import joblib
+import numpy as np
+
+from formulations import Formulation, InputError, NoSolutionError
+from svmqp.backends.protocol import Backend
+from svmqp.errors import BackendError, DualMismatchError
+from svmqp.reading.task import Task, prepare
+from svmqp.runtime.threads import computing
+from svmqp.solving.model import Model
+from svmqp.solving.options import Options
+from svmqp.solving.run import Run
+from svmqp.solving.solution import Solution
+from svmqp.tabular import Tabular
+
+LARGEST_EXPLICIT = 3000
+"""Rows of a dense kernel QP beyond which general solvers take minutes, and cannot be stopped
+while they factorise it."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One side on one backend."""
+
+    side: str
+    backend: str
+    status: str
+    """"certified", "failed", "too slow" or "mismatch"."""
+    solution: Solution | None = None
+    raw_residual: float | None = None
+    seconds: float | None = None
+    error: Exception | None = None
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Comparison(Tabular):
+    """Differences are from the first certified solution."""
+
+    attempts: tuple[Attempt, ...]
+    tol: float
+
+    @property
+    def solutions(self) -> list[Solution]:
+        """The certified ones."""
+        return [a.solution for a in self.attempts if a.solution and a.status == "certified"]
+
+    @property
+    def disagreements(self) -> list[str]:
+        """What keeps the comparison from agreeing."""
+        found = [str(a.error) for a in self.attempts if a.status == "mismatch"][:1]
+        if len(solutions := self.solutions) < 2:
+            return found or [
+                "Fewer than two solves were certified, so there is nothing to compare."
+            ]
+        first = solutions[0]
+        for other in solutions[1:]:
+            allowed = 100 * max(self.tol, first.kkt.floor, other.kkt.floor)
+            differing = [name for name, by in _differences(first, other).items() if by > allowed]
+            if not np.array_equal(first.support, other.support) and first.unique and other.unique:
+                differing.append("support")
+            if differing:
+                found.append(
+                    f"The {other.side} on {other.backend} differs in {', '.join(differing)}."
+                )
+        return found
+
+    @property
+    def agree(self) -> bool:
+        """Whether objectives, values, intercepts and, where they are unique, supports are the same."""
+        return not self.disagreements
+
+    def heading(self) -> list[str]:
+        solutions, problems = self.solutions, self.disagreements
+        lines = [f"{solutions[0].formulation} with {solutions[0].kernel}"] if solutions else []
+        if problems:
+            lines += ["No agreement.", *problems]
+        else:
+            lines.append(f"All {len(solutions)} certified solutions agree.")
+        if (
+            any(not np.array_equal(solutions[0].support, s.support) for s in solutions)
+            and not problems
+        ):
+            lines.append("The multipliers are not unique, so the supports may differ.")
+        others = [a for a in self.attempts if a.error and a.status != "mismatch"]
+        return lines + [f"{a.side} on {a.backend}: {a.error}" for a in others]
+
+    def records(self) -> list[dict[str, Any]]:
+        rows = [
+            {
+                "side": a.side,
+                "backend": a.backend,
+                "status": a.status,
+                **(
+                    _figures(self.solutions[0], a.solution) if a.solution and self.solutions else {}
+                ),
+                "raw residual": a.raw_residual,
+                "residual": a.solution.kkt.worst if a.solution else None,
+                "seconds": a.seconds,
+            }
+            for a in self.attempts
+        ]
+        return [{column: row.get(column) for column in max(rows, key=len)} for row in rows]
+
+    def format_cell(self, column: str, value: Any) -> str:
+        if isinstance(value, float) and column != "objective":
+            return f"{value:.3f}" if column == "seconds" else f"{value:.0e}" if value else "0"
+        return super().format_cell(column, value)
+
+
+def _differences(first: Solution, other: Solution) -> dict[str, float]:
+    """Relative ones."""
+    size = max(np.nanmax(np.abs(first.values)), abs(first.b)) or 1.0
+    objective = max(abs(first.primal_objective), first.norm2) or 1.0
+    ends = zip(first.b_interval, other.b_interval, strict=True)
+    found = {"objective": abs(first.primal_objective - other.primal_objective) / objective}
+    # Without a ‖w‖² term the optimal w need not be unique, and the objective is all there is.
+    if first.strictly_convex:
+        found["values"] = np.nanmax(np.abs(first.values - other.values)) / size
+        found["b_interval"] = max(0.0 if a == b else abs(a - b) for a, b in ends) / size
+    return found
+
+
+def _figures(first: Solution, other: Solution) -> dict[str, Any]:
+    figures = {
+        "objective": other.primal_objective if other.side == "primal" else other.dual_objective,
+        "gap": other.gap,
+    }
+    if first.w is not None and other.w is not None:
+        figures["Δw"] = float(np.abs(first.w - other.w).max())
+    return figures | {
+        "Δb": abs(first.b - other.b),
+        "Δg": float(np.nanmax(np.abs(first.values + first.b - other.values - other.b))),
+        "support": len(other.support),
+        "Δsupport": len(np.setxor1d(first.support, other.support)),
+    }
+
+
+def _attempt(task: Task, options: Options, indefinite: str) -> Attempt:
+    backend = options.backend
+    attempt = Attempt(options.side, backend if isinstance(backend, str) else backend.name, "failed")
+    if not isinstance(backend, str) and not task.linear and task.data.n > LARGEST_EXPLICIT:
+        why = f"not tried, as a dense QP of {task.data.n:,} rows would take minutes or more."
+        return replace(attempt, status="too slow", error=TimeoutError(why))
+    started = time.perf_counter()
+    try:
+        with computing():
+            run = Run(Model.of(task, indefinite), options, started)
+            usable, paused = run.start.usable, time.perf_counter()
+            attempt = replace(attempt, raw_residual=run.raw_report().worst if usable else None)
+            started += time.perf_counter() - paused
+            solution = run.solution()
+    except (InputError, BackendError) as error:
+        status = "mismatch" if isinstance(error, DualMismatchError) else "failed"
+        return replace(attempt, status=status, error=error, seconds=time.perf_counter() - started)
+    attempt = replace(attempt, solution=solution, seconds=time.perf_counter() - started)
+    if solution.finished:
+        return replace(attempt, status="certified")
+    return replace(attempt, status="too slow", error=TimeoutError("stopped at the time limit."))
+
+
+def compare(
+    formulation: Formulation,
+    X: Any,
+    y: Any = None,
+    kernel: Any = None,
+    backends: Sequence[str | Backend] = ("osqp", "clarabel", "native"),
+    sample_weight: Any = None,
+    extras: Mapping[str, Any] | None = None,
+    tol: float = 1e-8,
+    time_limit: float | None = 60.0,
+    indefinite: str = "error",
+) -> Comparison:
+    """Solve each side on each backend. A solve that fails or is too slow is a row that says so.
+
+    `time_limit` is for each solve. They run one after another, so that their times can be
+    compared, unless `joblib.parallel_config` asks for more jobs.
+    """
+    backends = [backends] if isinstance(backends, str) else list(backends)
+    if not backends:
+        raise InputError('backends is empty; give names such as ("clarabel", "native").')
+    with computing():
+        task = prepare(formulation, X, y, kernel, sample_weight, extras)
+        Model.of(task, indefinite)  # A fault of the problem is an error, and no row of the table.
+    sides = ("primal", "dual") if formulation.declares("primal") else ("dual",)
+    plans = [
+        Options(side, backend, tol, time_limit=time_limit) for backend in backends for side in sides
+    ]
+    attempts = joblib.Parallel(prefer="threads")(
+        joblib.delayed(_attempt)(task, plan, indefinite) for plan in plans
+    )
+    unsolvable = [a.error for a in attempts if isinstance(a.error, NoSolutionError)]
+    if unsolvable and not any(a.solution for a in attempts):
+        raise unsolvable[0]
+    return Comparison(tuple(attempts), tol)
