@@ -1,0 +1,38 @@
+"""LIBLINEAR's classifiers, whose intercept is one more weight (Fan et al., 2008)."""
+
+from dataclasses import dataclass
+
+import cvxpy as cp
+
+from formulations.contract import Data, Function
+from formulations.errors import require_positive
+from formulations.tasks import Classification
+
+
+@dataclass(frozen=True)
+class PenalisedIntercept(Classification):
+    """Primal:  min ½‖w‖² + ½(b/s)² + CΣξᵢᵖ   subject to  yᵢg(xᵢ) ≥ 1 − ξᵢ,  ξ ≥ 0.
+
+    b/s is the weight of a constant feature s, the `intercept_scaling`; s = 0 leaves b out. p is 2
+    if `squared`, else 1. With `l1`, the penalty is ‖w‖₁ + |b|/s and the kernel must be linear.
+    """
+
+    C: float = 1.0
+    intercept_scaling: float = 1.0
+    squared: bool = True
+    l1: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive("C", self.C)
+        require_positive("intercept_scaling", self.intercept_scaling, or_zero=True)
+
+    def primal(self, f: Function, data: Data) -> cp.Problem:
+        xi = cp.Variable(data.n, name="xi")
+        g, penalty = f.values, cp.norm1(f.w) if self.l1 else f.norm2 / 2
+        if s := self.intercept_scaling:
+            g, penalty = g + f.b, penalty + (cp.abs(f.b / s) if self.l1 else cp.square(f.b / s) / 2)
+        margin = (cp.multiply(data.y, g) >= 1 - xi).set_label("margin")
+        return cp.Problem(
+            cp.Minimize(penalty + self.C * data.weight @ (cp.square(xi) if self.squared else xi)),
+            [margin] if self.squared else [margin, (xi >= 0).set_label("slack")],
+        )

@@ -1,0 +1,27 @@
+"""scikit-learn estimators: three that take any formulation, and the named ones over them."""
+
+from svmqp.estimators.base import Estimator
+from svmqp.estimators.classification import BaseClassifier, Classifier
+from svmqp.estimators.linear import LinearSVC
+from svmqp.estimators.named import LSSVC, LSSVR, SVC, SVR, NuSVC, NuSVR, OneClassSVM
+from svmqp.estimators.report import MulticlassReport
+from svmqp.estimators.single import BaseDetector, BaseRegressor, Detector, Regressor
+
+__all__ = [
+    "LSSVC",
+    "LSSVR",
+    "SVC",
+    "SVR",
+    "BaseClassifier",
+    "BaseDetector",
+    "BaseRegressor",
+    "Classifier",
+    "Detector",
+    "Estimator",
+    "LinearSVC",
+    "MulticlassReport",
+    "NuSVC",
+    "NuSVR",
+    "OneClassSVM",
+    "Regressor",
+]

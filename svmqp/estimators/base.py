@@ -1,0 +1,246 @@
+"""What all estimators share: their options, their input, and running their solves."""
+
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.utils.validation import validate_data
+
+from formulations import Formulation, InputError
+from formulations.contract import Array, Matrix
+from formulations.errors import require_positive
+from svmqp.estimators.expansion import Expansion
+from svmqp.estimators.parallel import parallel_map
+from svmqp.estimators.parameters import named_kernel, nested_parameters, rebuilt
+from svmqp.kernels.functions import Kernel, Precomputed
+from svmqp.kernels.gram import dense
+from svmqp.reading.task import _per_row, checked_matrix, checked_weights
+from svmqp.solving.calls import solve
+from svmqp.solving.solution import Solution
+
+Extras = Mapping[str, Any] | None
+
+
+class Sample(NamedTuple):
+    """The validated arguments of `fit`."""
+
+    X: Matrix
+    weight: Array
+    extras: dict[str, Array]
+    kernel: Kernel
+    """With gamma resolved on the whole of X."""
+
+
+class Part(NamedTuple):
+    """One problem of a fit."""
+
+    rows: Array
+    y: Array | None
+    weight: Array
+    name: str = ""
+
+
+def _solve_part(
+    formulation: Formulation,
+    sample: Sample,
+    options: dict[str, Any],
+    deadline: float | None,
+    part: Part,
+) -> Solution:
+    X, rows, kernel = sample.X, part.rows, sample.kernel
+    if len(rows) < X.shape[0]:
+        X = X[np.ix_(rows, rows)] if isinstance(kernel, Precomputed) else X[rows]
+    try:
+        return solve(
+            formulation,
+            X,
+            part.y,
+            kernel,
+            sample_weight=part.weight,
+            extras={key: value[rows] for key, value in sample.extras.items()},
+            time_limit=None if deadline is None else max(deadline - time.time(), 1e-6),
+            **options,
+        )
+    except InputError as error:
+        if part.name:
+            error.args = (f"For the classes {part.name}: {error}",)
+        raise
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Estimator(BaseEstimator):  # type: ignore[misc]
+    """The base of every estimator. Its options are those of `svmqp.solve`.
+
+    After `fit`, `solutions_` holds a `Solution` for each problem, in textbook units, and `rows_`
+    the rows of X that each was given. `kkt_` is the certificate.
+    """
+
+    tol: float = 1e-8
+    max_iter: int | None = -1
+    time_limit: float | None = None
+    side: str = "auto"
+    backend: Any = "auto"
+    indefinite: str = "error"
+    verbose: int = False
+
+    _task: ClassVar[type[Formulation]]
+
+    def make_formulation(self) -> Formulation:
+        """The formulation that these parameters stand for."""
+        raise NotImplementedError
+
+    def make_kernel(self) -> Kernel:
+        """The kernel that these parameters stand for."""
+        return named_kernel(self.kernel)
+
+    def _iteration_limit(self) -> int | None:
+        limit = self.max_iter
+        if limit is not None and not (isinstance(limit, Integral) and (limit > 0 or limit == -1)):
+            raise InputError(f"max_iter is {limit!r}; give a whole number above 0, or -1 for none.")
+        return None if limit == -1 else limit
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        params: dict[str, Any] = super().get_params(deep)
+        for name in ("formulation", "kernel") if deep else ():
+            params |= nested_parameters(name, params.get(name))
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Formulations and kernels are frozen, so `formulation__C` replaces the formulation."""
+        inner = {
+            name: {
+                key.removeprefix(f"{name}__"): params.pop(key)
+                for key in list(params)
+                if key.startswith(f"{name}__")
+            }
+            for name in ("formulation", "kernel")
+            if name in vars(self)
+        }
+        super().set_params(**params)
+        for name, changes in inner.items():
+            if changes:
+                part = self.make_kernel() if name == "kernel" else self.formulation
+                setattr(self, name, rebuilt(part, changes))
+        return self
+
+    def __sklearn_tags__(self) -> Any:
+        tags, kernel = super().__sklearn_tags__(), getattr(self, "kernel", None)
+        tags.input_tags.pairwise = kernel in ("precomputed", Precomputed())
+        tags.input_tags.sparse = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "solutions_" in vars(self)
+
+    def _require_fit(self) -> None:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet; call fit first.")
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, extras: Extras = None) -> Self:
+        """Solve and certify. If that fails, the estimator stays as it was.
+
+        A weight counts as that many repeats of its row. `extras` are per-row arrays that the
+        formulation reads from `data.extras`.
+        """
+        before = dict(vars(self))
+        for stale in [key for key in before if key.endswith("_") and not key.startswith("_")]:
+            delattr(self, stale)
+        try:
+            self._fit(self._sample(X, y, sample_weight, extras), y)
+        except BaseException:
+            self.__dict__ = before
+            raise
+        if self.verbose:
+            print(self.kkt_)
+        if not self.kkt_.ok:
+            warnings.warn(
+                f"{type(self).__name__} stopped at its limit (max_iter={self.max_iter}, "
+                f"time_limit={self.time_limit}) with a KKT residual of {self.kkt_.worst:.1e}, so "
+                "the model is not certified. Raise the limit, or remove it.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        return self
+
+    def _fit(self, sample: Sample, y: Any) -> None:
+        raise NotImplementedError
+
+    def _sample(self, X: Any, y: Any, sample_weight: Any, extras: Extras) -> Sample:
+        kernel, matrix = self.make_kernel(), checked_matrix(X)
+        validate_data(self, X, y, skip_check_array=True)
+        n, self.shape_fit_ = matrix.shape[0], matrix.shape
+        if isinstance(kernel, Precomputed):
+            if matrix.shape != (n, n):
+                raise InputError(
+                    f"A precomputed kernel must be a square matrix, but X has shape {matrix.shape}."
+                )
+            if getattr(X, "dtype", None) == np.float32:  # Its rounding excuses small eigenvalues.
+                matrix = matrix.astype(np.float32)
+        weight = checked_weights(sample_weight, n)
+        columns = extras if extras is not None else {}
+        per_row = {key: _per_row(columns[key], n, f"extras[{key!r}]") for key in columns}
+        return Sample(matrix, weight, per_row, kernel.fitted(matrix, weight))
+
+    def _solve(self, sample: Sample, parts: Sequence[Part]) -> None:
+        formulation = self.make_formulation()
+        if not isinstance(formulation, self._task):
+            raise InputError(
+                f"formulation is {formulation!r}, but {type(self).__name__} takes an instance of "
+                f"svmqp.{self._task.__name__}."
+            )
+        deadline = None
+        if self.time_limit is not None:
+            require_positive("time_limit", self.time_limit)
+            deadline = time.time() + self.time_limit
+        options = {name: getattr(self, name) for name in ("side", "backend", "tol", "indefinite")}
+        options["max_iter"] = self._iteration_limit()
+        work = partial(_solve_part, formulation, sample, options, deadline)
+        self.solutions_: list[Solution] = parallel_map(work, parts)
+        self.rows_ = [part.rows for part in parts]
+
+    def _expand(self, X: Matrix, units: Array, groups: Array, functions: Array) -> None:
+        self.expansion_ = Expansion.of(self.solutions_, self.rows_, units, X, groups, functions)
+
+    def _checked(self, X: Any) -> Matrix:
+        self._require_fit()
+        # scikit-learn's checks would be most of the time of a small prediction.
+        plain = type(X) is np.ndarray and X.shape[1:] == (self.n_features_in_,)
+        matrix = checked_matrix(X)
+        if not plain or "feature_names_in_" in vars(self):
+            validate_data(self, X, reset=False, skip_check_array=True)
+        if sparse.issparse(matrix) and isinstance(self.solutions_[0].kernel, Precomputed):
+            return dense(matrix)
+        return matrix
+
+    def _decisions(self, X: Any) -> Array:
+        """A column for each solution, in the estimator's units."""
+        X = self._checked(X)
+        return self.expansion_(X)
+
+    @property
+    def kkt_(self) -> Any:
+        """A `KKTReport` or, for more than two classes, a `MulticlassReport`."""
+        self._require_fit()
+        return self.solutions_[0].kkt
+
+    @property
+    def fit_status_(self) -> int:
+        """0 if the fit is certified, and 1 if it stopped at a limit."""
+        return int(not self.kkt_.ok)
+
+    def _iterations(self) -> Array:
+        self._require_fit()
+        return np.array([s.stats.iterations + s.stats.finish_steps for s in self.solutions_])
+
+    @property
+    def n_iter_(self) -> Any:
+        """The backend's iterations plus the steps of the exact finish."""
+        return int(self._iterations().max())

@@ -1,0 +1,81 @@
+"""scikit-learn's `LinearSVC`."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from formulations import Formulation, InputError
+from formulations.contract import Array, Matrix
+from formulations.errors import require_positive
+from formulations.penalised_intercept import PenalisedIntercept
+from svmqp.estimators.base import Sample
+from svmqp.estimators.classification import BaseClassifier
+from svmqp.estimators.layout import as_sklearn_sparse
+from svmqp.estimators.parameters import require_choice
+from svmqp.kernels.functions import Kernel, Linear
+from svmqp.kernels.gram import dense
+
+
+@dataclass(eq=False, repr=False)
+class LinearSVC(BaseClassifier):
+    """`PenalisedIntercept`, one-vs-rest. For a free intercept, use `SVC(kernel="linear")`.
+
+    `dual`, `max_iter` and `random_state` steer LIBLINEAR's passes over the data, and have no effect
+    here: the fit runs to its certificate, or to `time_limit`.
+    """
+
+    penalty: str = "l2"
+    loss: str = "squared_hinge"
+    _: KW_ONLY
+    C: float = 1.0
+    fit_intercept: bool = True
+    intercept_scaling: float = 1
+    multi_class: str = "ovr"
+    dual: bool | str = "auto"
+    max_iter: int | None = 1000
+    random_state: Any = None
+    verbose: int = 0
+
+    def make_formulation(self) -> Formulation:
+        require_choice("penalty", self.penalty, "l2", "l1")
+        require_choice("loss", self.loss, "squared_hinge", "hinge")
+        require_choice("fit_intercept", self.fit_intercept, True, False)
+        require_choice("dual", self.dual, "auto", True, False)
+        if self.multi_class != "ovr":
+            raise InputError(
+                f'multi_class is {self.multi_class!r}; give "ovr". For Crammer and Singer\'s joint '
+                "problem, use svmqp.StructuredSVM with svmqp.Multiclass."
+            )
+        require_positive("intercept_scaling", self.intercept_scaling)
+        scaling = self.intercept_scaling if self.fit_intercept else 0.0
+        return PenalisedIntercept(self.C, scaling, self.loss != "hinge", self.penalty == "l1")
+
+    def make_kernel(self) -> Kernel:
+        return Linear()
+
+    def _iteration_limit(self) -> None:
+        return None
+
+    def _rest_weight(self, weight: Array, weighted: Array) -> Array:
+        return weight  # As in LIBLINEAR, a class's weight acts in its own problem alone.
+
+    def _fit(self, sample: Sample, y: Any) -> None:
+        self._solve_classes(sample, y, "ovr")
+        self.coef_: Matrix = np.array([solution.w for solution in self.solutions_])
+        self.intercept_ = np.array([solution.b for solution in self.solutions_])
+
+    def _decisions(self, X: Any) -> Array:
+        return np.asarray(dense(self._checked(X) @ self.coef_.T) + self.intercept_)
+
+    def sparsify(self) -> Self:
+        """Store `coef_` as a sparse matrix."""
+        self._require_fit()
+        self.coef_ = as_sklearn_sparse(self.coef_)
+        return self
+
+    def densify(self) -> Self:
+        """Store `coef_` as an array."""
+        self._require_fit()
+        self.coef_ = dense(self.coef_)
+        return self

@@ -1,0 +1,74 @@
+"""How binary decisions become one class.
+
+Classes are numbered from 0. Pairs come in the order (0, 1), (0, 2), …, (k − 2, k − 1), and a pair's
+decision value is positive for its first class, as in scikit-learn.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+from scipy import sparse
+
+from formulations.contract import Array, Matrix
+
+
+@lru_cache(maxsize=8)
+def pair_numbers(k: int) -> Array:
+    """The symmetric k × k table of each pair's position, with −1 on its diagonal."""
+    first, second = np.triu_indices(k, 1)
+    table = np.full((k, k), -1)
+    table[first, second] = table[second, first] = np.arange(len(first))
+    return table
+
+
+def pairs_of_each_class(k: int) -> Array:
+    """k × (k − 1): the positions of each class's pairs, in the order of its opponents."""
+    return np.asarray(pair_numbers(k)[~np.eye(k, dtype=bool)].reshape(k, k - 1))
+
+
+@lru_cache(maxsize=8)
+def _sides(k: int) -> Matrix:
+    """Classes × pairs: +1 where the class comes first, and −1 where it comes second."""
+    first, second = np.triu_indices(k, 1)
+    identity = sparse.eye_array(k, format="csc")
+    return identity[:, first] - identity[:, second]
+
+
+def _confidence(decisions: Array, k: int) -> Array:
+    """Each class's summed decision values, squeezed into (−⅓, ⅓) so as never to outweigh a win."""
+    total = (_sides(k) @ decisions.T).T
+    return np.asarray(total / (3 * (np.abs(total) + 1)))
+
+
+def vote_scores(decisions: Array, k: int) -> Array:
+    """Each class's wins, with its confidence to break ties."""
+    # Class j is the second of j pairs, and wins those that their first class does not.
+    wins = (_sides(k) @ (decisions >= 0).T).T + np.arange(k)
+    return np.asarray(wins + _confidence(decisions, k))
+
+
+def dag_path(decisions: Array, order: Array) -> Array:
+    """Rows × (k − 1) × 3: the two classes that meet at each node, and the winner.
+
+    The first and last of the classes still in `order` meet, and the loser leaves (Platt,
+    Cristianini and Shawe-Taylor, 2000).
+    """
+    k, rows = len(order), np.arange(len(decisions))
+    path = np.empty((len(rows), k - 1, 3), np.intp)
+    front = np.zeros(len(rows), np.intp)
+    for node in range(k - 1):
+        first, last = order[front], order[front + k - 1 - node]
+        earlier_wins = decisions[rows, pair_numbers(k)[first, last]] >= 0
+        winner = np.where(earlier_wins, np.minimum(first, last), np.maximum(first, last))
+        path[:, node] = np.column_stack([first, last, winner])
+        front += winner == last
+    return path
+
+
+def dag_scores(decisions: Array, order: Array) -> Array:
+    """How many nodes each class outlasts, plus its confidence."""
+    k = len(order)
+    first, last, winner = np.moveaxis(dag_path(decisions, order), 2, 0)
+    outlasted = np.full((len(decisions), k), k - 1.0)
+    np.put_along_axis(outlasted, first + last - winner, np.arange(k - 1.0), axis=1)
+    return np.asarray(outlasted + _confidence(decisions, k))

@@ -1,0 +1,120 @@
+"""The estimators that scikit-learn has, by its names and parameters, and the LS-SVMs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from formulations import (
+    EpsilonTube,
+    Formulation,
+    HardMargin,
+    LeastSquares,
+    LeastSquaresRegression,
+    NuMargin,
+    NuTube,
+    OneClass,
+    SoftMargin,
+    SquaredHinge,
+)
+from formulations.errors import require_fraction
+from svmqp.estimators.base import Estimator
+from svmqp.estimators.parameters import named_kernel, require_choice
+from svmqp.estimators.probability import ProbabilityClassifier
+from svmqp.estimators.single import BaseDetector, BaseRegressor
+from svmqp.kernels.functions import Kernel
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class NamedKernel(Estimator):
+    """A kernel by scikit-learn's name and parameters, or a kernel object or function."""
+
+    kernel: Any = "rbf"
+    degree: int = 3
+    gamma: float | str = "scale"
+    coef0: float = 0.0
+    shrinking: bool = True
+    cache_size: float = 200
+    """This and `shrinking` tune LIBSVM, and have no effect here."""
+
+    def make_kernel(self) -> Kernel:
+        return named_kernel(self.kernel, self.degree, self.gamma, self.coef0)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class SVC(ProbabilityClassifier, NamedKernel):
+    """`SoftMargin`; `SquaredHinge` with `loss="squared_hinge"`; `HardMargin` with `C=inf`."""
+
+    C: float = 1.0
+    loss: str = "hinge"
+
+    def make_formulation(self) -> Formulation:
+        require_choice("loss", self.loss, "hinge", "squared_hinge")
+        if math.inf == self.C:
+            return HardMargin()
+        return SoftMargin(self.C) if self.loss == "hinge" else SquaredHinge(self.C)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class NuSVC(ProbabilityClassifier, NamedKernel):
+    """`NuMargin`, divided by ρ."""
+
+    nu: float = 0.5
+
+    def make_formulation(self) -> Formulation:
+        return NuMargin(self.nu)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class LSSVC(ProbabilityClassifier, NamedKernel):
+    """`LeastSquares`."""
+
+    C: float = 1.0
+
+    def make_formulation(self) -> Formulation:
+        return LeastSquares(self.C)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class SVR(BaseRegressor, NamedKernel):
+    """`EpsilonTube`."""
+
+    C: float = 1.0
+    epsilon: float = 0.1
+
+    def make_formulation(self) -> Formulation:
+        return EpsilonTube(self.C, self.epsilon)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class NuSVR(BaseRegressor, NamedKernel):
+    """`NuTube`."""
+
+    C: float = 1.0
+    nu: float = 0.5
+
+    def make_formulation(self) -> Formulation:
+        return NuTube(self.C, self.nu)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class LSSVR(BaseRegressor, NamedKernel):
+    """`LeastSquaresRegression`."""
+
+    C: float = 1.0
+
+    def make_formulation(self) -> Formulation:
+        return LeastSquaresRegression(self.C)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class OneClassSVM(BaseDetector, NamedKernel):
+    """`OneClass`, multiplied by νn."""
+
+    nu: float = 0.5
+
+    def make_formulation(self) -> Formulation:
+        return OneClass(self.nu)
+
+    def _unit(self, total_weight: float) -> float:
+        require_fraction("nu", self.nu)
+        return self.nu * total_weight
