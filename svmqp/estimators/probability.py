@@ -54,7 +54,11 @@ class ProbabilityClassifier(KernelClassifier):
         plain = clone(self).set_params(
             kernel=sample.kernel, probability=False, decision_function_shape="ovr", verbose=False
         )
-        X = sample.X[rows][:, rows] if self.__sklearn_tags__().input_tags.pairwise else sample.X[rows]
+        X = (
+            sample.X[rows][:, rows]
+            if self.__sklearn_tags__().input_tags.pairwise
+            else sample.X[rows]
+        )
         calibrated = CalibratedClassifierCV(plain, cv=folds, ensemble=False).fit(
             X, y[rows], sample.weight[rows]
         )
