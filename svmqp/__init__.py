@@ -57,7 +57,15 @@ _LAZY = {
         "LSSVR",
         "LinearSVC",
     ],
-    "svmqp.analysis": ["derive_dual", "check_kkt", "audit"],
+    "svmqp.analysis": [
+        "derive_dual",
+        "check_kkt",
+        "audit",
+        "ForeignModel",
+        "ForeignFunction",
+        "AuditReport",
+        "DerivedDual",
+    ],
     "svmqp.structured": [
         "StructuredSVM",
         "Chain",

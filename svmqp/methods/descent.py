@@ -186,7 +186,7 @@ def descend(iterate: Iterate, accuracy: float, clock: Clock, budget: float = mat
             allowance = min(budget - active.cost, patience - (active.cost - marked_at))
             if allowance <= 0 or not math.isfinite(worst):
                 return False
-            clock.tick()
+            clock.tick(violation=worst / (form.level(active.y) or 1.0))
             if active.rounds % 2 == 0 and active.form.size > SMALL:
                 active.shrink(worst)
             active.rounds += 1

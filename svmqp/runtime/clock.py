@@ -1,11 +1,59 @@
-"""The time and iteration limits of one solve."""
+"""The limits of one solve, its cancellation and its progress line."""
 
 import math
+import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+QUIET_SECONDS = 2.0
+
+cancelled: ContextVar[Callable[[], bool]] = ContextVar("cancelled", default=lambda: False)
+"""Only the main thread hears Ctrl-C; this passes it on to solves in other threads."""
 
 
 class LimitReached(Exception):
     """Unwinds a method whose iterate is already in a consistent state."""
+
+
+class _Progress:
+    def __init__(self) -> None:
+        self.due = time.perf_counter() + QUIET_SECONDS
+        self.bar: Any = None
+
+    def show(self, violation: float | None) -> None:
+        if time.perf_counter() < self.due:
+            return
+        if self.bar is None:
+            from tqdm.auto import tqdm
+
+            layout = "solving: {elapsed}{postfix}"
+            self.bar = tqdm(
+                bar_format=layout, leave=False, disable=None
+            )  # Silent unless on a screen.
+        if violation is not None:
+            self.bar.set_postfix_str(f"KKT violation {violation:.0e}", refresh=False)
+        self.bar.update()
+
+
+_progress: ContextVar[_Progress | None] = ContextVar("progress", default=None)
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """Let a long solve in the main thread show a progress line in a terminal or notebook."""
+    progress = _Progress()
+    token = _progress.set(
+        progress if threading.current_thread() is threading.main_thread() else None
+    )
+    try:
+        yield
+    finally:
+        _progress.reset(token)
+        if progress.bar is not None:
+            progress.bar.close()
 
 
 class Clock:
@@ -22,7 +70,11 @@ class Clock:
         """As many of these iterations as the limit leaves."""
         return int(min(iterations, self.max_iter - self.iterations))
 
-    def tick(self, iterations: int = 0) -> None:
+    def tick(self, iterations: int = 0, violation: float | None = None) -> None:
         self.iterations += iterations
+        if cancelled.get()():
+            raise KeyboardInterrupt
+        if progress := _progress.get():
+            progress.show(violation)
         if self.iterations >= self.max_iter or self.seconds_left <= 0:
             raise LimitReached

@@ -13,6 +13,7 @@ from formulations import Formulation
 from svmqp.backends.protocol import Backend
 from svmqp.reading.explicit import explicit_problem
 from svmqp.reading.task import prepare
+from svmqp.runtime.clock import showing_progress
 from svmqp.runtime.threads import computing
 from svmqp.solving.options import Options
 from svmqp.solving.solution import Solution
@@ -55,7 +56,7 @@ def solve(
 
     started = time.perf_counter()
     options = Options(side, backend, tol, polish, time_limit, max_iter, warm_start)
-    with computing():
+    with computing(), showing_progress():
         task = prepare(formulation, X, y, kernel, sample_weight, extras)
         return Run(Model.of(task, indefinite), options, started).solution()
 
