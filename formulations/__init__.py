@@ -9,6 +9,7 @@ from formulations.least_squares_regression import LeastSquaresRegression
 from formulations.nu_margin import NuMargin
 from formulations.nu_tube import NuTube
 from formulations.one_class import OneClass
+from formulations.penalised_intercept import PenalisedIntercept
 from formulations.soft_margin import SoftMargin
 from formulations.squared_hinge import SquaredHinge
 from formulations.svdd import SVDD
@@ -33,6 +34,7 @@ __all__ = [
     "NuMargin",
     "NuTube",
     "OneClass",
+    "PenalisedIntercept",
     "Regression",
     "SoftMargin",
     "SquaredHinge",

@@ -28,6 +28,9 @@ from svmqp.solving.solution import Solution
 
 Extras = Mapping[str, Any] | None
 
+THREADED_ROWS = 400
+"""Smaller problems are mostly Python, and threads would only queue for the interpreter."""
+
 
 class Sample(NamedTuple):
     """The validated arguments of `fit`."""
@@ -47,6 +50,13 @@ class Part(NamedTuple):
     weight: Array
     name: str = ""
 
+    def padded(self, n: int) -> "Part":
+        """The same problem on all n rows, the others with weight zero."""
+        assert self.y is not None
+        y, weight = np.resize(self.y, n), np.zeros(n)
+        y[self.rows], weight[self.rows] = self.y, self.weight
+        return Part(np.arange(n), y, weight, self.name)
+
 
 def _solve_part(
     formulation: Formulation,
@@ -56,7 +66,7 @@ def _solve_part(
     part: Part,
 ) -> Solution:
     X, rows, kernel = sample.X, part.rows, sample.kernel
-    if len(rows) < X.shape[0]:
+    if len(rows) < (n := X.shape[0]):
         X = X[np.ix_(rows, rows)] if isinstance(kernel, Precomputed) else X[rows]
     try:
         return solve(
@@ -70,8 +80,12 @@ def _solve_part(
             **options,
         )
     except InputError as error:
+        if len(rows) < n and hasattr(error, "rows"):
+            # Posed with zero weights, the same failure names the caller's own row numbers.
+            return _solve_part(formulation, sample, options, deadline, part.padded(n))
         if part.name:
             error.args = (f"For the classes {part.name}: {error}",)
+            error.__suppress_context__ = True
         raise
 
 
@@ -203,7 +217,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         options = {name: getattr(self, name) for name in ("side", "backend", "tol", "indefinite")}
         options["max_iter"] = self._iteration_limit()
         work = partial(_solve_part, formulation, sample, options, deadline)
-        self.solutions_: list[Solution] = parallel_map(work, parts)
+        brief = max(len(part.rows) for part in parts) < THREADED_ROWS
+        self.solutions_: list[Solution] = parallel_map(work, parts, "binary problems", brief)
         self.rows_ = [part.rows for part in parts]
 
     def _expand(self, X: Matrix, units: Array, groups: Array, functions: Array) -> None:

@@ -53,8 +53,8 @@ def _terms(solution: Solution) -> tuple[Array, Array]:
     if solution.coef is None:
         return solution.support, solution.pull[solution.support]
     predictor = solution.predictor
-    if predictor.centres is not None:
-        return np.flatnonzero(solution.coef), predictor.weights
+    if predictor.rows is not None:
+        return predictor.rows, predictor.weights
     coef = predictor.weights if solution.w is None else solution.coef
     return np.flatnonzero(coef), coef[coef != 0]
 

@@ -5,10 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from formulations import Formulation, InputError
+from formulations import Formulation, InputError, PenalisedIntercept
 from formulations.contract import Array, Matrix
 from formulations.errors import require_positive
-from formulations.penalised_intercept import PenalisedIntercept
 from svmqp.estimators.base import Sample
 from svmqp.estimators.classification import BaseClassifier
 from svmqp.estimators.layout import as_sklearn_sparse

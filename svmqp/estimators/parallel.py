@@ -2,23 +2,61 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from contextvars import copy_context
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import joblib
-from joblib.parallel import get_active_backend
+from joblib.parallel import ThreadingBackend, get_active_backend
+from tqdm.auto import tqdm
 
+from svmqp.runtime.clock import QUIET_SECONDS, cancelled
 from svmqp.runtime.settings import settings
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def parallel_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+@dataclass
+class _Job:
+    """Unlike an event or a closure, this can be sent to another process."""
+
+    work: Callable[[Any], Any]
+    over: bool = False
+
+    def __call__(self, item: Any) -> Any:
+        return copy_context().run(self._watched, item)
+
+    def _watched(self, item: Any) -> Any:
+        outer = cancelled.get()
+        cancelled.set(lambda: self.over or outer())
+        return self.work(item)
+
+
+def parallel_map(
+    work: Callable[[Item], Result], items: Sequence[Item], label: str = "", brief: bool = False
+) -> list[Result]:
+    """`work` on each item. An error or Ctrl-C also stops the solves in the other threads.
+
+    A long run shows a progress bar with this `label`, on a screen only. `brief` items are not
+    worth threads, but still go to a backend that the user chose.
+    """
     if len(items) == 1:
         return [work(items[0])]
-    # One of joblib's own threads already has no more than its share of the cores.
-    in_pool = get_active_backend()[0].nesting_level and (
-        threading.current_thread() is not threading.main_thread()
-    )
-    pool = joblib.Parallel(1 if in_pool else min(settings.threads, len(items)), prefer="threads")
-    return list(pool(joblib.delayed(work)(item) for item in items))
+    backend, workers = get_active_backend(prefer="threads")
+    in_main = threading.current_thread() is threading.main_thread()
+    if isinstance(backend, ThreadingBackend):
+        # One of joblib's own threads already has no more than its share of the cores.
+        in_pool = backend.nesting_level and not in_main
+        workers = 1 if brief or in_pool else min(settings.threads, len(items))
+    streamed = "generator" if backend.supports_return_generator else "list"
+    pool = joblib.Parallel(workers or settings.threads, prefer="threads", return_as=streamed)
+    job = _Job(work)
+    try:
+        results = pool(joblib.delayed(job)(item) for item in items)
+        hidden = None if in_main and not backend.nesting_level else True
+        return list(
+            tqdm(results, label, len(items), leave=False, delay=QUIET_SECONDS, disable=hidden)
+        )
+    finally:
+        job.over = True

@@ -51,7 +51,7 @@ def _arguments(part: Any) -> dict[str, Any]:
 
 def nested_parameters(prefix: str, part: Any) -> dict[str, Any]:
     """The parameters of a formulation or kernel, by names such as kernel__left__gamma."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in _arguments(part).items():
         found |= {f"{prefix}__{name}": value} | nested_parameters(f"{prefix}__{name}", value)
     return found

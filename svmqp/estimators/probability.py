@@ -38,7 +38,7 @@ class ProbabilityClassifier(KernelClassifier):
         require_choice("probability", self.probability, True, False, "deprecated")
         super()._fit(sample, y)
         if hasattr(self, "predict_proba"):
-            self._calibrate(sample, np.ravel(y))
+            self._calibrate(sample, np.asarray(y).ravel())
 
     def _calibrate(self, sample: Sample, y: Array) -> None:
         rows = np.flatnonzero(np.isin(y, self.classes_) & (sample.weight > 0))

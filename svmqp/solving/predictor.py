@@ -26,6 +26,8 @@ class Predictor:
     classes: Array | None = None
     diagonal: float | None = None
     """k(x, x) of a precomputed kernel, if it is the same for all training rows."""
+    rows: Array | None = field(default=None, repr=False)
+    """The caller's row number of each centre."""
 
     @classmethod
     def of(cls, task: Task, coef: Array, w: Array | None, b: float) -> "Predictor":
@@ -33,7 +35,7 @@ class Predictor:
             # With these coefficients the original kernel gives what the repaired one did.
             root, vectors = np.sqrt(task.data.weight), task.spectrum[1]
             coef = root * (vectors @ (coef / root @ vectors))
-        centres, diagonal = None, None
+        centres, diagonal, rows = None, None, None
         if w is not None:
             weights = w
         elif isinstance(task.kernel, Precomputed):
@@ -41,8 +43,8 @@ class Predictor:
             diagonal = float(diag[0]) if np.ptp(diag) <= 4 * task.rounding * abs(diag[0]) else None
         else:
             used = np.flatnonzero(coef)
-            centres, weights = task.data.X[used], coef[used]
-        return cls(task.formulation, task.kernel, centres, weights, b, task.classes, diagonal)
+            centres, weights, rows = task.data.X[used], coef[used], task.data.rows[used]
+        return cls(task.formulation, task.kernel, centres, weights, b, task.classes, diagonal, rows)
 
     @cached_property
     def _gram(self) -> PointGram:
