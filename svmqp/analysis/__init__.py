@@ -3,5 +3,6 @@
 from svmqp.analysis.auditing import audit
 from svmqp.analysis.findings import AuditReport
 from svmqp.analysis.foreign import ForeignFunction, ForeignModel
+from svmqp.analysis.problems import check_kkt
 
-__all__ = ["AuditReport", "ForeignFunction", "ForeignModel", "audit"]
+__all__ = ["AuditReport", "ForeignFunction", "ForeignModel", "audit", "check_kkt"]

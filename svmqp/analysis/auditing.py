@@ -164,7 +164,7 @@ def _audit_function(model: Model, function: ForeignFunction, tol: float) -> Audi
     view = {"row": data.rows, "g": g}
     if function.coef is not None:
         view["coef"] = function.coef
-    report = AuditReport(**vars(checked.report) | {"row_view": view}, notes=notes)
+    report = replace(AuditReport(**vars(checked.report)), row_view=view, notes=notes)
     support = _support(model, function, checked, tol)
     return _compared(report, data.rows, optimum, support, checked.level)
 
@@ -186,8 +186,8 @@ def _claim(model: Model, function: ForeignFunction, best: Claim) -> Claim:
         lost = lost if copies is None else scatter(copies, lost, len(coef))
         claim = replace(claim, coef=claim.coef + lost)
     z, w = claim.z.copy(), function.w
-    if w is None and model.task.linear:
-        w = coef @ model.task.gram.features
+    if w is None and coef is not None and (features := model.task.gram.features) is not None:
+        w = coef @ features
     if program.intercept is not None:
         z[program.intercept] = function.b
     return replace(claim, z=z, w=w)

@@ -39,9 +39,6 @@ class Values:
     """coefᵀK·coef."""
 
 
-NO_VALUES = Values(np.empty(0), np.empty(0), 0.0, 0.0)
-
-
 def condition(
     name: str, subject: str, residuals: Array, floors: Array | float, rows: Array | None
 ) -> Condition:
@@ -53,7 +50,9 @@ def condition(
     places: Array = np.empty(0, np.intp)
     if len(residuals) > 1 and worst > 0:
         places = (
-            np.flatnonzero(residuals >= worst / 10) if worst > floor else residuals.argmax()[None]
+            np.flatnonzero(residuals >= worst / 10)
+            if worst > floor
+            else residuals.argmax(keepdims=True)
         )
         if len(places) > 1:
             places = places[np.argsort(-residuals[places], kind="stable")[:3]]
@@ -61,8 +60,32 @@ def condition(
     return Condition(name, subject, max(0.0, worst), floor, tuple(places.tolist()))
 
 
+@dataclass(frozen=True)
+class Units:
+    """What each kind of residual is measured against."""
+
+    residual: Array
+    slack: Array
+    multiplier: Array
+    """These three have an entry for each term."""
+    force: Array
+    """For each variable: the unit of the Lagrangian's gradient."""
+    objective: float
+    """The least size of the objective, for an optimum near zero."""
+
+
+def largest_forces(program: Program, multipliers: Array) -> Array:
+    """For each variable, the largest of the terms that stationarity adds up."""
+    rows, columns, entries, _ = program.terms
+    forces = scatter_max(columns, np.abs(entries * multipliers[rows]), program.width)
+    return np.maximum(forces, np.abs(program.cost))
+
+
 class Check:
-    def __init__(self, program: Program, point: Point, values: Values, tol: float) -> None:
+    def __init__(
+        self, program: Program, point: Point, values: Values, tol: float, units: Units | None = None
+    ) -> None:
+        """The units follow from those of the values, unless they are given."""
         self.program, self.point, self.values, self.tol = program, point, values, tol
         self.sizes = sizes = program.terms.magnitudes()
         self.residual = program.terms(point.z)
@@ -71,32 +94,24 @@ class Check:
         soft = program.softness * point.multipliers
         self.rounding = MARGIN * (sizes._replace(offset=EPS * (sizes.offset + np.abs(soft))))(error)
         self.excess = self.residual - soft
-        self.unit, self.variable_unit, anchored = _units(program, sizes, point.z, values.unit)
-        # λ·unit is in units of the objective, so it can be compared between constraints.
-        self.work = np.abs(point.multipliers) * self.unit
-        self.reference = float(self.work.max(where=anchored, initial=0))
-        if not program.n_values:
-            soft_work = self.unit**2 / np.where(program.softness > 0, program.softness, np.inf)
-            cost_work = np.abs(program.cost) * self.variable_unit
-            self.reference = max(self.reference, soft_work.max(initial=0), cost_work.max(initial=0))
+        self.units = units or _units(program, sizes, point, values.unit)
 
     def constraints(self, rows: Array | None) -> list[Condition]:
         program, multipliers = self.program, self.point.multipliers
-        excess, floor = self.excess / self.unit, self.rounding / self.unit
+        excess, floor = self.excess / self.units.residual, self.rounding / self.units.residual
         positive, negative = np.maximum(excess, 0), np.maximum(-excess, 0)
         no_lower, no_upper = np.isinf(program.lower), np.isinf(program.upper)
         infeasible = np.maximum(positive * no_upper, negative * no_lower)
-        largest = np.full(len(excess), max(self.reference, TINY))
-        for block in program.constraints:
-            largest[block.span] = self.work[block.span].max(initial=max(self.reference, TINY))
         with np.errstate(over="ignore"):
-            above = (multipliers - program.lower) * self.unit / largest
-            below = (program.upper - multipliers) * self.unit / largest
+            above = (multipliers - program.lower) / self.units.multiplier
+            below = (program.upper - multipliers) / self.units.multiplier
         outside = -np.minimum(above, below)
         if self.point.exact:
             above, below = np.where(above > 0, np.inf, 0), np.where(below > 0, np.inf, 0)
+        off = self.excess / self.units.slack
         slack = np.maximum(
-            np.minimum(above, negative * ~no_lower), np.minimum(below, positive * ~no_upper)
+            np.minimum(above, np.maximum(-off, 0) * ~no_lower),
+            np.minimum(below, np.maximum(off, 0) * ~no_upper),
         )
 
         found = []
@@ -119,17 +134,11 @@ class Check:
         forces = terms.values * self.point.multipliers[terms.rows]
         net = np.abs(program.cost + scatter(terms.columns, forces, program.width))
         gross = np.abs(program.cost) + scatter(terms.columns, np.abs(forces), program.width)
-        largest = np.maximum(
-            scatter_max(terms.columns, np.abs(forces), program.width), np.abs(program.cost)
-        )
         count = np.bincount(terms.columns, minlength=program.width)
         floor = MARGIN * EPS * gross * np.sqrt(1 + count)
 
         def of(block: Block) -> Condition:
-            span = block.span
-            scale = np.maximum(
-                self.reference / self.variable_unit[span], largest[span].max() + TINY
-            )
+            span, scale = block.span, self.units.force[block.span]
             return condition(
                 "stationarity", block.name, net[span] / scale, floor[span] / scale, rows
             )
@@ -146,8 +155,8 @@ class Check:
             (self.point.z, self.point.multipliers),
             self.values,
         )
-        # Within the tolerance of its kink a loss counts as zero, or a large C would fail an optimum.
-        at_kink = np.abs(self.excess) <= np.maximum(self.rounding, self.tol * self.unit)
+        # Within tol of its kink a loss counts as zero, or a large C would fail an optimum.
+        at_kink = np.abs(self.excess) <= np.maximum(self.rounding, self.tol * self.units.residual)
         residual = np.where(at_kink, program.softness * multipliers, self.residual)
         best = program.best_response(residual, np.zeros(len(residual)))
         loss = float(best @ (residual - program.softness * best / 2))
@@ -155,25 +164,35 @@ class Check:
         primal = penalty + float(program.cost @ z) + loss + program.constant
         gain = multipliers @ (program.terms.offset - program.softness * multipliers / 2)
         dual = float(gain) - program.ridge / 2 * values.dual_norm2 + program.constant
-        scale = max(abs(primal), abs(dual), abs(penalty), self.reference, TINY)
+        scale = max(abs(primal), abs(dual), abs(penalty), self.units.objective, TINY)
         rounding = np.abs(multipliers) @ self.rounding
         rounding += MARGIN * EPS * (np.abs(program.cost) @ np.abs(z) + abs(program.constant))
         gap = np.array([abs(primal - dual) / scale])
         return primal, dual, condition("gap", "objective", gap, rounding / scale, None)
 
 
-def _units(program: Program, sizes: Affine, z: Array, known: Array) -> tuple[Array, Array, Array]:
+def _units(program: Program, sizes: Affine, point: Point, known: Array) -> Units:
+    unit, variable_unit, anchored = _spread_units(program, sizes, point.z, known)
+    # λ·unit is in units of the objective, so it can be compared between constraints.
+    work = np.abs(point.multipliers) * unit
+    reference = float(work.max(where=anchored, initial=0))
+    largest_work = np.maximum(_by_block(program.constraints, work), max(reference, TINY))
+    largest_force = _by_block(program.variables, largest_forces(program, point.multipliers))
+    force = np.maximum(reference / variable_unit, largest_force + TINY)
+    return Units(unit, unit, np.maximum(largest_work / unit, TINY), force, reference)
+
+
+def _spread_units(
+    program: Program, sizes: Affine, z: Array, known: Array
+) -> tuple[Array, Array, Array]:
     """The unit of each term and of each variable, and which terms have theirs at first hand.
 
     Units spread from the values through the terms: y·g ≥ 1 − ξ gives ξ the unit of g, and ξ ≥ 0
-    takes it from ξ. With no values, they start from the size of each constraint's constants.
+    takes it from ξ.
     """
-    rows, columns, entries, offset = sizes
-    if program.n_values:
-        on_values = columns < program.n_values
-        unit = scatter(rows[on_values], entries[on_values] * known[columns[on_values]], sizes.size)
-    else:
-        unit = _by_block(program, offset)
+    rows, columns, entries, _ = sizes
+    on_values = columns < program.n_values
+    unit = scatter(rows[on_values], entries[on_values] * known[columns[on_values]], sizes.size)
     anchored = unit > 0
     variable_unit = np.zeros(program.width)
     for _ in range(8):
@@ -185,15 +204,15 @@ def _units(program: Program, sizes: Affine, z: Array, known: Array) -> tuple[Arr
             break
         derived = scatter_max(rows, entries * variable_unit[columns], sizes.size)
         if not derived[unit == 0].any():
-            derived = _by_block(program, sizes(np.abs(z)))
+            derived = _by_block(program.constraints, sizes(np.abs(z)))
             derived[derived == 0] = 1
         unit = np.where(unit > 0, unit, derived)
     unit[unit == 0] = variable_unit[variable_unit == 0] = 1
     return unit, variable_unit, anchored if anchored.any() else unit > 0
 
 
-def _by_block(program: Program, sizes: Array) -> Array:
+def _by_block(blocks: tuple[Block, ...], sizes: Array) -> Array:
     largest = np.zeros(len(sizes))
-    for block in program.constraints:
+    for block in blocks:
         largest[block.span] = sizes[block.span].max(initial=0)
     return largest

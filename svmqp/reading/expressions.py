@@ -6,6 +6,7 @@ some solvers, and takes longer than a small solve. This is the one module that k
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import cvxpy as cp
@@ -20,17 +21,19 @@ from cvxpy.atoms.affine.unary_operators import NegExpression
 from cvxpy.atoms.elementwise.huber import HuberAtom
 from cvxpy.atoms.elementwise.power import Power
 from cvxpy.atoms.pnorm import Pnorm
-from cvxpy.atoms.quad_form import QuadForm, decomp_quad
+from cvxpy.atoms.quad_form import QuadForm
 from cvxpy.constraints import Equality, Inequality, NonNeg, NonPos, Zero
+from cvxpy.utilities.linalg import sparse_cholesky
 from scipy import sparse
 
-from formulations.contract import Array
+from formulations.contract import Array, Matrix
 from svmqp.errors import DeclarationError
-from svmqp.kernels.gram import dense
+from svmqp.kernels.gram import EPS, dense
 from svmqp.reading.affine import Affine
 from svmqp.reading.program import Block, Program
+from svmqp.runtime.settings import require_memory
 
-_SIGNS_AND_BOUNDS = {"nonneg", "nonpos", "pos", "neg", "bounds"}
+_LINEAR_ATTRIBUTES = {"nonneg", "nonpos", "pos", "neg", "bounds", "symmetric", "diag", "sparsity"}
 
 
 def _refuse(what: Any, why: str) -> NoReturn:
@@ -55,6 +58,24 @@ def _flat(value: Any, shape: tuple[int, ...]) -> Array:
 
 def _positions(shape: tuple[int, ...]) -> Array:
     return np.arange(int(np.prod(shape))).reshape(shape, order="F")
+
+
+def _root(form: Any, P: Matrix) -> Matrix:
+    """R with RᵀR = P. cvxpy's own factor drops small pivots, and `psd_wrap` tests nothing."""
+    if sparse.issparse(P):
+        with suppress(ValueError):  # It is singular or indefinite.
+            sign, lower, order = sparse_cholesky(P)
+            if sign > 0:
+                return lower[order, :].T
+        require_memory(*P.shape, "A singular quadratic form", "Write it with cp.sum_squares")
+    P = np.atleast_2d(dense(P)).astype(np.float64)
+    size = np.sqrt(np.abs(P.diagonal()))
+    size[size == 0] = 1
+    values, vectors = np.linalg.eigh((P + P.T) / 2 / size / size[:, None])
+    if values[0] < -1e-7 * np.abs(values).max():
+        _refuse(form, "has an indefinite matrix, so it is not convex")
+    keep = values > EPS * np.abs(values).max()
+    return (vectors[:, keep] * np.sqrt(values[keep])).T * size
 
 
 def _unique(blocks: list[Block]) -> tuple[Block, ...]:
@@ -232,16 +253,10 @@ class Reader:
             squares = cp.sum(cp.square(x), axis=e.axis, keepdims=e.keepdims)
             return self.read(squares / e.args[1])
         if isinstance(e, QuadForm) and e.args[1].is_constant():
-            scale, positive, negative = decomp_quad(dense(_number(e.args[1])))
-            # cvxpy's own test of the sign decides, so what is left on the other side is rounding.
-            factor, sign = (positive, 1.0) if e.is_atom_convex() else (negative, -1.0)
-            if not factor.size:
-                return Affine.constant(np.zeros(1))
-            roots = self.read(x).after(factor.T)
-            return self._square(roots, (roots.size,)).total().times(sign * float(scale))
-        _refuse(
-            e, f"uses {name.removesuffix('Approx')}, which is not linear or quadratic in pieces"
-        )
+            sign = 1.0 if e.is_atom_convex() else -1.0
+            roots = self.read(x).after(_root(e, sign * _number(e.args[1])))
+            return self._square(roots, (roots.size,)).total().times(sign)
+        _refuse(e, f"uses {name.removesuffix('Approx')}, which cannot be read as part of a QP")
 
     def _broadcast(self, expression: Any, shape: tuple[int, ...]) -> Affine:
         affine = self.read(expression)
@@ -260,7 +275,7 @@ class Reader:
     def _variable(self, variable: Any) -> Affine:
         name, shape = variable.name(), variable.shape
         attributes = {key for key, value in variable.attributes.items() if value}
-        if attributes - _SIGNS_AND_BOUNDS:
+        if attributes - _LINEAR_ATTRIBUTES:
             _refuse(f"The variable {name}", f"is {', '.join(sorted(attributes))}")
         own = self._new_columns(name, shape, hidden=False)
         self.columns[variable.id] = self._variables[-1]
@@ -268,6 +283,15 @@ class Reader:
             self._term(f"{name} >= 0", shape, own.times(-1.0), 0.0)
         if attributes & {"nonpos", "neg"}:
             self._term(f"{name} <= 0", shape, own, 0.0)
+        if "symmetric" in attributes:
+            skew = own.minus(own.take(_positions(shape).swapaxes(-1, -2).ravel(order="F")))
+            self._term(f"{name} symmetric", shape, skew, -np.inf, hidden=True)
+        if attributes & {"diag", "sparsity"}:
+            zero = np.ones(shape)
+            zero[np.diag_indices(shape[0]) if "diag" in attributes else variable.sparse_idx] = 0
+            self._term(
+                f"{name} pattern", shape, own.times(_flat(zero, shape)), -np.inf, hidden=True
+            )
         for bound, sign, side in zip(
             variable.bounds or (), (-1, 1), ("lower", "upper"), strict=False
         ):
