@@ -49,7 +49,10 @@ class SVDD(NoveltyDetection):
     def level(self, data: Data, variables: Mapping[str, Array], norm2: float) -> float:
         # A ball that has shrunk onto one heavy point is measured against the rows left outside.
         outside = data.weight @ variables["xi"] / data.total
-        return float(2 * variables["b"] + norm2 + outside) / 2 or norm2 or 1.0
+        level = float(2 * variables["b"] + norm2 + outside) / 2
+        if level <= 1e-12 * norm2 and not (data.X.max(axis=0) != data.X.min(axis=0)).sum():
+            return norm2 or 1.0  # All rows are one point.
+        return level
 
     def decision(self, g: Array, diag: Callable[[], Array]) -> Array:
         """R² − ‖φ(x) − c‖²."""

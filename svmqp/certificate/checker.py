@@ -70,9 +70,12 @@ def check_model(task: Task, program: Program, claim: Claim, tol: float, convexit
     if w is None:
         values = Values(unit, rounding, norm2, norm2)
     else:
-        in_w, dual_norm2 = _stationarity_in_w(task, program, w, pull, gross)
+        in_w, dual_norm2, vanishes = _stationarity_in_w(task, program, w, pull, gross)
         found.append(in_w)
         values = Values(unit, rounding, norm2, dual_norm2)
+    # With no constant in any constraint, w alone sets the level. If w is rounding error, so is that.
+    if (not norm2 if w is None else vanishes) and not program.terms.offset.any():
+        rounding += unit
 
     check = Check(program, Point(z, claim.multipliers, claim.exact), values, tol)
     primal, dual, gap = check.objectives()
@@ -84,8 +87,8 @@ def check_model(task: Task, program: Program, claim: Claim, tol: float, convexit
 
 def _stationarity_in_w(
     task: Task, program: Program, w: Array, pull: Array, gross: Array
-) -> tuple[Condition, float]:
-    """ridge·w = Σ pullᵢxᵢ, feature by feature; also the dual's ‖w‖²."""
+) -> tuple[Condition, float, bool]:
+    """ridge·w = Σ pullᵢxᵢ, feature by feature; the dual's ‖w‖²; and whether w may as well be 0."""
     n, used = task.data.n, np.flatnonzero(gross[: task.data.n])
     assert task.gram.features is not None
     rows = task.gram.features[used]
@@ -98,11 +101,11 @@ def _stationarity_in_w(
     error = MARGIN * EPS * np.sqrt(1 + len(used))
     found = condition("stationarity", "w", np.abs(program.ridge * w - net) / size, error, None)
     if not program.ridge:
-        return found, 0.0
+        return found, 0.0, False
     # Where the sum cancels, the w within its rounding error is as good a value of it as any.
     doubt = 128 * EPS * size / program.ridge
     nearest = np.clip(w, net / program.ridge - doubt, net / program.ridge + doubt)
-    return found, float(nearest @ nearest)
+    return found, float(nearest @ nearest), bool((np.abs(w) <= doubt).all())
 
 
 def _level(program: Program, z: Array, n: int) -> float:

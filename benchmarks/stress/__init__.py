@@ -1,0 +1,1 @@
+"""Generated hard problems, judged in high precision. Run `python -m benchmarks.stress --help`."""
