@@ -136,7 +136,7 @@ class Formulation:
 
     def columns(self, data: Data, fit: Fit) -> dict[str, Array]:
         """Further columns of the per-row view."""
-        return {"g": fit.g}
+        return {"coef": fit.pull, "g": fit.g}
 
     def summary(self, data: Data, fit: Fit) -> dict[str, float]:
         """Figures that a reader of this variant's solution looks for."""

@@ -49,7 +49,7 @@ class Regression(Formulation):
         return np.select([fit.on_margin, fit.pull != 0], ["on tube", "outside tube"], "inside tube")
 
     def columns(self, data: Data, fit: Fit) -> dict[str, Array]:
-        return {"g": fit.g, "residual": data.y - fit.g}
+        return {"coef": fit.pull, "g": fit.g, "residual": data.y - fit.g}
 
 
 class NoveltyDetection(Formulation):

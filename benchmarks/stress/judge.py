@@ -195,10 +195,12 @@ class Textbook:
     def _b_interval(self, x: Array, values: Array) -> tuple[Any, Any, Any]:
         """Its ends, a b within it, and the r that goes with that b."""
         prices = self.target - values[self.row] - self.soft * x
+        # ν = 0.4 on five rows means two of them, though the float is a little more.
+        dust = np.minimum(self.upper - self.lower, abs(x).max()) * Decimal("1e-14")
         ends = [
             (
-                prices[(self.sign == sign) & (x < self.upper)].max(initial=-INFINITY),
-                prices[(self.sign == sign) & (x > self.lower)].min(initial=INFINITY),
+                prices[(self.sign == sign) & (x < self.upper - dust)].max(initial=-INFINITY),
+                prices[(self.sign == sign) & (x > self.lower + dust)].min(initial=INFINITY),
             )
             for sign in sorted(set(self.sign))
         ]

@@ -18,7 +18,10 @@ class _Options(NamedTuple):
 
 _OPTIONS = {
     # OSQP's own polishing prints whatever `verbose` says, and the finish does its job.
-    "OSQP": _Options("time_limit", "max_iter", {"polishing": False}),
+    # Its tests for a ray take a large C for an unbounded problem; the finish decides that too.
+    "OSQP": _Options(
+        "time_limit", "max_iter", {"polishing": False, "eps_prim_inf": 1e-15, "eps_dual_inf": 1e-15}
+    ),
     # A stalled Clarabel still has a point that the finish can start from.
     "CLARABEL": _Options("time_limit", "max_iter", {"accept_unknown": True}),
     "SCS": _Options("time_limit_secs", "max_iters", {}),

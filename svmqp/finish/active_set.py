@@ -28,7 +28,8 @@ class ActiveSet:
     def __init__(self, face: Face, x: Array, g: Array, noise: Array, reach: Array) -> None:
         """`reach` is |E||x| + |e| over the whole problem, which the equalities' rounding scales with."""
         self.face, self.form = face, face.form
-        self.x, self.g, self.noise = x.copy(), g.copy(), noise
+        x = np.where(np.abs(x) < 1e-290, 0.0, x)  # Steps from a denormal number have no digits.
+        self.x, self.g, self.noise = x, g.copy(), noise
         self.free = (self.form.lower < x) & (x < self.form.upper)
         self.dy = np.zeros(len(self.form.e))
         self.moved = np.zeros(len(x))
@@ -130,8 +131,14 @@ class ActiveSet:
         held_by_ridge = endless & (
             np.minimum(self.face.ridge, 1e-12 * self.face.diag) * np.abs(x) > 0.01 * level
         )
-        if held_by_ridge.any():
-            raise Unbounded(x * (np.abs(x) > 1e-9 * np.abs(x).max()))
+        if not held_by_ridge.any():
+            return
+        # A point may be far out for other reasons. A ray leaves w and the equalities as they are.
+        ray = x * endless * (np.abs(x) > 1e-9 * np.abs(x).max(where=endless, initial=0))
+        unit = ray / np.abs(ray).max()
+        bend = unit @ self.face.apply(unit) + np.sum((self.face.E @ unit) ** 2)
+        if bend <= 1e-12 * (np.abs(unit) @ np.sqrt(self.face.diag)) ** 2:
+            raise Unbounded(ray)
 
 
 def _range(E: Array) -> Array:

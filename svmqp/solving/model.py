@@ -15,6 +15,8 @@ from svmqp.duality.dual import Dual
 from svmqp.errors import DeclarationError, IndefiniteKernelError
 from svmqp.kernels.gram import Gram
 from svmqp.methods.iterate import Iterate
+from svmqp.reading.affine import scatter
+from svmqp.reading.program import named
 from svmqp.reading.symbolic import read_dual, read_primal
 from svmqp.reading.task import Task
 
@@ -75,6 +77,27 @@ class Model:
 
     def check(self, claim: Claim, tol: float) -> Checked:
         return check_model(self.task, self.program, claim, tol, self.convexity)
+
+    def restated(self, iterate: Iterate, source: "Model") -> Iterate:
+        """The source's point as a point of this model, with the least multipliers for its coef."""
+        claim, program = source.claim(iterate, exact=False), source.program
+        scalars = named(program.variables, claim.z)
+        if program.intercept is not None:
+            scalars["b"] = claim.z[program.intercept]
+        return self.iterate_at(
+            claim.coef, claim.w, scalars, named(program.constraints, claim.multipliers)
+        )
+
+    def cancels(self, iterate: Iterate) -> bool:
+        """Whether a row's multipliers offset each other, as α and α* may in a tube of no width."""
+        form, x = self.form, iterate.x
+        if form.size <= len(form.base):
+            return False
+        tight = np.abs(iterate.gradient()) <= 1e-3 * form.level(iterate.y)
+        up, down = (
+            scatter(form.point, form.live * (tight & side), len(form.base)) for side in (x > 0, x < 0)
+        )
+        return bool((up * down).any())
 
     def iterate_at(
         self,

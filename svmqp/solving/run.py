@@ -21,7 +21,6 @@ from svmqp.errors import BackendError, DeclarationError, NotCertifiedError
 from svmqp.finish.active_set import Infeasible, Unbounded
 from svmqp.finish.polish import finish
 from svmqp.methods.iterate import Iterate, round_to_bounds, starting_point
-from svmqp.reading.program import named
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.runtime.settings import fits_memory
 from svmqp.solving.assembly import Origin, assemble
@@ -136,15 +135,7 @@ class Run:
 
     def _in_model(self, iterate: Iterate) -> Iterate:
         """A point of the source as a point of the model."""
-        if self.source is self.model:
-            return iterate
-        claim, program = self.source.claim(iterate, exact=False), self.source.program
-        scalars = named(program.variables, claim.z)
-        if program.intercept is not None:
-            scalars["b"] = claim.z[program.intercept]
-        return self.model.iterate_at(
-            claim.coef, claim.w, scalars, named(program.constraints, claim.multipliers)
-        )
+        return iterate if self.source is self.model else self.model.restated(iterate, self.source)
 
     def raw_report(self) -> KKTReport:
         """The certificate of the backend's own point. Call it before `solution`, which moves it."""
@@ -157,7 +148,7 @@ class Run:
         origin = Origin(
             self.side, name, raw, self.note, Stats(raw.iterations, self.steps, self.seconds)
         )
-        with self._timing("certificate"), np.errstate(all="ignore"):
+        with self._timing("certificate"):
             return assemble(model, iterate, origin, self.options.tol, finished)
 
     def _certified(self, model: Model, iterate: Iterate) -> Solution:
@@ -167,6 +158,9 @@ class Run:
             try:
                 with self._timing("finish"):
                     self.steps += finish(iterate, accuracy, self.clock)
+                    if model.cancels(iterate):  # Their difference, the coef, has lost digits.
+                        self.iterate = iterate = _within_bounds(model.restated(iterate, model))
+                        self.steps += finish(iterate, accuracy, self.clock)
             except Unbounded as unbounded:
                 raise self._failure(model, iterate, None, unbounded.ray) from None
             except Infeasible:
@@ -182,6 +176,7 @@ class Run:
             iterate.refresh()
         raise self._failure(model, iterate, solution, None)
 
+    @np.errstate(all="ignore")  # What overflows fails the certificate, which says why.
     def solution(self) -> Solution:
         start, model = self.start, self.model
         iterate = self.iterate = start.iterate
@@ -214,9 +209,7 @@ class Run:
         declared: Solution | InputError
         try:
             declared = self._certified(self.source, iterate)
-            iterate = self._in_model(iterate)
-            iterate.x = np.clip(iterate.x, iterate.form.lower, iterate.form.upper)
-            iterate.refresh()
+            iterate = _within_bounds(self._in_model(self.iterate))
         except (NoSolutionError, NotCertifiedError) as error:
             form = self.model.form
             declared, iterate = error, Iterate(form, starting_point(form), np.zeros(len(form.e)))
@@ -254,6 +247,12 @@ class Run:
             error = NotCertifiedError(_why_not_certified(best.kkt))
         error.best = best or self._solution(model, iterate, finished=False)
         return error
+
+
+def _within_bounds(iterate: Iterate) -> Iterate:
+    iterate.x = np.clip(iterate.x, iterate.form.lower, iterate.form.upper)
+    iterate.refresh()
+    return iterate
 
 
 def _why_not_certified(report: KKTReport) -> str:
