@@ -217,6 +217,36 @@ def test_own_solutions(formulation, y, kernel):
     assert not svmqp.audit(solution, 1.1 * X, y, tol=1e-3, sample_weight=WEIGHT).ok
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SVC", {"class_weight": "balanced"}),
+        ("SVC", {"class_weight": {"setosa": 0}}),
+        ("NuSVC", {"multiclass": "ovr", "nu": 0.2, "class_weight": {"setosa": 2}}),
+        ("LinearSVC", {"class_weight": {"virginica": 3}}),
+        ("LinearSVC", {"penalty": "l1"}),
+        ("SVR", {}),
+        ("OneClassSVM", {}),
+    ],
+    ids=str,
+)
+def test_own_estimators(name, options):
+    X, y = IRIS if name.endswith("SVC") else (IRIS[0][:, 1:], IRIS[0][:, 0])
+    weight = np.resize(WEIGHT, 150)
+    model = getattr(svmqp, name)(**options).fit(X, y, sample_weight=weight)
+    assert svmqp.audit(model, X, y, tol=1e-8, sample_weight=weight).ok
+    assert not svmqp.audit(model, X, y, tol=1e-3).ok
+
+
+def test_violators_are_the_rows_that_break_their_margin_condition():
+    model = svm.SVC(C=10, tol=0.5).fit(X, Y)
+    alpha, margin = np.zeros(80), (2 * Y - 1) * model.decision_function(X)
+    alpha[model.support_] = np.abs(model.dual_coef_[0])
+    wrong = ((alpha > 0.1) & (margin > 1.01)) | ((alpha < 9.9) & (margin < 0.99))
+    assert wrong.any()
+    assert svmqp.audit(model, X, Y, tol=1e-2).violators.tolist() == np.flatnonzero(wrong).tolist()
+
+
 @given(seed=st.integers(0, 10**6), regression=st.booleans())
 def test_vectors_kept_to_eight_digits_are_found_among_repeated_rows(seed, regression):
     rng = np.random.default_rng(seed)

@@ -1,29 +1,20 @@
 """Describes scikit-learn's support vector machines as foreign models."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import cvxpy as cp
 import numpy as np
-from scipy import sparse
 from sklearn import svm
 from sklearn.utils.class_weight import compute_class_weight
 
 import formulations
-from formulations import Data, Formulation, Function, InputError
-from formulations.contract import Matrix
+from formulations import Formulation, InputError
 from svmqp.analysis.foreign import ForeignFunction, ForeignModel
+from svmqp.estimators.parameters import named_kernel
 from svmqp.kernels.functions import (
-    RBF,
-    Kernel,
     Linear,
-    Polynomial,
-    Precomputed,
-    Sigmoid,
-    as_kernel,
 )
 from svmqp.kernels.gram import dense
-from svmqp.reading.task import checked_matrix
 
 ON_LIBSVM = (svm.SVC, svm.NuSVC, svm.SVR, svm.NuSVR, svm.OneClassSVM)
 
@@ -40,22 +31,6 @@ def _formulation(model: Any) -> Formulation:
     return formulations.OneClass(model.nu)
 
 
-def _kernel(model: Any) -> Kernel:
-    # `_gamma` is the only record of what "scale" came to.
-    match model.kernel:
-        case "linear":
-            return Linear()
-        case "precomputed":
-            return Precomputed()
-        case "rbf":
-            return RBF(float(model._gamma))
-        case "poly":
-            return Polynomial(model.degree, float(model._gamma), model.coef0)
-        case "sigmoid":
-            return Sigmoid(float(model._gamma), model.coef0)
-    return as_kernel(model.kernel)
-
-
 def from_libsvm_estimator(model: Any) -> ForeignModel:
     sv_coef, rho = dense(model.dual_coef_), -model.intercept_
     # With a precomputed kernel or a function, the model keeps row numbers and no vectors.
@@ -70,54 +45,38 @@ def from_libsvm_estimator(model: Any) -> ForeignModel:
         classes = {"labels": labels, "counts": model.n_support_, "class_weight": weights}
         if isinstance(model, svm.NuSVC) and np.ptp(model.class_weight_):
             notes = ["NuSVC ignores class_weight, but this audit does not; use sample_weight."]
+    # `_gamma` is the only record of what "scale" came to.
+    kernel = named_kernel(model.kernel, model.degree, float(model._gamma), model.coef0)
     described = ForeignModel.from_libsvm(
-        _formulation(model), _kernel(model), sv_coef, rho, vectors, model.support_, **classes
+        _formulation(model), kernel, sv_coef, rho, vectors, model.support_, **classes
     )
     return replace(described, n_rows=model.shape_fit_[0], notes=notes)
 
 
-@dataclass(frozen=True)
-class Liblinear(formulations.Classification):
-    """LinearSVC's problem. Its intercept is the weight of one more feature, and so is penalised."""
-
-    C: float
-    loss: str
-    penalty: str
-
-    def primal(self, f: Function, data: Data) -> cp.Problem:
-        xi = cp.Variable(data.n, name="xi")
-        penalty = f.norm2 / 2 if self.penalty == "l2" else cp.norm1(f.w)
-        constraints = [(cp.multiply(data.y, f.values) >= 1 - xi).set_label("margin")]
-        if self.loss == "hinge":
-            constraints.append((xi >= 0).set_label("slack"))
-        loss = xi if self.loss == "hinge" else cp.square(xi)
-        return cp.Problem(cp.Minimize(penalty + self.C * data.weight @ loss), constraints)
-
-
-def from_linear_svc(model: Any, X: Any, y: Any, sample_weight: Any) -> tuple[ForeignModel, Matrix]:
-    """The model, and X with the intercept's feature."""
+def from_linear_svc(model: Any, y: Any, sample_weight: Any) -> ForeignModel:
     labels = model.classes_.tolist()
     if model.multi_class != "ovr":
         raise InputError(
             f'multi_class is {model.multi_class!r}; a LinearSVC can be audited with "ovr" only.'
         )
-    X, weights = checked_matrix(X), dense(model.coef_)
-    if model.fit_intercept:
-        constant = np.full((X.shape[0], 1), float(model.intercept_scaling))
-        X = sparse.hstack([X, constant]) if sparse.issparse(X) else np.hstack([X, constant])
-        weights = np.column_stack([weights, model.intercept_ / model.intercept_scaling])
+    formulation = formulations.PenalisedIntercept(
+        model.C,
+        model.intercept_scaling if model.fit_intercept else 0.0,
+        squared=model.loss != "hinge",
+        l1=model.penalty == "l1",
+    )
     factors = compute_class_weight(
         model.class_weight, classes=model.classes_, y=np.ravel(y), sample_weight=sample_weight
     )
-    class_weight = dict(zip(labels, factors, strict=True))
-    if len(labels) == 2:
-        functions = [
-            ForeignFunction(w=weights[0], classes=tuple(labels), class_weight=class_weight)
-        ]
-    else:
-        # LIBLINEAR weights a class in its own problem only, and not among the rest.
-        functions = [
-            ForeignFunction(w=w, classes=(None, label), class_weight={label: class_weight[label]})
-            for w, label in zip(weights, labels, strict=True)
-        ]
-    return ForeignModel(Liblinear(model.C, model.loss, model.penalty), Linear(), functions), X
+    weights = dict(zip(labels, factors, strict=True))
+    # LIBLINEAR weights a class in its own problem only, and not among the rest.
+    problems = [((None, label), {label: weights[label]}) for label in labels]
+    problems = problems if len(labels) > 2 else [((labels[0], labels[1]), weights)]
+    intercepts = np.broadcast_to(model.intercept_, len(problems))
+    functions = [
+        ForeignFunction(b=b, w=w, classes=classes, class_weight=class_weight)
+        for (classes, class_weight), w, b in zip(
+            problems, dense(model.coef_), intercepts, strict=True
+        )
+    ]
+    return ForeignModel(formulation, Linear(), functions)

@@ -1,5 +1,6 @@
 """Brings each kind of model that `audit` takes into the one description."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ def describe(model: Any, X: Any, y: Any, sample_weight: Any) -> tuple[ForeignMod
     from sklearn.utils.validation import check_is_fitted
 
     from svmqp.analysis import scikit
+    from svmqp.estimators import Estimator
 
     if isinstance(model, BaseEstimator):
         check_is_fitted(model)
@@ -31,10 +33,12 @@ def describe(model: Any, X: Any, y: Any, sample_weight: Any) -> tuple[ForeignMod
         return describe(model[-1], features, y, sample_weight)
     if hasattr(model, "best_estimator_"):
         return describe(model.best_estimator_, X, y, sample_weight)
+    if isinstance(model, Estimator):
+        return from_estimator(model), X
     if isinstance(model, scikit.ON_LIBSVM):
         return scikit.from_libsvm_estimator(model), X
     if isinstance(model, LinearSVC):
-        return scikit.from_linear_svc(model, X, y, sample_weight)
+        return scikit.from_linear_svc(model, y, sample_weight), X
     raise InputError(
         f"A {type(model).__name__} cannot be audited. Give scikit-learn's SVC, NuSVC, SVR, NuSVR, "
         "OneClassSVM or LinearSVC, a Pipeline that ends in one, an svmqp estimator or Solution, a "
@@ -50,9 +54,36 @@ def from_solution(solution: Solution) -> ForeignModel:
         solution.w,
         classes=None if classes is None else tuple(classes.tolist()),
     )
+    repaired = solution.kkt.convexity == "repaired"
     return ForeignModel(
-        solution.formulation, solution.kernel, [function], n_rows=len(solution.values)
+        solution.formulation,
+        solution.kernel,
+        [function],
+        n_rows=len(solution.values),
+        notes=["It was fitted on a repaired kernel, but is held to the original."] * repaired,
     )
+
+
+def from_estimator(model: Any) -> ForeignModel:
+    parts = [from_solution(solution) for solution in model.solutions_]
+    functions = [
+        replace(part.functions[0], rows=rows) for part, rows in zip(parts, model.rows_, strict=True)
+    ]
+    if hasattr(model, "classes_"):
+        labels, factors = model.classes_.tolist(), model.class_weight_
+        given = model.class_weight if isinstance(model.class_weight, dict) else {}
+        weights = given | dict(zip(labels, factors, strict=True))
+        functions = [replace(function, class_weight=weights) for function in functions]
+        if model.multiclass_ == "ovr" and len(labels) > 2:
+            as_rest = model._rest_weight(np.ones(len(labels)), factors)
+            rest = given | dict(zip(labels, as_rest, strict=True))
+            functions = [
+                replace(
+                    function, classes=(None, label), class_weight=rest | {label: weights[label]}
+                )
+                for function, label in zip(functions, labels, strict=True)
+            ]
+    return replace(parts[0], functions=functions, n_rows=model.shape_fit_[0])
 
 
 def from_numbers(

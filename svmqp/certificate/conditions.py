@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.certificate.report import Condition
+from svmqp.certificate.report import HIGHEST_FLOOR, Condition
 from svmqp.kernels.gram import EPS
 from svmqp.reading.affine import Affine, scatter, scatter_max
 from svmqp.reading.program import Block, Program
@@ -40,7 +40,12 @@ class Values:
 
 
 def condition(
-    name: str, subject: str, residuals: Array, floors: Array | float, rows: Array | None
+    name: str,
+    subject: str,
+    residuals: Array,
+    floors: Array | float,
+    rows: Array | None,
+    tol: float = np.inf,
 ) -> Condition:
     """The worst of the residuals. `rows` renumbers them, if there is one for each row."""
     floor = float(floors.max() if isinstance(floors, np.ndarray) else floors)
@@ -52,12 +57,17 @@ def condition(
         places = (
             np.flatnonzero(residuals >= worst / 10)
             if worst > floor
-            else residuals.argmax(keepdims=True)
+            else residuals.argmax(axis=0, keepdims=True)
         )
         if len(places) > 1:
             places = places[np.argsort(-residuals[places], kind="stable")[:3]]
         places = rows[places] if rows is not None and len(rows) == len(residuals) else places
-    return Condition(name, subject, max(0.0, worst), floor, tuple(places.tolist()))
+    violators = []
+    if worst > tol and rows is not None and len(rows) == len(residuals):
+        violators = rows[residuals > max(tol, min(floor, HIGHEST_FLOOR))].tolist()
+    return Condition(
+        name, subject, max(0.0, worst), floor, tuple(places.tolist()), tuple(violators)
+    )
 
 
 @dataclass(frozen=True)
@@ -122,7 +132,7 @@ class Check:
                 tests += [("dual feasibility", outside, EPS)]  # type: ignore[list-item]
                 tests += [("complementary slackness", slack, floor[span])]
             found += [
-                condition(name, block.name, residuals[span], floors, rows)
+                condition(name, block.name, residuals[span], floors, rows, self.tol)
                 for name, residuals, floors in tests
                 if block.size
             ]
@@ -140,7 +150,7 @@ class Check:
         def of(block: Block) -> Condition:
             span, scale = block.span, self.units.force[block.span]
             return condition(
-                "stationarity", block.name, net[span] / scale, floor[span] / scale, rows
+                "stationarity", block.name, net[span] / scale, floor[span] / scale, rows, self.tol
             )
 
         in_use = (count > 0) | (program.cost != 0)

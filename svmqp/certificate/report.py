@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from formulations.contract import Array
 from svmqp.tabular import Tabular
 
@@ -21,6 +23,8 @@ class Condition(NamedTuple):
     floor: float
     rows: tuple[int, ...] = ()
     """The worst first: the caller's row numbers, if the subject has an entry per row."""
+    violators: tuple[int, ...] = ()
+    """Every row on which it fails."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -61,6 +65,11 @@ class KKTReport(Tabular):
         """The conditions that do not hold, the worst first."""
         limit = max(self.tol, min(self.floor, HIGHEST_FLOOR))
         return sorted((c for c in self.conditions if c.residual > limit), key=lambda c: -c.residual)
+
+    @property
+    def violators(self) -> Array:
+        """The caller's numbers of the rows on which some condition fails, sorted."""
+        return np.array(sorted({row for c in self.failures for row in c.violators}), np.intp)
 
     @property
     def verdict(self) -> str:

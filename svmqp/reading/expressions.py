@@ -67,7 +67,9 @@ def _root(form: Any, P: Matrix) -> Matrix:
             sign, lower, order = sparse_cholesky(P)
             if sign > 0:
                 return lower[order, :].T
-        require_memory(*P.shape, "A singular quadratic form", "Write it with cp.sum_squares")
+        require_memory(
+            P.shape[0], P.shape[1], "A singular quadratic form", "Write it with cp.sum_squares"
+        )
     P = np.atleast_2d(dense(P)).astype(np.float64)
     size = np.sqrt(np.abs(P.diagonal()))
     size[size == 0] = 1
