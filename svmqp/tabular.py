@@ -1,7 +1,12 @@
 """Results that are a heading over a table."""
 
+import csv
 import html
+import io
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from numbers import Real
 from typing import Any
 
 
@@ -10,8 +15,28 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def _inert(cell: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    if not isinstance(cell, str):
+        return cell
+    runs = re.match(r"\s*[=+\-@].", cell, re.DOTALL) and not re.fullmatch(r"[+-][\d.]+", cell)
+    return "'" * bool(runs) + printable(cell)
+
+
+def csv_text(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_inert, header))
+    writer.writerows(map(_inert, row) for row in rows)
+    return text.getvalue()
+
+
+def _columns(records: list[dict[str, Any]]) -> list[str]:
+    return list({column: None for record in records for column in record})
+
+
 class Tabular(ABC):
-    """Prints as text, renders as HTML in a notebook, and converts to a DataFrame."""
+    """Prints as text, renders as HTML in a notebook, and converts to a DataFrame, CSV or LaTeX."""
 
     @abstractmethod
     def heading(self) -> list[str]:
@@ -29,19 +54,47 @@ class Tabular(ABC):
     def _table(self, style: str) -> str:
         from tabulate import tabulate
 
+        if not (records := self.records()):
+            return ""
+        columns = _columns(records)
         cells = [
-            {printable(column): self.format_cell(column, value) for column, value in record.items()}
-            for record in self.records()
+            [printable(self.format_cell(c, record[c])) if c in record else "" for c in columns]
+            for record in records
         ]
-        return str(tabulate(cells, headers="keys", tablefmt=style, disable_numparse=True))
+        numeric = [
+            any(isinstance(r.get(c), Real) and not isinstance(r[c], bool) for r in records)
+            for c in columns
+        ]
+        return str(
+            tabulate(
+                cells,
+                [printable(column) for column in columns],
+                style,
+                disable_numparse=True,
+                colalign=["right" if figures else "left" for figures in numeric],
+            )
+        )
 
     def __repr__(self) -> str:
-        return "\n".join([*map(printable, self.heading()), self._table("simple")])
+        return "\n".join(filter(None, [*map(printable, self.heading()), self._table("simple")]))
 
     def _repr_html_(self) -> str:
-        return f"<p>{'<br>'.join(map(html.escape, self.heading()))}</p>{self._table('html')}"
+        heading = "<br>".join(html.escape(printable(line)) for line in self.heading())
+        # Notebooks align every cell to the right, and would typeset text between dollar signs.
+        table = re.sub(r"<(t[dh])>", r'<\1 style="text-align: left;">', self._table("html"))
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{heading}</p>{table}</div>'
 
     def to_frame(self) -> Any:
         import pandas
 
         return pandas.DataFrame(self.records())
+
+    def to_csv(self) -> str:
+        """The table as CSV text, with numbers in full."""
+        columns = _columns(records := self.records())
+        return csv_text(columns, (map(record.get, columns) for record in records))
+
+    def to_latex(self) -> str:
+        """The table as it prints, as a `tabular` for the booktabs package."""
+        # After a line break or a rule, LaTeX would read a leading [ or * as its argument.
+        return re.sub(r"(?m)^( *)(?=[\[*])", r"\1{}", self._table("latex_booktabs"))
