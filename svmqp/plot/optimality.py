@@ -1,0 +1,73 @@
+"""Plots of the optimality conditions."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from formulations import InputError
+from svmqp.certificate.report import KKTReport
+from svmqp.plot.style import BLUE, GREY, RED, axes, dots, legend, literal, palette
+from svmqp.plot.subjects import Subject
+
+_MARGINS = {
+    "functional margin": "functional margin  y·g(x)",
+    "residual": "residual  y − g(x)",
+    "g": "g(x)",
+}
+_MULTIPLIERS = {"alpha": "multiplier α", "coef": "coefficient"}
+
+
+def slackness(model: Any, *, ax: Axes | None = None) -> Axes:
+    """Each row's multiplier against its margin, with the rows that break a condition crossed.
+
+    At an optimum the points lie on one curve, the derivative of the loss: for a soft margin, a
+    step from C down to 0 at margin 1. `model` is a solution, an estimator or a KKT report.
+    """
+    report = model if isinstance(model, KKTReport) else Subject(model).solution.kkt
+    rows = report.row_view
+    across, up = ([key for key in known if key in rows] for known in (_MARGINS, _MULTIPLIERS))
+    if not (across and up):
+        raise InputError(
+            f"This report's per-row view has the columns {list(rows)}, and not a margin and a "
+            "multiplier. Give the report of one solution, or of one pair of classes."
+        )
+    ax, points = axes(ax), np.column_stack([rows[across[0]], rows[up[0]]])
+    roles, entries = np.unique(rows["role"]), []
+    ax.axhline(0, color=GREY, linewidth=0.5)
+    for role, colour in zip(roles, palette(len(roles)), strict=True):
+        own = points[rows["role"] == role]
+        mark = dots(ax, own, len(points), color=colour, alpha=0.8)
+        entries.append((mark, f"{literal(role)} ({len(own):,})"))
+    if len(wrong := points[np.isin(rows["row"], report.violators)]):
+        mark = dots(ax, wrong, len(points), color=RED, marker="x", linewidths=1, zorder=4)
+        entries.append((mark, f"violates KKT ({len(wrong):,})"))
+    legend(ax, entries)
+    ax.set(xlabel=_MARGINS[across[0]], ylabel=_MULTIPLIERS[up[0]])
+    ax.set_title(f"{report.verdict.capitalize()}: worst residual {report.worst:.1e}")
+    return ax
+
+
+def primal_dual(primal: Any, dual: Any, *, ax: Axes | None = None) -> Axes:
+    """One solution's g(xᵢ) against another's on the same rows. They agree on the diagonal."""
+    solutions = Subject(primal).solution, Subject(dual).solution
+    if len({len(s.values) for s in solutions}) > 1:
+        raise InputError(
+            f"The solutions have {len(solutions[0].values)} and {len(solutions[1].values)} rows; "
+            "solve both on the same data."
+        )
+    ax, points = axes(ax), np.column_stack([s.values + s.b for s in solutions])
+    n = len(points)
+    votes = sum(np.isin(np.arange(n), s.support).astype(int) for s in solutions)
+    kinds = [("in neither support", GREY), ("in one support only", RED), ("in both supports", BLUE)]
+    entries = [
+        (dots(ax, points[votes == count], n, color=colour), f"{text} ({np.sum(votes == count):,})")
+        for count, (text, colour) in enumerate(kinds)
+    ]
+    middle = float(np.nanmean(points))
+    ax.axline((middle, middle), slope=1, color=GREY, linewidth=0.6)
+    legend(ax, entries)
+    across, up = (f"g(x), {s.side} on {literal(s.backend)}" for s in solutions)
+    ax.set(xlabel=across, ylabel=up)
+    ax.set_title(f"Largest difference {np.nanmax(np.abs(points[:, 0] - points[:, 1])):.1e}")
+    return ax

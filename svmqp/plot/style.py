@@ -1,0 +1,74 @@
+"""Colours, markers and the helpers that all plots share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps, pyplot
+from matplotlib.axes import Axes
+
+from formulations.contract import Array
+from svmqp.tabular import printable
+
+# Okabe and Ito's palette, which readers with colour blindness can tell apart.
+BLUE, ORANGE, GREEN, PINK, SKY, AMBER = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#CC79A7",
+    "#56B4E9",
+    "#E69F00",
+)
+INK, GREY, RED = "#222222", "#8a8a8a", "#c1121f"
+
+
+def axes(ax: Axes | None) -> Axes:
+    if ax is None:
+        ax = pyplot.subplots(layout="constrained")[1]
+        ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def literal(text: object) -> str:
+    """Users' text, kept from being read as mathematics."""
+    return printable(str(text)).replace("$", r"\$")
+
+
+def palette(size: int) -> list[Any]:
+    if size <= 6:
+        return [BLUE, ORANGE, GREEN, PINK, SKY, AMBER][:size]
+    if size <= 20:
+        return list(colormaps["tab10" if size <= 10 else "tab20"](np.arange(size)))
+    return list(colormaps["turbo"](np.linspace(0, 1, size)))
+
+
+def dot_size(n: int) -> float:
+    return float(np.clip(400 / np.sqrt(n), 4, 30))
+
+
+def dots(ax: Axes, points: Array, n: int, **style: Any) -> Any:
+    """A scatter of some of n rows. Many rows are rasterised, which keeps a PDF small."""
+    defaults: dict[str, Any] = {
+        "s": dot_size(n),
+        "linewidths": 0,
+        "zorder": 3,
+        "rasterized": n > 5000,
+    }
+    return ax.scatter(points[:, 0], points[:, 1], **(defaults | style))
+
+
+def legend(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
+    """Beside the plot, where it hides no row."""
+    shown = ax.legend(
+        [handle for handle, _ in entries],
+        [text for _, text in entries],
+        loc="upper left",
+        bbox_to_anchor=(1.01, 1),
+        borderaxespad=0,
+        frameon=False,
+        fontsize="small",
+        ncols=1 + len(entries) // 22,
+    )
+    for handle in shown.legend_handles:
+        if handle is not None and hasattr(handle, "set_sizes"):
+            handle.set_sizes([36])

@@ -1,0 +1,73 @@
+"""A Solution, an estimator or a Pipeline, seen in one way."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from formulations import InputError
+from formulations.contract import Array
+from svmqp.solving.solution import Solution
+
+
+class Subject:
+    def __init__(self, model: Any) -> None:
+        model = getattr(model, "best_estimator_", model)
+        steps = [step for _, step in getattr(model, "steps", [("", model)])]
+        self.last = steps[-1]
+        self.transformers = [step for step in steps[:-1] if hasattr(step, "transform")]
+        own = [self.last] if isinstance(self.last, Solution) else None
+        self.solutions: list[Solution] = own or getattr(self.last, "solutions_", [])
+        if not self.solutions:
+            raise InputError(
+                f"This {type(self.last).__name__} holds no solution to draw. Give a Solution, a "
+                "fitted svmqp estimator, or a Pipeline that ends in one."
+            )
+
+    @property
+    def solution(self) -> Solution:
+        if len(self.solutions) > 1:
+            raise InputError(
+                f"This model has {len(self.solutions)} two-class problems. Draw all with "
+                "plot.regions, or give one of its solutions_."
+            )
+        return self.solutions[0]
+
+    @property
+    def classes(self) -> Array:
+        return np.asarray(getattr(self.last, "classes_", self.solutions[0].predictor.classes))
+
+    def of_kind(self, task: type, *training: Any) -> Self:
+        """Checks the task, and that these arrays have an entry for each training row."""
+        formulation = self.solutions[0].formulation
+        if not isinstance(formulation, task):
+            raise InputError(
+                f"This plot is for {task.__name__}, which {formulation} is not; use plot.fitted."
+            )
+        for array in training:
+            if np.shape(array)[:1] != (n := len(self.solution.values),):
+                raise InputError(
+                    f"The model was fitted on {n} rows, but X or y has shape {np.shape(array)}. "
+                    "Roles belong to the training rows, so give those."
+                )
+        return self
+
+    def _transformed(self, X: Any) -> Any:
+        for step in self.transformers:
+            X = step.transform(_named(step, X))
+        return X
+
+    def decision(self, X: Any) -> Array:
+        """In the solution's own units."""
+        return self.solution.decision_function(self._transformed(X))
+
+    def predict(self, X: Any) -> Array:
+        return np.asarray(self.last.predict(_named(self.last, self._transformed(X))))
+
+
+def _named(step: Any, X: Any) -> Any:
+    """A mesh has no column names, and a step that was fitted with names would warn."""
+    if not (isinstance(X, np.ndarray) and hasattr(step, "feature_names_in_")):
+        return X
+    import pandas
+
+    return pandas.DataFrame(X, columns=step.feature_names_in_, copy=False)

@@ -1,0 +1,59 @@
+"""How rows of any dimension are laid out on the page."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from formulations.contract import Array, Matrix
+from svmqp.kernels.gram import dense
+from svmqp.plot.style import literal
+from svmqp.reading.task import checked_matrix
+
+
+@dataclass(frozen=True)
+class View:
+    """Coordinates for the rows, on axes through `origin` along `directions`."""
+
+    points: Array
+    labels: list[str]
+    origin: Array
+    directions: Array
+
+    def grid(self, size: int) -> list[Array]:
+        """A mesh that reaches a little beyond the rows."""
+        low, high = self.points.min(axis=0), self.points.max(axis=0)
+        pad = 0.08 * np.where(high > low, high - low, 1.0)
+        return list(np.meshgrid(*np.linspace(low - pad, high + pad, size).T))
+
+    def evaluate(self, function: Callable[[Array], Array], grid: list[Array]) -> Array:
+        """A function of the features on a mesh, a few megabytes of points at a time."""
+        flat = np.column_stack([axis.ravel() for axis in grid])
+        step = max(4_000_000 // len(self.origin), 1)
+        parts = [
+            function(self.origin + flat[start : start + step] @ self.directions)
+            for start in range(0, len(flat), step)
+        ]
+        return np.concatenate(parts).reshape(grid[0].shape)
+
+
+def view(X: Any, dimensions: int) -> View:
+    """The features themselves if there are that few, or else their principal components."""
+    matrix: Matrix = checked_matrix(X)
+    n, d = matrix.shape
+    if d <= dimensions:
+        names = getattr(X, "columns", ["x"] if d == 1 else ["x₁", "x₂"])
+        return View(dense(matrix), [literal(name) for name in names], np.zeros(d), np.eye(d))
+    from sklearn.decomposition import PCA
+
+    if sparse.issparse(matrix) and n <= dimensions:
+        matrix = dense(matrix)
+    with np.errstate(invalid="ignore"):
+        pca = PCA(dimensions, random_state=0).fit(matrix)
+    labels = [
+        f"principal component {k + 1} of {d:,} ({share:.0%} of the variance)"
+        for k, share in enumerate(np.nan_to_num(pca.explained_variance_ratio_))
+    ]
+    return View(pca.transform(matrix), labels, pca.mean_, pca.components_)
