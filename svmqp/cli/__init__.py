@@ -1,0 +1,5 @@
+"""The `svmqp` command."""
+
+from svmqp.cli.running import main
+
+__all__ = ["main"]

@@ -1,0 +1,230 @@
+"""The options of every command."""
+
+import argparse
+from collections.abc import Mapping
+from dataclasses import MISSING
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn
+
+from formulations import InputError
+from svmqp.cli.naming import FORMULATIONS, KERNELS, formulation_class, parameters
+
+BUNDLED = ("breast-cancer", "diabetes", "digits", "iris", "wine")
+_EXAMPLES = """\
+examples:
+  svmqp compare breast-cancer --scale
+  svmqp fit train.svm.xz --kernel rbf --gamma 0.05 --C 10 --model fit.svmqp
+  svmqp fit wine.csv --target quality --formulation epsilon-tube --scale --plot tube.png
+  svmqp fit iris --formulation pinball.py:Pinball --tau 0.3
+  svmqp predict fit.svmqp test.svm --output predictions.csv
+  svmqp audit train.svm.model train.svm --C 10
+
+exit status: 0 certified, 1 not certified, 2 bad input"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(
+            allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    """`kind` is the class that --formulation names; its fields decide which options exist."""
+    first = _Parser(prog="svmqp", add_help=False)
+    first.add_argument("--formulation")
+    name = first.parse_known_args(argv)[0].formulation
+    kind = None if name is None else formulation_class(name)
+    options = _parser(kind).parse_args(argv or ["--help"])
+    options.kind = kind
+    return options
+
+
+def given(options: argparse.Namespace, owner: str) -> dict[str, str]:
+    """The text of the parameters given for the "formulation" or the "kernel"."""
+    return {
+        key.removeprefix(f"{owner}."): text
+        for key, text in vars(options).items()
+        if key.startswith(f"{owner}.") and text is not None
+    }
+
+
+def _names(text: str) -> list[str]:
+    return text.split(",")
+
+
+def _parser(kind: Any) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="svmqp",
+        description="Support vector machines as explicit quadratic programs, solved and certified.",
+        epilog=_EXAMPLES,
+    )
+    parser.add_argument("--version", action="version", version=f"svmqp {version('svmqp')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, does: str, arguments: str) -> argparse.ArgumentParser:
+        usage, description = f"svmqp {name} {arguments} [options]", f"{does[0].upper()}{does[1:]}."
+        return commands.add_parser(
+            name, prog=f"svmqp {name}", usage=usage, help=does, description=description
+        )
+
+    fit = command("fit", "solve a problem and print its KKT certificate", "DATA")
+    fit.add_argument("--model", type=Path, metavar="FILE", help="save the model")
+    _data(fit, training=True)
+    _output(fit, "the fit over its rows")
+    solver = _solver(fit, "the solve")
+    solver.add_argument(
+        "--backend",
+        default="auto",
+        metavar="NAME",
+        help="auto (default), native, osqp, clarabel or another installed cvxpy QP solver",
+    )
+    solver.add_argument("--side", choices=["auto", "primal", "dual"], default="auto")
+    solver.add_argument("--max-iter", type=int, metavar="N", help="limit the backend's iterations")
+    solver.add_argument(
+        "--multiclass", choices=["ovo", "ovr", "dag"], help="for over two classes (default: ovo)"
+    )
+    solver.add_argument("--class-weight", type=_names, metavar="LABEL=X,...", help='or "balanced"')
+    _problem(fit, kind)
+
+    compare = command("compare", "solve primal and dual on each backend, side by side", "DATA")
+    _data(compare, training=True)
+    _output(compare, "the primal's decision values against the dual's")
+    _solver(compare, "each solve (default: 60)").add_argument(
+        "--backend",
+        "--backends",
+        type=_names,
+        action="extend",
+        metavar="A,B",
+        help="default: osqp,clarabel,native",
+    )
+    _problem(compare, kind)
+
+    predict = command("predict", "predict with a saved model, as CSV", "MODEL DATA")
+    predict.add_argument("model", type=Path, metavar="MODEL", help="from `svmqp fit --model`")
+    predict.add_argument("--output", type=Path, metavar="FILE", help="default: standard output")
+    predict.add_argument("--decision", action="store_true", help="add the decision values")
+    _own_class(predict, "only if it defines `decision`")
+    _data(predict, training=False)
+    _output(predict, None)
+
+    audit = command("audit", "check a model against its training data", "MODEL DATA")
+    audit.add_argument("model", type=Path, metavar="MODEL", help="from svmqp or from svm-train")
+    audit.add_argument("--tol", type=float, default=1e-6, help="largest residual (default: 1e-6)")
+    _own_class(audit, "if it was fitted with one")
+    _data(audit, training=False)
+    _output(audit, "each row's multiplier against its margin")
+    libsvm = audit.add_argument_group("what a LIBSVM model file does not record")
+    for name, flag in (("C", "-c"), ("nu", "-n"), ("epsilon", "-p")):
+        libsvm.add_argument(
+            f"--{name}",
+            dest=f"formulation.{name}",
+            type=float,
+            metavar="X",
+            help=f"svm-train's {flag}",
+        )
+    libsvm.add_argument("--class-weight", type=_names, metavar="LABEL=X,...", help="its -w options")
+    return parser
+
+
+def _own_class(parser: argparse.ArgumentParser, when: str) -> None:
+    parser.add_argument("--formulation", metavar="FILE.py:CLASS", help=f"your own class, {when}")
+
+
+def _data(parser: argparse.ArgumentParser, training: bool) -> None:
+    parser.add_argument(
+        "data",
+        metavar="DATA",
+        help=f"a LIBSVM, CSV or TSV file, plain or .gz, .bz2 or .xz; or {', '.join(BUNDLED)}",
+    )
+    add = parser.add_argument_group("data").add_argument
+    if training:
+        add("--scale", action="store_true", help="standardise each feature")
+    else:
+        add(
+            "--first-index", type=int, choices=[0, 1], help="of the model's features in LIBSVM data"
+        )
+    add("--classes", type=_names, metavar="A,B", help="keep only the rows with these labels")
+    add("--format", choices=["csv", "libsvm"], help="default: csv for .csv, .tsv or --target")
+    add("--encoding", metavar="NAME", help="default: utf-8")
+    add = parser.add_argument_group("CSV and TSV files").add_argument
+    default = "" if training else " (default: the model's)"
+    add("--target", metavar="NAME", help=f"the column to predict{default}")
+    columns: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "A,B"}
+    add("--features", **columns, help=f"the columns to use, in order{default}")
+    if training:
+        add("--ignore", **columns, help="columns to leave out")
+    add(
+        "--drop-missing", action="store_true", default=None, help="leave out rows that lack a value"
+    )
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . (default) or ,")
+    add("--skip-rows", type=int, metavar="N", help="the number of lines above the header")
+
+
+def _output(parser: argparse.ArgumentParser, picture: str | None) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    if picture:
+        parser.add_argument(
+            "--plot", type=Path, metavar="FILE", help=f"draw {picture} (.png, .pdf, .svg)"
+        )
+    add = parser.add_argument_group("resources").add_argument
+    add("--threads", type=int, metavar="N", help="default: all cores")
+    add("--memory-limit", type=float, metavar="GB", help="for any one dense matrix (default: 2)")
+
+
+def _solver(parser: argparse.ArgumentParser, limited: str) -> Any:
+    group = parser.add_argument_group("solver")
+    group.add_argument("--tol", type=float, default=1e-8, help="largest residual (default: 1e-8)")
+    group.add_argument("--time-limit", type=float, metavar="SECONDS", help=f"for {limited}")
+    group.add_argument(
+        "--indefinite",
+        choices=["error", "clip", "stationary"],
+        default="error",
+        help="what to do with an indefinite kernel (default: error)",
+    )
+    return group
+
+
+def _problem(parser: argparse.ArgumentParser, kind: Any) -> None:
+    """Comes last, so that a field named like another option can give way to it."""
+    kernel = parser.add_argument_group("kernels")
+    kernel.add_argument(
+        "--kernel", metavar="NAME", choices=KERNELS, default="linear", help="default: linear"
+    )
+    _catalogue(kernel, "kernel", KERNELS)
+    problem = parser.add_argument_group("formulations")
+    problem.add_argument(
+        "--formulation",
+        metavar="NAME",
+        help="default: soft-margin; or your own as file.py:Class, whose fields become options",
+    )
+    own = {kind.__name__: kind} if kind and kind not in FORMULATIONS.values() else {}
+    _catalogue(problem, "formulation", FORMULATIONS | own)
+
+
+def _catalogue(group: Any, owner: str, kinds: Mapping[str, Any]) -> None:
+    """An option for each field, shown in the help as a line for each kind with its defaults."""
+    flags, lines = {}, []
+    for name, kind in kinds.items():
+        line = f"{name:<25}"
+        for field in parameters(kind):
+            if field.name not in flags:
+                flags[field.name] = _option(group, owner, field.name)
+            line += f" {flags[field.name]} {'X' if field.default is MISSING else field.default}"
+        lines.append(line.rstrip())
+    group.description = "\n".join(lines)
+
+
+def _option(group: Any, owner: str, name: str) -> str:
+    settings = {"dest": f"{owner}.{name}", "help": argparse.SUPPRESS}
+    flag = f"--{name.replace('_', '-')}"
+    try:
+        group.add_argument(*dict.fromkeys([flag, f"--{name}"]), **settings)
+    except argparse.ArgumentError:
+        flag = f"--{owner}-{flag[2:]}"
+        group.add_argument(flag, **settings)
+    return flag

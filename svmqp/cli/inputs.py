@@ -1,0 +1,182 @@
+"""From the options to data, a formulation and a kernel."""
+
+import codecs
+from argparse import Namespace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn import datasets
+from sklearn.preprocessing import StandardScaler
+
+from formulations import (
+    Classification,
+    EpsilonTube,
+    Formulation,
+    InputError,
+    NoveltyDetection,
+    Regression,
+    SoftMargin,
+)
+from svmqp.cli.arguments import BUNDLED, given
+from svmqp.cli.naming import KERNELS, build
+from svmqp.files.dataset import Columns, Dataset, whole_if_exact
+from svmqp.files.libsvm_data import read_libsvm
+from svmqp.files.streams import ENCODING, plain_suffix
+from svmqp.files.tables import Labels, Selection, read_table
+from svmqp.kernels.functions import Kernel
+from svmqp.kernels.gram import dense
+
+CENTRED_CELLS = 2**24
+"""Up to this many cells, sparse data are made dense so that --scale can centre them."""
+_TABLE_OPTIONS = ("target", "features", "ignore", "drop_missing", "decimal", "skip_rows")
+
+
+def _is_bundled(name: str) -> bool:
+    return name.replace("_", "-") in BUNDLED and not Path(name).is_file()
+
+
+def read(
+    options: Namespace, labels: Labels, needs_target: bool, like: Columns | None = None
+) -> Dataset:
+    """DATA; with `like`, in the columns of a model."""
+    path, encoding = Path(options.data), options.encoding or ENCODING
+    bundled = _is_bundled(options.data)
+    if not bundled and not path.exists():
+        raise InputError(f"There is no file {path}. The bundled sets are {', '.join(BUNDLED)}.")
+    try:
+        codecs.lookup(encoding)
+    except LookupError:
+        raise InputError(f"--encoding is {encoding!r}; give one such as cp1252.") from None
+    asked = {key: value for key in _TABLE_OPTIONS if (value := vars(options).get(key)) is not None}
+    table = plain_suffix(path) in (".csv", ".tsv") or "target" in asked
+    table = not bundled and (options.format == "csv" if options.format else table)
+    if (first := vars(options).get("first_index")) is not None:
+        if table or bundled or like is None:
+            raise InputError("--first-index applies to an svmqp model on LIBSVM data only.")
+        like = replace(like, first_index=first)
+    if table:
+        selection = Selection(labels=labels, needs_target=needs_target, encoding=encoding, **asked)
+        data = _table_like(path, selection, like) if like else read_table(path, selection)
+    elif asked:
+        flag = next(iter(asked)).replace("_", "-")
+        raise InputError(
+            f"--{flag} applies to CSV and TSV files, and {path} is "
+            + (
+                "a bundled set."
+                if bundled
+                else "read as LIBSVM data; for a table add --format csv."
+            )
+        )
+    elif bundled:
+        data = _bundled(options.data)
+    elif like and like.names:
+        raise InputError(
+            f"The model was fitted on named columns, but {path} is read as LIBSVM data, which has "
+            "none. If it is a table, give --format csv."
+        )
+    else:
+        data = read_libsvm(path, like, encoding)
+    return _of_classes(data, options.classes) if options.classes else data
+
+
+def _table_like(path: Path, selection: Selection, like: Columns) -> Dataset:
+    features = selection.features or like.names or ()
+    if len(features) != like.count:
+        raise InputError(
+            f"The model has {like.count} features{'' if like.names else ' without names'}; name "
+            f"that many of the columns of {path}, in order, with --features."
+        )
+    target, needed = selection.target or like.target, selection.needs_target or selection.target
+    selection = replace(selection, features=features, target=target, needs_target=bool(needed))
+    return replace(read_table(path, selection), columns=like)
+
+
+def _bundled(name: str) -> Dataset:
+    bunch = getattr(datasets, f"load_{name.replace('-', '_')}")()
+    names = tuple(map(str, bunch.feature_names))
+    y = whole_if_exact(bunch.target)
+    return Dataset(bunch.data, y, Columns(len(names), names, "target"), np.arange(len(y)))
+
+
+def _of_classes(data: Dataset, wanted: list[str]) -> Dataset:
+    if data.y is None:
+        raise InputError("--classes needs labels; name their column with --target.")
+    classes = np.unique(data.y).tolist()
+    return data.subset(np.isin(data.y, [_label(name, classes) for name in wanted]))
+
+
+def _label(text: str, classes: list[Any]) -> Any:
+    known = {str(label): label for label in classes}
+    name = text if text in known else text.strip().removeprefix("+")
+    if name not in known:
+        raise InputError(f"There is no class {text!r}; the labels include {list(known)[:20]}.")
+    return known[name]
+
+
+def class_weights(entries: list[str] | None, classes: list[Any]) -> dict[Any, float] | str | None:
+    if entries is None or entries == ["balanced"]:
+        return entries[0] if entries else None
+    pairs = [entry.rpartition("=") for entry in entries]
+    try:
+        weights = [float(weight) for _, _, weight in pairs]
+    except ValueError:
+        raise InputError(f"--class-weight is {entries}; give LABEL=NUMBER,...") from None
+    return {_label(pair[0], classes): w for pair, w in zip(pairs, weights, strict=True)}
+
+
+def describe(options: Namespace, data: Dataset) -> list[str]:
+    return [
+        f"{options.data}: {len(data.rows):,} rows, {data.columns.count:,} features",
+        *data.notes,
+    ]
+
+
+@dataclass(frozen=True)
+class Problem:
+    formulation: Formulation
+    kernel: Kernel
+    data: Dataset
+    scaler: StandardScaler | None
+    X: Any
+    """Scaled, if there is a scaler."""
+    lines: list[str]
+
+    @classmethod
+    def of(cls, options: Namespace) -> "Problem":
+        regression = _is_bundled(options.data) and options.data == "diabetes"
+        kind = options.kind or (EpsilonTube if regression else SoftMargin)
+        formulation = build(kind, given(options, "formulation"))
+        kernel = build(KERNELS[options.kernel], given(options, "kernel"))
+        unlabelled = isinstance(formulation, NoveltyDetection) and options.target is None
+        labels: Labels = "numbers" if isinstance(formulation, Regression) else "either"
+        data = read(options, labels, needs_target=not unlabelled)
+        if isinstance(formulation, Classification):
+            _require_classes(data, chosen=options.kind is not None)
+        lines, scaler, X = describe(options, data), None, data.named_X
+        if options.scale:
+            cells = data.X.shape[0] * data.X.shape[1]
+            centre = not sparse.issparse(X) or cells <= max(CENTRED_CELLS, 3 * X.nnz)
+            scaler = StandardScaler(with_mean=centre)
+            X = scaler.fit_transform(dense(X) if centre and sparse.issparse(X) else X)
+            lines[0] += ", standardised" if centre else ", scaled to unit variance and left sparse"
+        return cls(formulation, kernel, data, scaler, X, lines)
+
+    def facts(self, options: Namespace) -> dict[str, Any]:
+        rows, features = self.data.X.shape
+        return {"data": options.data, "rows": rows, "features": features, "notes": self.data.notes}
+
+
+def _require_classes(data: Dataset, chosen: bool) -> None:
+    """Real targets taken for classes would make thousands of meaningless problems."""
+    assert data.y is not None
+    classes = np.unique(data.y)
+    many = len(classes) > 100 or (len(classes) > 10 and len(classes) > len(data.y) / 2)
+    if data.y.dtype.kind == "f" or (many and not chosen):
+        raise InputError(
+            f"The target has {len(classes):,} different values, such as {classes[:3].tolist()}, "
+            "which do not look like classes. For regression give --formulation epsilon-tube"
+            + ("." if data.y.dtype.kind == "f" else "; for classes, --formulation soft-margin.")
+        )

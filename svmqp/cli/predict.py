@@ -1,0 +1,49 @@
+"""`svmqp predict`."""
+
+from argparse import Namespace
+from typing import Any
+
+from formulations import InputError, Regression
+from svmqp.cli.output import as_json, check_outputs, tell
+from svmqp.cli.saved import Applied
+from svmqp.files.libsvm_model import is_libsvm_model
+from svmqp.files.streams import writing
+from svmqp.tabular import csv_text
+
+
+def run(options: Namespace) -> bool:
+    check_outputs(options, options.output)
+    if is_libsvm_model(options.model):
+        raise InputError(
+            f"{options.model} is LIBSVM's model, which `svmqp audit` reads. To predict with it, "
+            "use svm-predict."
+        )
+    applied = Applied.of(options, training=False)
+    model, data = applied.model, applied.data
+    if options.decision and isinstance(applied.formulation, Regression):
+        raise InputError("--decision does not apply: a regression's prediction is its value.")
+    predictions = applied.evaluate(model.predict)
+    table: dict[str, Any] = {"row": data.rows + 1, "prediction": predictions}
+    if options.decision:
+        values = applied.evaluate(model.decision_function).reshape(len(predictions), -1)
+        several = values.shape[1] > 1
+        per_class = several and values.shape[1] == len(model.classes_)
+        names = model.classes_ if per_class else range(1, values.shape[1] + 1)
+        table |= {
+            f"decision {name}" if several else "decision": column
+            for name, column in zip(names, values.T, strict=True)
+        }
+    score, lines = applied.score(predictions)
+
+    rows = zip(*(column.tolist() for column in table.values()), strict=True)
+    if options.output:
+        with writing(options.output) as file:
+            file.write(csv_text(table, rows).encode())
+    elif not options.json:
+        print(csv_text(table, rows), end="", flush=True)
+    if options.json:
+        print(as_json({"notes": data.notes, **score, **table}))
+    else:
+        for line in (*data.notes, *lines):
+            tell(line)
+    return True

@@ -1,0 +1,78 @@
+"""Runs a command, and turns every way in which it can end into a message and an exit status."""
+
+import io
+import os
+import sys
+import traceback
+import warnings
+from argparse import Namespace
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from svmqp.cli.arguments import parse
+from svmqp.cli.naming import USER_MODULE
+from svmqp.cli.output import as_json, tell
+from svmqp.errors import BackendError, NotCertifiedError
+from svmqp.runtime.settings import configure
+
+CERTIFIED, NOT_CERTIFIED, BAD_INPUT, OWN_FAULT = 0, 1, 2, 70
+INTERRUPTED, PIPE_CLOSED = 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+            status = _reported(argv)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes once more on its way out, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    return status
+
+
+def _reported(argv: list[str]) -> int:
+    try:
+        return CERTIFIED if _run(parse(argv)) else NOT_CERTIFIED
+    except SystemExit as stop:  # --help and --version.
+        return int(stop.code or 0)
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        status, message = _diagnosis(error)
+    tell(f"svmqp: {message}")
+    if "--json" in argv:
+        print(as_json({"error": message}))
+    return status
+
+
+def _run(options: Namespace) -> bool:
+    # Imported only now, so that --help waits for neither scikit-learn nor numba.
+    command = import_module(f"svmqp.cli.{options.command}")
+    limit = options.memory_limit
+    with configure(threads=options.threads, memory_limit=None if limit is None else limit * 1e9):
+        return bool(command.run(options))
+
+
+def _diagnosis(error: Exception) -> tuple[int, str]:
+    if isinstance(error, NotCertifiedError | BackendError):
+        return NOT_CERTIFIED, str(error)
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__") == USER_MODULE:
+            where = f"{Path(frame.f_code.co_filename).name}, line {line}"
+            return BAD_INPUT, f"{where}: {type(error).__name__}: {error}"
+    if isinstance(error, OSError):
+        return BAD_INPUT, f"{error.filename}: {error.strerror}." if error.filename else str(error)
+    if isinstance(error, MemoryError):
+        return BAD_INPUT, f"Out of memory ({error}). Use fewer rows, or lower --memory-limit."
+    if isinstance(error, ValueError | ModuleNotFoundError):
+        return BAD_INPUT, str(error)
+    traceback.print_exception(error)
+    return OWN_FAULT, "This is a fault in svmqp, and not in the input."

@@ -1,0 +1,150 @@
+"""A saved model together with data in its columns."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.pipeline import Pipeline
+
+from formulations import Classification, InputError, NoveltyDetection, Regression
+from formulations.contract import Array
+from svmqp.cli.inputs import read
+from svmqp.files.dataset import Columns, Dataset
+from svmqp.files.models import read_model
+from svmqp.files.tables import Labels
+from svmqp.kernels.gram import dense
+from svmqp.runtime.settings import require_memory
+from svmqp.solving.predictor import Predictor
+from svmqp.solving.solution import Solution
+
+BATCH_CELLS = 2**23
+
+
+@dataclass(frozen=True)
+class Applied:
+    model: Any
+    data: Dataset
+
+    @classmethod
+    def of(cls, options: Namespace, training: bool) -> "Applied":
+        """`training` says that DATA is what the model was fitted on."""
+        saved = read_model(options.model, options.kind)
+        predictor, classes = _predictor(saved.model), _classes(saved.model)
+        columns = saved.columns or _columns(saved.model, predictor)
+        numbers = isinstance(predictor.formulation, Regression) or (
+            classes is not None and not isinstance(classes[0], str | np.bool_)
+        )
+        labels: Labels = "numbers" if numbers else "text"
+        needs_target = training and not isinstance(predictor.formulation, NoveltyDetection)
+        data = read(options, labels, needs_target, columns)
+        if data.y is not None and classes is not None and not numbers:
+            known = {str(label): label for label in classes.tolist()}
+            data = replace(data, y=np.array([known.get(str(t), str(t)) for t in data.y], object))
+        if data.columns.count != columns.count:
+            if training or saved.columns is None:
+                raise InputError(
+                    f"{options.data} has {data.columns.count} features, but the model was fitted "
+                    f"on {columns.count}."
+                )
+            _widen(saved.model, data.columns.count)
+        return cls(saved.model, data)
+
+    @property
+    def formulation(self) -> Any:
+        return _predictor(self.model).formulation
+
+    def features(self, rows: slice = slice(None)) -> Any:
+        """X as the model's first step takes it."""
+        data, first = replace(self.data, X=self.data.X[rows]), _steps(self.model)[0]
+        if self._needs_dense():
+            require_memory(
+                data.X.shape[0], data.X.shape[1], "Centring the features", "Use fewer rows"
+            )
+            return dense(data.X)
+        return data.named_X if hasattr(first, "feature_names_in_") else data.X
+
+    def _needs_dense(self) -> bool:
+        scalers = [step for step in _steps(self.model)[:-1] if hasattr(step, "transform")]
+        takes_sparse = all(step.__sklearn_tags__().input_tags.sparse for step in scalers)
+        return sparse.issparse(self.data.X) and not takes_sparse
+
+    def evaluate(self, method: Callable[[Any], Array]) -> Array:
+        n, d = self.data.X.shape
+        step = max(BATCH_CELLS // d, 1) if self._needs_dense() else n
+        starts = range(0, n, step)
+        return np.concatenate([method(self.features(slice(at, at + step))) for at in starts])
+
+    def score(self, predictions: Array) -> tuple[dict[str, Any], list[str]]:
+        """Figures for JSON, and lines to print."""
+        y, n = self.data.y, len(predictions)
+        if isinstance(self.formulation, NoveltyDetection):
+            outliers = int(np.sum(predictions < 0))
+            return {"outliers": outliers}, [f"Outliers: {outliers / n:.2%} ({outliers:,} of {n:,})"]
+        if y is None:
+            return {}, []
+        if isinstance(self.formulation, Classification):
+            right = int(np.sum(predictions == y))
+            lines = [f"Accuracy: {right / n:.2%} ({right:,} of {n:,})"]
+            classes = _classes(self.model)
+            if unknown := sorted(set(y.tolist()) - set(classes.tolist()), key=str):
+                lines.append(f"Counted as wrong: labels that the model lacks, {unknown[:10]}")
+            return {"accuracy": right / n, "correct": right}, lines
+        rmse = float(np.sqrt(np.mean((y - predictions) ** 2)))
+        r2 = 1 - rmse**2 / y.var() if y.var() else np.nan
+        return {"rmse": rmse, "r2": r2}, [f"RMSE: {rmse:.6g}; R²: {r2:.4f}"]
+
+
+def _steps(model: Any) -> list[Any]:
+    return [step for _, step in model.steps] if isinstance(model, Pipeline) else [model]
+
+
+def _predictor(model: Any) -> Predictor:
+    """That of the model's first problem."""
+    last = _steps(model)[-1]
+    solutions = [last] if isinstance(last, Solution) else getattr(last, "solutions_", None)
+    if solutions is None:
+        raise InputError(f"The command line cannot use a {type(last).__name__}; use svmqp.load.")
+    first: Solution = solutions[0]
+    return first.predictor
+
+
+def _classes(model: Any) -> Any:
+    return getattr(model, "classes_", _predictor(model).classes)
+
+
+def _columns(model: Any, predictor: Predictor) -> Columns:
+    """Of a model that was saved from Python."""
+    own = len(predictor.weights) if predictor.centres is None else predictor.centres.shape[1]
+    names = getattr(model, "feature_names_in_", None)
+    return Columns(own, None if names is None else tuple(names))
+
+
+def _widen(model: Any, count: int) -> None:
+    """Gives a model from `svmqp fit` further features, which were zero in every training row.
+
+    Dropping them from the new rows instead would change their RBF distances.
+    """
+
+    def padded(values: Any, fill: float = 0.0) -> Any:
+        if values.ndim == 1:
+            return np.pad(values, (0, count - len(values)), constant_values=fill)
+        wide = sparse.csr_array(values, copy=True)
+        wide.resize(values.shape[0], count)
+        return wide
+
+    *scalers, last = _steps(model)
+    for scaler in scalers:
+        scaler.mean_, scaler.scale_ = padded(scaler.mean_), padded(scaler.scale_, 1.0)
+    predictors = tuple(
+        replace(p, weights=padded(p.weights))
+        if p.centres is None
+        else replace(p, centres=padded(p.centres))
+        for p in last.expansion_.predictors
+    )
+    vectors = padded(last.expansion_.vectors)
+    last.expansion_ = replace(last.expansion_, predictors=predictors, vectors=vectors)
+    for step in (*scalers, last):
+        step.n_features_in_ = count

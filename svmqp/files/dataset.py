@@ -1,0 +1,49 @@
+"""Rows read from a file, and how to read another file in the same way."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from formulations.contract import Array, Matrix
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What the columns of X stand for. A model file keeps it."""
+
+    count: int
+    names: tuple[str, ...] | None = None
+    """A table's column names; None where features are numbered."""
+    target: str | None = None
+    first_index: int | None = None
+    """The LIBSVM index of the first column, where that is known."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    X: Matrix
+    y: Array | None
+    columns: Columns
+    rows: Array
+    """Each row's place among the data rows of the file, from 0."""
+    notes: tuple[str, ...] = ()
+    """What was left out or assumed."""
+
+    @property
+    def named_X(self) -> Any:
+        """X, as a DataFrame if its columns have names."""
+        if self.columns.names is None:
+            return self.X
+        import pandas
+
+        return pandas.DataFrame(self.X, columns=list(self.columns.names), copy=False)
+
+    def subset(self, keep: Array) -> "Dataset":
+        y = None if self.y is None else self.y[keep]
+        return replace(self, X=self.X[keep], y=y, rows=self.rows[keep])
+
+
+def whole_if_exact(y: Array) -> Array:
+    """Whole numbers as integers, so that the label 1 is not shown as 1.0."""
+    return y.astype(np.int64) if np.all((y == np.round(y)) & (np.abs(y) < 2**53)) else y

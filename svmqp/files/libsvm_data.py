@@ -1,0 +1,100 @@
+"""Data in LIBSVM's text format: `label index:value index:value ...`."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+from scipy import sparse
+from sklearn.datasets import load_svmlight_file
+
+from formulations.contract import Array, Matrix
+from svmqp.files.dataset import Columns, Dataset, whole_if_exact
+from svmqp.files.streams import ENCODING, FileError, reading_text
+
+LARGEST_INDEX = 2**24
+"""A higher index is believed only in a file with that many values: w has an entry for each."""
+
+
+class _Lines:
+    """Feeds the parser, and remembers the line that it has reached for the error message."""
+
+    def __init__(self, lines: Iterable[str], first: int) -> None:
+        self.lines, self.number, self.text = lines, first - 1, ""
+
+    def __iter__(self) -> Iterator[bytes]:
+        for text in self.lines:
+            self.number, self.text = self.number + 1, text
+            yield text.encode()
+
+    def read(self) -> NoReturn:
+        """scikit-learn knows a file by this method, and then only iterates."""
+        raise NotImplementedError
+
+
+def parse_rows(lines: Iterable[str], path: Path, first_line: int = 1) -> tuple[Matrix, Array]:
+    """The rows, with index i in column i, and their labels."""
+    source = _Lines(lines, first_line)
+    try:
+        X, y = load_svmlight_file(source, zero_based=True)
+    except UnicodeError:
+        raise
+    except (ValueError, OverflowError) as error:
+        cause = "an index is far too large" if isinstance(error, OverflowError) else str(error)
+        raise FileError(
+            f"{path}, line {source.number}: {source.text.strip()[:60]!r} is not `label index:value "
+            f"...` with rising indices ({cause[:100].rstrip('.')}). Mend the line or, if this is a "
+            "table, give --format csv."
+        ) from None
+    X = sparse.csr_array(X)
+    if X.shape[1] - 1 > max(LARGEST_INDEX, X.nnz):
+        raise FileError(
+            f"{path}, row {_row_of(X, X.indices.argmax())}: feature index {X.shape[1] - 1:,} is "
+            f"above the limit of {LARGEST_INDEX:,}. Number the features 1, 2, 3, ..."
+        )
+    if (bad := np.flatnonzero(~np.isfinite(X.data))).size:
+        raise FileError(
+            f"{path}, row {_row_of(X, bad[0])}: feature {X.indices[bad[0]]} is {X.data[bad[0]]}. "
+            "Give a finite number, or delete the row."
+        )
+    if (bad := np.flatnonzero(~np.isfinite(y))).size:
+        raise FileError(f"{path}, row {bad[0] + 1}: the label is {y[bad[0]]}; give a number.")
+    return X, y
+
+
+def _row_of(X: Matrix, entry: np.integer) -> int:
+    return int(np.searchsorted(X.indptr, entry, side="right"))
+
+
+def in_columns(X: Matrix, first: int, count: int) -> Matrix:
+    """Parsed rows, cut or padded to `count` columns from the index `first`."""
+    end = first + count
+    X = sparse.csr_array((X.data, X.indices, X.indptr), (X.shape[0], max(end, X.shape[1])))
+    X = X[:, first:end]
+    if X.nnz < 2**31:  # Much of scikit-learn takes 32-bit indices only.
+        X.indices, X.indptr = sparse.safely_cast_index_arrays(X)
+    return X
+
+
+def read_libsvm(path: Path, like: Columns | None = None, encoding: str = ENCODING) -> Dataset:
+    """`like` gives a model's columns. The result has at least those, and more if the file does."""
+    with reading_text(path, encoding) as file:
+        X, y = parse_rows(file, path)
+    if not len(y):
+        raise FileError(f"{path} has no data rows.")
+    if like is None and not X.nnz:
+        raise FileError(f"{path} has labels but no `index:value` pairs.")
+    zero = np.flatnonzero(X.indices == 0)
+    first, notes = like.first_index if like else None, []
+    if first and zero.size:
+        raise FileError(
+            f"{path}, row {_row_of(X, zero[0])} has a feature 0, but the model's features start at "
+            "1. Number the features of both files in the same way."
+        )
+    if first is None:
+        first = int(not zero.size)
+        if like and first and X.shape[1] <= like.count:
+            notes.append("Index 1 is taken as the model's first feature; if 0 is, --first-index 0.")
+    count = max(X.shape[1] - first, like.count if like else 0)
+    X, columns = in_columns(X, first, count), Columns(count, first_index=first)
+    return Dataset(X, whole_if_exact(y), columns, np.arange(len(y)), tuple(notes))

@@ -1,0 +1,113 @@
+"""Model files: a zip archive of one JSON document and NumPy arrays, with no pickle."""
+
+import io
+import json
+import zipfile
+import zlib
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from formulations import InputError
+from svmqp.files.dataset import Columns
+from svmqp.files.own_code import CodeNeeded, Describing, Supplying
+from svmqp.files.schema import RECORDS
+from svmqp.files.streams import FileError, Name, writing
+from svmqp.files.values import UnknownRecord, Writer, read_value
+
+FORMAT, VERSION, DOCUMENT = "svmqp model", 1, "model.json"
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, MemoryError),
+    *(LookupError, ValueError, TypeError, AttributeError, OverflowError),
+)
+
+
+@dataclass(frozen=True)
+class Saved:
+    model: Any
+    columns: Columns | None
+    """Of the file that the command line fitted it on."""
+
+
+def save(model: Any, file: Name) -> None:
+    """Write a Solution, a fitted estimator or a Pipeline of scalers and one, with its certificate.
+
+    The file appears whole or not at all. Of a formulation or kernel of your own it holds the name.
+    """
+    write_model(Saved(model, None), file)
+
+
+def load(file: Name, *, formulation: Any = None, kernel: Any = None) -> Any:
+    """Read what `save` wrote. Nothing that the file names is imported or run.
+
+    Args:
+        formulation: Your own class, or an instance. Prediction needs it only if it has its own
+            `decision`; solving again and auditing always do.
+        kernel: Your own function or kernel, if the model was fitted with one.
+    """
+    return read_model(file, formulation, kernel).model
+
+
+def write_model(saved: Saved, file: Name) -> None:
+    if not hasattr(saved.model, "predict"):
+        raise InputError(f"model is a {type(saved.model).__name__}; call save(model, file).")
+    if isinstance(saved.model, BaseEstimator):
+        check_is_fitted(saved.model)
+    writer = Writer(RECORDS, Describing())
+    document = {"format": FORMAT, "version": VERSION, "written by": f"svmqp {version('svmqp')}"}
+    document |= {"columns": writer(saved.columns), "model": writer(saved.model)}
+    with (
+        writing(file) as stream,
+        zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        archive.writestr(DOCUMENT, json.dumps(document, allow_nan=False))
+        for number, array in enumerate(writer.arrays):
+            with archive.open(f"{number}.npy", "w", force_zip64=array.nbytes > 2**30) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def read_model(file: Name, formulation: Any = None, kernel: Any = None) -> Saved:
+    supplying = Supplying(formulation, kernel)
+    with open(file, "rb") as stream:
+        try:
+            saved = _read(zipfile.ZipFile(stream), file, supplying)
+        except (CodeNeeded, FileError):
+            raise
+        except UnknownRecord as error:
+            raise FileError(f"{file} cannot be read: {error}. Upgrade svmqp.") from None
+        except _DAMAGE as error:
+            raise FileError(
+                f"{file} is not an svmqp model file, or is damaged or cut short ({error})."
+            ) from error
+    if supplying.unused:
+        unused = min(supplying.unused)
+        raise InputError(f"The model in {file} has no {unused} of your own; give no {unused}.")
+    return saved
+
+
+def _read(archive: zipfile.ZipFile, file: Name, supplying: Supplying) -> Saved:
+    document = json.loads(archive.read(DOCUMENT))
+    if document["format"] != FORMAT:
+        raise ValueError(f"its format is {document['format']!r}")
+    if document["version"] > VERSION:
+        raise FileError(
+            f"{file} is in the newer format version {document['version']}, from "
+            f"{document.get('written by')}; this release reads up to {VERSION}. Upgrade svmqp."
+        )
+
+    @cache
+    def array(number: int) -> Any:
+        # Read whole, so that its checksum is tested before it is parsed.
+        return np.load(io.BytesIO(archive.read(f"{number}.npy")), allow_pickle=False)
+
+    readers: dict[str, Any] = {record.name: record.read for record in RECORDS} | {
+        "array": array,
+        "own formulation": supplying.own_formulation,
+        "own kernel": supplying.own_kernel,
+    }
+    return Saved(read_value(document["model"], readers), read_value(document["columns"], readers))

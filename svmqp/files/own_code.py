@@ -1,0 +1,148 @@
+"""A user's formulation or kernel. A file holds its name, and only the caller supplies its code."""
+
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+from formulations import (
+    Classification,
+    Data,
+    Formulation,
+    InputError,
+    NoveltyDetection,
+    Regression,
+)
+from svmqp.kernels.functions import Kernel
+
+
+@dataclass(frozen=True, repr=False)
+class _Absent(Formulation):
+    """Stands in for a user's formulation: enough to predict, and not to solve."""
+
+    name: str
+    parameters: dict[str, Any] | None
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{key}={value!r}" for key, value in (self.parameters or {}).items())
+        return f"{self.name}({settings})"
+
+    def check(self, data: Data) -> None:
+        raise _needed(self.name, "solve or audit")
+
+
+class _AbsentClassification(_Absent, Classification):
+    pass
+
+
+class _AbsentRegression(_Absent, Regression):
+    pass
+
+
+class _AbsentNoveltyDetection(_Absent, NoveltyDetection):
+    pass
+
+
+_TASKS: dict[str, tuple[type, type[_Absent]]] = {
+    "classification": (Classification, _AbsentClassification),
+    "regression": (Regression, _AbsentRegression),
+    "novelty detection": (NoveltyDetection, _AbsentNoveltyDetection),
+}
+
+
+class CodeNeeded(InputError):
+    """The caller has to supply a class or function that the model was fitted with."""
+
+
+def _needed(name: str, purpose: str) -> CodeNeeded:
+    return CodeNeeded(
+        f"A model file holds no code, and this one needs the class {name} to {purpose}. Give it: "
+        f"svmqp.load(file, formulation={name}), or --formulation file.py:{name}."
+    )
+
+
+class Describing:
+    """Describes what the schema has no record for, or refuses it."""
+
+    def __init__(self) -> None:
+        self.kernel: Any = None
+
+    def __call__(self, thing: Any) -> tuple[str, dict[str, Any]]:
+        for task, (base, _) in _TASKS.items():
+            if isinstance(thing, base):
+                return "own formulation", {"task": task, **_described(thing)}
+        name = getattr(thing, "__name__", type(thing).__name__)
+        if isinstance(thing, Kernel) or callable(thing):
+            if self.kernel is not None and self.kernel != thing:
+                raise InputError(
+                    f"This model holds two functions of your own, {name} and another, and `load` "
+                    "takes one kernel. Combine them into one function, and fit with that."
+                )
+            self.kernel = thing
+            return "own kernel", {"name": name}
+        raise InputError(
+            f"A {type(thing).__module__}.{name} cannot be saved without pickle. Save a Solution, "
+            "one of svmqp's estimators (of a search, its best_estimator_) or a Pipeline of scalers "
+            "and one of those. If it is a parameter, replace it first with set_params."
+        )
+
+
+def _described(formulation: Any) -> dict[str, Any]:
+    if isinstance(formulation, _Absent):
+        return {"name": formulation.name, "parameters": formulation.parameters, "decides": False}
+    kind, parameters = type(formulation), None
+    if is_dataclass(formulation):
+        found = {
+            field.name: getattr(formulation, field.name) for field in fields(kind) if field.init
+        }
+        parameters = found if all(map(_is_data, found.values())) else None
+    decides = kind.decision is not Formulation.decision
+    return {"name": kind.__name__, "parameters": parameters, "decides": decides}
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_data, value))
+    numbers = hasattr(value, "flags") and value.dtype.kind in "biuf"
+    return numbers or isinstance(value, str | int | float | None)
+
+
+@dataclass
+class Supplying:
+    """Puts the caller's code where the file names it."""
+
+    formulation: Any = None
+    kernel: Any = None
+
+    def __post_init__(self) -> None:
+        self.unused = {name for name, code in vars(self).items() if code is not None}
+
+    def own_formulation(
+        self, task: str, name: str, parameters: dict[str, Any] | None, decides: bool
+    ) -> Any:
+        base, absent = _TASKS[task]
+        given = self.formulation
+        if given is None:
+            if decides:
+                raise _needed(name, "predict")
+            return absent(name, parameters)
+        self.unused.discard("formulation")
+        kind = given if isinstance(given, type) else type(given)
+        if kind.__name__ != name or not issubclass(kind, base):
+            raise CodeNeeded(f"The model was fitted with {name}, and not with {kind.__name__}.")
+        if given is not kind:
+            return given
+        try:
+            return kind(**parameters)  # type: ignore[arg-type]
+        except TypeError:
+            raise CodeNeeded(
+                f"{name} cannot be built from the parameters in the file, {parameters}. Give an "
+                "instance of it, and not the class."
+            ) from None
+
+    def own_kernel(self, name: str) -> Any:
+        if self.kernel is None:
+            raise CodeNeeded(
+                f"A model file holds no code, and this one needs the kernel {name}. Give it: "
+                "svmqp.load(file, kernel=...)."
+            )
+        self.unused.discard("kernel")
+        return self.kernel

@@ -1,0 +1,241 @@
+"""CSV and TSV files with a header. DuckDB finds the dialect; every cell is then checked here."""
+
+import re
+import tempfile
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import duckdb
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.files.dataset import Columns, Dataset, whole_if_exact
+from svmqp.files.streams import ENCODING, FileError, reading_text
+
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?")
+"""In any letter case."""
+Labels: TypeAlias = Literal["numbers", "text", "either"]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which cells of a table to use, and how they are written."""
+
+    target: str | None = None
+    features: Sequence[str] | None = None
+    """None takes all columns but the target and those ignored."""
+    ignore: Sequence[str] = ()
+    labels: Labels = "either"
+    """"either" gives integers if all targets are plain whole numbers, and text otherwise."""
+    needs_target: bool = True
+    drop_missing: bool = False
+    decimal: str = "."
+    skip_rows: int | None = None
+    encoding: str = ENCODING
+
+
+def _tidy(cell: str | None) -> str:
+    return unicodedata.normalize("NFC", cell or "").strip()
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:60]) for name in names[:20]) + ", ..." * (len(names) > 20)
+
+
+class _Table:
+    """The cells as text, held by DuckDB, which converts them without making Python objects."""
+
+    def __init__(self, database: Any, path: Path, selection: Selection) -> None:
+        self.path, self.decimal = path, selection.decimal
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder, "table.csv")
+            with (
+                reading_text(path, selection.encoding) as lines,
+                open(copy, "w", encoding="utf-8") as plain,
+            ):
+                plain.writelines("\n" if line.isspace() else line for line in lines)
+            try:
+                # With comments on, the sniffer could drop a row that starts with "#N/A".
+                database.read_csv(
+                    str(copy),
+                    header=False,
+                    all_varchar=True,
+                    comment="",
+                    sample_size=-1,
+                    skiprows=selection.skip_rows,
+                ).create("cells")
+            except duckdb.Error as error:
+                raise FileError(
+                    f"{path} is not a table with the same number of cells in each row and matching "
+                    f"quotes: {str(error).splitlines()[0].replace(str(copy), path.name)}"
+                ) from None
+        cells = database.table("cells")
+        self.keys, self.body = cells.columns, cells.limit(2**61, offset=1)
+        self.names = [_tidy(name) for row in cells.limit(1).fetchall() for name in row]
+        self.empty = self._each("coalesce(trim({0}), '') = ''", range(len(self.keys)))
+        if self.empty.all():
+            raise FileError(f"{path} has no data rows below a header.")
+
+    def _each(self, expression: str, columns: Sequence[int]) -> Array:
+        query = ", ".join(f"{expression.format(self.keys[j])} AS c{j}" for j in columns)
+        return np.column_stack(list(self.body.project(query).fetchnumpy().values()))
+
+    def numbers(self, columns: Sequence[int]) -> Array:
+        """NaN where a cell is not a number."""
+        # Swapping the two marks, and not just replacing one, keeps 3.750 from passing as 3,75.
+        cell = "translate({0}, ',.', '.,')" if self.decimal == "," else "{0}"
+        plain = f"CASE WHEN NOT contains({{0}}, '_') THEN try_cast({cell} AS DOUBLE) END"
+        return self._each(f"coalesce({plain}, 'nan'::DOUBLE)", columns)
+
+    def text(self, column: int) -> Array:
+        cells = self.body.project(self.keys[column]).fetchall()
+        return np.array([_tidy(cell) for (cell,) in cells], object)
+
+    def matches(self, name: str) -> list[int]:
+        name = _tidy(name)
+        return [j for j, own in enumerate(self.names) if own == name] or [
+            j for j, own in enumerate(self.names) if own.casefold() == name.casefold()
+        ]
+
+    def find(self, name: str) -> int:
+        found = self.matches(name)
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise FileError(f"{self.path} has {len(found)} columns named {name!r}; rename one.")
+        raise FileError(
+            f"{self.path} has no column {name!r}. Its header was read as {_listed(self.names)}. If "
+            "that is wrong, see that every row has the same number of cells, or give --skip-rows N "
+            "for the lines above the header."
+        )
+
+    def fault(self, row: int, column: int, what: str) -> FileError:
+        return FileError(f"{self.path}, row {row + 1}, column {self.names[column]!r}: {what}")
+
+
+def read_table(path: Path, selection: Selection) -> Dataset:
+    offline: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": ""}
+    with duckdb.connect(config=offline) as database:
+        database.execute("SET enable_progress_bar = false")
+        return _dataset(_Table(database, path, selection), selection)
+
+
+def _chosen(table: _Table, selection: Selection) -> tuple[list[int], int | None]:
+    """The feature columns and the target's."""
+    name, target = selection.target, None
+    if name is not None and (selection.needs_target or table.matches(name)):
+        target = table.find(name)
+    elif selection.needs_target:
+        raise FileError(
+            f"Name the column to predict with --target. {table.path} has {_listed(table.names)}."
+        )
+    if selection.features is not None:
+        features = [table.find(name) for name in selection.features]
+        if target in features or len(set(features)) < len(features):
+            raise FileError("--features names the target, or a column twice; name each once.")
+    else:
+        others = {target, *(j for name in selection.ignore for j in _all_named(table, name))}
+        unused = np.asarray(table.empty.all(axis=0))
+        features = [
+            j for j, own in enumerate(table.names) if j not in others and (own or not unused[j])
+        ]
+        for j in features:
+            if not table.names[j]:
+                raise FileError(
+                    f"{table.path}: column {j + 1} has no name, and may be row numbers. Name it, "
+                    'or leave it out with --ignore "" or --features.'
+                )
+            table.find(table.names[j])
+    if not features:
+        raise FileError(f"{table.path} has no column left to use as a feature.")
+    return features, target
+
+
+def _all_named(table: _Table, name: str) -> list[int]:
+    return table.matches(name) or [table.find(name)]
+
+
+def _is_missing(cells: Array) -> Array:
+    return np.array([cell.lower() in MISSING for cell in cells], bool)
+
+
+def _dataset(table: _Table, selection: Selection) -> Dataset:
+    features, target = _chosen(table, selection)
+    used = features if target is None else [*features, target]
+    numeric = used if selection.labels == "numbers" else features
+    values, filled = table.numbers(used), ~np.asarray(table.empty.all(axis=1))
+    missing = np.zeros(values.shape, bool)
+    doubtful = ~np.isfinite(values) & filled[:, None]
+    for place in np.flatnonzero(doubtful.any(axis=0)):
+        cells = table.text(used[place])
+        missing[:, place] = _is_missing(cells) & filled
+        wrong = np.flatnonzero(doubtful[:, place] & ~missing[:, place])
+        if wrong.size and used[place] in numeric:
+            all_text = np.isnan(values).all(axis=0)
+            worded = [table.names[j] for k, j in enumerate(features) if all_text[k]]
+            what = _not_a_number(cells[wrong[0]], used[place] == target, worded)
+            raise table.fault(wrong[0], used[place], what)
+
+    # A row without a target can still be predicted, but then there is no score.
+    notes = []
+    if target is not None and not selection.needs_target and missing[:, -1].any():
+        notes.append(f"No score: {table.names[target]!r} is missing in some rows.")
+        target, missing = None, missing[:, :-1]
+    incomplete = np.asarray(missing.any(axis=1))
+    if incomplete.any() and not selection.drop_missing:
+        row, place = np.argwhere(missing)[0]
+        raise table.fault(
+            row,
+            used[place],
+            f"the value is missing. Fill it in, or give --drop-missing to leave out all "
+            f"{incomplete.sum():,} of the {filled.sum():,} rows that lack a value.",
+        )
+    if incomplete.any():
+        shown = ", ".join(map(str, np.flatnonzero(incomplete)[:10] + 1))
+        more = ", ..." * int(incomplete.sum() > 10)
+        notes.append(f"Left out {incomplete.sum():,} rows with missing values: {shown}{more}")
+    rows = np.flatnonzero(filled & ~incomplete)
+    if not rows.size:
+        raise FileError(f"{table.path}: every row lacks a value; choose other --features.")
+
+    X, y = np.ascontiguousarray(values[rows, : len(features)]), None
+    if _ends_in_totals(X):
+        raise FileError(f"{table.path}, row {rows[-1] + 1} is the total of the others; delete it.")
+    if target is not None:
+        y = whole_if_exact(values[rows, -1]) if target in numeric else table.text(target)[rows]
+        if selection.labels == "either":
+            y = _integers_if_plain(y, values[rows, -1])
+    names = tuple(table.names[j] for j in features)
+    columns = Columns(len(names), names, None if target is None else table.names[target])
+    return Dataset(X, y, columns, rows, tuple(notes))
+
+
+def _not_a_number(cell: str, is_target: bool, worded: list[str]) -> str:
+    if re.fullmatch(r"[-+]?\d[\d.,\s]*", cell):
+        remedy = "Remove any thousands separators; for a decimal comma, give --decimal ,"
+    elif is_target:
+        remedy = "Mend the cell, or choose another --target."
+    else:
+        remedy = "Mend the cell, or leave the column out with --ignore or --features."
+        remedy += f" These hold no numbers: {_listed(worded)}." * bool(worded)
+    return f"{cell[:60]!r} is not a finite number. {remedy}"
+
+
+def _integers_if_plain(text: Array, numbers: Array) -> Array:
+    """Labels such as 007 are codes, and stay text."""
+    if np.isfinite(numbers).all() and not any(re.match(r"0\d", cell) for cell in set(text)):
+        whole = whole_if_exact(numbers)
+        return whole if whole.dtype.kind == "i" else text
+    return text
+
+
+def _ends_in_totals(X: Array) -> bool:
+    """A spreadsheet's totals row would otherwise be fitted as one more point."""
+    above, last = X[:-1], X[-1]
+    telling = (np.count_nonzero(above, axis=0) >= 4) & (
+        np.abs(last) > np.abs(above).max(0, initial=0)
+    )
+    return bool(telling.any() and np.allclose(above.sum(axis=0), last, rtol=1e-6, atol=1e-9))

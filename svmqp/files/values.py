@@ -1,0 +1,106 @@
+"""Python values as JSON and arrays. Reading builds only the kinds of record that it is given."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from formulations import InputError
+from formulations.contract import Array
+
+
+@dataclass(frozen=True)
+class Record:
+    """One kind of object in a model file: `{"type": name, member: value, ...}`."""
+
+    name: str
+    kind: type
+    write: Callable[[Any], Mapping[str, Any]]
+    read: Callable[..., Any]
+
+
+def plain(name: str, kind: type, members: str) -> Record:
+    """A record whose members are both attributes and arguments of its class."""
+    return Record(name, kind, lambda thing: {m: getattr(thing, m) for m in members.split()}, kind)
+
+
+def _sparse(layout: str, shape: tuple[int, int], data: Array, indices: Array, indptr: Array) -> Any:
+    matrix = {"array": sparse.csr_array, "matrix": sparse.csr_matrix}[layout](
+        (data, indices, indptr), shape
+    )
+    matrix.check_format(full_check=True)  # Compiled loops trust the indices.
+    return matrix
+
+
+def _objects(items: list[Any]) -> Array:
+    return np.fromiter(items, object, len(items))
+
+
+_CONTAINERS: dict[str, Callable[..., Any]] = {
+    "float": lambda value: float(value),
+    "tuple": lambda items: tuple(items),
+    "mapping": lambda keys, values: dict(zip(keys, values, strict=True)),
+    "objects": _objects,
+    "sparse": _sparse,
+}
+
+
+class Writer:
+    def __init__(self, records: Iterable[Record], other: Callable[[Any], tuple[str, Any]]) -> None:
+        """`other` gives the type and members of any other object, or refuses it."""
+        self.records, self.other = {record.kind: record for record in records}, other
+        self.arrays: list[Array] = []
+        self._places: dict[int, int] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+            value = value.item()
+        if isinstance(value, str | int | None) or (
+            isinstance(value, float) and math.isfinite(value)
+        ):
+            return value
+        if isinstance(value, list):
+            return [self(item) for item in value]
+        name, members = self._members(value)
+        return {"type": name} | {key: self(member) for key, member in members.items()}
+
+    def _members(self, value: Any) -> tuple[str, Mapping[str, Any]]:
+        if record := self.records.get(type(value)):
+            return record.name, record.write(value)
+        if isinstance(value, float):
+            return "float", {"value": repr(value)}
+        if isinstance(value, tuple | range):
+            return "tuple", {"items": list(value)}
+        if isinstance(value, Mapping):
+            return "mapping", {"keys": list(value), "values": list(value.values())}
+        if sparse.issparse(value):
+            layout, rows = "matrix" if sparse.isspmatrix(value) else "array", value.tocsr()
+            parts = {name: getattr(rows, name) for name in ("shape", "data", "indices", "indptr")}
+            return "sparse", {"layout": layout, **parts}
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            if id(value) not in self._places:
+                self._places[id(value)] = len(self.arrays)
+                self.arrays.append(value)
+            return "array", {"number": self._places[id(value)]}
+        if isinstance(value, np.ndarray) and value.ndim == 1:
+            return "objects", {"items": value.tolist()}
+        return self.other(value)
+
+
+class UnknownRecord(InputError):
+    """The file names a type that is not in the schema."""
+
+
+def read_value(value: Any, readers: Mapping[str, Callable[..., Any]]) -> Any:
+    if isinstance(value, list):
+        return [read_value(item, readers) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if (reader := _CONTAINERS.get(value["type"]) or readers.get(value["type"])) is None:
+        raise UnknownRecord(f"it holds a {value['type']!r}, which this version does not know")
+    return reader(
+        **{key: read_value(item, readers) for key, item in value.items() if key != "type"}
+    )
