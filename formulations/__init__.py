@@ -12,6 +12,7 @@ from formulations.one_class import OneClass
 from formulations.penalised_intercept import PenalisedIntercept
 from formulations.soft_margin import SoftMargin
 from formulations.squared_hinge import SquaredHinge
+from formulations.structured_margin import Structured, StructuredMargin
 from formulations.svdd import SVDD
 from formulations.tasks import Classification, NoveltyDetection, Regression
 
@@ -38,4 +39,6 @@ __all__ = [
     "Regression",
     "SoftMargin",
     "SquaredHinge",
+    "Structured",
+    "StructuredMargin",
 ]

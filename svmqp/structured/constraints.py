@@ -1,0 +1,66 @@
+"""A set of margin constraints, one for each of some (example, output) pairs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from formulations import Structured
+from formulations.contract import Array, Matrix
+
+
+def objects(items: Iterable[Any]) -> Array:
+    """A one-dimensional array, whatever the items are."""
+    return np.fromiter(items, object)
+
+
+@dataclass(frozen=True, eq=False)
+class Constraints:
+    """`X` and `extras` are what `svmqp.solve` takes with a `Structured` formulation."""
+
+    X: Matrix
+    """The rows Ψ(xᵢ, yᵢ) − Ψ(xᵢ, y), as a CSR array."""
+    owner: Array
+    """Each row's example, i."""
+    loss: Array
+    outputs: Array
+    """Each row's output, y."""
+
+    @property
+    def extras(self) -> dict[str, Array]:
+        return {"owner": self.owner, "loss": self.loss}
+
+    def __len__(self) -> int:
+        return len(self.owner)
+
+    def __getitem__(self, rows: Array) -> "Constraints":
+        return Constraints(self.X[rows], self.owner[rows], self.loss[rows], self.outputs[rows])
+
+    def __add__(self, other: "Constraints") -> "Constraints":
+        return Constraints(
+            sparse.vstack([self.X, other.X], format="csr"),
+            np.concatenate([self.owner, other.owner]),
+            np.concatenate([self.loss, other.loss]),
+            np.concatenate([self.outputs, other.outputs]),
+        )
+
+    @property
+    def trivial(self) -> Array:
+        """Which rows say only that ξ ≥ 0, as the true output's does."""
+        return np.asarray((np.diff(self.X.indptr) == 0) & (self.loss == 0))
+
+    def violations(self, formulation: Structured, w: Array) -> Array:
+        """The slack that each constraint calls for."""
+        return np.asarray(self.loss - formulation.scale(self.loss) * (self.X @ w))
+
+    def term_sizes(self, formulation: Structured, w: Array) -> Array:
+        """The size of the terms of each violation, which sets its rounding error."""
+        return np.asarray(self.loss + formulation.scale(self.loss) * (abs(self.X) @ np.abs(w)))
+
+    def largest(self, values: Array, n_examples: int) -> Array:
+        """For each example the largest of its rows' values, and at least zero."""
+        largest = np.zeros(n_examples)
+        np.maximum.at(largest, self.owner, values)
+        return largest

@@ -1,0 +1,65 @@
+"""A model whose outputs are few enough to try them all."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from formulations import InputError
+from formulations.contract import Array
+from svmqp.runtime.settings import settings
+from svmqp.structured.examples import Examples
+from svmqp.structured.model import StructuredModel
+
+
+@dataclass(frozen=True)
+class Enumerated(StructuredModel):
+    """Ψ as `psi(x, y)`, Δ as `delta(truth, y)`, and the candidate outputs: a list, or a function
+    of x."""
+
+    psi: Callable[[Any, Any], Any]
+    delta: Callable[[Any, Any], float]
+    candidates: Collection[Any] | Callable[[Any], Iterable[Any]]
+
+    def __post_init__(self) -> None:
+        for name in ("psi", "delta"):
+            if not callable(function := getattr(self, name)):
+                raise InputError(f"{name} is {function!r}; give a function of two arguments.")
+        candidates: object = self.candidates
+        if not (callable(candidates) or (isinstance(candidates, Collection) and len(candidates))):
+            raise InputError(
+                f"candidates is {candidates!r}; give a list of outputs, or a function of x."
+            )
+
+    def joint_feature(self, x: Any, y: Any) -> Any:
+        return self.psi(x, y)
+
+    def loss(self, truth: Any, y: Any) -> float:
+        return self.delta(truth, y)
+
+    def outputs(self, x: Any) -> Iterable[Any]:
+        return self.candidates(x) if callable(self.candidates) else self.candidates
+
+    def examples(self, X: Any, y: Any) -> Examples:
+        return _ListedExamples(self, X, y)
+
+
+class _ListedExamples(Examples):
+    """Calls Ψ once for each candidate, if the rows fit in memory; inference is then one product."""
+
+    def __init__(self, model: StructuredModel, X: Any, y: Any) -> None:
+        super().__init__(model, X, y)
+        count = self.count()
+        fits = count is not None and self.bytes_for(count) <= settings.memory_limit / 4
+        self._listed = super().listing() if fits else None
+
+    def listing(self) -> Any:
+        return super().listing() if self._listed is None else self._listed
+
+    def most_violating(self, w: Array, rescaling: str) -> Iterable[Any]:
+        if (listed := self._listed) is None:
+            return super().most_violating(w, rescaling)
+        violations = listed.loss - (listed.loss if rescaling == "slack" else 1) * (listed.X @ w)
+        best = np.flatnonzero(violations == listed.largest(violations, self.n)[listed.owner])
+        return list(listed.outputs[best[np.unique(listed.owner[best], return_index=True)[1]]])

@@ -1,0 +1,154 @@
+"""The structured SVM as a scikit-learn estimator."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from formulations import InputError, Structured, StructuredMargin
+from formulations.contract import Array
+from svmqp.reading.task import checked_weights
+from svmqp.runtime.clock import Clock
+from svmqp.runtime.threads import computing
+from svmqp.solving.options import Options
+from svmqp.structured.block_coordinate import BlockCoordinate
+from svmqp.structured.certificate import Support
+from svmqp.structured.cutting_planes import Enumeration, NSlack, OneSlack
+from svmqp.structured.examples import Examples
+from svmqp.structured.learner import Learner, learn
+from svmqp.structured.model import StructuredModel, checked_model
+from svmqp.structured.training import Training
+
+LEARNERS: dict[str, type[Learner]] = {
+    "enumerated": Enumeration,
+    "n-slack": NSlack,
+    "1-slack": OneSlack,
+    "block-coordinate": BlockCoordinate,
+}
+FEW_EXAMPLES, FEW_PAIRS, FEW_WEIGHTS = 200, 2000, 500
+"""Within all of these the exact solution takes a fraction of a second."""
+
+
+class StructuredSVM(BaseEstimator):  # type: ignore[misc]
+    """Learns the w with which `model` predicts argmax ⟨w, Ψ(x, y)⟩.
+
+    Args:
+        model: A `Chain`, `Multiclass`, `Enumerated`, or any other `StructuredModel`.
+        C: The price of slack, summed over the examples.
+        rescaling: "margin" or "slack".
+        formulation: Any `Structured`, in place of `StructuredMargin(C, rescaling)`.
+        learner: "enumerated", "n-slack", "1-slack", "block-coordinate", or "auto", which is the
+            first for small problems and otherwise the last (n-slack, if that cannot be used).
+        side, backend: As in `svmqp.solve`, for the problems that a learner hands to it.
+        tol: The relative duality gap, over all outputs, at which a fit ends.
+        max_iter: In rounds of inference. A fit that reaches it ends with a truthful `kkt_`.
+        time_limit: The same, in seconds.
+
+    Attributes:
+        w_, objective_: The weights, and the primal objective at them.
+        kkt_, support_: The certificate, and its (example, output, multiplier) triples.
+        learner_, side_, backend_, n_iter_: What ran, and for how many rounds.
+    """
+
+    def __init__(
+        self,
+        model: StructuredModel,
+        C: float = 1.0,
+        *,
+        rescaling: str = "margin",
+        formulation: Structured | None = None,
+        learner: str = "auto",
+        side: str = "auto",
+        backend: Any = "auto",
+        tol: float = 1e-4,
+        max_iter: int | None = None,
+        time_limit: float | None = None,
+    ) -> None:
+        self.model = model
+        self.C = C
+        self.rescaling = rescaling
+        self.formulation = formulation
+        self.learner = learner
+        self.side = side
+        self.backend = backend
+        self.tol = tol
+        self.max_iter = max_iter
+        self.time_limit = time_limit
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """A weight counts as that many repeats of its example."""
+        options = Options(self.side, self.backend, self.tol, True, self.time_limit, self.max_iter)
+        formulation, clock = self._formulation(), Clock(self.time_limit)
+        with computing():
+            examples = checked_model(self.model).examples(X, y)
+            weight = checked_weights(sample_weight, examples.n)
+            name = self._choose(formulation, examples, options)
+            training = Training(
+                formulation, examples, weight, options.side, options.backend, self.tol, clock
+            )
+            result = learn(LEARNERS[name](training), self.max_iter)
+        self.w_, self.kkt_, self.n_iter_ = result.w, result.kkt, result.rounds
+        self.learner_, self.side_, self.backend_ = name, result.side, result.backend
+        return self
+
+    @property
+    def objective_(self) -> float:
+        return self.kkt_.primal_objective
+
+    @property
+    def support_(self) -> Support:
+        return self.kkt_.support
+
+    def predict(self, X: Any) -> Any:
+        check_is_fitted(self)
+        return self.model.predict(X, self.w_)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of labels that are right; for other models, of outputs with no loss."""
+        right, parts = self.model.accuracies(y, self.predict(X))
+        weight: Array = checked_weights(sample_weight, len(parts))
+        return float(np.divide(weight @ right, weight @ parts))
+
+    def _formulation(self) -> Structured:
+        given: object = self.formulation
+        if given is None:
+            return StructuredMargin(self.C, self.rescaling)
+        if not isinstance(given, Structured):
+            raise InputError(
+                f"formulation is {given!r}; give an instance of a Structured subclass."
+            )
+        if (self.C, self.rescaling) != (1.0, "margin"):
+            raise InputError(
+                f"C={self.C!r} and rescaling={self.rescaling!r} would have no effect beside "
+                f"formulation={given!r}; set them in the formulation."
+            )
+        return given
+
+    def _choose(self, formulation: Structured, examples: Examples, options: Options) -> str:
+        """The learner's name, after a check that it can do what was asked."""
+        obstacles = {}
+        kind = type(formulation).__name__
+        if options.side == "primal" or options.backend not in ("auto", "native"):
+            obstacles["block-coordinate"] = (
+                "it is a native dual method, with no other side or backend"
+            )
+        if formulation.slack_price() is None:
+            reason = f"it needs the objective ½‖w‖² + CΣξ, and {kind}.slack_price() is None"
+            obstacles |= dict.fromkeys(("1-slack", "block-coordinate"), reason)
+        if formulation.rescaling is None:
+            reason = f"{kind} sets no `rescaling`, so inference cannot find its constraints"
+            obstacles |= dict.fromkeys(("n-slack", "1-slack", "block-coordinate"), reason)
+        usable = [name for name in LEARNERS if name not in obstacles]
+
+        if self.learner == "auto":
+            small = examples.n <= FEW_EXAMPLES and examples.size <= FEW_WEIGHTS
+            if small and (examples.count() or np.inf) <= FEW_PAIRS:
+                return "enumerated"
+            return next(
+                name for name in ("block-coordinate", "n-slack", "enumerated") if name in usable
+            )
+        if self.learner not in usable:
+            reason = obstacles.get(str(self.learner), "there is no such learner")
+            raise InputError(f"learner is {self.learner!r}, but {reason}; give one of {usable}.")
+        return self.learner

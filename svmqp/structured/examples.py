@@ -1,0 +1,159 @@
+"""A model together with its training examples: all that a learner sees of either."""
+
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy import sparse
+
+from formulations import InputError
+from formulations.contract import Array, Matrix
+from svmqp.errors import TooLargeError
+from svmqp.reading.task import LARGEST_VALUE
+from svmqp.runtime.settings import settings
+from svmqp.structured.constraints import Constraints, objects
+
+if TYPE_CHECKING:
+    from svmqp.structured.model import StructuredModel
+
+MOST_CONSTRAINTS = 200_000
+
+
+def items(values: Any, name: str) -> Sequence[Any]:
+    """One item for each example; those of a matrix or a data frame are its rows."""
+    if sparse.issparse(values):
+        return list(sparse.csr_array(values))
+    if hasattr(values, "__array__"):
+        values = np.asarray(values)
+    if not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
+        raise InputError(f"{name} is {values!r}; give a list with one item for each example.")
+    return list(values)
+
+
+def require_one_output_each(n_inputs: int, n_outputs: int) -> None:
+    if n_inputs != n_outputs or not n_inputs:
+        raise InputError(
+            f"X has {n_inputs} examples and y has {n_outputs}; give at least one example, and one "
+            "output for each."
+        )
+
+
+class Examples:
+    """Calls the model one example at a time. A model may supply a faster subclass."""
+
+    def __init__(self, model: "StructuredModel", X: Any, y: Any) -> None:
+        self.model, self.X, self.y = model, items(X, "X"), items(y, "y")
+        require_one_output_each(len(self.X), len(self.y))
+        self.n = len(self.y)
+        self.size = int(np.prod(np.shape(model.joint_feature(self.X[0], self.y[0]))))
+        self._truth = self._features(np.arange(self.n), self.y)
+        for i, truth in enumerate(self.y):
+            if (loss := model.loss(truth, truth)) != 0:
+                raise InputError(
+                    f"The loss of example {i}'s true output against itself is {loss!r}; it must be 0."
+                )
+
+    def _features(self, owner: Array, outputs: Iterable[Any]) -> Matrix:
+        columns, entries = [np.empty(0, np.intp)], [np.empty(0)]
+        for i, output in zip(owner, outputs, strict=True):
+            psi = self.model.joint_feature(self.X[i], output)
+            if sparse.issparse(psi):
+                psi = psi.tocoo().reshape(1, -1)
+                size, used, values = psi.shape[1], psi.col, psi.data
+            else:
+                psi = np.asarray(psi, np.float64).ravel()
+                size, used = psi.size, psi.nonzero()[0]
+                values = psi[used]
+            if size != self.size or not size:
+                raise InputError(
+                    f"joint_feature has {size} entries for example {i} with output {output!r}, and "
+                    f"{self.size} for the first example; return vectors of one positive length."
+                )
+            columns.append(used)
+            entries.append(values)
+        starts = np.cumsum([len(used) for used in columns])
+        data = np.concatenate(entries)
+        if (wrong := np.flatnonzero(~(np.abs(data) < LARGEST_VALUE))).size:
+            raise InputError(
+                f"joint_feature returned {data[wrong[0]]} for example "
+                f"{owner[np.searchsorted(starts, wrong[0], 'right') - 1]}; return finite numbers."
+            )
+        return sparse.csr_array((data, np.concatenate(columns), starts), (len(owner), self.size))
+
+    def constraints(self, owner: Array, outputs: Iterable[Any]) -> Constraints:
+        outputs = objects(outputs)
+        loss = np.array(
+            [self.model.loss(self.y[i], y) for i, y in zip(owner, outputs, strict=True)], np.float64
+        )
+        if (wrong := np.flatnonzero(~((loss >= 0) & (loss < LARGEST_VALUE)))).size:
+            k = wrong[0]
+            raise InputError(
+                f"The loss is {loss[k]} for example {owner[k]} with output {outputs[k]!r}; return "
+                "a finite number, 0 or more."
+            )
+        return Constraints(
+            self._truth[owner] - self._features(owner, outputs), owner, loss, outputs
+        )
+
+    def most_violating(self, w: Array, rescaling: str) -> Iterable[Any]:
+        """Each example's output with the largest violation."""
+        model = self.model
+        infer = (
+            model.slack_rescaled_inference
+            if rescaling == "slack"
+            else model.loss_augmented_inference
+        )
+        return [infer(x, y, w) for x, y in zip(self.X, self.y, strict=True)]
+
+    def predictions(self, w: Array) -> Iterable[Any]:
+        return self.model.predict(self.X, w)
+
+    def count(self) -> int | None:
+        """The number of (example, output) pairs, or None if the model cannot list its outputs."""
+        try:
+            return sum(self.model.n_outputs(x) for x in self.X)
+        except NotImplementedError:
+            return None
+
+    def bytes_for(self, count: int) -> int:
+        """An estimate of the memory that so many constraints take."""
+        return count * (100 + 24 * int(self._truth.nnz) // self.n)
+
+    def listing(self) -> Constraints:
+        """The constraint of every pair, in the order of the examples, true outputs included."""
+        outputs = [list(self.model.outputs(x)) for x in self.X]
+        owner = np.repeat(np.arange(self.n), [len(own) for own in outputs])
+        listed = self.constraints(owner, (y for own in outputs for y in own))
+        if (lacking := np.setdiff1d(np.arange(self.n), owner[listed.trivial])).size:
+            raise InputError(
+                f"The true output of example {lacking[0]}, {self.y[lacking[0]]!r}, is not among "
+                "its candidate outputs; correct it, or add it to them."
+            )
+        return listed
+
+    def enumerate(self, max_constraints: int = MOST_CONSTRAINTS) -> Constraints:
+        """The constraint of every wrong output, or a refusal before any of them is built."""
+        if (count := self.count()) is None:
+            raise InputError(
+                f"{type(self.model).__name__} does not list its outputs; give it a method "
+                "outputs(x), or use a learner that needs only inference."
+            )
+        count -= self.n
+        if count > max_constraints or self.bytes_for(count) > settings.memory_limit:
+            limit = (
+                f"{max_constraints:,}"
+                if count > max_constraints
+                else f"{settings.memory_limit / 1e9:.3g} GB of memory"
+            )
+            raise TooLargeError(
+                f"The enumerated problem has {Decimal(count):{',' if count < 1e24 else '.3e'}} "
+                f"constraints, over the limit of {limit}. StructuredSVM's other learners generate "
+                "only those that matter.",
+                count=count,
+                size=self.bytes_for(count),
+            )
+        listed = self.listing()
+        listed = listed[~listed.trivial]
+        listed.X.sort_indices()
+        return listed
