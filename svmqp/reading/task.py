@@ -109,7 +109,7 @@ def _numbers(values: Any, n: int, name: str) -> Array:
 def checked_weights(sample_weight: Any, n: int) -> Array:
     if sample_weight is None:
         return np.ones(n)
-    if np.ndim(sample_weight) == 0:
+    if np.asarray(sample_weight).ndim == 0:
         sample_weight = np.full(n, sample_weight)
     weight = _numbers(sample_weight, n, "sample_weight")
     if weight.min() < 0:
