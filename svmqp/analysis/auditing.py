@@ -159,6 +159,8 @@ def _audit_function(model: Model, function: ForeignFunction, tol: float) -> Audi
     try:
         optimum = run.solution()
     except InputError as error:
+        if error.best is None:
+            raise
         notes = [f"No optimum to compare with. {error}"]
     claim = _claim(model, function, model.claim(run.iterate, exact=False))
     with np.errstate(all="ignore"):
