@@ -4,15 +4,13 @@ Points come as (data, indices, indptr, norms, raw): CSR arrays in the working pr
 point's scaled squared norm, and the caller's own float64 values in the same pattern.
 """
 
-import math
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic, overload
 
 from formulations.contract import Array
-from svmqp.runtime.compiling import FAST_MATH, compiled
+from svmqp.kernels import lanes
+from svmqp.runtime.compiling import compiled
 
 Points: TypeAlias = tuple[Array, Array, Array, Array, Array]
 
@@ -25,41 +23,16 @@ GEMM, PANEL, SCATTER = 0, 1, 2
 SAFE_NORM = 32.0
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _as_float(context: Any, bits: Any) -> Any:
-    target = types.float32 if bits.bitwidth == 32 else types.float64
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(arguments[0], context.get_value_type(target))
-
-    return target(bits), build
+PANEL_BYTES = 24_576
+"""Half of a core's first-level cache."""
 
 
-def _exp2(t: Any) -> Any:
-    """2ᵗ for t ≤ 0. Compiled as a polynomial, which LLVM vectorises where a libm call is not."""
-    return 2.0**t
-
-
-@overload(_exp2, jit_options={"fastmath": FAST_MATH - {"reassoc"}})  # type: ignore[untyped-decorator]
-def _exp2_polynomial(t: Any) -> Any:
-    # The cut-off keeps products of entries clear of denormal numbers, which are slow.
-    real, integer, degree, bias, mantissa, cut_off = (
-        (np.float32, np.int32, 6, 127, 23, -50)
-        if t.bitwidth == 32
-        else (np.float64, np.int64, 12, 1023, 52, -500)
-    )
-    taylor = tuple(real(math.log(2) ** k / math.factorial(k)) for k in range(degree, -1, -1))
-
-    def exp2(t: Any) -> Any:
-        whole = np.rint(t)
-        fraction = t - whole
-        value = taylor[0]
-        for k in range(1, degree + 1):
-            value = value * fraction + taylor[k]
-        value *= _as_float(integer((integer(np.int32(whole)) + bias) << mantissa))
-        return value if t > real(cut_off) else real(0)
-
-    return exp2
+@compiled
+def _aligned(size: int, like: Array) -> Array:
+    """Zeros that start on a cache line."""
+    spare = np.zeros(size + 16, like.dtype)
+    start = -np.int64(spare.ctypes.data) % 64 // like.itemsize
+    return spare[start : start + size]
 
 
 @compiled
@@ -72,25 +45,9 @@ def _gather(data: Array, chosen: Array, out: Array) -> None:
 
 
 @compiled
-def _against_panel(points: Points, i: int, panel: Array, out: Array) -> None:
-    data, indices, indptr, _, _ = points
-    for j in range(len(out)):
-        out[j] = 0
-    last = indptr[i + 1] - 1
-    zero = data.dtype.type(0)
-    for k in range(indptr[i], last + 1, 4):  # Four features a pass spare loads and stores of `out`.
-        a, b = data[k], data[k + 1] if k + 1 <= last else zero
-        c, d = data[k + 2] if k + 2 <= last else zero, data[k + 3] if k + 3 <= last else zero
-        pa, pb = panel[indices[k]], panel[indices[min(k + 1, last)]]
-        pc, pd = panel[indices[min(k + 2, last)]], panel[indices[min(k + 3, last)]]
-        for j in range(len(out)):
-            out[j] += a * pa[j] + b * pb[j] + c * pc[j] + d * pd[j]
-
-
-@compiled
 def _transpose(points: Points, chosen: Array, d: int) -> tuple[Array, Array, Array]:
     data, indices, indptr, _, _ = points
-    starts = np.zeros(d + 2, np.int64)
+    starts = np.zeros(d + 2, np.uint32)
     for j in chosen:
         for k in range(indptr[j], indptr[j + 1]):
             starts[indices[k] + 2] += 1
@@ -120,6 +77,27 @@ def _distance2(A: Points, i: int, B: Points, j: int) -> float:
 
 
 @compiled
+def _repair(
+    A: Points, i: int, B: Points, chosen: Array, gamma: float, matters: float, exponents: Array
+) -> None:
+    for lane, j in enumerate(chosen):
+        if exponents[lane] > matters:
+            exponents[lane] = -gamma * _distance2(A, i, B, j)
+
+
+@compiled
+def _fill_panel(points: Points, chosen: Array, d: int, count: int, panel: Array) -> None:
+    """In groups of `count` points, feature by feature."""
+    data, indices, indptr, _, _ = points
+    for k in range(len(panel)):
+        panel[k] = 0
+    for position, j in enumerate(chosen):
+        start = position // count * count * d + position % count
+        for k in range(np.uint64(indptr[j]), np.uint64(indptr[j + 1])):
+            panel[np.uint64(start + indices[k] * count)] = data[k]
+
+
+@compiled
 def evaluate(
     layout: int,
     d: int,
@@ -140,78 +118,86 @@ def evaluate(
     data, indices, indptr, norms, _ = A
     real, eps = data.dtype.type, np.finfo(data.dtype).eps
     gain, offset, degree = real(profile[0]), real(profile[1]), profile[2]
-    width = 4096 if layout == SCATTER else 2048 // data.itemsize
-    width = max(min(width, len(columns)), 1)
-    height = min(192, len(rows)) if layout == GEMM else 1
-    # Rows of a panel start on cache lines, and their stride avoids a power of two.
-    stride = (width + 15) // 16 * 16 + 16
-    store = np.empty(64 + stride * (d * (layout == PANEL) + 1), data.dtype)
-    store = store[-store.ctypes.data % 64 // data.itemsize :]
-    panel = store[stride : stride * (d * (layout == PANEL) + 1)].reshape(-1, stride)
-    tile = np.empty(height * width * (layout == GEMM), data.dtype)
-    left = np.empty((height * (layout == GEMM), d), data.dtype)
-    right = np.empty((width * (layout == GEMM), d), data.dtype)
-    column_norms, column_weights = np.empty(width, data.dtype), np.zeros(width, data.dtype)
-    base = np.empty(width, data.dtype)
-    values, positions, starts = _transpose(B, columns[:0], d * 0)
+    count = lanes.BYTES // data.itemsize
+    groups = (8, PANEL_BYTES // (d * lanes.BYTES), 64)[layout]
+    width = count * max(min(groups, -(-len(columns) // count)), 1)
+    height = min(192, len(rows)) if layout == GEMM else 0
+    tile = _aligned(width * (d if layout == PANEL else height + 1), data)
+    left, right = np.empty((height, d), data.dtype), np.zeros((width * (height > 0), d), data.dtype)
+    minus_norms, factors, spill = _aligned(width, data), _aligned(width, data), _aligned(count, data)
+    values, positions, starts = _transpose(B, columns[:0], 0 * d)
+    summed = len(weights) > 0
 
     for first in range(0, len(columns), width):
         chosen = columns[first : first + width]
         m = len(chosen)
-        for j in range(m):
-            column_norms[j] = B[3][chosen[j]]
-            if len(weights):
-                column_weights[j] = weights[first + j]
+        padded = -(-m // count) * count
+        for j in range(padded):
+            minus_norms[j] = -B[3][chosen[j]] if j < m else -np.inf
+            factors[j] = weights[first + j] if summed and j < m else 0
         if layout == GEMM:
             _gather(B[0], chosen, right)
         elif layout == PANEL:
-            panel.fill(0)
-            for j in range(m):
-                for k in range(B[2][chosen[j]], B[2][chosen[j] + 1]):
-                    panel[B[1][k], j] = B[0][k]
+            _fill_panel(B, chosen, d, count, tile)
         else:
             values, positions, starts = _transpose(B, chosen, d)
 
-        for r, i in enumerate(rows):
-            row = store[:m]
+        for r in range(len(rows)):
+            i, place = rows[r], 0
+            begin, end = np.uint64(indptr[i]), np.uint64(indptr[i + 1])
             if layout == GEMM:
-                if r % height == 0:
+                place = r % height * padded
+                if not place:
                     h = min(height, len(rows) - r)
                     _gather(data, rows[r : r + h], left)
-                    np.dot(left[:h], right[:m].T, tile[: h * m].reshape(h, m))
-                row = tile[r % height * m : (r % height + 1) * m]
-            elif layout == PANEL:
-                _against_panel(A, i, panel, row)
-            else:
-                row.fill(0)
-                for k in range(indptr[i], indptr[i + 1]):
+                    np.dot(left[:h], right[:padded].T, tile[: h * padded].reshape(h, padded))
+            elif layout == SCATTER:
+                for k in range(begin, end):
                     for slot in range(starts[indices[k]], starts[indices[k] + 1]):
-                        row[positions[slot]] += data[k] * values[slot]
+                        tile[positions[slot]] += data[k] * values[slot]
 
-            norm, total = norms[i], real(0)
-            if degree:
-                for j in range(m):
-                    base[j] = row[j] = gain * row[j] + offset
-                for _ in range(degree - 1):
-                    for j in range(m):
-                        row[j] *= base[j]
-            elif norm > SAFE_NORM:
-                matters = real(-np.log2(norm) - 32 * eps * norm)
-                for j in range(m):
-                    row[j] = gain * row[j] - norm - column_norms[j]
-                for j in range(m):
-                    if row[j] > matters:
-                        row[j] = -profile[0] / 2 * _distance2(A, i, B, chosen[j])
-                for j in range(m):
-                    row[j] = _exp2(row[j])
-            else:
-                for j in range(m):
-                    row[j] = _exp2(gain * row[j] - norm - column_norms[j])
-            if len(weights):
-                for j in range(m):
-                    total += row[j] * column_weights[j]
-                sums[r] += total
-            else:
-                target = block[r, first : first + m]
-                for j in range(m):
-                    target[j] = row[j]
+            norm, weighted = norms[i], lanes.zeros(data)
+            matters = -np.log2(norm) - 32 * eps * norm if norm > SAFE_NORM else 0.0
+            for j in range(0, m, count):
+                inner = lanes.zeros(data)
+                if layout == PANEL:
+                    # Two sums, because one would wait on the latency of each multiply-add.
+                    other, k, one = inner, begin, np.uint64(1)
+                    while k + one < end:
+                        feature = lanes.load(tile, j * d + indices[k] * count)
+                        inner = lanes.multiply_add(feature, data[k], inner)
+                        feature = lanes.load(tile, j * d + indices[k + one] * count)
+                        other = lanes.multiply_add(feature, data[k + one], other)
+                        k += one + one
+                    if k < end:
+                        feature = lanes.load(tile, j * d + indices[k] * count)
+                        inner = lanes.multiply_add(feature, data[k], inner)
+                    inner = lanes.add(inner, other)
+                else:
+                    inner = lanes.load(tile, place + j)
+                    if layout == SCATTER:
+                        lanes.store(tile, j, lanes.zeros(data))
+
+                if degree:
+                    entries = base = lanes.multiply_add(inner, gain, offset)
+                    for _ in range(degree - 1):
+                        entries = lanes.multiply_add(entries, base, -0.0)
+                else:
+                    both = lanes.add(lanes.load(minus_norms, j), -norm)
+                    exponent = lanes.multiply_add(inner, gain, both)
+                    if norm > SAFE_NORM and lanes.any_above(exponent, matters):
+                        lanes.store(spill, 0, exponent)
+                        _repair(A, i, B, chosen[j : j + count], profile[0] / 2, matters, spill)
+                        exponent = lanes.load(spill, 0)
+                    entries = lanes.exp2(exponent)
+
+                if summed:
+                    weighted = lanes.multiply_add(entries, lanes.load(factors, j), weighted)
+                elif j + count <= m:
+                    lanes.store(block, r * len(columns) + first + j, entries)
+                else:
+                    lanes.store(spill, 0, entries)
+                    for lane in range(m - j):
+                        block[r, first + j + lane] = spill[lane]
+            if summed:
+                sums[r] += lanes.total(weighted)

@@ -1,0 +1,148 @@
+"""A short vector held in registers, for compiled loops.
+
+Left to itself, LLVM keeps each row of a kernel tile in memory and makes one pass over it for every
+step. In lanes, an inner product, its exponential and its weighted sum never leave the registers.
+These are LLVM's portable vectors: it splits them into whatever registers the processor has.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+BYTES = 256
+_INDEX = ir.IntType(32)
+_CONTRACT = ("contract",)
+
+
+class Lanes(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any) -> None:
+        self.dtype, self.count = dtype, 8 * BYTES // dtype.bitwidth
+        super().__init__(f"Lanes({dtype})")
+
+
+@register_model(Lanes)
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        element = manager.lookup(lanes.dtype).get_value_type()
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
+
+
+def _operation(result: Any, kinds: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
+    """An intrinsic whose scalar floating-point arguments reach `emit` spread over the lanes."""
+    lanes = result if isinstance(result, Lanes) else next(k for k in kinds if isinstance(k, Lanes))
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = context.get_value_type(lanes)
+
+        def convert(value: Any, kind: Any) -> Any:
+            if isinstance(kind, types.Array):
+                return context.make_array(kind)(context, builder, value).data
+            if not isinstance(kind, types.Float):
+                return value
+            scalar = context.cast(builder, value, kind, lanes.dtype)
+            first = builder.insert_element(vector(ir.Undefined), scalar, _INDEX(0))
+            return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, lanes.count)(None))
+
+        return emit(builder, vector, *map(convert, arguments, kinds))
+
+    return result(*kinds), build
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
+    vector = arguments[-1].type
+    suffix = f"v{vector.count}{vector.element.intrinsic_name}"
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.{suffix}")
+    return builder.call(function, arguments, **options)
+
+
+def _address(builder: Any, vector: Any, data: Any, offset: Any) -> Any:
+    return builder.bitcast(builder.gep(data, [offset]), vector.as_pointer())
+
+
+def _multiply_add(builder: Any, vector: Any, a: Any, b: Any, c: Any) -> Any:
+    return builder.fadd(builder.fmul(a, b, flags=_CONTRACT), c, flags=_CONTRACT)
+
+
+@intrinsic
+def zeros(context: Any, like: Any) -> Any:
+    """Lanes of the array's type."""
+    return _operation(Lanes(like.dtype), (like,), lambda builder, vector, data: vector(None))
+
+
+@intrinsic
+def load(context: Any, array: Any, offset: Any) -> Any:
+    """From a flat offset in a contiguous array, which must be long enough: nothing is checked."""
+
+    def emit(builder: Any, vector: Any, data: Any, offset: Any) -> Any:
+        return builder.load(_address(builder, vector, data, offset), align=4, typ=vector)
+
+    return _operation(Lanes(array.dtype), (array, offset), emit)
+
+
+@intrinsic
+def store(context: Any, array: Any, offset: Any, value: Any) -> Any:
+    def emit(builder: Any, vector: Any, data: Any, offset: Any, value: Any) -> Any:
+        builder.store(value, _address(builder, vector, data, offset), align=4)
+        return value
+
+    return _operation(value, (array, offset, value), emit)
+
+
+@intrinsic
+def multiply_add(context: Any, a: Any, b: Any, c: Any) -> Any:
+    """a·b + c, where a is lanes and the others are lanes or scalars."""
+    return _operation(a, (a, b, c), _multiply_add)
+
+
+@intrinsic
+def add(context: Any, a: Any, b: Any) -> Any:
+    return _operation(a, (a, b), lambda builder, vector, a, b: builder.fadd(a, b))
+
+
+@intrinsic
+def total(context: Any, a: Any) -> Any:
+    def emit(builder: Any, vector: Any, a: Any) -> Any:
+        zero = vector.element(-0.0)
+        return _call(builder, "vector.reduce.fadd", vector.element, zero, a, fastmath=("reassoc",))
+
+    return _operation(a.dtype, (a,), emit)
+
+
+@intrinsic
+def any_above(context: Any, a: Any, limit: Any) -> Any:
+    def emit(builder: Any, vector: Any, a: Any, limit: Any) -> Any:
+        mask = builder.bitcast(builder.fcmp_ordered(">", a, limit), ir.IntType(vector.count))
+        return builder.icmp_unsigned("!=", mask, mask.type(0))
+
+    return _operation(types.boolean, (a, limit), emit)
+
+
+@intrinsic
+def exp2(context: Any, t: Any) -> Any:
+    """2ᵗ for t up to about 0, to rounding: a Taylor polynomial of t − round(t), times a power of 2."""
+    # The cut-off keeps products of the results clear of denormal numbers, which are slow.
+    degree, mantissa, cut_off = (6, 23, -50.0) if t.dtype.bitwidth == 32 else (12, 52, -500.0)
+
+    def emit(builder: Any, vector: Any, t: Any) -> Any:
+        def each(value: float, kind: Any = vector) -> Any:
+            return kind([kind.element(value)] * kind.count)
+
+        whole = _call(builder, "rint", vector, t)
+        fraction = builder.fsub(t, whole)
+        shifted = builder.fadd(whole, each(1.5 * 2.0**mantissa))  # Its lowest bits are `whole`.
+        taylor = [each(math.log(2) ** k / math.factorial(k)) for k in range(degree + 1)]
+        value = taylor.pop()
+        while taylor:
+            value = _multiply_add(builder, vector, value, fraction, taylor.pop())
+        bits = ir.VectorType(ir.IntType(8 * BYTES // vector.count), vector.count)
+        exponent = builder.shl(builder.bitcast(shifted, bits), each(mantissa, bits))
+        scaled = builder.bitcast(builder.add(builder.bitcast(value, bits), exponent), vector)
+        return builder.select(builder.fcmp_ordered(">", t, each(cut_off)), scaled, vector(None))
+
+    return _operation(t, (t,), emit)
