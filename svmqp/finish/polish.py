@@ -117,7 +117,7 @@ def _settle(iterate: Iterate, negligible: float) -> None:
     """Put on its bound a variable that is off it by rounding alone, as at a degenerate vertex."""
     form, x = iterate.form, iterate.x
     nearest = np.where(x - form.lower < form.upper - x, form.lower, form.upper)
-    distance, size = np.abs(x - nearest), np.abs(x).max()
+    distance, size = np.abs(x - nearest), np.abs(x * form.live).max()
     harmless = (distance * form.diag.max() <= negligible / 100) & (distance <= 1e-11 * size)
     close = (distance > 0) & (harmless | (distance <= 2 * EPS * size)) & (form.softness == 0)
     if close.any():

@@ -208,6 +208,7 @@ def descend(iterate: Iterate, accuracy: float, clock: Clock, budget: float = mat
 
 def _accept(iterate: Iterate, active: _Active, before: Array) -> None:
     """Take the new point, unless float32 has led it astray."""
+    kept = dict(vars(iterate))
     old_x, old_y, x = iterate.x, iterate.y, active.result()
     if not (np.isfinite(x).all() and np.isfinite(active.y).all()):
         return
@@ -220,7 +221,9 @@ def _accept(iterate: Iterate, active: _Active, before: Array) -> None:
         * np.abs(active.y - old_y)
         @ (np.abs(form.E @ old_x - form.e) + np.abs(form.E @ x - form.e))
     )
-    if change > excused + 1e-3 * np.abs(before) @ np.abs(step):
-        iterate.move(old_x)
+    after = violation(iterate.gradient() + (active.y - old_y) @ form.E, x, form.lower, form.upper)
+    diverged = after.max() > 1e3 * max(np.abs(before).max(), form.level(old_y))
+    if diverged or change > excused + 1e-3 * np.abs(before) @ np.abs(step):
+        vars(iterate).update(kept)  # Moving back would leave the rounding error of the way out.
     else:
         iterate.y = active.y
