@@ -74,6 +74,8 @@ _LAZY = {
         "Enumerated",
         "Structured",
         "StructuredMargin",
+        "StructuredModel",
+        "all_constraints",
     ],
     "svmqp.files": ["save", "load"],
     "svmqp.related": [

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from scipy import sparse
 from formulations.contract import Array, Matrix
 from svmqp.kernels.gram import Gram
 from svmqp.reading.affine import scatter
+from svmqp.runtime.lazy import cached_property
 
 FEW_EQUALITIES = 16
 """Up to here, descent methods can treat the equalities as a correction to a box."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from formulations import Formulation
 from formulations.contract import Array, Matrix
 from svmqp.kernels.functions import Precomputed
 from svmqp.kernels.gram import PointGram
+from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.threads import computing
 from svmqp.solving.predictor import Predictor
 from svmqp.solving.solution import Solution

@@ -1,7 +1,6 @@
 """Gram operators for kernels of an inner product, on the compiled tiles."""
 
 import math
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from scipy import sparse
 from formulations.contract import Array, Matrix
 from svmqp.kernels import tiles
 from svmqp.kernels.gram import EPS, TILE, Gram, PointGram, dense, first_copies, row_norms2
+from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.threads import map_slices
 
 _NOTHING = np.empty(0)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import scipy.linalg
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
+from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import require_memory
 from svmqp.runtime.threads import map_slices
 

@@ -1,7 +1,5 @@
 """The explicit reading of a declaration: an ordinary cvxpy problem."""
 
-from functools import cached_property
-
 import cvxpy as cp
 import numpy as np
 
@@ -9,6 +7,7 @@ from formulations.contract import Matrix
 from svmqp.kernels.gram import Gram
 from svmqp.reading.symbolic import Diagonal, declare, require_linear
 from svmqp.reading.task import Task
+from svmqp.runtime.lazy import cached_property
 
 
 class _Function(Diagonal):

@@ -1,7 +1,6 @@
 """The symbolic reading of a declaration: O(n) data, with the kernel left out."""
 
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import cvxpy as cp
@@ -13,6 +12,7 @@ from svmqp.reading.affine import Affine, scatter
 from svmqp.reading.expressions import Reader
 from svmqp.reading.program import Block, Program
 from svmqp.reading.task import Task
+from svmqp.runtime.lazy import cached_property
 
 
 def declare(task: Task, side: str, unknown: Any) -> cp.Problem:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from formulations import Classification, Data, Formulation, InputError, Regressi
 from formulations.contract import Array, Matrix
 from svmqp.kernels.functions import Kernel, Linear, Precomputed, as_kernel, as_matrix
 from svmqp.kernels.gram import EPS, Gram, MatrixGram, dense, first_copies
+from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import fits_memory, require_memory
 
 VERIFIED_ROWS = 4000

@@ -1,7 +1,6 @@
 """The fitted function, with no more of the training data than it needs."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from formulations.contract import Array, Matrix
 from svmqp.kernels.functions import Kernel, Precomputed
 from svmqp.kernels.gram import PointGram
 from svmqp.reading.task import Task, checked_matrix
+from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.threads import computing
 
 

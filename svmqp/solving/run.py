@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from svmqp.finish.active_set import Infeasible, Unbounded
 from svmqp.finish.polish import finish
 from svmqp.methods.iterate import Iterate, round_to_bounds, starting_point
 from svmqp.runtime.clock import Clock, LimitReached
+from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import fits_memory
 from svmqp.solving.assembly import Origin, assemble
 from svmqp.solving.mismatch import require_same_optimum
@@ -154,7 +154,7 @@ class Run:
     def _certified(self, model: Model, iterate: Iterate) -> Solution:
         self.iterate = iterate
         # If the first aim falls short in the certificate's units, go on down to rounding.
-        for accuracy in (min(self.options.tol, 1e-8) / 100, 0.0):
+        for accuracy in (aim := min(self.options.tol, 1e-8) / 100, aim / 4, 0.0):
             try:
                 with self._timing("finish"):
                     self.steps += finish(iterate, accuracy, self.clock)

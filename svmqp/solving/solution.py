@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from svmqp.backends.protocol import RawPoint
 from svmqp.certificate.report import KKTReport
 from svmqp.finish.degeneracy import Tight
 from svmqp.kernels.functions import Kernel
+from svmqp.runtime.lazy import cached_property
 from svmqp.solving.predictor import Predictor
 from svmqp.tabular import Tabular
 

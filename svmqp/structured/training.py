@@ -1,7 +1,6 @@
 """What every learner is given, and what it gives back."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from formulations import InputError, Structured
 from formulations.contract import Array
 from svmqp.certificate.report import KKTReport
 from svmqp.runtime.clock import Clock
+from svmqp.runtime.lazy import cached_property
 from svmqp.structured.constraints import Constraints
 from svmqp.structured.examples import Examples
 
