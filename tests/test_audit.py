@@ -77,6 +77,21 @@ def test_shuffled_rows_pass_and_forgotten_weights_fail(name):
     assert not svmqp.audit(model, X, y, tol=1e-2).ok
 
 
+def test_shuffled_copies_with_opposite_labels_pass():
+    coarse = np.round(X[:, :2])
+    model = svm.SVC(tol=1e-9).fit(coarse, Y)
+    assert svmqp.audit(model, coarse[::-1], Y[::-1], tol=1e-4).ok
+
+
+def test_the_objective_does_not_depend_on_the_tolerance():
+    model = svm.LinearSVC(tol=1e-2, dual=False).fit(X, Y)
+    hinge = np.maximum(1 - (2 * Y - 1) * model.decision_function(X), 0)
+    cost = (np.sum(model.coef_**2) + model.intercept_[0] ** 2) / 2 + hinge @ hinge
+    report = svmqp.audit(model, X, Y, tol=0.1)
+    assert report.primal_objective == pytest.approx(cost, rel=1e-12)
+    assert report.excess > 0
+
+
 def test_early_stop_is_measured_against_a_converged_fit():
     rough, exact = (svm.SVC(C=10, gamma=0.3, tol=tol).fit(X, Y) for tol in (1.0, 1e-10))
     report = svmqp.audit(rough, X, Y)
@@ -273,6 +288,9 @@ def test_vectors_kept_to_eight_digits_are_found_among_repeated_rows(seed, regres
 def test_wrong_data_is_refused(X_given, y_given, message):
     with pytest.raises(svmqp.InputError, match=message):
         svmqp.audit(svm.SVC().fit(X, Y), X_given, y_given)
+    if "rows" not in message:  # LinearSVC keeps nothing of its rows.
+        with pytest.raises(svmqp.InputError, match=message):
+            svmqp.audit(svm.LinearSVC().fit(X, Y), X_given, y_given)
 
 
 def test_wrong_labels_fail():

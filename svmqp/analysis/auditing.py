@@ -10,10 +10,11 @@ from formulations import Classification, Formulation, InputError
 from formulations.contract import Array
 from formulations.errors import require_positive
 from svmqp.analysis.findings import AuditReport
-from svmqp.analysis.foreign import ForeignFunction, ForeignModel, scaled
-from svmqp.analysis.matching import REMEDY, coef_by_row
+from svmqp.analysis.foreign import ForeignFunction, ForeignModel
+from svmqp.analysis.matching import REMEDY, checked_vector, coef_by_row
 from svmqp.analysis.sources import describe, from_numbers
 from svmqp.certificate.checker import Checked, Claim
+from svmqp.certificate.conditions import Check, Point, Values
 from svmqp.kernels.functions import as_matrix
 from svmqp.reading.affine import scatter
 from svmqp.reading.program import named
@@ -120,31 +121,26 @@ def _subproblem(
     return name, labels, weight, 1.0 if negative < positive else -1.0
 
 
-def _finite(values: Any, name: str) -> Array:
-    numbers = np.ravel(values)
-    return np.ravel(checked_matrix(numbers[:, None], name)) if len(numbers) else np.empty(0)
-
-
 def _checked(function: ForeignFunction, task: Task, sign: float) -> ForeignFunction:
     """The function with finite numbers, and one coef for each row of the task's data."""
     coef, w = function.coef, function.w
     if coef is None and w is None:
         raise InputError("This function has neither coef nor w; give one.")
     if coef is not None:
-        coef = _finite(coef, "coef")
+        coef = checked_vector(coef, "coef")
         if w is None and task.linear and function.vectors is not None:
             w = coef @ as_matrix(function.vectors) if len(coef) else None
-        coef = coef_by_row(replace(function, coef=coef), task)
+        coef = coef_by_row(replace(function, coef=sign * coef), task)
     if w is not None:
-        w = _finite(w, "w")
+        w = sign * checked_vector(w, "w")
         if not task.linear:
             raise InputError(f"w goes with the linear kernel, not {task.kernel}; give coef.")
         if len(w) != task.shape[1]:
             raise InputError(f"X has {task.shape[1]} features, but w has {len(w)}. {REMEDY}")
-    b = _finite(function.b, "b")
+    b = checked_vector(function.b, "b")
     if len(b) != 1:
         raise InputError(f"b has {len(b)} entries; give one number.")
-    return scaled(ForeignFunction(coef, float(b[0]), w, variables=function.variables), sign)
+    return ForeignFunction(coef, sign * float(b[0]), w, variables=function.variables)
 
 
 def _audit_function(model: Model, function: ForeignFunction, tol: float) -> AuditReport:
@@ -162,7 +158,8 @@ def _audit_function(model: Model, function: ForeignFunction, tol: float) -> Audi
         if error.best is None:
             raise
         notes = [f"No optimum to compare with. {error}"]
-    claim = _claim(model, function, model.claim(run.iterate, exact=False))
+    best = model.claim(run.iterate, exact=False)
+    claim = _claim(model, function, best)
     with np.errstate(all="ignore"):
         checked = model.check(claim, tol)
     g = checked.z[: data.n] + function.b
@@ -170,8 +167,11 @@ def _audit_function(model: Model, function: ForeignFunction, tol: float) -> Audi
     if function.coef is not None:
         view["coef"] = function.coef
     report = replace(AuditReport(**vars(checked.report)), row_view=view, notes=notes)
+    report = replace(report, primal_objective=_objective(model, claim, checked))
     support = _support(model, function, checked, tol)
-    return _compared(report, data.rows, optimum, support, checked.level)
+    # A wrong model's own margin, such as ρ = 0, is no unit to measure it in.
+    level = model.check(best, tol).level if optimum else checked.level
+    return _compared(report, data.rows, optimum, support, level)
 
 
 def _claim(model: Model, function: ForeignFunction, best: Claim) -> Claim:
@@ -196,6 +196,14 @@ def _claim(model: Model, function: ForeignFunction, best: Claim) -> Claim:
     if program.intercept is not None:
         z[program.intercept] = function.b
     return replace(claim, z=z, w=w)
+
+
+def _objective(model: Model, claim: Claim, checked: Checked) -> float:
+    """The model's true cost. The report's own forgives each loss its error within tol."""
+    program = model.program
+    values = Values(np.ones(program.n_values), np.zeros(program.n_values), checked.norm2, 0.0)
+    with np.errstate(all="ignore"):
+        return Check(program, Point(checked.z, claim.multipliers), values, 0.0).objectives()[0]
 
 
 def _support(

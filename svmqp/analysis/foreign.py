@@ -96,16 +96,16 @@ class ForeignModel:
         if not self.libsvm_units or function.coef is None:
             return function
         if isinstance(self.formulation, OneClass):
-            return scaled(function, 1 / (self.formulation.nu * data.total))
+            return _scaled(function, 1 / (self.formulation.nu * data.total))
         if isinstance(self.formulation, NuMargin):
             # LIBSVM has divided by ρ, which Σα = ν gives back.
             if not (total := np.abs(function.coef).sum()):
                 raise InputError("Every coefficient of this ν-SVC is zero, so it has no margin.")
             rho = self.formulation.nu / total
-            return replace(scaled(function, rho), variables={"rho": rho})
+            return replace(_scaled(function, rho), variables={"rho": rho})
         return function
 
 
-def scaled(function: ForeignFunction, factor: float) -> ForeignFunction:
+def _scaled(function: ForeignFunction, factor: float) -> ForeignFunction:
     coef, w = (None if part is None else part * factor for part in (function.coef, function.w))
     return replace(function, coef=coef, w=w, b=function.b * factor)

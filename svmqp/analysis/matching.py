@@ -1,5 +1,7 @@
 """Finds a foreign model's support vectors among the rows of the data."""
 
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
@@ -10,11 +12,17 @@ from svmqp.analysis.foreign import ForeignFunction
 from svmqp.kernels.functions import as_matrix
 from svmqp.kernels.gram import dense, first_copies
 from svmqp.reading.affine import scatter
-from svmqp.reading.task import Task
+from svmqp.reading.task import Task, checked_matrix
 
 PRECISION = 1e-7
 """Model files hold features to eight digits, and float32 to about as many."""
 REMEDY = "Give the data, scaled the same way, and the weights that the model was fitted with."
+
+
+def checked_vector(values: Any, name: str) -> Array:
+    """Finite float64 numbers; a model may have no support vectors, and so none."""
+    numbers = np.ravel(values)
+    return np.ravel(checked_matrix(numbers[:, None], name)) if len(numbers) else np.empty(0)
 
 
 def coef_by_row(function: ForeignFunction, task: Task) -> Array:

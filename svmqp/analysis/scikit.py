@@ -65,9 +65,11 @@ def from_linear_svc(model: Any, y: Any, sample_weight: Any) -> ForeignModel:
         squared=model.loss != "hinge",
         l1=model.penalty == "l1",
     )
-    factors = compute_class_weight(
-        model.class_weight, classes=model.classes_, y=np.ravel(y), sample_weight=sample_weight
-    )
+    factors = np.ones(len(labels))
+    if set(np.ravel(y).tolist()) == set(labels):  # If not, the audit says so.
+        factors = compute_class_weight(
+            model.class_weight, classes=model.classes_, y=np.ravel(y), sample_weight=sample_weight
+        )
     weights = dict(zip(labels, factors, strict=True))
     # LIBLINEAR weights a class in its own problem only, and not among the rest.
     problems = [((None, label), {label: weights[label]}) for label in labels]

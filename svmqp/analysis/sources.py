@@ -7,6 +7,7 @@ import numpy as np
 
 from formulations import Classification, Formulation, InputError
 from svmqp.analysis.foreign import ForeignFunction, ForeignModel
+from svmqp.analysis.matching import checked_vector
 from svmqp.kernels.functions import Linear, as_kernel
 from svmqp.solving.solution import Solution
 
@@ -93,7 +94,7 @@ def from_numbers(
     if (alpha is not None and coef is not None) or all(part is None for part in (alpha, coef, w)):
         raise InputError("To audit your own answer, give one of alpha and coef, or w, and b.")
     if alpha is not None:
-        coef = np.ravel(alpha)
+        coef = checked_vector(alpha, "alpha")
         if isinstance(formulation, Classification):
             labels = np.ravel(y)
             if len(labels) != len(coef):

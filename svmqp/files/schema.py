@@ -61,7 +61,7 @@ _SOLUTION = [
     plain(
         "KKTReport", KKTReport, "conditions tol primal_objective dual_objective convexity row_view"
     ),
-    plain("Condition", Condition, "name subject residual floor rows"),
+    plain("Condition", Condition, "name subject residual floor rows violators"),
     plain("RawPoint", RawPoint, "x y status iterations"),
     plain("Stats", Stats, "iterations finish_steps seconds"),
     plain("Tight", Tight, "points kernel live E side"),
