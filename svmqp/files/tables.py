@@ -174,7 +174,7 @@ def _dataset(table: _Table, selection: Selection) -> Dataset:
         missing[:, place] = _is_missing(cells) & filled
         wrong = np.flatnonzero(doubtful[:, place] & ~missing[:, place])
         if wrong.size and used[place] in numeric:
-            all_text = np.isnan(values).all(axis=0)
+            all_text = np.asarray(np.isnan(values).all(axis=0))
             worded = [table.names[j] for k, j in enumerate(features) if all_text[k]]
             what = _not_a_number(cells[wrong[0]], used[place] == target, worded)
             raise table.fault(wrong[0], used[place], what)

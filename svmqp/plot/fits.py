@@ -63,7 +63,7 @@ def one_class(model: Any, X: Any, *, ax: Axes | None = None) -> Axes:
 def tube(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     """A regression's ε-tube: along the feature if there is one, or else along the prediction."""
     subject, ax = Subject(model).of_kind(Regression, X, y), axes(ax)
-    solution = subject.solution
+    solution, X = subject.solution, subject.laid_out(X, 1)
     if np.shape(X)[1] == 1 and not isinstance(solution.kernel, Precomputed):
         line = view(X, 1)
         across, label, (grid,) = line.points[:, 0], line.labels[0], line.grid(600)
@@ -90,6 +90,7 @@ def regions(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     The rows lie off that plane, so the crosses, and not the background, show which are wrong.
     """
     subject, y = Subject(model).of_kind(Classification), np.ravel(y)
+    X = subject.laid_out(X, 2)
     if isinstance(subject.solutions[0].kernel, Precomputed):
         raise InputError("A precomputed kernel has no feature space to draw; give the features.")
     if np.shape(X)[1] < 2 or y.shape != np.shape(X)[:1]:
@@ -105,7 +106,7 @@ def regions(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     ax.pcolormesh(*grid, winner, cmap=shades, vmin=-0.5, vmax=top, alpha=0.16, rasterized=True)
     entries = _classes(ax, plane.points, y, classes)
     if len(wrong := plane.points[subject.predict(X) != y]):
-        mark = dots(ax, wrong, len(y), color=INK, marker="x", linewidths=0.9)
+        mark = dots(ax, wrong, len(y), color=INK, marker="x", linewidths=0.9, s=max(dot_size(len(y)), 16))
         entries.append((mark, f"misclassified ({len(wrong):,})"))
     legend(ax, entries)
     ax.set(xlabel=plane.labels[0], ylabel=plane.labels[1])
@@ -118,6 +119,7 @@ def _level_sets(
     ax: Axes, subject: Subject, X: Any, margins: Sequence[float], sides: tuple[str, str]
 ) -> Array:
     """Draws where the decision function is zero and at the margins; returns the rows' places."""
+    X = subject.laid_out(X, 2)
     if np.shape(X)[1] == 2 and not isinstance(subject.solution.kernel, Precomputed):
         layout = view(X, 2)
         grid, points, labels = layout.grid(MESH), layout.points, layout.labels

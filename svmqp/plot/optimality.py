@@ -27,16 +27,18 @@ def slackness(model: Any, *, ax: Axes | None = None) -> Axes:
     report = model if isinstance(model, KKTReport) else Subject(model).solution.kkt
     rows = report.row_view
     across, up = ([key for key in known if key in rows] for known in (_MARGINS, _MULTIPLIERS))
-    if not (across and up):
+    if not (across and up) or "problem" in rows:
         raise InputError(
-            f"This report's per-row view has the columns {list(rows)}, and not a margin and a "
-            "multiplier. Give the report of one solution, or of one pair of classes."
+            f"This plot needs one margin and one multiplier for each row, but the report has the "
+            f"columns {list(rows)}. Give the report of one solution, or one of an audit's parts."
         )
     ax, points = axes(ax), np.column_stack([rows[across[0]], rows[up[0]]])
-    roles, entries = np.unique(rows["role"]), []
+    # An audit assigns no roles, as only an optimum has them.
+    role_of = rows.get("role", np.full(len(points), "rows"))
+    roles, entries = np.unique(role_of), []
     ax.axhline(0, color=GREY, linewidth=0.5)
     for role, colour in zip(roles, palette(len(roles)), strict=True):
-        own = points[rows["role"] == role]
+        own = points[role_of == role]
         mark = dots(ax, own, len(points), color=colour, alpha=0.8)
         entries.append((mark, f"{literal(role)} ({len(own):,})"))
     if len(wrong := points[np.isin(rows["row"], report.violators)]):

@@ -13,7 +13,7 @@ from svmqp.plot.subjects import Subject
 
 
 def path(solutions: Any, figure: str = "coef", *, ax: Axes | None = None) -> Axes:
-    """A figure along `svmqp.path`: "coef" (a line for each row that is ever a support vector),
+    """A figure along `svmqp.path`: "coef" (a line for each support vector),
     "w" (one for each feature), or a column of the path's `to_frame()`."""
     values, first = np.asarray(solutions.values, np.float64), solutions[0]
     order = np.argsort(values)

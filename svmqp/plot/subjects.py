@@ -44,12 +44,21 @@ class Subject:
                 f"This plot is for {task.__name__}, which {formulation} is not; use plot.fitted."
             )
         for array in training:
-            if np.shape(array)[:1] != (n := len(self.solution.values),):
+            size = array.shape[0] if hasattr(array, "shape") else 0 if array is None else len(array)
+            if size != (n := len(self.solution.values)):
                 raise InputError(
-                    f"The model was fitted on {n} rows, but X or y has shape {np.shape(array)}. "
+                    f"The model was fitted on {n} rows, but X or y has {size}. "
                     "Roles belong to the training rows, so give those."
                 )
         return self
+
+    def laid_out(self, X: Any, dimensions: int) -> Any:
+        """X if it can be drawn as it is. Otherwise the features that the last step sees, which are
+        the better ones to project; the subject then takes those."""
+        if getattr(X, "shape", ())[1:] == (dimensions,):
+            return X
+        X, self.transformers = self._transformed(X), []
+        return X
 
     def _transformed(self, X: Any) -> Any:
         for step in self.transformers:
