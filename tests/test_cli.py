@@ -178,7 +178,7 @@ def test_a_limit_gives_status_one_and_a_truthful_report(run):
 
 
 def test_json_has_no_infinity(run):
-    Path("h").write_text("1 1:0\n-1 1:1\n1 1:2\n")
+    Path("h").write_text("1 1:0\n-1 1:0\n")
     assert run("fit h --json")["summary"]["margin width"] is None
     assert "C is -1" in run("fit h --C -1 --json", status=2)["error"]
 

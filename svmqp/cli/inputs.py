@@ -1,6 +1,5 @@
 """From the options to data, a formulation and a kernel."""
 
-import codecs
 from argparse import Namespace
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -47,9 +46,11 @@ def read(
     if not bundled and not path.exists():
         raise InputError(f"There is no file {path}. The bundled sets are {', '.join(BUNDLED)}.")
     try:
-        codecs.lookup(encoding)
+        "".encode(encoding)
     except LookupError:
         raise InputError(f"--encoding is {encoding!r}; give one such as cp1252.") from None
+    if (options.skip_rows or 0) < 0:
+        raise InputError(f"--skip-rows is {options.skip_rows}; give 0 or more.")
     asked = {key: value for key in _TABLE_OPTIONS if (value := vars(options).get(key)) is not None}
     table = plain_suffix(path) in (".csv", ".tsv") or "target" in asked
     table = not bundled and (options.format == "csv" if options.format else table)
