@@ -66,7 +66,9 @@ def _minimise(H: Array, q: Array, lower: Array, upper: Array) -> Array:
         if len(F):
             step = _solve(H[np.ix_(F, F)], -g[F])
             ends = np.where(step > 0, upper[F], lower[F])
-            room = [(end - at) / s if s else ONE for end, at, s in zip(ends, x[F], step, strict=True)]
+            room = [
+                (end - at) / s if s else ONE for end, at, s in zip(ends, x[F], step, strict=True)
+            ]
             length, first = min(*room, ONE), int(np.argmin(room))
             x[F] += length * step
             g = g + H[:, F] @ (length * step)
@@ -163,7 +165,12 @@ class Textbook:
 
     def residual(self, answer: Answer) -> float:
         """The worst KKT condition: g in units of the level, multipliers against the largest."""
-        coef, b, r, values = exact(answer.coef), exact(answer.b), exact(answer.r), self.values(answer)
+        coef, b, r, values = (
+            exact(answer.coef),
+            exact(answer.b),
+            exact(answer.r),
+            self.values(answer),
+        )
         level = self.level(coef, values, b, r)
         if not level > 0:
             return np.inf
@@ -216,7 +223,9 @@ class Textbook:
         (E, e), size = self.equalities(), abs(self.K).max() or ONE
         penalty = (size + self.soft.max() + 1 / min(self.upper - self.lower)) / NEGLIGIBLE
         H = self.K[np.ix_(self.row, self.row)] + np.diag(self.soft + size * NEGLIGIBLE)
-        x = _minimise(H + penalty * (E.T @ E), self.target + penalty * (e @ E), self.lower, self.upper)
+        x = _minimise(
+            H + penalty * (E.T @ E), self.target + penalty * (e @ E), self.lower, self.upper
+        )
         # What the ridge and the penalty alone have moved off a bound goes back onto it.
         dust = Decimal("1e-35") * min(min(self.upper - self.lower), abs(x).max() + 1 / size)
         for bound in (self.lower, self.upper):
@@ -227,7 +236,8 @@ class Textbook:
         level = self.level(coef, values, b, r)
         name, gross = self.problem.formulation, size * abs(coef).max()
         if (name == "HardMargin" and gross > 1e45) or (
-            name in ("NuMargin", "OneClass") and abs(coef @ values) <= gross * abs(coef).max() / 10**45
+            name in ("NuMargin", "OneClass")
+            and abs(coef @ values) <= gross * abs(coef).max() / 10**45
         ):
             return Truth("no solution")
         w = (coef @ self.X).astype(float) if self.problem.kernel == "linear" else None
@@ -239,5 +249,7 @@ class Textbook:
 def distance(truth: Truth, g: Array) -> float:
     """How far decision values on the training rows are from the nearest optimal ones, in levels."""
     difference = g - truth.values
-    b = min(max((difference.max() + difference.min()) / 2, truth.b_interval[0]), truth.b_interval[1])
+    b = min(
+        max((difference.max() + difference.min()) / 2, truth.b_interval[0]), truth.b_interval[1]
+    )
     return float(abs(difference - b).max() / truth.level)

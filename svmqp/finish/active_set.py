@@ -39,8 +39,10 @@ class ActiveSet:
 
     def run(self, level: float, limit: int) -> None:
         form, face = self.form, self.face
+        if not form.target.any() and level < 1e-26 * form.diag @ np.abs(self.x):
+            return  # With no targets, w sets the level. It is 0, and each run only adds zeros to it.
         barred = np.zeros(form.size, bool)
-        entered, residual, stalls = np.empty(0, np.intp), np.inf, 0
+        entered, residual, stalls, idle = np.empty(0, np.intp), np.inf, 0, 0
         shuffle = np.random.default_rng(0)
         while self.steps < limit:
             face.clock.tick()
@@ -64,7 +66,9 @@ class ActiveSet:
             worst = float(excess.max(initial=0))
             if residual > worst and residual < 0.999 * before:
                 continue  # The face is not solved yet: refine.
-            if worst <= 0:
+            # Where most rows tie, as at w = 0, rounding error keeps offering steps that gain nothing.
+            idle += bool((excess <= 64 * self.noise).all())
+            if worst <= 0 or idle > 8:
                 return
             stalls += 1
             violators = np.flatnonzero(excess > 0)
@@ -100,7 +104,8 @@ class ActiveSet:
         doubt = 1e-13 * (np.abs(plain) + np.abs(prices) @ np.abs(per_price))
         moving = np.flatnonzero(np.abs(step) > doubt)
         bound = np.where(step[moving] > 0, form.upper[moving], form.lower[moving])
-        room = (bound - x[moving]) / step[moving]
+        with np.errstate(over="ignore"):
+            room = (bound - x[moving]) / step[moving]
         length = float(room.min(initial=1.0))
         hit = room <= length * (1 + 1e-12)
 

@@ -173,6 +173,8 @@ class Run:
             solution = self._solution(model, iterate, finished=True)
             if solution.kkt.ok:
                 return solution
+            if solution.kkt.worst <= solution.kkt.floor:
+                break
             iterate.refresh()
         raise self._failure(model, iterate, solution, None)
 
