@@ -92,6 +92,15 @@ def test_the_objective_does_not_depend_on_the_tolerance():
     assert report.excess > 0
 
 
+def test_a_rough_nu_svc_is_judged_by_its_own_support():
+    rough, exact = (svm.NuSVC(nu=0.3, tol=tol).fit(X, Y) for tol in (0.5, 1e-10))
+    report = svmqp.audit(rough, X, Y)
+    wrong = set(rough.support_) ^ set(exact.support_)
+    assert wrong
+    assert {*report.wrongly_in, *report.wrongly_out} == wrong
+    assert report.per_row()["alpha"].sum() == pytest.approx(0.3)
+
+
 def test_early_stop_is_measured_against_a_converged_fit():
     rough, exact = (svm.SVC(C=10, gamma=0.3, tol=tol).fit(X, Y) for tol in (1.0, 1e-10))
     report = svmqp.audit(rough, X, Y)

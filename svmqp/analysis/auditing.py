@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from formulations import Classification, Formulation, InputError
+from formulations import Classification, Fit, Formulation, InputError
 from formulations.contract import Array
 from formulations.errors import require_positive
 from svmqp.analysis.findings import AuditReport
@@ -166,6 +166,10 @@ def _audit_function(model: Model, function: ForeignFunction, tol: float) -> Audi
     view = {"row": data.rows, "g": g}
     if function.coef is not None:
         view["coef"] = function.coef
+    if (pull := _pull(model, function)) is not None:
+        names = named(program.variables, checked.z), named(program.constraints, claim.multipliers)
+        fit = Fit(g, function.b, checked.norm2, pull, np.zeros(data.n, bool), *names)
+        view |= model.task.formulation.columns(data, fit)
     report = replace(AuditReport(**vars(checked.report)), row_view=view, notes=notes)
     report = replace(report, primal_objective=_objective(model, claim, checked))
     support = _support(model, function, checked, tol)
@@ -206,13 +210,19 @@ def _objective(model: Model, claim: Claim, checked: Checked) -> float:
         return Check(program, Point(checked.z, claim.multipliers), values, 0.0).objectives()[0]
 
 
+def _pull(model: Model, function: ForeignFunction) -> Array | None:
+    """Each row's own multiplier, which is its coef unless a constraint couples rows."""
+    coupled = (model.dual.row < 0) & (model.dual.unmerged.live > 0)
+    return None if coupled.any() else function.coef
+
+
 def _support(
     model: Model, function: ForeignFunction, checked: Checked, tol: float
 ) -> tuple[Array, Array]:
     """The rows that surely are in the model's support, and those that may be."""
     dual, n = model.dual, model.task.data.n
-    if function.coef is not None and (dual.row >= 0).all():
-        return function.coef != 0, function.coef != 0
+    if (pull := _pull(model, function)) is not None:
+        return pull != 0, pull != 0
     # Without its own multipliers, a row is in the support where its loss has a slope.
     program, own = dual.reduced, dual.row >= 0
     residual, doubt = program.terms(checked.z), tol * checked.level * np.abs(dual.scale)
