@@ -66,8 +66,8 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         self.classes_, self.class_weight_ = labels[present], factors[present]
         if len(self.classes_) < 2:
             raise InputError(
-                f"Only one class or none, {self.classes_.tolist()}, has rows of positive weight. A "
-                "classifier needs two; for one, use OneClassSVM."
+                f"No more than one class, {self.classes_.tolist()}, has rows of positive weight. "
+                "A classifier needs two; for one, use OneClassSVM."
             )
         return ((np.cumsum(present) - 1) * present)[codes], weight * present[codes]
 
@@ -156,8 +156,8 @@ class KernelClassifier(BaseClassifier, SupportLayout):
         if self.multiclass == "dag":
             number = {label: code for code, label in enumerate(self.classes_.tolist())}
             # A fold may lack a class, so the order may name more than there are.
-            given = number if self.dag_order is None else self.dag_order
-            order = [number[label] for label in given if label in number]
+            given = list(number) if self.dag_order is None else self.dag_order
+            order = [number[label] for label in np.array(given, object, ndmin=1) if label in number]
             if sorted(order) != list(number.values()):
                 raise InputError(
                     f"dag_order is {self.dag_order!r}; name each of {list(number)} once."
