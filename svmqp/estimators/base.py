@@ -20,9 +20,10 @@ from formulations.errors import require_positive
 from svmqp.estimators.expansion import Expansion
 from svmqp.estimators.parallel import parallel_map
 from svmqp.estimators.parameters import named_kernel, nested_parameters, rebuilt
-from svmqp.kernels.functions import Kernel, Precomputed
+from svmqp.kernels.functions import Custom, Kernel, Precomputed
 from svmqp.kernels.gram import dense
 from svmqp.reading.task import _per_row, checked_matrix, checked_weights
+from svmqp.runtime.settings import require_memory
 from svmqp.solving.calls import solve
 from svmqp.solving.solution import Solution
 
@@ -56,6 +57,16 @@ class Part(NamedTuple):
         y, weight = np.resize(self.y, n), np.zeros(n)
         y[self.rows], weight[self.rows] = self.y, self.weight
         return Part(np.arange(n), y, weight, self.name)
+
+
+def _is_numeric_table(X: Any) -> bool:
+    """False for strings, graphs and the like, which only a user's kernel can compare."""
+    if sparse.issparse(X):
+        return True
+    try:
+        return np.asarray(X, np.float64).ndim == 2
+    except (TypeError, ValueError):
+        return False
 
 
 def _solve_part(
@@ -188,7 +199,12 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         raise NotImplementedError
 
     def _sample(self, X: Any, y: Any, sample_weight: Any, extras: Extras) -> Sample:
-        kernel, matrix = self.make_kernel(), checked_matrix(X)
+        kernel = self.make_kernel()
+        if isinstance(kernel, Custom) and not _is_numeric_table(X):
+            require_memory(len(X), len(X), "A kernel on objects", "Give it numeric features")
+            self.objects_ = X
+            X, kernel = kernel.function(X, X), Precomputed()
+        matrix = checked_matrix(X)
         validate_data(self, X, y, skip_check_array=True)
         n, self.shape_fit_ = matrix.shape[0], matrix.shape
         if isinstance(kernel, Precomputed):
@@ -226,6 +242,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _checked(self, X: Any) -> Matrix:
         self._require_fit()
+        if "objects_" in vars(self):
+            X = self.kernel(X, self.objects_)
         # scikit-learn's checks would be most of the time of a small prediction.
         plain = type(X) is np.ndarray and X.shape[1:] == (self.n_features_in_,)
         matrix = checked_matrix(X)

@@ -16,6 +16,7 @@ from formulations.contract import Array
 from svmqp.estimators.base import Sample
 from svmqp.estimators.classification import KernelClassifier
 from svmqp.estimators.parameters import require_choice
+from svmqp.kernels.functions import Precomputed
 
 FOLDS = 5
 
@@ -54,11 +55,7 @@ class ProbabilityClassifier(KernelClassifier):
         plain = clone(self).set_params(
             kernel=sample.kernel, probability=False, decision_function_shape="ovr", verbose=False
         )
-        X = (
-            sample.X[rows][:, rows]
-            if self.__sklearn_tags__().input_tags.pairwise
-            else sample.X[rows]
-        )
+        X = sample.X[rows][:, rows] if isinstance(sample.kernel, Precomputed) else sample.X[rows]
         calibrated = CalibratedClassifierCV(plain, cv=folds, ensemble=False).fit(
             X, y[rows], sample.weight[rows]
         )
