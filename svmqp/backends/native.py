@@ -7,7 +7,7 @@ from scipy import sparse
 
 from svmqp.backends.protocol import Limits, RawPoint, Status
 from svmqp.duality.form import FEW_EQUALITIES, Form
-from svmqp.methods.descent import DEPTH, SMALL, descend
+from svmqp.methods.descent import approach
 from svmqp.methods.interior import interior_point
 from svmqp.methods.iterate import Iterate, starting_point
 from svmqp.runtime.clock import Clock, LimitReached
@@ -47,6 +47,6 @@ def solve(form: Form, start: Iterate | None, limits: Limits) -> tuple[RawPoint, 
         with suppress(LimitReached):
             # With no bounds the optimum is one linear system, which is the finish's first step.
             skip = not bounded or suits_interior_point(form)
-            reached = not skip and descend(iterate, DEPTH if form.size <= SMALL else 1e-3, clock)
+            reached = not skip and approach(iterate, clock)
             status = "solved" if reached else "inaccurate"
     return RawPoint(iterate.x.copy(), iterate.y.copy(), status, clock.iterations), iterate, interior

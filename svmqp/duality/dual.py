@@ -79,7 +79,7 @@ class Dual:
         self.gram = gram
         """On the rows, centred if the problem allows it: where convexity has to hold."""
 
-        stretch = np.ones(n_values)
+        gram, stretch = gram.remembering(), np.ones(n_values)
         if n_values > n:
             gram, stretch[n:] = _with_unit_vectors(gram)
         on_values = on_values._replace(values=on_values.values / stretch[on_values.columns])

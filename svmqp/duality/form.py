@@ -1,7 +1,7 @@
 """The one form that the native methods and the finish work on."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -58,22 +58,38 @@ class Form:
         return np.where(largest > 0, largest, 1.0)
 
     @cached_property
-    def _target_spread(self) -> float:
-        return _spread(self.target[self.live > 0] if self.live.any() else self.target)
+    def _moments(self) -> tuple[Array, Array]:
+        """Mean and covariance of (target, −E) over the live variables; of target alone if it varies."""
+        rows = self.live > 0 if self.live.any() else slice(None)
+        table = self.target[None, rows]
+        if table.std() <= 1e-12 * abs(table[0, 0]):
+            table = np.vstack([table, -self.E[:, rows]])
+        mean = table.mean(axis=1)
+        table = table - mean[:, None]
+        return mean, table @ table.T / table.shape[1]
 
     def level(self, y: Array) -> float:
         """The size of g: the spread of the values at which the terms have their kinks."""
-        if self._target_spread:
-            return self._target_spread
-        kinks = (self.target - y @ self.E)[(self.live > 0) | ~self.live.any()]
-        return _spread(kinks) or float(np.abs(kinks).max(initial=0))
+        mean, covariance = self._moments
+        if len(mean) == 1 and covariance[0, 0] > (1e-12 * mean[0]) ** 2:
+            return float(covariance[0, 0] ** 0.5)
+        weights = np.append(1.0, y)
+        centre, spread = abs(weights @ mean), max(weights @ covariance @ weights, 0) ** 0.5
+        return float(spread if spread > 1e-12 * centre else centre)
 
     def subset(self, variables: Array, x: Array | None = None) -> "Form":
-        """The problem in some variables. Given x, the equalities allow for the others' values."""
-        e = self.e if x is None else self.e - self.E @ x + self.E[:, variables] @ x[variables]
-        per_variable = "point", "live", "target", "softness", "lower", "upper"
-        parts = {name: getattr(self, name)[variables] for name in per_variable}
-        return replace(self, E=self.E.take(variables, axis=1), e=e, **parts)
+        """The problem in some variables. Given x, the others stay at their values in it."""
+        e, base = self.e, self.base
+        if x is not None:
+            others = x.copy()
+            others[variables] = 0
+            e, base = e - self.E @ others, self.coefficients(others)
+        own = (self.point, self.live, self.target, self.softness, self.lower, self.upper)
+        point, live, target, softness, lower, upper = (part[variables] for part in own)
+        E = self.E.take(variables, axis=1)
+        form = Form(self.gram, point, live, target, softness, lower, upper, E, e, base)
+        vars(form)["_moments"] = self._moments  # The level belongs to the whole problem.
+        return form
 
     def coefficients(self, x: Array) -> Array:
         return self.base + scatter(self.point, x * self.live, len(self.base))
@@ -81,7 +97,7 @@ class Form:
     def block(self, variables: Array, dtype: Any = np.float64) -> Array:
         """K on these variables, without the softness."""
         K = self.gram.block(self.point[variables], self.point[variables], dtype)
-        if len(dead := np.flatnonzero(self.live[variables] == 0)):
+        if len(self._dead) and len(dead := np.flatnonzero(self.live[variables] == 0)):
             K[dead] = K[:, dead] = 0
         return K
 
@@ -95,6 +111,10 @@ class Form:
         return rows.tocsr() if sparse.issparse(rows) else rows
 
     @cached_property
+    def _dead(self) -> Array:
+        return np.flatnonzero(self.live == 0)
+
+    @cached_property
     def _sites(self) -> tuple[Array, Array | slice]:
         """The points in use, each once, and each variable's place among them."""
         used = np.zeros(len(self.base), bool)
@@ -106,18 +126,14 @@ class Form:
     def at_variables(self, at_points: Callable[[Array], Array]) -> Array:
         """Evaluate something once per point, and give each live variable its point's value."""
         sites, place = self._sites
-        return np.asarray(at_points(sites)[place] * self.live)
+        values = at_points(sites)[place]
+        values[self._dead] = 0
+        return values
 
     def product(self, points: Array, weights: Array, dtype: Any = np.float64) -> Array:
         """Σ weights·k(points, ·) at each variable."""
-        points, weights = points[weights != 0], weights[weights != 0]
+        used = np.flatnonzero(weights)
+        points, weights = points[used], weights[used]
         if not len(points):
             return np.zeros(self.size)
         return self.at_variables(lambda sites: self.gram.product(sites, points, weights, dtype))
-
-
-def _spread(values: Array) -> float:
-    if not len(values):
-        return 0.0
-    spread = float(values.std())
-    return spread if spread > 1e-12 * abs(values[0]) else 0.0

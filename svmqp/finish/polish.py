@@ -7,8 +7,9 @@ from svmqp.duality.form import FEW_EQUALITIES, Form
 from svmqp.finish.active_set import ActiveSet, Infeasible, Unbounded
 from svmqp.finish.faces import CholeskyFace, Face, FactorFace, IterativeFace
 from svmqp.kernels.gram import EPS
-from svmqp.methods.descent import DEPTH, descend
+from svmqp.methods.descent import refine
 from svmqp.methods.iterate import Iterate, violation
+from svmqp.methods.working_set import DEPTH
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory, require_memory
 
@@ -22,6 +23,23 @@ def finish(iterate: Iterate, accuracy: float, clock: Clock) -> int:
 
     Returns the number of active-set steps. Raises `Unbounded` or `Infeasible` with no optimum.
     """
+    if (scope := iterate.scope) is None:
+        return _finish(iterate, accuracy, clock)
+    # The others need no exact gradient here: the certificate computes it, and would object.
+    inner = Iterate(iterate.form.subset(scope, iterate.x), iterate.x[scope], iterate.y)
+    try:
+        return _finish(inner, accuracy, clock)
+    except (Infeasible, Unbounded):
+        iterate.scope = None
+    finally:
+        if iterate.scope is not None:
+            x = iterate.x.copy()
+            x[scope] = inner.x
+            iterate.jump(x, inner.y)
+    return _finish(iterate, accuracy, clock)
+
+
+def _finish(iterate: Iterate, accuracy: float, clock: Clock) -> int:
     form = iterate.form
     steps, spare, least, failures = 0, 200, np.inf, 0
     narrow = form.gram.features is not None and form.gram.features.shape[1] <= NARROW
@@ -60,7 +78,7 @@ def finish(iterate: Iterate, accuracy: float, clock: Clock) -> int:
         if descending and excess > 1 and (newton_cost > 2e6 or wrong > 2 or not fits):
             budget = newton_cost + wrong * (2e5 + 4 * count**2) if fits else np.inf
             aim = max(worst * DEPTH, goal / level / 4)
-            descending = descend(iterate, aim, clock, budget) and (attempt < 6 or not fits)
+            descending = refine(iterate, aim, clock, budget) and (attempt < 6 or not fits)
             continue
 
         # The free variables, the violators, and then those closest to leaving their bounds.

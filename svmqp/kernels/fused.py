@@ -26,9 +26,9 @@ class FusedGram(PointGram):
 
         per_row = (X.nnz if sparse.issparse(X) else np.count_nonzero(X)) / max(n, 1)
         costs = {
-            tiles.GEMM: 0.1 + 0.018 * self.d,
-            tiles.PANEL: 0.02 * per_row * (1 + self.d / 400) + self.d / 2000,
-            tiles.SCATTER: 0.1 + 0.5 * self._shared_features() if self.d > 100 else math.inf,
+            tiles.GEMM: 0.05 + 0.02 * self.d,
+            tiles.PANEL: 0.015 * per_row * (1 + self.d / 400) + self.d / 2000,
+            tiles.SCATTER: 0.2 + 0.8 * self._shared_features() if self.d > 100 else math.inf,
         }
         self.layout = min(costs, key=costs.__getitem__)
         self.entry_cost = 0.15 + costs[self.layout]
@@ -161,7 +161,7 @@ class LinearGram(Gram):
             features = features.toarray()
         super().__init__(row_norms2(features))
         self.features = features
-        self.entry_cost = 1.0 if sparse.issparse(features) else 0.2 + 0.018 * d
+        self.entry_cost = 1.0 if sparse.issparse(features) else 0.2 + 0.02 * d
 
     @cached_property
     def _fused(self) -> FusedGram:

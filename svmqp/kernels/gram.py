@@ -16,6 +16,8 @@ from svmqp.runtime.threads import map_slices
 EPS = float(np.finfo(np.float64).eps)
 TILE = 1 << 20
 """Entries of K that one thread holds at a time."""
+COSTLY = 3.0
+"""Above this `entry_cost`, an entry is worth keeping in memory."""
 
 
 def dense(matrix: Matrix) -> Array:
@@ -86,13 +88,28 @@ class Gram(ABC):
     def times(self, coef: Array) -> Array:
         """K·coef, with the work for a repeated point done once."""
         if (copies := self.copies) is None:
-            used = np.flatnonzero(coef)
-            return self.product(self.everything, used, coef[used])
+            return self._times(self.everything, coef)
         coef, distinct = np.bincount(copies, coef, len(coef)), copies == self.everything
-        used = np.flatnonzero(coef)
-        return self.product(np.flatnonzero(distinct), used, coef[used])[
-            np.cumsum(distinct)[copies] - 1
-        ]
+        return self._times(np.flatnonzero(distinct), coef)[copies]
+
+    def _times(self, rows: Array, coef: Array) -> Array:
+        used, result = np.flatnonzero(coef), np.zeros(len(coef))
+        if self.entry_cost < COSTLY or len(used) < 1024:
+            result[rows] = self.product(rows, used, coef[used])
+            return result
+        # Among the support, each entry serves for its mirror image too.
+        others = rows[coef[rows] == 0]
+        result[others] = self.product(others, used, coef[used])
+        for start in range(0, len(used), 512):
+            some, rest = used[start : start + 512], used[start:]
+            strip = self.block(rest, some)
+            result[rest] += strip @ coef[some]
+            result[some] += coef[rest[len(some) :]] @ strip[len(some) :]
+        return result
+
+    def remembering(self) -> "Gram":
+        """The same matrix for a solver, which asks for the same rows again and again."""
+        return self
 
     def centred(self) -> "tuple[Gram, Array, Array] | None":
         """The Gram matrix of φᵢ − μ, ⟨φᵢ − μ, μ⟩ for each point, and μ's dual vector.
@@ -144,6 +161,13 @@ class PointGram(Gram):
     def copies(self) -> Array | None:
         return first_copies(self.X)
 
+    def remembering(self) -> Gram:
+        if self.entry_cost < COSTLY or len(self.diag) <= 512:
+            return self
+        from svmqp.kernels.rows import RowCache
+
+        return RowCache(self)
+
     def at(self, new: Matrix, weights: Array) -> Array:
         """k(new, X) @ weights, for one column of weights or several."""
         step = max(TILE // max(len(weights), 1), 16)
@@ -155,14 +179,23 @@ class PointGram(Gram):
 class MatrixGram(Gram):
     """A kernel matrix that is held whole."""
 
-    entry_cost = 2.0
+    entry_cost = 1.0
 
     def __init__(self, K: Array, copies: Array | None = None) -> None:
         super().__init__(K.diagonal().copy())
-        self.K, self.copies = K, copies
+        self.K, self.copies = np.ascontiguousarray(K), copies
 
     def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
-        return np.asarray(self.K[np.ix_(rows, columns)])
+        from svmqp.kernels.rows import gather
+
+        return gather(self.K, rows, columns, np.float64)
+
+    def product(
+        self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
+    ) -> Array:
+        from svmqp.kernels.rows import combine
+
+        return np.asarray(combine(self.K, columns, weights)[rows])
 
     def centred(self) -> tuple[Gram, Array, Array]:
         means = self.K.mean(axis=1)

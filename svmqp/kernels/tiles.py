@@ -124,7 +124,11 @@ def evaluate(
     height = min(192, len(rows)) if layout == GEMM else 0
     tile = _aligned(width * (d if layout == PANEL else height + 1), data)
     left, right = np.empty((height, d), data.dtype), np.zeros((width * (height > 0), d), data.dtype)
-    minus_norms, factors, spill = _aligned(width, data), _aligned(width, data), _aligned(count, data)
+    minus_norms, factors, spill = (
+        _aligned(width, data),
+        _aligned(width, data),
+        _aligned(count, data),
+    )
     values, positions, starts = _transpose(B, columns[:0], 0 * d)
     summed = len(weights) > 0
 

@@ -5,6 +5,7 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.duality.form import Form
 from svmqp.kernels.gram import EPS
+from svmqp.runtime.lazy import cached_property
 
 
 def violation(g: Array, x: Array, lower: Array, upper: Array) -> Array:
@@ -22,19 +23,31 @@ class Iterate:
         self.form, self.x, self.y, self.w = form, x, y, w
         self.travel = 0.0
         """Σ|Δx| since the values were last computed afresh, which their rounding grows with."""
-        if w is None:
+        self.scope: Array | None = None
+        """If a method has estimated it: the variables that are not held firmly on a bound."""
+        if w is None and form.gram.features is not None:
             self.refresh()
-        else:
-            self._set_weights(w)
+
+    @cached_property
+    def values(self) -> Array:
+        """K·coef at each variable."""
+        form = self.form
+        if self.w is None:
+            return form.product(form.gram.everything, form.coefficients(self.x))
+        return np.asarray((form.gram.features @ self.w)[form.point] * form.live)
+
+    def jump(self, x: Array, y: Array) -> None:
+        """Go to a point whose values may never be needed."""
+        self.x, self.y = x, y
+        self.refresh()
 
     def refresh(self) -> None:
         """Compute the values from x again. A weight stays if rounding explains its difference."""
-        form, coef = self.form, self.form.coefficients(self.x)
-        features = form.gram.features
-        self.travel = 0.0
-        if features is None:
-            self.values = form.product(form.gram.everything, coef)
+        self.travel, self.scope = 0.0, None
+        vars(self).pop("values", None)
+        if (features := self.form.gram.features) is None:
             return
+        coef = self.form.coefficients(self.x)
         used = np.flatnonzero(coef)
         rows = features[used]
         w = coef[used] @ rows
@@ -45,14 +58,13 @@ class Iterate:
 
     def _set_weights(self, w: Array) -> None:
         self.w = w
-        self.values = (self.form.gram.features @ w)[self.form.point] * self.form.live
+        vars(self).pop("values", None)
 
     def move(self, x: Array, dw: Array | None = None) -> None:
         """Go to x. `dw` is the change in w, where the caller knows it better than Φᵀ·Δc."""
         form = self.form
         changed = np.flatnonzero(x != self.x)
         step = (x[changed] - self.x[changed]) * form.live[changed]
-        self.x = x
         self.travel += float(np.abs(step).sum())
         if self.w is None:
             self.values = self.values + form.product(form.point[changed], step)
@@ -61,6 +73,7 @@ class Iterate:
         elif len(changed):
             assert form.gram.features is not None
             self._set_weights(self.w + step @ form.gram.features[form.point[changed]])
+        self.x, self.scope = x, None
 
     def gradient(self) -> Array:
         """Of the Lagrangian."""
@@ -88,7 +101,7 @@ def starting_point(form: Form, near: Array | float = 0.0) -> Array:
     x = np.clip(near, form.lower, form.upper)
     residual = (form.E @ x - form.e) / form.equation_sizes
     if residual.any():
-        from svmqp.methods.loops import fill
+        from svmqp.methods.greedy import fill
 
         order = np.random.default_rng(0).permutation(form.size)
         columns = np.ascontiguousarray(form.E.T / form.equation_sizes)

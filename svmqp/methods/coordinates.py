@@ -1,0 +1,64 @@
+"""Coordinate descent for a sparse linear kernel, where a step costs one row's nonzeros."""
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.methods.shrinking import Active
+from svmqp.runtime.clock import Clock
+from svmqp.runtime.compiling import compiled
+
+PASSES = 8
+
+
+def sweep_coordinates(active: Active, worst: float, clock: Clock) -> None:
+    """A few passes in random order, with the equalities' multipliers updated after each."""
+    form, x = active.form, active.x
+    Phi = form.features()
+    rows = np.array(Phi.data), Phi.indices.astype(np.uint32), Phi.indptr.astype(np.uint64)
+    root = active.penalty(worst) / 4
+    columns = np.ascontiguousarray(form.E.T * root)
+    diag = form.diag + np.einsum("jk,jk->j", columns, columns)
+    rest = active.g - form.softness * x
+    problem = np.column_stack(
+        [rest, form.softness, np.where(diag > 0, diag, active.curvature), form.lower, form.upper]
+    )
+    dw, prices = np.zeros(Phi.shape[1]), np.zeros(len(root))
+    shuffle = np.random.default_rng(active.rounds)
+    for _ in range(PASSES):
+        prices += root * (form.E @ x - form.e)
+        _sweep(rows, shuffle.permutation(form.size), columns, problem, x, dw, prices)
+    active.g = rest + form.softness * x + Phi @ dw + columns @ prices
+    active.y += root * prices
+    active.cost += 2e5 + PASSES * (3 * Phi.nnz + 40 * form.size)
+    clock.iterations += PASSES * form.size
+
+
+@compiled
+def _sweep(
+    rows: tuple[Array, Array, Array],
+    order: Array,
+    columns: Array,
+    problem: Array,
+    x: Array,
+    w: Array,
+    y: Array,
+) -> None:
+    """One pass, with w and y kept current.
+
+    `problem` has a row (gradient less its parts in w and y, softness, curvature, lower, upper)
+    per variable, and `columns` has E's columns times the root of their penalty.
+    """
+    data, indices, indptr = rows
+    for j in order:
+        slope = problem[j, 0] + problem[j, 1] * x[j]
+        for k in range(indptr[j], indptr[j + 1]):
+            slope += data[k] * w[indices[k]]
+        for k in range(len(y)):
+            slope += columns[j, k] * y[k]
+        new = min(max(x[j] - slope / problem[j, 2], problem[j, 3]), problem[j, 4])
+        step, x[j] = new - x[j], new
+        if step:
+            for k in range(indptr[j], indptr[j + 1]):
+                w[indices[k]] += step * data[k]
+            for k in range(len(y)):
+                y[k] += step * columns[j, k]

@@ -1,0 +1,74 @@
+"""The state of a descent: the variables still in play, with a gradient of float32 quality."""
+
+import math
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.methods.iterate import Iterate, violation
+
+
+class Active:
+    """`cost` is in modelled nanoseconds, so that the same input always takes the same path."""
+
+    def __init__(self, iterate: Iterate) -> None:
+        self.whole = self.form = iterate.form
+        self.curvature = self.whole.curvature
+        self._width = float(np.mean(self.whole.upper - self.whole.lower)) or math.inf
+        self.variables = np.arange(self.whole.size)
+        self.x, self.y, self.g = iterate.x.copy(), iterate.y.copy(), iterate.gradient()
+        self.cost = self.rounding = 0.0
+        self.rounds = 0
+        self.recent = np.zeros(self.whole.size, bool)
+        """The last block."""
+        self._everything = self.x
+        self.shrunk: list[tuple[Array, Array, Array, Array]] = []
+        """For each shrink: the variables dropped, and their gradient, x and y at the time."""
+
+    def worst(self) -> float:
+        """The largest violation; the equalities count by the change in g that would mend them."""
+        form = self.form
+        steepest = violation(self.g, self.x, form.lower, form.upper).max()
+        imbalance = np.abs(form.E @ self.x - form.e) / self.whole.equation_sizes
+        return float(max(steepest, self.curvature * imbalance.max(initial=0)))
+
+    def penalty(self, worst: float) -> Array:
+        """The root of each equality's penalty: as stiff as K, or as a narrow box needs."""
+        stiffness = max(self.curvature, worst / self._width)
+        return np.asarray(math.sqrt(stiffness) / self.whole.equation_sizes)
+
+    def everything(self) -> Array:
+        """x, with the shrunk variables too."""
+        self._everything = self._everything.copy()
+        self._everything[self.variables] = self.x
+        return self._everything
+
+    def held(self, margin: float) -> Array:
+        """Which variables a gradient of more than `margin` holds on a bound."""
+        form, x, g = self.form, self.x, self.g
+        held = ((g > margin) & (x == form.lower)) | ((g < -margin) & (x == form.upper))
+        return np.asarray(held & (form.live > 0))
+
+    def shrink(self, margin: float) -> None:
+        held = self.held(margin)
+        if 0.1 * len(held) < np.count_nonzero(held) < len(held):
+            keep = np.flatnonzero(~held)
+            self.shrunk.append(
+                (self.variables[held], self.g[held], self.everything(), self.y.copy())
+            )
+            self.form = self.form.subset(keep, self.x)
+            self.variables, self.x, self.g = self.variables[keep], self.x[keep], self.g[keep]
+            self.recent = self.recent[keep]
+
+    def restore(self) -> None:
+        """Bring all variables back. Each group's gradient needs only the changes since it left."""
+        whole, x = self.whole, self.everything()
+        g, recent = np.empty(whole.size), np.zeros(whole.size, bool)
+        g[self.variables], recent[self.variables] = self.g, self.recent
+        for dropped, gradient, old_x, old_y in self.shrunk:
+            part, step = whole.subset(dropped), (x - old_x) * whole.live
+            change = part.product(whole.point, step, np.float32)
+            g[dropped] = gradient + change + (self.y - old_y) @ part.E
+            self.cost += len(dropped) * np.count_nonzero(step) * whole.gram.entry_cost
+        self.form, self.variables, self.shrunk = whole, np.arange(whole.size), []
+        self.x, self.g, self.recent = x.copy(), g, recent
