@@ -56,7 +56,7 @@ class SVDD(NoveltyDetection):
 
     def decision(self, g: Array, diag: Callable[[], Array]) -> Array:
         """R² − ‖φ(x) − c‖²."""
-        return 2 * g - diag()
+        return np.asarray(2 * g - diag())
 
     def summary(self, data: Data, fit: Fit) -> dict[str, float]:
         return {"radius": float(np.sqrt(max(2 * fit.b + fit.norm2, 0)))} | nu_property(data, fit)

@@ -130,6 +130,8 @@ def test_roles_follow_the_decision_values(name, roles):
     loss = {"SoftMargin": 1 - p.y * g, "EpsilonTube": abs(p.y - g) - p.epsilon}.get(name, -g)
     assert s.roles.tolist() == [roles[int(side) + 1] for side in np.sign(loss.round(9))]
     assert set(s.roles) == set(roles)
+    if "inlier" in roles:
+        assert ((s.predict(p.X) == -1) == (s.roles == "outlier")).all()
 
 
 @dataclass(frozen=True)

@@ -157,7 +157,7 @@ class Textbook:
         if name == "SVDD":
             outside = self.share @ np.maximum(self.K.diagonal() - 2 * (values + b), ZERO)
             spread, size = (2 * b + coef @ values + outside) / 2, abs(coef @ values)
-            return spread if (self.X != self.X[0]).any() and spread > 0 else size or ONE
+            return spread if (self.X[0] != self.X).any() and spread > 0 else size or ONE
         return {"NuMargin": r, "OneClass": abs(b)}.get(name, ONE)
 
     def values(self, answer: Answer) -> Array:

@@ -56,7 +56,16 @@ def judge_svmqp(book: Textbook, truth: Truth, **options: str) -> dict[str, Any]:
     return found | {"seconds": seconds} | ({"svmqp": "hang"} if seconds > HANG_SECONDS else {})
 
 
-def judge_others(book: Textbook, truth: Truth) -> dict[str, str]:
+def judge_all(seed: int, others: bool, **options: str) -> dict[str, Any]:
+    book, truth = reference(seed)
+    problem = {"kind": book.problem.kind, "formulation": book.problem.formulation}
+    found = {"seed": seed, **problem, "truth": truth.verdict, "attainable": truth.residual}
+    return (
+        found | judge_svmqp(book, truth, **options) | (_judge_others(book, truth) if others else {})
+    )
+
+
+def _judge_others(book: Textbook, truth: Truth) -> dict[str, str]:
     found = {}
     for name, tool in OTHERS.items():
         if name == "scikit-learn" and book.problem.formulation not in contenders.SCIKIT_LEARN:

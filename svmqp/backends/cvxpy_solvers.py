@@ -1,5 +1,8 @@
 """Any installed cvxpy QP solver as a backend."""
 
+import threading
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -8,6 +11,11 @@ import numpy as np
 
 from formulations.errors import InputError
 from svmqp.backends.protocol import QP, Limits, RawPoint, Status
+from svmqp.backends.waiting import result_within
+from svmqp.runtime.clock import Clock
+
+GRACE = 0.5
+"""Seconds past the time limit in which a solver may still hand over its point."""
 
 
 class _Options(NamedTuple):
@@ -29,6 +37,8 @@ _OPTIONS = {
     "HIGHS": _Options("time_limit", "qp_iteration_limit", {"qp_iteration_limit": 100_000}),
     "PIQP": _Options(None, "max_iter", {}),
 }
+# OSQP swaps the process's SIGINT handler. Two solves at once would leave Ctrl-C dead for good.
+_ONE_AT_A_TIME = {"OSQP": threading.Lock()}
 _STATUSES: dict[str, Status] = {
     cp.OPTIMAL: "solved",
     cp.OPTIMAL_INACCURATE: "inaccurate",
@@ -76,7 +86,16 @@ class Cvxpy:
         return options
 
     def solve(self, qp: QP, limits: Limits) -> RawPoint:
-        options, x = self._options(limits), cp.Variable(len(qp.q))
+        clock = Clock(limits.time_limit)
+        raw = result_within(lambda: self._solve(qp, limits, clock), clock.seconds_left + GRACE)
+        if raw is None:
+            return RawPoint(None, status="limit")
+        # Some solvers report a guess at the outcome instead of the limit that stopped them.
+        spent = clock.seconds_left <= 0 or raw.iterations >= (limits.max_iter or np.inf)
+        return replace(raw, status="limit") if spent and raw.status != "solved" else raw
+
+    def _solve(self, qp: QP, limits: Limits, clock: Clock) -> RawPoint:
+        x = cp.Variable(len(qp.q))
         A, equal = qp.A.tocsr(), qp.lower == qp.upper
         groups = [
             (equal, qp.upper, 1.0),
@@ -93,10 +112,17 @@ class Cvxpy:
         curvature = cp.quad_form(x, qp.P / 2, assume_PSD=True) if qp.P.nnz else 0
         problem = cp.Problem(cp.Minimize(curvature + qp.q @ x), constraints)
         # A new problem each time carries no state over, and these steps warn of nothing.
-        data, chain, inverse = problem.get_problem_data(self.solver, solver_opts=dict(options))
+        data, chain, inverse = problem.get_problem_data(self.solver, solver_opts=dict(self.options))
         try:
-            answer = chain.solve_via_data(problem, data, False, False, dict(options))
-        except cp.SolverError:
+            with _ONE_AT_A_TIME.get(self.solver, nullcontext()):
+                if limits.time_limit is not None:
+                    limits = replace(limits, time_limit=max(clock.seconds_left, 1e-6))
+                answer = chain.solve_via_data(problem, data, False, False, self._options(limits))
+        except (cp.SolverError, TypeError, ValueError) as error:
+            if any(name in str(error) for name in self.options):
+                raise InputError(f"{self} is refused: {error}. See the solver's manual.") from None
+            if not isinstance(error, cp.SolverError):
+                raise
             return RawPoint(None, status="failed")
         if getattr(getattr(answer, "info", None), "status", None) == "interrupted":
             raise KeyboardInterrupt  # OSQP takes the signal for itself.

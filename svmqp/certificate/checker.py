@@ -57,6 +57,7 @@ def check_model(task: Task, program: Program, claim: Claim, tol: float, convexit
     rounding = np.zeros(program.n_values)
     rounding[:n] = gram.rounding(claim.coef if w is None else w, tol * level / 16)
     if program.n_values > n:
+        assert gram.features is not None
         size = dense(abs(gram.features).max(axis=0)).ravel()
         unit[n:] /= np.where(size > 0, size, 1.0)
 
@@ -73,7 +74,7 @@ def check_model(task: Task, program: Program, claim: Claim, tol: float, convexit
         in_w, dual_norm2, vanishes = _stationarity_in_w(task, program, w, pull, gross)
         found.append(in_w)
         values = Values(unit, rounding, norm2, dual_norm2)
-    # With no constant in any constraint, w alone sets the level. If w is rounding error, so is that.
+    # With no constant in any constraint, w sets the level. If w is rounding error, so is that.
     if (not norm2 if w is None else vanishes) and not program.terms.offset.any():
         rounding += unit
 

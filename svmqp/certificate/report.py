@@ -16,7 +16,7 @@ INDEFINITE = "indefinite"
 
 class Condition(NamedTuple):
     name: str
-    """"primal feasibility", "dual feasibility", "stationarity", "complementary slackness" or "gap"."""
+    """Primal feasibility, dual feasibility, stationarity, complementary slackness or gap."""
     subject: str
     """The constraint's label; for stationarity, the variable's name."""
     residual: float

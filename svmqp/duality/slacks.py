@@ -38,7 +38,7 @@ class SlackElimination:
         soft = softness[self.dropped]
         softness[self.kept] += soft * self.slope**2
 
-        # The dropped term moves into the kept one, times slope, and into the objective, times shift.
+        # The dropped term joins the kept one, times slope, and the objective, times shift.
         others = np.ones(len(terms.rows), bool)
         others[kept] = others[dropped] = False
         rest = terms.entries(others)

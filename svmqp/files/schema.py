@@ -57,7 +57,9 @@ _SOLUTION = [
         "predictor kkt w coef b_interval norm2 values pull support on_margin shared multipliers "
         "variables summary strictly_convex finished side backend note raw stats tight",
     ),
-    plain("Predictor", Predictor, "formulation kernel centres weights b classes diagonal rows"),
+    plain(
+        "Predictor", Predictor, "formulation kernel centres weights b classes diagonal rows doubt"
+    ),
     plain(
         "KKTReport", KKTReport, "conditions tol primal_objective dual_objective convexity row_view"
     ),

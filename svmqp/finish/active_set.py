@@ -26,7 +26,7 @@ class ActiveSet:
     """Solves the face's form from x, whose gradient is g. `noise` is g's rounding error."""
 
     def __init__(self, face: Face, x: Array, g: Array, noise: Array, reach: Array) -> None:
-        """`reach` is |E||x| + |e| over the whole problem, which the equalities' rounding scales with."""
+        """`reach` is |E||x| + |e| over the whole problem: the scale of the equalities' rounding."""
         self.face, self.form = face, face.form
         x = np.where(np.abs(x) < 1e-290, 0.0, x)  # Steps from a denormal number have no digits.
         self.x, self.g, self.noise = x, g.copy(), noise
@@ -40,7 +40,7 @@ class ActiveSet:
     def run(self, level: float, limit: int) -> None:
         form, face = self.form, self.face
         if not form.target.any() and level < 1e-26 * form.diag @ np.abs(self.x):
-            return  # With no targets, w sets the level. It is 0, and each run only adds zeros to it.
+            return  # With no targets, w sets the level. It is 0 beyond all doubt.
         barred = np.zeros(form.size, bool)
         entered, residual, stalls, idle = np.empty(0, np.intp), np.inf, 0, 0
         shuffle = np.random.default_rng(0)
@@ -66,7 +66,7 @@ class ActiveSet:
             worst = float(excess.max(initial=0))
             if residual > worst and residual < 0.999 * before:
                 continue  # The face is not solved yet: refine.
-            # Where most rows tie, as at w = 0, rounding error keeps offering steps that gain nothing.
+            # Where most rows tie, as at w = 0, rounding keeps offering steps that gain nothing.
             idle += bool((excess <= 64 * self.noise).all())
             if worst <= 0 or idle > 8:
                 return

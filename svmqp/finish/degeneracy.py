@@ -65,7 +65,7 @@ def _furthest(direction: Array, slopes: Array, room: Array) -> Array | None:
 
 @dataclass(frozen=True)
 class Tight:
-    """The variables at a kink of their loss: the only ones whose value could differ at an optimum."""
+    """The variables at a kink of their loss: only their values can differ between optima."""
 
     points: Matrix
     """Their rows of Φ or of X or, where there are none, their block of K."""

@@ -43,8 +43,8 @@ class Task:
             gram = self.kernel.gram(self.data.X)
         if not np.abs(gram.diag).max() < LARGEST_VALUE**2.5:
             raise InputError(
-                f"{self.kernel} overflows on these features: k(x, x) reaches {gram.diag.max():.3g}. "
-                "Scale the features, or lower gamma or the degree."
+                f"{self.kernel} overflows on these features: k(x, x) reaches "
+                f"{gram.diag.max():.3g}. Scale the features, or lower gamma or the degree."
             )
         n = self.data.n
         if self.kernel.positive or n > VERIFIED_ROWS or not fits_memory(n, n):
@@ -66,11 +66,14 @@ class Task:
 
 def checked_matrix(X: Any, name: str = "X") -> Matrix:
     """A finite two-dimensional float64 matrix."""
-    # A plain float64 array needs nothing but the test below, at a tenth of the general check's cost.
+    # A plain float64 array needs only the test below, at a tenth of the general check's cost.
     if not (type(X) is np.ndarray and X.dtype == np.float64 and X.ndim == 2 and X.size):
         from sklearn.utils import check_array
 
-        X = check_array(X, accept_sparse=True, input_name=name, ensure_all_finite=False)
+        try:
+            X = check_array(X, accept_sparse=True, input_name=name, ensure_all_finite=False)
+        except ValueError as error:
+            raise InputError(str(error)) from None
     X = as_matrix(X)
     values = X.data if sparse.issparse(X) else X
     if values.size and not (values.min() > -LARGEST_VALUE and values.max() < LARGEST_VALUE):
@@ -100,7 +103,9 @@ def _column(values: Any, n: int, name: str) -> Array:
 def _numbers(values: Any, n: int, name: str) -> Array:
     column = _column(values, n, name)
     try:
-        numbers = column.astype(np.float64)
+        numbers = column.astype(
+            np.float64, casting="safe" if column.dtype.kind == "c" else "unsafe"
+        )
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be numbers: {error}.") from None
     return np.asarray(checked_matrix(numbers[:, None], name)[:, 0])
@@ -122,8 +127,16 @@ def checked_weights(sample_weight: Any, n: int) -> Array:
 
 
 def _signs(labels: Array, rows: Array) -> tuple[Array, Array]:
-    if (missing := np.flatnonzero(labels != labels)).size:
-        raise InputError(f"y is NaN in row {rows[missing[0]]}; give that row a label or drop it.")
+    if labels.dtype == object:
+        from pandas import isna
+
+        missing = isna(labels)
+    else:
+        missing = labels != labels
+    if missing.any():
+        raise InputError(
+            f"y is missing or NaN in row {rows[missing][0]}; label that row or drop it."
+        )
     try:
         classes = np.unique(labels)
     except TypeError as error:
@@ -141,6 +154,12 @@ def _signs(labels: Array, rows: Array) -> tuple[Array, Array]:
     return np.where(labels == classes[1], 1.0, -1.0), classes
 
 
+def _was_float32(values: Array) -> bool:
+    """Widening a matrix does not bring back the digits that it has lost."""
+    with np.errstate(over="ignore"):
+        return bool((values == values.astype(np.float32)).all())
+
+
 def prepare(
     formulation: Formulation,
     X: Any,
@@ -156,14 +175,16 @@ def prepare(
             f"formulation is {formulation!r}; give an instance such as svmqp.SoftMargin(C=1.0)."
         )
     kernel = Linear() if kernel is None else as_kernel(kernel)
-    single = isinstance(kernel, Precomputed) and getattr(X, "dtype", None) == np.float32
+    if not isinstance(extras, Mapping | None):
+        raise InputError(f"extras is a {type(extras).__name__}; give a dict of per-row arrays.")
+    single = getattr(X, "dtype", None) == np.float32
     X = checked_matrix(X)
     n, shape = X.shape[0], X.shape
     weight = checked_weights(sample_weight, n)
     rows = np.flatnonzero(weight)
     kept = rows if len(rows) < n else slice(None)
 
-    classes = None
+    classes, rounding = None, EPS
     if y is None and isinstance(formulation, Classification | Regression):
         raise InputError(
             f"y is None, but {type(formulation).__name__} needs a target for each row."
@@ -181,6 +202,8 @@ def prepare(
         if sparse.issparse(X):
             require_memory(n, n, "A sparse precomputed kernel", "Give the features instead")
         X = dense(X)[kept][:, kept]
+        if single or (_was_float32(X[0]) and _was_float32(X) and (np.rint(X) != X).any()):
+            rounding = float(np.finfo(np.float32).eps)
     elif len(rows) < n:
         X = X[rows]
     per_row = {
@@ -188,5 +211,4 @@ def prepare(
     }
     data = Data(X, y, weight[kept], rows, per_row)
     formulation.check(data)
-    rounding = float(np.finfo(np.float32).eps) if single else EPS
     return Task(formulation, data, kernel.fitted(X, data.weight), shape, classes, rounding)

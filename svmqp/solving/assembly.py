@@ -68,8 +68,9 @@ def assemble(
             for key, value in found.items()
         }
 
+    doubt = 4 * checked.level * max(checked.report.worst, checked.report.floor)
     return Solution(
-        predictor=Predictor.of(task, claim.coef, claim.w, b),
+        predictor=Predictor.of(task, claim.coef, claim.w, b, doubt if checked.report.ok else 0.0),
         kkt=replace(checked.report, row_view=view),
         w=claim.w,
         coef=task.spread(claim.coef) if program.ridge and program.n_values == data.n else None,

@@ -51,7 +51,7 @@ class Model:
         return model
 
     def declared_dual(self) -> "Model":
-        """The hand-written dual, without the optional methods, which read the primal's variables."""
+        """The hand-written dual, less the optional methods, which read the primal's variables."""
         model = Model(self.task, "dual", self.convexity)
         model.task = replace(self.task, formulation=Formulation())
         return model
@@ -95,7 +95,8 @@ class Model:
             return False
         tight = np.abs(iterate.gradient()) <= 1e-3 * form.level(iterate.y)
         up, down = (
-            scatter(form.point, form.live * (tight & side), len(form.base)) for side in (x > 0, x < 0)
+            scatter(form.point, form.live * (tight & side), len(form.base))
+            for side in (x > 0, x < 0)
         )
         return bool((up * down).any())
 

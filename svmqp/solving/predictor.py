@@ -28,9 +28,11 @@ class Predictor:
     """k(x, x) of a precomputed kernel, if it is the same for all training rows."""
     rows: Array | None = field(default=None, repr=False)
     """The caller's row number of each centre."""
+    doubt: float = 0.0
+    """How far from zero rounding may put the decision value of a point on the boundary."""
 
     @classmethod
-    def of(cls, task: Task, coef: Array, w: Array | None, b: float) -> "Predictor":
+    def of(cls, task: Task, coef: Array, w: Array | None, b: float, doubt: float) -> "Predictor":
         if task.spectrum is not None:
             # With these coefficients the original kernel gives what the repaired one did.
             root, vectors = np.sqrt(task.data.weight), task.spectrum[1]
@@ -44,7 +46,9 @@ class Predictor:
         else:
             used = np.flatnonzero(coef)
             centres, weights, rows = task.data.X[used], coef[used], task.data.rows[used]
-        return cls(task.formulation, task.kernel, centres, weights, b, task.classes, diagonal, rows)
+        return cls(
+            task.formulation, task.kernel, centres, weights, b, task.classes, diagonal, rows, doubt
+        )
 
     @cached_property
     def _gram(self) -> PointGram:
@@ -85,7 +89,7 @@ class Predictor:
         if isinstance(self.formulation, Classification) and self.classes is not None:
             return np.asarray(self.classes[(scores > 0).astype(np.intp)])
         return (
-            np.where(scores >= 0, 1, -1)
+            np.where(scores >= -self.doubt, 1, -1)
             if isinstance(self.formulation, NoveltyDetection)
             else scores
         )
