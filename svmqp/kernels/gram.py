@@ -33,13 +33,13 @@ def first_copies(X: Matrix) -> Array | None:
     probe = np.cos(np.arange(1.0, X.shape[1] + 1) ** 2)
     # BLAS may round equal rows differently, depending on where they stand.
     key = X @ probe if sparse.issparse(X) else np.einsum("ij,j->i", X, probe)
-    ordered = np.sort(key)
-    if (ordered[1:] != ordered[:-1]).all():
+    order = np.argsort(key)
+    fresh = np.append(True, np.diff(key[order]) != 0)
+    if fresh.all():
         return None
-    _, first, group = np.unique(key, return_index=True, return_inverse=True)
-    own = np.arange(len(key))
-    copies: Array = first[group]
-    later = own[copies != own]
+    copies = np.empty(len(key), np.intp)
+    copies[order] = np.minimum.reduceat(order, fresh.nonzero()[0])[np.cumsum(fresh) - 1]
+    later = np.flatnonzero(copies != np.arange(len(key)))
     collided = later[np.asarray((X[later] != X[copies[later]]).sum(axis=1)) > 0]
     copies[collided] = collided
     return copies
@@ -88,13 +88,14 @@ class Gram(ABC):
     def times(self, coef: Array) -> Array:
         """K·coef, with the work for a repeated point done once."""
         if (copies := self.copies) is None:
-            return self._times(self.everything, coef)
+            return self.exact_product(self.everything, coef)
         coef, distinct = np.bincount(copies, coef, len(coef)), copies == self.everything
-        return self._times(np.flatnonzero(distinct), coef)[copies]
+        return self.exact_product(np.flatnonzero(distinct), coef)[copies]
 
-    def _times(self, rows: Array, coef: Array) -> Array:
+    def exact_product(self, rows: Array, coef: Array) -> Array:
+        """A vector that holds K·coef at these rows."""
         used, result = np.flatnonzero(coef), np.zeros(len(coef))
-        if self.entry_cost < COSTLY or len(used) < 1024:
+        if self.entry_cost < COSTLY or len(used) < max(1024, len(rows) / 4) or len(used) > len(rows):
             result[rows] = self.product(rows, used, coef[used])
             return result
         # Among the support, each entry serves for its mirror image too.

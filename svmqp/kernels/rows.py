@@ -49,19 +49,23 @@ def combine(table: Array, rows: Array, weights: Array) -> Array:
 
 
 class RowCache(PointGram):
-    """Keeps the rows that products ask for, in float64, up to half of the memory limit.
+    """Keeps the rows that products ask for, within a quarter of the memory limit.
 
     Once it is full, further rows are computed each time. The checker never reads from it.
     """
 
     def __init__(self, base: PointGram) -> None:
         super().__init__(base.kernel, base.X, base.diag)
-        n = len(base.diag)
-        self.base = base
+        n, first = len(base.diag), self.everything[:1]
+        # A kernel with no float32 form is kept exactly, and then serves exact products too.
+        kind = base.block(first, first, np.float32).dtype
         # Pages are committed as they are written, so an unused row costs nothing.
-        self.table = np.empty((int(min(settings.memory_limit / 16 / n, n)), n))
-        self.entry_cost = 2.0 if 2 * len(self.table) >= n else base.entry_cost
+        self.table = np.empty((int(min(settings.memory_limit / 4 / kind.itemsize / n, n)), n), kind)
+        self.base, self.entry_cost = base, 2.0 if 2 * len(self.table) >= n else base.entry_cost
         self.slot, self.held = np.full(n, -1), np.empty(0, np.intp)
+
+    def _serves(self, dtype: Any) -> bool:
+        return len(self.table) > 0 and bool(np.can_cast(dtype, self.table.dtype))
 
     def _fetch(self, points: Array) -> None:
         missing = np.unique(points[self.slot[points] < 0])[: len(self.table) - len(self.held)]
@@ -71,19 +75,19 @@ class RowCache(PointGram):
         for start in range(0, len(missing), 512):
             new, count = missing[start : start + 512], len(self.held)
             rows, unknown = self.table[count : count + len(new)], np.flatnonzero(self.slot < 0)
-            mirrored = self.base.entry_cost > 8 and 4 * count > len(unknown)
-            if mirrored:
-                rows[:, self.held] = gather(self.table, np.arange(count), new, np.float64).T
-                rows[:, unknown] = self.base.block(unknown, new).T
+            kind = self.table.dtype.type
+            if self.base.entry_cost > 8 and 4 * count > len(unknown):  # K is symmetric.
+                rows[:, self.held] = gather(self.table, np.arange(count), new, kind).T
+                rows[:, unknown] = self.base.block(unknown, new, kind).T
             else:
-                rows[:] = self.base.block(self.everything, new).T
+                rows[:] = self.base.block(new, self.everything, kind)
             self.slot[new], self.held = count + np.arange(len(new)), np.append(self.held, new)
 
     def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
         known = self.slot[rows] >= 0
-        if 2 * np.count_nonzero(known) < len(rows) or not len(self.table):
+        if 2 * np.count_nonzero(known) < len(rows) or not self._serves(dtype):
             return self.base.block(rows, columns, dtype)
-        result = gather(self.table, np.maximum(self.slot[rows], 0), columns, np.float64)
+        result = gather(self.table, np.maximum(self.slot[rows], 0), columns, self.table.dtype)
         if not known.all():
             result[~known] = self.base.block(rows[~known], columns, dtype)
         return result
@@ -91,6 +95,8 @@ class RowCache(PointGram):
     def product(
         self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
     ) -> Array:
+        if not self._serves(dtype):
+            return self.base.exact_product(rows, np.bincount(columns, weights, len(self.slot)))[rows]
         self._fetch(columns)
         known = self.slot[columns] >= 0
         result = combine(self.table, self.slot[columns[known]], weights[known])[rows]

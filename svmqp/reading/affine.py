@@ -86,7 +86,10 @@ class Affine(NamedTuple):
 
     def entries(self, keep: Array) -> "Affine":
         """The same rows, with only some of the entries."""
-        return Affine(self.rows[keep], self.columns[keep], self.values[keep], self.offset)
+        places = keep.nonzero()[0]
+        if len(places) == len(keep):
+            return self
+        return Affine(self.rows[places], self.columns[places], self.values[places], self.offset)
 
     def only(self, keep: Array) -> "Affine":
         """The rows where the mask holds."""
