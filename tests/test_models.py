@@ -162,6 +162,17 @@ def test_code_that_prediction_needs_is_asked_for(round_trip, file):
         svmqp.load(file)
 
 
+def test_structured_models(round_trip, file):
+    words, tags = np.split(X, 15), np.split(Y, 15)
+    round_trip(svmqp.StructuredSVM(svmqp.Chain(3)).fit(words, tags), np.split(NEW, 9))
+    costly = svmqp.Multiclass(3, cost=[[0, 1, 2], [1, 0, 1], [2, 1, 0]])
+    round_trip(svmqp.StructuredSVM(costly, learner="block-coordinate").fit(X, Y))
+    own = svmqp.Enumerated(lambda x, y: x * y, lambda a, b: float(a != b), [-1, 1])
+    round_trip(svmqp.StructuredSVM(own).fit(X, np.where(Y, 1, -1)), model=own)
+    with pytest.raises(svmqp.InputError, match="needs the model Enumerated"):
+        svmqp.load(file)
+
+
 def test_what_cannot_be_saved_leaves_the_old_file(file):
     file.write_text("old")
     unknown_step = make_pipeline(preprocessing.PolynomialFeatures(), svmqp.SVC())

@@ -154,9 +154,9 @@ class Problem:
         unlabelled = isinstance(formulation, NoveltyDetection) and options.target is None
         labels: Labels = "numbers" if isinstance(formulation, Regression) else "either"
         data = read(options, labels, needs_target=not unlabelled)
-        if isinstance(formulation, Classification):
-            _require_classes(data, chosen=options.kind is not None)
         lines, scaler, X = describe(options, data), None, data.named_X
+        if isinstance(formulation, Classification):
+            lines.append(_classes_line(data, chosen=options.kind is not None))
         if options.scale:
             cells = data.X.shape[0] * data.X.shape[1]
             centre = not sparse.issparse(X) or cells <= max(CENTRED_CELLS, 3 * X.nnz)
@@ -170,10 +170,10 @@ class Problem:
         return {"data": options.data, "rows": rows, "features": features, "notes": self.data.notes}
 
 
-def _require_classes(data: Dataset, chosen: bool) -> None:
+def _classes_line(data: Dataset, chosen: bool) -> str:
     """Real targets taken for classes would make thousands of meaningless problems."""
     assert data.y is not None
-    classes = np.unique(data.y)
+    classes, counts = np.unique(data.y, return_counts=True)
     many = len(classes) > 100 or (len(classes) > 10 and len(classes) > len(data.y) / 2)
     if data.y.dtype.kind == "f" or (many and not chosen):
         raise InputError(
@@ -181,3 +181,6 @@ def _require_classes(data: Dataset, chosen: bool) -> None:
             "which do not look like classes. For regression give --formulation epsilon-tube"
             + ("." if data.y.dtype.kind == "f" else "; for classes, --formulation soft-margin.")
         )
+    # The smallest come first, because a misspelt label shows as a class of its own.
+    sizes = [f"{classes[k]} ({counts[k]:,})" for k in np.argsort(counts, kind="stable")[:12]]
+    return f"Classes: {', '.join(sizes)}{', ...' * (len(classes) > 12)}"

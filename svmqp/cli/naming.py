@@ -42,8 +42,8 @@ def formulation_class(name: str) -> Any:
         if re.sub("[-_]", "", name.lower()) == known.replace("-", ""):
             return kind
     raise InputError(
-        f"There is no formulation {name!r}. Give one of {', '.join(FORMULATIONS)}, or your own as "
-        "file.py:Class."
+        f"There is no formulation {name!r} for rows of features. Give one of "
+        f"{', '.join(FORMULATIONS)}, or your own as file.py:Class."
     )
 
 

@@ -14,6 +14,7 @@ from formulations.contract import Array
 from svmqp.cli.inputs import read
 from svmqp.files.dataset import Columns, Dataset
 from svmqp.files.models import read_model
+from svmqp.files.own_code import Supplying
 from svmqp.files.tables import Labels
 from svmqp.kernels.gram import dense
 from svmqp.runtime.settings import require_memory
@@ -31,7 +32,7 @@ class Applied:
     @classmethod
     def of(cls, options: Namespace, training: bool) -> "Applied":
         """`training` says that DATA is what the model was fitted on."""
-        saved = read_model(options.model, options.kind)
+        saved = read_model(options.model, Supplying(options.kind))
         predictor, classes = _predictor(saved.model), _classes(saved.model)
         columns = saved.columns or _columns(saved.model, predictor)
         numbers = isinstance(predictor.formulation, Regression) or (

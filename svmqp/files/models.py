@@ -5,7 +5,7 @@ import json
 import zipfile
 import zlib
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -42,15 +42,16 @@ def save(model: Any, file: Name) -> None:
     write_model(Saved(model, None), file)
 
 
-def load(file: Name, *, formulation: Any = None, kernel: Any = None) -> Any:
+def load(file: Name, *, formulation: Any = None, kernel: Any = None, model: Any = None) -> Any:
     """Read what `save` wrote. Nothing that the file names is imported or run.
 
     Args:
         formulation: Your own class, or an instance. Prediction needs it only if it has its own
             `decision`; solving again and auditing always do.
         kernel: Your own function or kernel, if the model was fitted with one.
+        model: Likewise a `StructuredSVM`'s model, unless that is a `Chain` or `Multiclass`.
     """
-    return read_model(file, formulation, kernel).model
+    return read_model(file, Supplying(formulation, kernel, model)).model
 
 
 def write_model(saved: Saved, file: Name) -> None:
@@ -71,8 +72,7 @@ def write_model(saved: Saved, file: Name) -> None:
                 np.save(member, array, allow_pickle=False)
 
 
-def read_model(file: Name, formulation: Any = None, kernel: Any = None) -> Saved:
-    supplying = Supplying(formulation, kernel)
+def read_model(file: Name, supplying: Supplying) -> Saved:
     with open(file, "rb") as stream:
         try:
             saved = _read(zipfile.ZipFile(stream), file, supplying)
@@ -108,6 +108,7 @@ def _read(archive: zipfile.ZipFile, file: Name, supplying: Supplying) -> Saved:
     readers: dict[str, Any] = {record.name: record.read for record in RECORDS} | {
         "array": array,
         "own formulation": supplying.own_formulation,
-        "own kernel": supplying.own_kernel,
+        "own kernel": partial(supplying.own, "kernel"),
+        "own model": partial(supplying.own, "model"),
     }
     return Saved(read_value(document["model"], readers), read_value(document["columns"], readers))

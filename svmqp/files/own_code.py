@@ -1,4 +1,4 @@
-"""A user's formulation or kernel. A file holds its name, and only the caller supplies its code."""
+"""A user's classes and functions. A file holds their names; only the caller supplies their code."""
 
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
@@ -10,8 +10,10 @@ from formulations import (
     InputError,
     NoveltyDetection,
     Regression,
+    Structured,
 )
 from svmqp.kernels.functions import Kernel
+from svmqp.structured import StructuredModel
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,10 +43,16 @@ class _AbsentNoveltyDetection(_Absent, NoveltyDetection):
     pass
 
 
+class _AbsentStructured(_Absent, Structured):
+    def slack_price(self) -> float | None:
+        raise _needed(self.name, "solve")
+
+
 _TASKS: dict[str, tuple[type, type[_Absent]]] = {
     "classification": (Classification, _AbsentClassification),
     "regression": (Regression, _AbsentRegression),
     "novelty detection": (NoveltyDetection, _AbsentNoveltyDetection),
+    "structured": (Structured, _AbsentStructured),
 }
 
 
@@ -70,6 +78,8 @@ class Describing:
             if isinstance(thing, base):
                 return "own formulation", {"task": task, **_described(thing)}
         name = getattr(thing, "__name__", type(thing).__name__)
+        if isinstance(thing, StructuredModel):
+            return "own model", {"name": name}
         if isinstance(thing, Kernel) or callable(thing):
             if self.kernel is not None and self.kernel != thing:
                 raise InputError(
@@ -111,6 +121,7 @@ class Supplying:
 
     formulation: Any = None
     kernel: Any = None
+    model: Any = None
 
     def __post_init__(self) -> None:
         self.unused = {name for name, code in vars(self).items() if code is not None}
@@ -138,11 +149,12 @@ class Supplying:
                 "instance of it, and not the class."
             ) from None
 
-    def own_kernel(self, name: str) -> Any:
-        if self.kernel is None:
+    def own(self, part: str, name: str) -> Any:
+        """The "kernel" or the structured "model"."""
+        if (code := getattr(self, part)) is None:
             raise CodeNeeded(
-                f"A model file holds no code, and this one needs the kernel {name}. Give it: "
-                "svmqp.load(file, kernel=...)."
+                f"A model file holds no code, and this one needs the {part} {name}. Give it: "
+                f"svmqp.load(file, {part}=...)."
             )
-        self.unused.discard("kernel")
-        return self.kernel
+        self.unused.discard(part)
+        return code

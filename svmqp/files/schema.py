@@ -13,7 +13,7 @@ from sklearn.pipeline import Pipeline
 
 import formulations
 from formulations import InputError
-from svmqp import estimators
+from svmqp import estimators, structured
 from svmqp.backends.cvxpy_solvers import Cvxpy
 from svmqp.backends.protocol import RawPoint
 from svmqp.certificate.report import Condition, KKTReport
@@ -37,6 +37,7 @@ _FORMULATIONS = {
     "LeastSquaresRegression": "C",
     "OneClass": "nu",
     "SVDD": "nu",
+    "StructuredMargin": "C rescaling",
 }
 _KERNELS = {
     "Linear": "",
@@ -50,6 +51,14 @@ _KERNELS = {
     "Product": "left right",
     "Custom": "function",
 }
+_REPORT = "conditions tol primal_objective dual_objective convexity row_view"
+_STRUCTURED = {
+    "Chain": "n_labels",
+    "Multiclass": "n_labels cost",
+    "StructuredReport": f"{_REPORT} support worst_constraint",
+    "Support": "examples outputs multipliers exact",
+    "Violation": "example output excess",
+}
 _SOLUTION = [
     plain(
         "Solution",
@@ -61,7 +70,7 @@ _SOLUTION = [
         "Predictor", Predictor, "formulation kernel centres weights b classes diagonal rows doubt"
     ),
     plain(
-        "KKTReport", KKTReport, "conditions tol primal_objective dual_objective convexity row_view"
+        "KKTReport", KKTReport, _REPORT
     ),
     plain("Condition", Condition, "name subject residual floor rows violators"),
     plain("RawPoint", RawPoint, "x y status iterations"),
@@ -140,5 +149,7 @@ RECORDS = [
         for name in names.split()
     ),
     *(fitted(getattr(preprocessing, name), own) for name, own in _SCALERS.items()),
+    *(plain(name, getattr(structured, name), own) for name, own in _STRUCTURED.items()),
+    fitted(structured.StructuredSVM, "w_ kkt_ n_iter_ learner_ side_ backend_"),
     plain("Pipeline", Pipeline, "steps"),
 ]
