@@ -130,7 +130,9 @@ def test_test_files_with_fewer_and_with_more_features(run, scaling):
         centre, size = wide.mean(0), np.append(X.std(0), 1)
         wide, new = (wide - centre) / size, (new - centre) / size
     expected = svm.SVC(gamma=1, tol=1e-9).fit(wide, Y).decision_function(new)
-    found = [run(f"predict m {name} --decision --json")["decision"][0] for name in ("fewer", "more")]
+    found = [
+        run(f"predict m {name} --decision --json")["decision"][0] for name in ("fewer", "more")
+    ]
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 

@@ -61,7 +61,14 @@ def test_users_text_stays_text():
 
 @pytest.mark.parametrize(
     ("cell", "written"),
-    [("=1+1", "'=1+1"), ("@A1", "'@A1"), (" -A1", "' -A1"), ("-1", "-1"), ("+", "+"), (-2.5, "-2.5")],
+    [
+        ("=1+1", "'=1+1"),
+        ("@A1", "'@A1"),
+        (" -A1", "' -A1"),
+        ("-1", "-1"),
+        ("+", "+"),
+        (-2.5, "-2.5"),
+    ],
 )
 def test_csv_cells_are_never_formulas(cell, written):
     assert csv_text(["h"], [[cell]]) == f"h\n{written}\n"

@@ -57,7 +57,7 @@ def file(tmp_path):
 
 @pytest.fixture
 def round_trip(file):
-    def check(model, new=NEW, **own):
+    def check(model, new=NEW, /, **own):
         svmqp.save(model, file)
         loaded = svmqp.load(file, **own)
         assert_same(model, loaded)

@@ -69,9 +69,7 @@ _SOLUTION = [
     plain(
         "Predictor", Predictor, "formulation kernel centres weights b classes diagonal rows doubt"
     ),
-    plain(
-        "KKTReport", KKTReport, _REPORT
-    ),
+    plain("KKTReport", KKTReport, _REPORT),
     plain("Condition", Condition, "name subject residual floor rows violators"),
     plain("RawPoint", RawPoint, "x y status iterations"),
     plain("Stats", Stats, "iterations finish_steps seconds"),

@@ -106,7 +106,9 @@ def regions(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     ax.pcolormesh(*grid, winner, cmap=shades, vmin=-0.5, vmax=top, alpha=0.16, rasterized=True)
     entries = _classes(ax, plane.points, y, classes)
     if len(wrong := plane.points[subject.predict(X) != y]):
-        mark = dots(ax, wrong, len(y), color=INK, marker="x", linewidths=0.9, s=max(dot_size(len(y)), 16))
+        mark = dots(
+            ax, wrong, len(y), color=INK, marker="x", linewidths=0.9, s=max(dot_size(len(y)), 16)
+        )
         entries.append((mark, f"misclassified ({len(wrong):,})"))
     legend(ax, entries)
     ax.set(xlabel=plane.labels[0], ylabel=plane.labels[1])

@@ -80,7 +80,7 @@ def search(
 def weights(
     model: Any, names: Sequence[Any] | None = None, top: int = 20, *, ax: Axes | None = None
 ) -> Axes:
-    """The largest weights of a linear model, as bars. A Pipeline or DataFrame supplies the names."""
+    """A linear model's largest weights, as bars. A Pipeline or DataFrame supplies the names."""
     subject = Subject(model)
     if (w := subject.solution.w) is None:
         raise InputError(f"Only the linear kernel has weights; this is {subject.solution.kernel}.")
