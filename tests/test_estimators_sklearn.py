@@ -22,7 +22,7 @@ import svmqp
 from svmqp.kernels.gram import dense
 
 X, CLASSES = make_classification(
-    160, 6, n_informative=5, n_redundant=0, n_classes=4, class_sep=2, random_state=0
+    160, 6, n_informative=5, n_redundant=0, n_classes=4, n_clusters_per_class=1, random_state=0
 )
 X = StandardScaler().fit_transform(X)
 NEW = np.random.default_rng(0).normal(size=(40, 6))
