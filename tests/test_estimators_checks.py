@@ -19,8 +19,8 @@ INDEFINITE = {
     [
         (svmqp.SVC(), {}),
         (svmqp.SVC(kernel="precomputed"), INDEFINITE),
-        # One check's classes allow nu up to 0.37; another's overlap, and need a narrow kernel.
-        (svmqp.NuSVC(nu=0.3, gamma=5), NU_LIMIT),
+        # One check's classes allow nu up to 0.353; another's overlap, and need a narrow kernel.
+        (svmqp.NuSVC(nu=0.3, gamma=50), NU_LIMIT),
         (svmqp.LSSVC(), {}),
         (svmqp.LinearSVC(), {}),
         (svmqp.SVR(), {}),

@@ -12,9 +12,8 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.datasets import make_classification
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_selection import RFE
-from sklearn.metrics import log_loss
 from sklearn.metrics.pairwise import rbf_kernel
-from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.model_selection import GridSearchCV, StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -33,14 +32,15 @@ KERNELS = {
     "rbf": {"gamma": 0.3},
     "poly": {"kernel": "poly", "degree": 2, "gamma": "auto", "coef0": 1},
 }
+# Where ν·n/2 is a whole number, b is often not unique; that has a test of its own.
 CASES = {
     "SVC-2": ("SVC", {"class_weight": {0: 2}}, CLASSES // 3),
     "SVC-4": ("SVC", {"class_weight": {1: 3}}, CLASSES),
     "SVC-pairs": ("SVC", {"decision_function_shape": "ovo"}, CLASSES),
-    "NuSVC-2": ("NuSVC", {"nu": 0.8}, CLASSES // 2),
-    "NuSVC-4": ("NuSVC", {"nu": 0.7}, CLASSES),
+    "NuSVC-2": ("NuSVC", {"nu": 0.81}, CLASSES // 2),
+    "NuSVC-4": ("NuSVC", {"nu": 0.71}, CLASSES),
     "SVR": ("SVR", {"C": 0.5}, TARGET),
-    "NuSVR": ("NuSVR", {"C": 0.5, "nu": 0.4}, TARGET),
+    "NuSVR": ("NuSVR", {"C": 0.5, "nu": 0.41}, TARGET),
     "OneClassSVM": ("OneClassSVM", {"nu": 0.3}, None),
 }
 
@@ -81,6 +81,14 @@ def test_decisions_and_attributes(case, kernel, weight):
     # LIBSVM holds the kernel in float32, which its multipliers feel more than its decisions do.
     assert_allclose(ours.dual_coef_, theirs.dual_coef_, rtol=0, atol=1e-3, strict=True)
     assert np.shape(ours.n_iter_) == np.shape(theirs.n_iter_)
+
+
+def test_an_open_intercept_is_centred():
+    ours, theirs = both("NuSVR", X, TARGET, C=0.5, nu=0.4, kernel="linear")
+    low, high = ours.solutions_[0].b_interval
+    assert high - low > 1e-4
+    assert ours.intercept_[0] == pytest.approx((low + high) / 2)
+    assert low - 1e-6 <= theirs.intercept_[0] <= high + 1e-6
 
 
 @pytest.mark.parametrize("y", [CLASSES // 3, CLASSES], ids=["binary", "multiclass"])
@@ -207,11 +215,12 @@ def test_columns_are_checked_by_name_and_number():
 
 @pytest.mark.parametrize("y", [CLASSES // 3, CLASSES], ids=["binary", "multiclass"])
 def test_probability(y):
-    model = svmqp.SVC(probability=True, random_state=0).fit(X[:120], y[:120])
+    model = svmqp.SVC(gamma=0.2, probability=True, random_state=0).fit(X[:120], y[:120])
     probabilities = model.predict_proba(X[120:])
     assert_allclose(probabilities.sum(axis=1), 1)
-    guess = np.tile(np.bincount(y) / len(y), (40, 1))
-    assert log_loss(y[120:], probabilities) < 0.6 * log_loss(y[120:], guess)
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    theirs = CalibratedClassifierCV(svm.SVC(tol=1e-10, gamma=0.2), cv=folds, ensemble=False)
+    assert_allclose(probabilities, theirs.fit(X[:120], y[:120]).predict_proba(X[120:]), atol=1e-5)
     assert not hasattr(svmqp.SVC(), "predict_proba")
     with pytest.raises(NotFittedError):
         svmqp.SVC().fit(X, y).set_params(probability=True).predict_proba(X)
