@@ -1,4 +1,4 @@
-"""Three topics of generated text, as sparse TF-IDF: each topic's top terms, and an L1 fit."""
+"""Three topics of generated text, as sparse TF-IDF: a linear SVM, and each topic's top terms."""
 
 import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -25,11 +25,8 @@ X, X_test = vectoriser.fit_transform(texts), vectoriser.transform(test_texts)
 terms = vectoriser.get_feature_names_out()
 print(f"{X.shape[0]} texts, {X.shape[1]} terms, {X.nnz / np.prod(X.shape):.1%} of entries stored")
 
-for penalty in ("l2", "l1"):
-    model = svmqp.LinearSVC(penalty=penalty).fit(X, y)
-    print(
-        f"\n{penalty}: accuracy {model.score(X_test, y_test):.3f}, "
-        f"{np.count_nonzero(model.coef_)} nonzero weights, KKT {model.kkt_.verdict}"
-    )
-    for topic, weights in zip(model.classes_, model.coef_, strict=True):
-        print(f"  {topic}: {', '.join(terms[weights.argsort()[::-1][:6]])}")
+model = svmqp.LinearSVC().fit(X, y)
+print(f"Held-out accuracy {model.score(X_test, y_test):.3f}\n\n{model.kkt_}\n")
+for topic, weights, solution in zip(model.classes_, model.coef_, model.solutions_, strict=True):
+    top = ", ".join(terms[weights.argsort()[::-1][:6]])
+    print(f"{topic} ({len(solution.support)} support vectors): {top}")

@@ -141,7 +141,9 @@ def test_the_report_covers_every_problem():
 
 def test_an_error_names_the_pair_and_the_caller_s_rows():
     x, y = [[-9], [-8], [0], [1], [2]], ["far", "far", "out", "in", "out"]
-    with pytest.raises(svmqp.NoSolutionError, match="^For the classes 'in' v 'out': The") as caught:
+    with pytest.raises(
+        svmqp.NoSolutionError, match=r"^For the classes 'in' v 'out': The"
+    ) as caught:
         svmqp.SVC(kernel="linear", C=np.inf).fit(x, y)
     assert caught.value.rows.tolist() == [2, 3, 4]
 
