@@ -262,6 +262,22 @@ def test_bad_parameters_are_named(model, message):
         model.fit(X, Y)
 
 
+@pytest.mark.filterwarnings("ignore:The number of unique classes")
+@pytest.mark.parametrize(
+    ("y", "message"),
+    [
+        (["a", "b", None, "a"], "missing in row 2"),
+        ([0, np.nan, 1, 1], "missing in row 1"),
+        (np.array(["a", 1, "a", 1], object), "labels of one kind"),
+        ([0.5, 1.5, 0.5, 1.5], "Unknown label type: continuous"),
+        (np.arange(3000), "Pairing 3,000 classes"),
+    ],
+)
+def test_bad_labels_are_named(y, message):
+    with pytest.raises(svmqp.InputError, match=message):
+        svmqp.SVC().fit(np.arange(len(y))[:, None], y)
+
+
 def test_verbose_prints_the_certificate(capsys):
     svmqp.SVR().fit(X, Y)
     assert not capsys.readouterr().out

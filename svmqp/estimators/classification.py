@@ -5,6 +5,7 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
+import pandas
 from sklearn.base import ClassifierMixin
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.metaestimators import available_if
@@ -20,7 +21,22 @@ from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.parameters import require_choice
 from svmqp.estimators.report import MulticlassReport
 from svmqp.reading.task import _per_row
+from svmqp.runtime.settings import require_memory
 from svmqp.solving.solution import Solution
+
+
+def _labels(y: Array) -> tuple[Array, Array]:
+    """The distinct labels, and each row's position among them."""
+    plain = y.dtype.kind in "biuU"
+    if not plain and (missing := np.flatnonzero(pandas.isna(y))).size:
+        raise InputError(f"y is NaN or missing in row {missing[0]}; give it a label or drop it.")
+    try:
+        labels, codes = np.unique(y, return_inverse=True)
+        if not plain or 2 * len(labels) > len(y):  # It warns of that many classes.
+            check_classification_targets(labels[codes])
+    except (TypeError, ValueError) as error:
+        raise InputError(f"y must be labels of one kind, whole numbers or text. {error}") from None
+    return labels, codes
 
 
 def _margin(solution: Solution) -> float:
@@ -47,9 +63,7 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         A class with no weight is left out, as if its rows were not there; they get class 0.
         """
         y = _per_row(column_or_1d(y, warn=True), len(weight), "y")
-        if y.dtype.kind not in "biuU":
-            check_classification_targets(y)
-        labels, codes = np.unique(y, return_inverse=True)
+        labels, codes = _labels(y)
         totals = np.bincount(codes, weight)
         factors = (totals > 0).astype(float)
         if isinstance(self.class_weight, dict):
@@ -96,6 +110,8 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
                 for own, name in enumerate(self._problem_names())
             ]
         else:
+            remedy = 'Use multiclass="ovr" or, if y is a quantity, a regressor'
+            require_memory(k, k * (k - 1) // 2, f"Pairing {k:,} classes", remedy)
             members = [np.flatnonzero((codes == own) & (weight > 0)) for own in range(k)]
             pairs = [np.sort(np.concatenate(pair)) for pair in combinations(members, 2)]
             parts = [
