@@ -8,8 +8,9 @@ from scipy import sparse
 from svmqp.backends.protocol import Limits, RawPoint, Status
 from svmqp.duality.form import FEW_EQUALITIES, Form
 from svmqp.methods.descent import approach
-from svmqp.methods.interior import interior_point
 from svmqp.methods.iterate import Iterate, starting_point
+from svmqp.methods.newton import newton
+from svmqp.methods.screening import screened_interior_point
 from svmqp.runtime.clock import Clock, LimitReached
 
 NAME = "native"
@@ -36,17 +37,18 @@ def suits_interior_point(form: Form) -> bool:
 def solve(form: Form, start: Iterate | None, limits: Limits) -> tuple[RawPoint, Iterate, bool]:
     """The raw point, the same as an iterate, and whether it lies in the interior of the box."""
     clock = Clock(limits.time_limit, limits.max_iter)
-    status: Status = "limit"
     bounded = np.isfinite(form.lower).any() or np.isfinite(form.upper).any()
-    interior = bool(bounded) and start is None and suits_interior_point(form)
-    if interior:
-        iterate, limited = interior_point(form, clock)
-        status = "limit" if limited else "solved"
+    narrow, interior, reached = suits_interior_point(form), False, False
+    if narrow and start is None and form.softness.all() and (found := newton(form, clock)):
+        iterate, reached = found, True
+    elif narrow and start is None and bounded:
+        iterate, interior = screened_interior_point(form, clock), True
+        reached = not clock.expired
     else:
         iterate = start or Iterate(form, starting_point(form), np.zeros(len(form.e)))
-        with suppress(LimitReached):
-            # With no bounds the optimum is one linear system, which is the finish's first step.
-            skip = not bounded or suits_interior_point(form)
-            reached = not skip and approach(iterate, clock)
-            status = "solved" if reached else "inaccurate"
+        # With no bounds the optimum is one linear system, which is the finish's first step.
+        if bounded and not narrow:
+            with suppress(LimitReached):
+                reached = approach(iterate, clock)
+    status: Status = "solved" if reached else "limit" if clock.expired else "inaccurate"
     return RawPoint(iterate.x.copy(), iterate.y.copy(), status, clock.iterations), iterate, interior

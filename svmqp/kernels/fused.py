@@ -52,12 +52,8 @@ class FusedGram(PointGram):
             indices = np.tile(np.arange(self.d, dtype=np.uint32), n * (self.layout != tiles.GEMM))
             data, indptr, norms = shifted.ravel(), np.arange(n + 1) * self.d, row_norms2(shifted)
             return data, indices, indptr, norms * (self.profile[0] / 2), raw.ravel()
-        if sparse.issparse(X):
-            data, indices, indptr = X.data.astype(np.float64), X.indices, X.indptr
-        else:
-            flat = np.flatnonzero(X != 0)
-            data, indices = X.ravel()[flat], flat % self.d
-            indptr = np.searchsorted(flat, np.arange(n + 1) * self.d)
+        X = X if sparse.issparse(X) else _compressed(X, density=1.0)
+        data, indices, indptr = X.data.astype(np.float64), X.indices, X.indptr
         norms = row_norms2(X) * (self.profile[0] / 2)
         return data, indices.astype(np.uint32), indptr.astype(np.int64), norms, data
 
@@ -159,6 +155,8 @@ class LinearGram(Gram):
         # Mostly full columns gain nothing from sparse storage, and only dense ones can be centred.
         if sparse.issparse(features) and (features.nnz >= 0.3 * n * d or n * d <= 100_000):
             features = features.toarray()
+        elif not sparse.issparse(features) and n * d > 100_000 and d > 32:
+            features = _compressed(features)
         super().__init__(row_norms2(features))
         self.features = features
         self.entry_cost = 1.0 if sparse.issparse(features) else 0.2 + 0.02 * d
@@ -203,3 +201,13 @@ class LinearGram(Gram):
         else:
             shifted = X - mean
         return LinearGram(shifted), shifted @ mean, mean
+
+
+def _compressed(X: Array, density: float = 0.15) -> Matrix:
+    """X as a CSR array, if no more than this share of it is nonzero."""
+    nonzero = X != 0
+    if np.count_nonzero(nonzero) > density * X.size:
+        return X
+    flat, (n, d) = np.flatnonzero(nonzero), X.shape
+    indptr = np.searchsorted(flat, np.arange(n + 1) * d)
+    return sparse.csr_array((X.ravel()[flat], flat % d, indptr), X.shape)

@@ -25,7 +25,10 @@ def dense(matrix: Matrix) -> Array:
 
 
 def row_norms2(X: Matrix) -> Array:
-    return np.asarray((X * X).sum(axis=1) if sparse.issparse(X) else np.einsum("ij,ij->i", X, X))
+    if sparse.issparse(X):
+        X = X.tocsr()
+        return np.asarray(type(X)((X.data**2, X.indices, X.indptr), X.shape) @ np.ones(X.shape[1]))
+    return np.asarray(np.einsum("ij,ij->i", X, X))
 
 
 def first_copies(X: Matrix) -> Array | None:
@@ -95,7 +98,11 @@ class Gram(ABC):
     def exact_product(self, rows: Array, coef: Array) -> Array:
         """A vector that holds K·coef at these rows."""
         used, result = np.flatnonzero(coef), np.zeros(len(coef))
-        if self.entry_cost < COSTLY or len(used) < max(1024, len(rows) / 4) or len(used) > len(rows):
+        if (
+            self.entry_cost < COSTLY
+            or len(used) < max(1024, len(rows) / 4)
+            or len(used) > len(rows)
+        ):
             result[rows] = self.product(rows, used, coef[used])
             return result
         # Among the support, each entry serves for its mirror image too.

@@ -96,7 +96,9 @@ class RowCache(PointGram):
         self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
     ) -> Array:
         if not self._serves(dtype):
-            return self.base.exact_product(rows, np.bincount(columns, weights, len(self.slot)))[rows]
+            return self.base.exact_product(rows, np.bincount(columns, weights, len(self.slot)))[
+                rows
+            ]
         self._fetch(columns)
         known = self.slot[columns] >= 0
         result = combine(self.table, self.slot[columns[known]], weights[known])[rows]

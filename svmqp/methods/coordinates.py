@@ -7,7 +7,7 @@ from svmqp.methods.shrinking import Active
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.compiling import compiled
 
-PASSES = 8
+PASSES = 5
 
 
 def sweep_coordinates(active: Active, worst: float, clock: Clock) -> None:
@@ -15,7 +15,7 @@ def sweep_coordinates(active: Active, worst: float, clock: Clock) -> None:
     form, x = active.form, active.x
     Phi = form.features()
     rows = np.array(Phi.data), Phi.indices.astype(np.uint32), Phi.indptr.astype(np.uint64)
-    root = active.penalty(worst) / 4
+    root = active.penalty(worst)
     columns = np.ascontiguousarray(form.E.T * root)
     diag = form.diag + np.einsum("jk,jk->j", columns, columns)
     rest = active.g - form.softness * x

@@ -7,12 +7,13 @@ The equalities enter by the method of multipliers, which works for any number of
 """
 
 import math
+from contextlib import suppress
 
 import numpy as np
-from scipy import sparse
 
+from svmqp.duality.form import Form
 from svmqp.methods.coordinates import sweep_coordinates
-from svmqp.methods.iterate import Iterate, violation
+from svmqp.methods.iterate import Iterate, starting_point, violation
 from svmqp.methods.shrinking import Active
 from svmqp.methods.working_set import DEPTH, WorkingSet, all_at_once
 from svmqp.runtime.clock import Clock, LimitReached
@@ -45,6 +46,16 @@ def approach(iterate: Iterate, clock: Clock) -> bool:
     return _accept(iterate, active) and reached
 
 
+def survey(form: Form, accuracy: float, clock: Clock, budget: float) -> Active | None:
+    """A rough solution with its gradient at every variable, if the budget reaches one."""
+    active = Active(Iterate(form, starting_point(form), np.zeros(len(form.e))))
+    with suppress(LimitReached):
+        if _descend(active, accuracy, clock, budget):
+            active.restore()
+            return active
+    return None
+
+
 def refine(iterate: Iterate, accuracy: float, clock: Clock, budget: float) -> bool:
     """Lower the violation to `accuracy` times the level, or as far as float32 goes.
 
@@ -60,7 +71,6 @@ def refine(iterate: Iterate, accuracy: float, clock: Clock, budget: float) -> bo
 
 def _descend(active: Active, accuracy: float, clock: Clock, budget: float) -> bool:
     whole, blocks = active.whole, WorkingSet(active, clock)
-    by_coordinates = sparse.issparse(whole.gram.features) and not all_at_once(whole, whole.size)
     patience = 3e6 + 50 * whole.size**2 * whole.gram.entry_cost
     mark, marked_at, floor = math.inf, active.cost, 0.0
     while True:
@@ -75,10 +85,12 @@ def _descend(active: Active, accuracy: float, clock: Clock, budget: float) -> bo
         if allowance <= 0 or not math.isfinite(worst):
             return False
         clock.tick(violation=worst / (level or 1.0))
-        if active.form.size > 512 and active.rounds % 2 == 0:
+        if active.by_coordinates:
+            active.shrink(worst / 4)
+        elif active.form.size > 512 and active.rounds % 2 == 0:
             active.shrink(worst)
         active.rounds += 1
-        if by_coordinates:
+        if active.by_coordinates:
             sweep_coordinates(active, worst, clock)
         else:
             blocks.round(worst, goal, allowance)

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from scipy import sparse
 
 from formulations.contract import Array
 from svmqp.methods.iterate import Iterate, violation
@@ -13,7 +14,9 @@ class Active:
 
     def __init__(self, iterate: Iterate) -> None:
         self.whole = self.form = iterate.form
-        self.curvature = self.whole.curvature
+        self.by_coordinates = sparse.issparse(self.whole.gram.features) and self.whole.size > 512
+        # Single steps cannot move along a stiff equality as pair steps can.
+        self.curvature = self.whole.curvature / (32 if self.by_coordinates else 1)
         self._width = float(np.mean(self.whole.upper - self.whole.lower)) or math.inf
         self.variables = np.arange(self.whole.size)
         self.x, self.y, self.g = iterate.x.copy(), iterate.y.copy(), iterate.gradient()

@@ -70,11 +70,19 @@ class Clock:
         """As many of these iterations as the limit leaves."""
         return int(min(iterations, self.max_iter - self.iterations))
 
-    def tick(self, iterations: int = 0, violation: float | None = None) -> None:
+    @property
+    def expired(self) -> bool:
+        return self.iterations >= self.max_iter or self.seconds_left <= 0
+
+    def expired_after(self, iterations: int, violation: float | None = None) -> bool:
+        """Count the iterations, and give Ctrl-C and the progress line their turn."""
         self.iterations += iterations
         if cancelled.get()():
             raise KeyboardInterrupt
         if progress := _progress.get():
             progress.show(violation)
-        if self.iterations >= self.max_iter or self.seconds_left <= 0:
+        return self.expired
+
+    def tick(self, violation: float | None = None) -> None:
+        if self.expired_after(0, violation):
             raise LimitReached
