@@ -9,6 +9,14 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
+# pdfLaTeX has no Greek in text, and these occur in the toolkit's own tables.
+_GREEK = {
+    ord(letter): f"$\\{name}$"
+    for letter, name in zip(
+        "Δαγενξρ", ["Delta", "alpha", "gamma", "varepsilon", "nu", "xi", "rho"], strict=True
+    )
+}
+
 
 def printable(text: str) -> str:
     """Users' text, with anything that a terminal would act on spelt out."""
@@ -96,5 +104,6 @@ class Tabular(ABC):
 
     def to_latex(self) -> str:
         """The table as it prints, as a `tabular` for the booktabs package."""
+        table = self._table("latex_booktabs").translate(_GREEK)
         # After a line break or a rule, LaTeX would read a leading [ or * as its argument.
-        return re.sub(r"(?m)^( *)(?=[\[*])", r"\1{}", self._table("latex_booktabs"))
+        return re.sub(r"(?m)^( *)(?=[\[*])", r"\1{}", table)

@@ -39,6 +39,7 @@ def test_every_form_has_a_row_for_each_record():
         assert len(str(result).splitlines()) == len(result.heading()) + 2 + size
         assert Page(result._repr_html_()).tags.count("tr") == 1 + size
         assert result.to_latex().count("\\\\\n") == 1 + size
+        assert result.to_latex().isascii()
         assert len(result.to_frame()) == size
         assert next(csv.reader(io.StringIO(result.to_csv()))) == list(result.to_frame())
 

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 from sklearn import preprocessing, svm
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 from sklearn.datasets import make_blobs
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
@@ -228,6 +228,34 @@ def test_newer_versions_unknown_types_and_pickles_are_refused(saved, file):
         with pytest.raises(FileError, match=message):
             svmqp.load(edited(saved[0], file, members))
     assert "this" not in sys.modules
+
+
+RELEASED = Path(__file__).with_name("model_files")
+
+
+def test_files_of_version_1_still_open():
+    """Each was fitted on x = 0, 1, 3, 4 with C = 10. Once released, they never change."""
+    points = np.array([[0.0], [1], [3], [4]])
+    solution = svmqp.load(RELEASED / "version-1-solution.svmqp")
+    assert (solution.formulation, solution.kernel) == (svmqp.SoftMargin(10), svmqp.Linear())
+    np.testing.assert_allclose(solution.decision_function(points), [-2, -1, 1, 2], atol=1e-12)
+    np.testing.assert_allclose(solution.multipliers["margin"], [0, 0.5, 0.5, 0], atol=1e-12)
+    assert solution.kkt.per_row().role[1] == "on margin"
+    assert solution.unique
+    assert "KKT: optimal" in str(solution)
+
+    frame, labels = pd.DataFrame({"x": points[:, 0]}), ["a", "b", "c", "c"]
+    pipeline = svmqp.load(RELEASED / "version-1-command.svmqp")
+    again = clone(pipeline).fit(frame, labels)
+    assert pipeline.predict(frame).tolist() == labels
+    np.testing.assert_allclose(pipeline.decision_function(frame), again.decision_function(frame))
+    np.testing.assert_allclose(pipeline[-1].dual_coef_, again[-1].dual_coef_)
+    assert svmqp.audit(pipeline, frame, labels).ok
+
+    chain = svmqp.load(RELEASED / "version-1-structured.svmqp")
+    assert chain.predict([points - 2])[0].tolist() == [0, 0, 1, 1]
+    assert chain.kkt_.ok
+    assert len(chain.support_)
 
 
 def test_every_record_is_documented():

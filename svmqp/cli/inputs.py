@@ -129,8 +129,9 @@ def class_weights(entries: list[str] | None, classes: list[Any]) -> dict[Any, fl
 
 
 def describe(options: Namespace, data: Dataset) -> list[str]:
+    count = data.columns.count
     return [
-        f"{options.data}: {len(data.rows):,} rows, {data.columns.count:,} features",
+        f"{options.data}: {len(data.rows):,} rows, {count:,} feature{'s' * (count > 1)}",
         *data.notes,
     ]
 

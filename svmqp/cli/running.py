@@ -13,7 +13,7 @@ from pathlib import Path
 from svmqp.cli.arguments import parse
 from svmqp.cli.naming import USER_MODULE
 from svmqp.cli.output import as_json, tell
-from svmqp.errors import BackendError, NotCertifiedError
+from svmqp.errors import BackendError, NotCertifiedError, TooLargeError
 from svmqp.runtime.settings import configure
 
 CERTIFIED, NOT_CERTIFIED, BAD_INPUT, OWN_FAULT = 0, 1, 2, 70
@@ -47,6 +47,8 @@ def _reported(argv: list[str]) -> int:
     except BrokenPipeError:
         raise
     except Exception as error:
+        if isinstance(error.__cause__, KeyboardInterrupt):  # As DuckDB passes it on.
+            raise error.__cause__ from None
         status, message = _diagnosis(error)
     tell(f"svmqp: {message}")
     if "--json" in argv:
@@ -69,6 +71,8 @@ def _diagnosis(error: Exception) -> tuple[int, str]:
         if frame.f_globals.get("__name__") == USER_MODULE:
             where = f"{Path(frame.f_code.co_filename).name}, line {line}"
             return BAD_INPUT, f"{where}: {type(error).__name__}: {error}"
+    if isinstance(error, TooLargeError):
+        return BAD_INPUT, f"{error} Here that is --memory-limit GB."
     if isinstance(error, OSError):
         return BAD_INPUT, f"{error.filename}: {error.strerror}." if error.filename else str(error)
     if isinstance(error, MemoryError):

@@ -3,10 +3,12 @@
 import re
 import tempfile
 import unicodedata
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import duckdb
 import numpy as np
@@ -17,6 +19,8 @@ from svmqp.files.streams import ENCODING, FileError, reading_text
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?")
 """In any letter case."""
+BATCH_CELLS = 2**18
+_SWAPPED_MARKS = str.maketrans(",.", ".,")
 Labels: TypeAlias = Literal["numbers", "text", "either"]
 
 
@@ -37,68 +41,80 @@ class Selection:
     encoding: str = ENCODING
 
 
-def _tidy(cell: str | None) -> str:
-    return unicodedata.normalize("NFC", cell or "").strip()
+def _tidy(cell: str) -> str:
+    return unicodedata.normalize("NFC", cell).strip()
 
 
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:60]) for name in names[:20]) + ", ..." * (len(names) > 20)
 
 
+def _batches(path: Path, selection: Selection) -> Generator[Array, None, None]:
+    """The header as one row of text, then the other rows, some at a time."""
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
+        copy = Path(folder, "table.csv")
+        with (
+            reading_text(path, selection.encoding) as lines,
+            open(copy, "w", encoding="utf-8") as plain,
+        ):
+            plain.writelines("\n" if line.isspace() else line for line in lines)
+        skip = "" if selection.skip_rows is None else f", skip = {selection.skip_rows:d}"
+        # With comments on, the sniffer could drop a row that starts with "#N/A".
+        options = f"header = false, all_varchar = true, comment = '', sample_size = -1{skip}"
+        try:
+            database.execute("SET enable_progress_bar = false")
+            result, size = database.execute(f"FROM read_csv(?, {options})", [str(copy)]), 1
+            while rows := result.fetchmany(size):
+                cells, size = np.array(rows, object), max(BATCH_CELLS // len(rows[0]), 256)
+                yield np.where(cells.astype(bool), cells, "")
+        except duckdb.Error as error:
+            raise FileError(
+                f"{path} is not a table with the same number of cells in each row and matching "
+                f"quotes: {str(error).splitlines()[0].replace(str(copy), path.name)}"
+            ) from None
+
+
+def _number(cell: str) -> float:
+    try:
+        return np.nan if "_" in cell else float(cell)
+    except ValueError:
+        return np.nan
+
+
+def _numbers(cells: Array, decimal: str) -> Array:
+    """NaN where a cell is not a number."""
+    flat = cells.ravel().tolist()
+    if decimal == ",":  # Swapping the marks, and not just replacing one, refuses 1.234,5 and 3.750.
+        flat = [cell.translate(_SWAPPED_MARKS) for cell in flat]
+    return np.fromiter(map(_number, flat), np.float64, len(flat)).reshape(cells.shape)
+
+
 class _Table:
-    """The cells as text, held by DuckDB, which converts them without making Python objects."""
+    """Every cell as a number, and as text where it is none or may be a label."""
 
-    def __init__(self, database: Any, path: Path, selection: Selection) -> None:
-        self.path, self.decimal = path, selection.decimal
-        with tempfile.TemporaryDirectory() as folder:
-            copy = Path(folder, "table.csv")
-            with (
-                reading_text(path, selection.encoding) as lines,
-                open(copy, "w", encoding="utf-8") as plain,
-            ):
-                plain.writelines("\n" if line.isspace() else line for line in lines)
-            try:
-                # With comments on, the sniffer could drop a row that starts with "#N/A".
-                database.read_csv(
-                    str(copy),
-                    header=False,
-                    all_varchar=True,
-                    comment="",
-                    sample_size=-1,
-                    skiprows=selection.skip_rows,
-                ).create("cells")
-            except duckdb.Error as error:
-                raise FileError(
-                    f"{path} is not a table with the same number of cells in each row and matching "
-                    f"quotes: {str(error).splitlines()[0].replace(str(copy), path.name)}"
-                ) from None
-        cells = database.table("cells")
-        self.keys, self.body = cells.columns, cells.limit(2**61, offset=1)
-        self.names = [_tidy(name) for row in cells.limit(1).fetchall() for name in row]
-        self.empty = self._each("coalesce(trim({0}), '') = ''", range(len(self.keys)))
-        if self.empty.all():
+    def __init__(self, path: Path, selection: Selection) -> None:
+        self.path, numbers, words = path, [], []
+        with closing(_batches(path, selection)) as batches:
+            self.names = [_tidy(name) for name in next(batches, [[]])[0]]
+            self._by_folded_name = defaultdict(list)
+            for j, name in enumerate(self.names):
+                self._by_folded_name[name.casefold()].append(j)
+            labels = [] if selection.target is None else self.matches(selection.target)
+            for cells in batches:
+                numbers.append(_numbers(cells, selection.decimal))
+                worded = ~np.isfinite(numbers[-1])
+                worded[:, labels] = True
+                words.append(np.full(cells.shape, None))
+                words[-1][worded] = [_tidy(cell) for cell in cells[worded]]
+        if all((part == "").all() for part in words):
             raise FileError(f"{path} has no data rows below a header.")
-
-    def _each(self, expression: str, columns: Sequence[int]) -> Array:
-        query = ", ".join(f"{expression.format(self.keys[j])} AS c{j}" for j in columns)
-        return np.column_stack(list(self.body.project(query).fetchnumpy().values()))
-
-    def numbers(self, columns: Sequence[int]) -> Array:
-        """NaN where a cell is not a number."""
-        # Swapping the two marks, and not just replacing one, keeps 3.750 from passing as 3,75.
-        cell = "translate({0}, ',.', '.,')" if self.decimal == "," else "{0}"
-        plain = f"CASE WHEN NOT contains({{0}}, '_') THEN try_cast({cell} AS DOUBLE) END"
-        return self._each(f"coalesce({plain}, 'nan'::DOUBLE)", columns)
-
-    def text(self, column: int) -> Array:
-        cells = self.body.project(self.keys[column]).fetchall()
-        return np.array([_tidy(cell) for (cell,) in cells], object)
+        self.numbers, self.words = np.concatenate(numbers), np.concatenate(words)
+        self.empty = self.words == ""
 
     def matches(self, name: str) -> list[int]:
         name = _tidy(name)
-        return [j for j, own in enumerate(self.names) if own == name] or [
-            j for j, own in enumerate(self.names) if own.casefold() == name.casefold()
-        ]
+        alike = self._by_folded_name[name.casefold()]
+        return [j for j in alike if self.names[j] == name] or alike
 
     def find(self, name: str) -> int:
         found = self.matches(name)
@@ -114,13 +130,6 @@ class _Table:
 
     def fault(self, row: int, column: int, what: str) -> FileError:
         return FileError(f"{self.path}, row {row + 1}, column {self.names[column]!r}: {what}")
-
-
-def read_table(path: Path, selection: Selection) -> Dataset:
-    offline: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": ""}
-    with duckdb.connect(config=offline) as database:
-        database.execute("SET enable_progress_bar = false")
-        return _dataset(_Table(database, path, selection), selection)
 
 
 def _chosen(table: _Table, selection: Selection) -> tuple[list[int], int | None]:
@@ -159,18 +168,19 @@ def _all_named(table: _Table, name: str) -> list[int]:
 
 
 def _is_missing(cells: Array) -> Array:
-    return np.array([cell.lower() in MISSING for cell in cells], bool)
+    return np.array([cell is not None and cell.lower() in MISSING for cell in cells], bool)
 
 
-def _dataset(table: _Table, selection: Selection) -> Dataset:
+def read_table(path: Path, selection: Selection) -> Dataset:
+    table = _Table(path, selection)
     features, target = _chosen(table, selection)
     used = features if target is None else [*features, target]
     numeric = used if selection.labels == "numbers" else features
-    values, filled = table.numbers(used), ~np.asarray(table.empty.all(axis=1))
+    values, filled = table.numbers[:, used], ~np.asarray(table.empty.all(axis=1))
     missing = np.zeros(values.shape, bool)
     doubtful = ~np.isfinite(values) & filled[:, None]
     for place in np.flatnonzero(doubtful.any(axis=0)):
-        cells = table.text(used[place])
+        cells = table.words[:, used[place]]
         missing[:, place] = _is_missing(cells) & filled
         wrong = np.flatnonzero(doubtful[:, place] & ~missing[:, place])
         if wrong.size and used[place] in numeric:
@@ -205,7 +215,7 @@ def _dataset(table: _Table, selection: Selection) -> Dataset:
     if _ends_in_totals(X):
         raise FileError(f"{table.path}, row {rows[-1] + 1} is the total of the others; delete it.")
     if target is not None:
-        y = whole_if_exact(values[rows, -1]) if target in numeric else table.text(target)[rows]
+        y = whole_if_exact(values[rows, -1]) if target in numeric else table.words[rows, target]
         if selection.labels == "either":
             y = _integers_if_plain(y, values[rows, -1])
     names = tuple(table.names[j] for j in features)

@@ -53,7 +53,7 @@ def view(X: Any, dimensions: int) -> View:
     with np.errstate(invalid="ignore"):
         pca = PCA(dimensions, random_state=0).fit(matrix)
     labels = [
-        f"principal component {k + 1} of {d:,} ({share:.0%} of the variance)"
+        f"principal component {k + 1} of {d:,} ({share:.1%} of the variance)"
         for k, share in enumerate(np.nan_to_num(pca.explained_variance_ratio_))
     ]
     return View(pca.transform(matrix), labels, pca.mean_, pca.components_)
