@@ -1,0 +1,1 @@
+"""svmqp beside its peers: `python -m benchmarks.speed --help`."""

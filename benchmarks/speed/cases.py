@@ -1,0 +1,106 @@
+"""What is timed. Parameters are scikit-learn's, and every tool gets the same ones."""
+
+from dataclasses import dataclass, field
+
+KERNEL_PEERS = ("scikit-learn", "intelex")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    source: object
+    parameters: dict
+    estimator: str = "SVC"
+    peers: tuple = KERNEL_PEERS
+    tool: str = "svmqp"
+    loading: dict = field(default_factory=dict)
+
+
+STD = {"standardise": True}
+SPARSE = {"keep_sparse": True}
+LINEAR = {"kernel": "linear", "C": 1}
+CVXPY = ("cvxpy osqp", "cvxpy clarabel")
+
+
+def rbf(C, gamma, **more):
+    return {"C": C, "gamma": gamma, **more}
+
+
+def magic(rows):
+    return {"standardise": True, "rows": rows}
+
+
+GROUPS = {
+    "kernel": [
+        Case("spambase", "spambase", rbf(10, 1 / 57), loading=STD),
+        Case("banana", "banana", rbf(10, 1), loading=STD),
+        Case("phishing", "phishing", rbf(10, 0.1)),
+        Case("magic", "magic", rbf(10, 0.1), loading=STD),
+        Case("cod-rna, 30,000 rows", "cod-rna", rbf(10, 0.125), loading=STD | {"rows": 30000}),
+        Case("a9a, dense", "a9a", rbf(1, 0.05)),
+        Case("w8a, sparse", "w8a", rbf(10, 0.05), loading=SPARSE),
+        Case("sms_tfidf, sparse", "sms_tfidf", rbf(10, 1), loading=SPARSE),
+        Case("phishing, cubic", "phishing", rbf(10, 1, kernel="poly", coef0=1)),
+        Case("magic, NuSVC", "magic", {"nu": 0.35, "gamma": 0.1}, "NuSVC", loading=STD),
+        Case("cadata, SVR", "cadata", rbf(1, 0.125, epsilon=0.1), "SVR", loading=STD),
+        Case("cpusmall, NuSVR", "cpusmall", rbf(1, 1 / 12, nu=0.5), "NuSVR", loading=STD),
+        Case(
+            "shuttle, one-class",
+            "shuttle",
+            {"nu": 0.05, "gamma": 1 / 9},
+            "OneClassSVM",
+            peers=("scikit-learn",),
+            loading=STD,
+        ),
+        Case("letter, one-vs-one", "letter", rbf(10, 0.25), loading=STD),
+        Case("usps, one-vs-one", "usps", rbf(10, 1 / 128)),
+    ],
+    "hard": [
+        Case("magic, C 1000", "magic", rbf(1000, 0.1), loading=STD),
+        Case("spambase, C 1000", "spambase", rbf(1000, 1 / 57), loading=STD),
+        Case("magic, γ 3: mostly free", "magic", rbf(10, 3), loading=STD),
+        Case("generated 10,000 × 784", (10000, 784), rbf(10, 1 / 784)),
+    ],
+    "linear": [
+        Case("a9a", "a9a", LINEAR, peers=("LinearSVC",), loading=SPARSE),
+        Case("w8a", "w8a", LINEAR, peers=("LinearSVC",), loading=SPARSE),
+        Case("cod-rna", "cod-rna", LINEAR, peers=("LinearSVC",), loading=STD),
+        Case("generated 200,000 × 50", (200000, 50), LINEAR, peers=("LinearSVC",)),
+    ],
+    "text": [
+        Case("sms_tfidf", "sms_tfidf", LINEAR, loading=SPARSE),
+        Case("generated 100,000 × 50,000", (100000, 50000), LINEAR, peers=(), loading=SPARSE),
+    ],
+    "cvxpy": [
+        Case("magic, 2,000 rows", "magic", rbf(10, 0.1), peers=CVXPY, loading=magic(2000)),
+        *(
+            Case(
+                f"the same on {solver}",
+                "magic",
+                rbf(10, 0.1),
+                peers=(f"cvxpy {solver}",),
+                tool=f"svmqp {solver}",
+                loading=magic(2000),
+            )
+            for solver in ("osqp", "clarabel")
+        ),
+    ],
+    "pinball": [
+        Case(
+            "magic, 3,000 rows",
+            "magic",
+            rbf(1, 0.1, tau=0.5),
+            "Pinball",
+            CVXPY,
+            loading=magic(3000),
+        ),
+        Case(
+            "magic, 10,000 rows", "magic", rbf(1, 0.1, tau=0.5), "Pinball", (), loading=magic(10000)
+        ),
+    ],
+    "small": [Case("heart_scale", "heart_scale", rbf(1, 1 / 13))],
+    "memory": [
+        Case(f"generated {rows:,} × 20", (rows, 20), rbf(1, 0.05), peers=())
+        for rows in (20000, 50000, 100000, 200000)
+    ],
+}

@@ -1,0 +1,59 @@
+"""Each tool as a function that fits, and gives back the arguments that `svmqp.audit` needs."""
+
+import cvxpy as cp
+import numpy as np
+from sklearn import svm
+from sklearn.metrics.pairwise import rbf_kernel
+
+import svmqp
+from examples.gallery.pinball import Pinball
+
+
+def formulation(case):
+    C = case.parameters["C"]
+    return Pinball(C, case.parameters["tau"]) if "tau" in case.parameters else svmqp.SoftMargin(C)
+
+
+def kernel(case):
+    return svmqp.RBF(case.parameters["gamma"])
+
+
+def hand_written(case, X, y, solver):
+    """The dual as a researcher would type it; the pinball loss only lowers α's bound to −τC."""
+    C, y = case.parameters["C"], np.where(y > 0, 1.0, -1.0)
+    Q = np.outer(y, y) * rbf_kernel(X, gamma=case.parameters["gamma"])
+    alpha = cp.Variable(len(y))
+    balance = y @ alpha == 0
+    box = [alpha >= -case.parameters.get("tau", 0) * C, alpha <= C]
+    objective = cp.sum(alpha) - cp.quad_form(alpha, cp.psd_wrap(Q)) / 2
+    cp.Problem(cp.Maximize(objective), [balance, *box]).solve(solver.upper())
+    answer = {"alpha": alpha.value, "b": float(balance.dual_value), "kernel": kernel(case)}
+    return formulation(case), answer
+
+
+def fit(tool, case, X, y):
+    """The model, and further arguments for its audit."""
+    name, _, solver = tool.partition(" ")
+    if name == "cvxpy":
+        return hand_written(case, X, y, solver)
+    if name == "svmqp" and (solver or case.estimator == "Pinball"):
+        arguments = {"kernel": kernel(case), "side": "dual", "backend": solver or "auto"}
+        return svmqp.solve(formulation(case), X, y, **arguments), {}
+    if name == "svmqp":
+        model = getattr(svmqp, case.estimator)(**case.parameters)
+    elif name == "LinearSVC":
+        model = svm.LinearSVC(C=case.parameters["C"], loss="hinge", max_iter=10**7, random_state=0)
+    elif name == "intelex":
+        import sklearnex.svm
+
+        model = getattr(sklearnex.svm, case.estimator)(cache_size=2000, **case.parameters)
+    else:
+        model = getattr(svm, case.estimator)(cache_size=2000, **case.parameters)
+    return model.fit(X, y), {}
+
+
+def violation(model, answer, X, y):
+    """The worst scale-free KKT residual, measured in the same way for every tool."""
+    if own := getattr(model, "kkt_", None) or getattr(model, "kkt", None):
+        return own.worst
+    return svmqp.audit(model, X, y, **answer).worst
