@@ -174,8 +174,9 @@ def test_a_callable_kernel_on_strings():
         return counts(first) @ counts(second).T
 
     new = ["c b b", "a a a"]
-    expected = svmqp.SVC(kernel="linear").fit(counts(words), y).decision_function(counts(new))
-    model = svmqp.SVC(kernel=kernel).fit(words, y)
+    model = svmqp.SVC(kernel="linear", decision_function_shape="ovo")
+    expected = model.fit(counts(words), y).decision_function(counts(new))
+    model.set_params(kernel=kernel).fit(words, y)
     assert_allclose(model.decision_function(new), expected, atol=1e-9)
 
 
