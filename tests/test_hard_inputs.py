@@ -1,6 +1,7 @@
 """Inputs on which other tools hang or are silently wrong, under default settings."""
 
 import pickle
+from decimal import Decimal, localcontext
 
 import cvxpy as cp
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.datasets import load_breast_cancer, make_moons
 from sklearn.preprocessing import scale
 
 import svmqp
+from benchmarks.stress.judge import DIGITS, exact
 from benchmarks.stress.problems import FORMULATIONS, KINDS
 from benchmarks.stress.trial import judge_svmqp, reference
 
@@ -280,3 +282,25 @@ def test_each_kind_against_the_high_precision_optimum(kind):
         else:  # The rounding floor is a bound, so the last digits before 1e-5 may be refused.
             allowed = ["right"] if truth.residual < 1e-8 else ["right", "refused"]
             assert found["svmqp"] in allowed, (seed, found)
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="long double is float64 here")
+@pytest.mark.parametrize("side", ["primal", "dual"])
+def test_a_polynomial_on_raw_features_is_measured_in_long_double(side):
+    X, y = load_breast_cancer(return_X_y=True)
+    s = svmqp.solve(svmqp.SoftMargin(), X, y, svmqp.Polynomial(3, 1 / 30, 1.0), side)
+    assert s.kkt.ok
+    with localcontext(prec=DIGITS):
+        K = (Decimal(1 / 30) * (exact(X) @ exact(X[s.support]).T) + 1) ** 3
+        margin = (2 * y - 1) * ((K @ exact(s.coef[s.support])).astype(float) + s.b)
+    assert margin.min() >= 1 - 1e-5
+    assert margin[s.support].max() <= 1 + 1e-5
+    assert np.abs(margin[s.support] - 1).max() == pytest.approx(s.kkt.worst, rel=0.2)
+
+
+def test_contradicting_rows_that_leave_a_kernel_no_w():
+    X = np.random.default_rng(0).normal(size=(20, 1))
+    X, y = np.vstack([X, X[:6]]), np.append(X[:, 0] > 0, X[:6, 0] <= 0)
+    with pytest.raises(svmqp.NoSolutionError, match="w = 0") as caught:
+        svmqp.solve(svmqp.NuMargin(0.3), X, y, svmqp.RBF(0.8))
+    assert caught.value.limit >= 12 / 26 - 1e-9

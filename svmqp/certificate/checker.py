@@ -7,7 +7,8 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.certificate.conditions import MARGIN, TINY, Check, Point, Values, condition
-from svmqp.certificate.report import Condition, KKTReport
+from svmqp.certificate.report import HIGHEST_FLOOR, Condition, KKTReport
+from svmqp.kernels.extended import ATTAINABLE, LONG_EPS
 from svmqp.kernels.gram import EPS, dense
 from svmqp.reading.affine import scatter
 from svmqp.reading.program import Program, named
@@ -56,6 +57,8 @@ def check_model(task: Task, program: Program, claim: Claim, tol: float, convexit
     unit = np.full(program.n_values, level)
     rounding = np.zeros(program.n_values)
     rounding[:n] = gram.rounding(claim.coef if w is None else w, tol * level / 16)
+    if task.extended:
+        rounding /= ATTAINABLE
     if program.n_values > n:
         assert gram.features is not None
         size = dense(abs(gram.features).max(axis=0)).ravel()
@@ -81,9 +84,21 @@ def check_model(task: Task, program: Program, claim: Claim, tol: float, convexit
     check = Check(program, Point(z, claim.multipliers, claim.exact), values, tol)
     primal, dual, gap = check.objectives()
     found = [*check.constraints(data.rows), *found, *check.stationarity(data.rows), gap]
+    if task.extended:
+        found = _measured(found, 2 * EPS * float(np.abs(z[:n]).max()) / level)
     return Checked(
         KKTReport(tuple(found), tol, primal, dual, convexity), z, norm2, level, rounding[:n]
     )
+
+
+def _measured(found: list[Condition], storage_error: float) -> list[Condition]:
+    """Residuals from long double are known better than float64's floor says. They may pass if,
+    with the error of that measurement added, they stay under the highest floor."""
+    error = storage_error + 2 * max(c.floor for c in found) * LONG_EPS / EPS
+    if not error < HIGHEST_FLOOR / 2:
+        return found
+    capped = [c._replace(floor=min(c.floor, HIGHEST_FLOOR - error)) for c in found]
+    return capped if max(c.residual for c in found) <= HIGHEST_FLOOR - error else found
 
 
 def _stationarity_in_w(
@@ -96,9 +111,10 @@ def _stationarity_in_w(
     net, size = pull[used] @ rows, gross[used] @ abs(rows)
     if program.n_values > n:
         net, size = net + pull[n:], size + gross[n:]
+    # A feature that is absent from the support is measured against the others.
+    absent = size <= EPS * size.max()
     size = np.maximum(size, program.ridge * np.abs(w))
-    # A feature that is all but absent from the support is measured against a share of the rest.
-    size = np.maximum(size, EPS * size.max()) + TINY
+    size = np.where(absent, size.max(), size) + TINY
     error = MARGIN * EPS * np.sqrt(1 + len(used))
     found = condition("stationarity", "w", np.abs(program.ridge * w - net) / size, error, None)
     if not program.ridge:

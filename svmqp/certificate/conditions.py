@@ -165,8 +165,9 @@ class Check:
             (self.point.z, self.point.multipliers),
             self.values,
         )
-        # Within tol of its kink a loss counts as zero, or a large C would fail an optimum.
-        at_kink = np.abs(self.excess) <= np.maximum(self.rounding, self.tol * self.units.residual)
+        # This close to its kink a loss counts as zero, or a large C would fail an optimum.
+        close = min(self.tol, 1e-8) * self.units.residual
+        at_kink = np.abs(self.excess) <= np.maximum(self.rounding, close)
         residual = np.where(at_kink, program.softness * multipliers, self.residual)
         best = program.best_response(residual, np.zeros(len(residual)))
         loss = float(best @ (residual - program.softness * best / 2))

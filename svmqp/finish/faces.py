@@ -26,7 +26,10 @@ class Face(ABC):
 
     def __init__(self, form: Form, clock: Clock) -> None:
         self.form, self.clock = form, clock
-        self.equation_scale = np.sqrt(form.curvature) / form.equation_sizes
+        # Beside a narrow box K may be all but zero, and a step that it scales would have no digits.
+        width = float((form.upper - form.lower).max(where=form.live > 0, initial=0)) or np.inf
+        stiffness = max(form.curvature, 1e-8 * float(np.abs(form.target).max()) / width)
+        self.equation_scale = np.sqrt(stiffness) / form.equation_sizes
         self.E = form.E * self.equation_scale[:, None]
         diag = form.diag + np.einsum("kj,kj->j", self.E, self.E)
         self.diag = np.where(diag > 0, diag, form.curvature)

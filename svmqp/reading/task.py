@@ -9,6 +9,7 @@ from scipy import sparse
 
 from formulations import Classification, Data, Formulation, InputError, Regression
 from formulations.contract import Array, Matrix
+from svmqp.kernels.extended import ExtendedGram
 from svmqp.kernels.functions import Kernel, Linear, Precomputed, as_kernel, as_matrix
 from svmqp.kernels.gram import EPS, Gram, MatrixGram, dense, first_copies
 from svmqp.runtime.lazy import cached_property
@@ -33,9 +34,13 @@ class Task:
     """The relative precision in which the kernel's entries were given."""
     spectrum: tuple[Array, Array] | None = None
     """If the kernel is repaired: the positive eigenvalues of √W·K·√W, and their eigenvectors."""
+    extended: bool = False
+    """Whether kernel products are computed in long double."""
 
     @cached_property
     def gram(self) -> Gram:
+        if self.extended:
+            return ExtendedGram(self.kernel, self.data.X)
         if self.spectrum is not None:
             factor = self.spectrum[1] * np.sqrt(self.spectrum[0] / self.data.weight[:, None])
             return MatrixGram(factor @ factor.T, first_copies(self.data.X))

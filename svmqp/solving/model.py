@@ -13,6 +13,7 @@ from svmqp.certificate.convexity import clip_spectrum, convexity
 from svmqp.certificate.report import INDEFINITE
 from svmqp.duality.dual import Dual
 from svmqp.errors import DeclarationError, IndefiniteKernelError
+from svmqp.kernels.extended import can_extend
 from svmqp.kernels.gram import Gram
 from svmqp.methods.iterate import Iterate
 from svmqp.reading.affine import scatter
@@ -25,6 +26,7 @@ class Model:
     def __init__(self, task: Task, side: str, convexity: str = "") -> None:
         """Reads the declaration of that side."""
         self.task, self.side, self.convexity = task, side, convexity
+        self._declaring = task
         self.program = read_primal(task) if side == "primal" else read_dual(task)
         self.dual = Dual(self.program, task.gram)
         self.form = self.dual.form
@@ -54,6 +56,17 @@ class Model:
         """The hand-written dual, less the optional methods, which read the primal's variables."""
         model = Model(self.task, "dual", self.convexity)
         model.task = replace(self.task, formulation=Formulation())
+        return model
+
+    def extended(self, support: int) -> "Model | None":
+        """The same model with its kernel products in long double, where that can be had."""
+        task = self.task
+        if task.linear or task.extended or not task.kernel.positive:
+            return None
+        if not can_extend(task.kernel, task.data.X, support):
+            return None
+        model = Model(replace(self._declaring, extended=True), self.side, self.convexity)
+        model.task = replace(task, extended=True)
         return model
 
     def claim(self, iterate: Iterate, exact: bool) -> Claim:
@@ -93,7 +106,7 @@ class Model:
         form, x = self.form, iterate.x
         if form.size <= len(form.base):
             return False
-        tight = np.abs(iterate.gradient()) <= 1e-3 * form.level(iterate.y)
+        tight = iterate.free() | (np.abs(iterate.gradient()) <= 1e-3 * form.level(iterate.y))
         up, down = (
             scatter(form.point, form.live * (tight & side), len(form.base))
             for side in (x > 0, x < 0)

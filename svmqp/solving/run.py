@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from formulations import Failure
 from formulations.contract import Array
 from formulations.errors import InputError, NoSolutionError
 from svmqp.backends import native
@@ -22,8 +21,8 @@ from svmqp.finish.polish import finish
 from svmqp.methods.iterate import Iterate, round_to_bounds, starting_point
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.runtime.lazy import cached_property
-from svmqp.runtime.settings import fits_memory
 from svmqp.solving.assembly import Origin, assemble
+from svmqp.solving.failures import cause
 from svmqp.solving.mismatch import require_same_optimum
 from svmqp.solving.model import Model
 from svmqp.solving.options import Options
@@ -60,6 +59,7 @@ class Run:
             options.side == "dual" and model.side == "primal" and task.formulation.declares("dual")
         )
         self.source = model.declared_dual() if by_hand else model
+        self._finishing = self.source
         self.backend, self.side, self.note = self._choose()
         self.seconds["read"] = time.perf_counter() - self.started
         limit = options.time_limit
@@ -152,7 +152,7 @@ class Run:
             return assemble(model, iterate, origin, self.options.tol, finished)
 
     def _certified(self, model: Model, iterate: Iterate) -> Solution:
-        self.iterate = iterate
+        self.iterate, self._finishing = iterate, model
         # If the first aim falls short in the certificate's units, go on down to rounding.
         for accuracy in (aim := min(self.options.tol, 1e-8) / 100, aim / 4, 0.0):
             try:
@@ -176,6 +176,11 @@ class Run:
             if solution.kkt.worst <= solution.kkt.floor:
                 break
             iterate.refresh()
+        # Past this floor, not even the exact optimum would survive being rounded to float64.
+        if HIGHEST_FLOOR < solution.kkt.floor < 1e-2 and (
+            extended := model.extended(len(solution.support))
+        ):
+            return self._certified(extended, Iterate(extended.form, iterate.x, iterate.y))
         raise self._failure(model, iterate, solution, None)
 
     @np.errstate(all="ignore")  # What overflows fails the certificate, which says why.
@@ -193,9 +198,9 @@ class Run:
             else:
                 solution = self._through_declared_dual(iterate)
         except LimitReached:
-            latest = self.iterate
+            own = self._finishing.side == model.side
             return self._solution(
-                model, latest if latest.form is model.form else self._in_model(latest), False
+                model, self.iterate if own else self._in_model(self.iterate), False
             )
         if not start.usable and self.options.backend != "auto":
             error = BackendError(
@@ -222,31 +227,7 @@ class Run:
     def _failure(
         self, model: Model, iterate: Iterate, best: Solution | None, ray: Array | None
     ) -> InputError:
-        task = model.task
-        if ray is not None:
-            x = model.dual.merge.split(ray) if model.dual.merge else ray
-            ray = model.dual.reduced.value_terms().adjoint(
-                x / model.dual.scale, model.program.n_values
-            )
-            ray = ray[: task.data.n]
-        error = None
-        if (
-            task.linear
-            or ray is not None
-            or (task.data.n <= 4000 and fits_memory(task.data.n, task.data.n))
-        ):
-            error = task.formulation.explain(task.data, Failure(ray, task.gram.factor, task.linear))
-        if error is None and best is None:
-            assert ray is not None
-            rows = task.data.rows[np.flatnonzero(ray)]
-            error = NoSolutionError(
-                "The primal is infeasible, to within rounding: the constraints on rows "
-                f"{np.array2string(rows, threshold=12)} cannot all hold. Give them slacks.",
-                rows=rows,
-            )
-        elif error is None:
-            assert best is not None
-            error = NotCertifiedError(_why_not_certified(best.kkt))
+        error = cause(model, None if best is None else best.kkt, ray)
         error.best = best or self._solution(model, iterate, finished=False)
         return error
 
@@ -255,20 +236,6 @@ def _within_bounds(iterate: Iterate) -> Iterate:
     iterate.x = np.clip(iterate.x, iterate.form.lower, iterate.form.upper)
     iterate.refresh()
     return iterate
-
-
-def _why_not_certified(report: KKTReport) -> str:
-    worst = report.worst_condition
-    cause = (
-        f"rounding in float64 alone can reach {report.floor:.1e} of the margin here, because the "
-        "terms of g(x) are so much larger than their sum"
-        if report.floor > HIGHEST_FLOOR
-        else f"{worst.name} of {worst.subject} stays at {worst.residual:.1e}"
-    )
-    return (
-        f"The solution cannot be certified: {cause}. Standardise the features, or regularise more "
-        "(a smaller C, a larger nu). The best point found is this error's `best`."
-    )
 
 
 def _vectors(raw: Any, shape: tuple[int, int], name: str) -> tuple[Array | None, Array]:
