@@ -123,6 +123,7 @@ def test_csv_columns_match_by_name(run):
 @pytest.mark.parametrize("scaling", ["", "--scale"])
 def test_test_files_with_fewer_and_with_more_features(run, scaling):
     run(f"fit moons.svm --kernel rbf --gamma 1 --model m {scaling}")
+    assert "fitted on 2" in run("predict m iris", status=2).err
     Path("fewer").write_text("1 1:0.5\n")
     Path("more").write_text("1 1:0.5 3:1\n")
     wide, new = np.column_stack([X, 0 * Y]), np.array([[0.5, 0, 0], [0.5, 0, 1]])
@@ -194,8 +195,8 @@ def test_json_has_no_infinity(run):
         ("fit moons.svm --gamma 1", "--gamma does not apply"),
         ("fit moons.svm --multiclass ovr", "--multiclass does not apply"),
         ("fit diabetes --class-weight balanced", "--class-weight does not apply"),
-        ("fit iris --target x", "--target applies to CSV"),
-        ("fit iris --drop-missing", "--drop-missing applies to CSV"),
+        ("fit iris --target x", "--target does not apply"),
+        ("fit moons.svm --drop-missing", "--drop-missing does not apply"),
         ("fit iris --tau 1", "unrecognized arguments: --tau"),
         ("fit iris --C many", "C is 'many'"),
         ("fit iris --C nan", "C is nan"),
@@ -207,6 +208,7 @@ def test_json_has_no_infinity(run):
         ("fit moons.svm --formulation hard-margin", "separa"),
         ("fit moons.svm --encoding hex", "--encoding"),
         ("fit moons.csv", "--target"),
+        ("fit moons.csv --target kind --features a --ignore b", "not both"),
         ("fit moons.csv --target a --ignore kind", "epsilon-tube"),
         ("fit moons.csv --target kind --skip-rows -1", "--skip-rows"),
         ("fit moons.svm --model ./moons.svm", "would replace the data"),

@@ -24,7 +24,6 @@ def run(options: Namespace) -> bool:
     facts = _facts(report) | {"notes": [*data.notes, *report.notes]}
     if report.parts:
         facts["problems"] = {name: _facts(part) for name, part in report.parts.items()}
-    show(options, facts, lines, report)
 
     def paint(plot: Any, ax: Any) -> None:
         name = max(report.parts, key=lambda name: report.parts[name].worst, default="")
@@ -33,6 +32,7 @@ def run(options: Namespace) -> bool:
             ax.figure.suptitle(f"The worst problem: {name}", parse_math=False)
 
     draw(options.plot, paint)
+    show(options, facts, lines, report)
     return report.ok
 
 
@@ -50,8 +50,9 @@ def _own(options: Namespace) -> tuple[Any, Any, Dataset]:
 
 
 def _libsvm(options: Namespace) -> tuple[Any, Any, Dataset]:
-    if options.kind:
-        raise InputError(f"--formulation does not apply: {options.model} names its own.")
+    if options.kind or options.first_index is not None:
+        flag = "--formulation" if options.kind else "--first-index"
+        raise InputError(f"{flag} does not apply: LIBSVM's model file settles that.")
     file = read_libsvm_model(options.model)
     data = read(options, "numbers", needs_target=file.svm_type != "one_class")
     parameters: dict[str, Any] = given(options, "formulation")

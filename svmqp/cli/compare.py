@@ -31,10 +31,10 @@ def run(options: Namespace) -> bool:
     )
     if y is None or len(classes) <= 2:
         comparison = compare(problem.formulation, X, y, **settings)
-        show(options, facts | _facts(comparison), problem.lines, comparison)
         if solutions := comparison.solutions:
             last = solutions[-1]
             draw(options.plot, lambda plot, ax: plot.primal_dual(solutions[0], last, ax=ax))
+        show(options, facts | _facts(comparison), problem.lines, comparison)
         return comparison.agree
 
     if options.plot:

@@ -61,8 +61,8 @@ def run(options: Namespace) -> bool:
             for (name, solution), rows in zip(named.items(), estimator.rows_, strict=True)
         }
         parts = [_overview(estimator, named)]
-    show(options, facts, problem.lines, *parts, ending)
     draw(options.plot, lambda plot, ax: plot.fitted(model, applied.features(), data.y, ax=ax))
+    show(options, facts, problem.lines, *parts, ending)
     return bool(report.ok)
 
 

@@ -31,6 +31,11 @@ from svmqp.kernels.gram import dense
 CENTRED_CELLS = 2**24
 """Up to this many cells, sparse data are made dense so that --scale can centre them."""
 _TABLE_OPTIONS = ("target", "features", "ignore", "drop_missing", "decimal", "skip_rows")
+_OPTIONS = {
+    "table": ("format", "encoding", *_TABLE_OPTIONS),
+    "LIBSVM file": ("format", "encoding", "first_index"),
+    "bundled set": (),
+}
 
 
 def _is_bundled(name: str) -> bool:
@@ -42,36 +47,14 @@ def read(
 ) -> Dataset:
     """DATA; with `like`, in the columns of a model."""
     path, encoding = Path(options.data), options.encoding or ENCODING
-    bundled = _is_bundled(options.data)
-    if not bundled and not path.exists():
-        raise InputError(f"There is no file {path}. The bundled sets are {', '.join(BUNDLED)}.")
-    try:
-        "".encode(encoding)
-    except LookupError:
-        raise InputError(f"--encoding is {encoding!r}; give one such as cp1252.") from None
-    if (options.skip_rows or 0) < 0:
-        raise InputError(f"--skip-rows is {options.skip_rows}; give 0 or more.")
-    asked = {key: value for key in _TABLE_OPTIONS if (value := vars(options).get(key)) is not None}
-    table = plain_suffix(path) in (".csv", ".tsv") or "target" in asked
-    table = not bundled and (options.format == "csv" if options.format else table)
-    if (first := vars(options).get("first_index")) is not None:
-        if table or bundled or like is None:
-            raise InputError("--first-index applies to an svmqp model on LIBSVM data only.")
-        like = replace(like, first_index=first)
-    if table:
-        selection = Selection(labels=labels, needs_target=needs_target, encoding=encoding, **asked)
-        data = _table_like(path, selection, like) if like else read_table(path, selection)
-    elif asked:
-        flag = next(iter(asked)).replace("_", "-")
-        raise InputError(
-            f"--{flag} applies to CSV and TSV files, and {path} is "
-            + (
-                "a bundled set."
-                if bundled
-                else "read as LIBSVM data; for a table add --format csv."
-            )
+    source, asked = _source(options), {k: v for k, v in vars(options).items() if v is not None}
+    if source == "table":
+        settings = {key: asked[key] for key in _TABLE_OPTIONS if key in asked}
+        selection = Selection(
+            labels=labels, needs_target=needs_target, encoding=encoding, **settings
         )
-    elif bundled:
+        data = _table_like(path, selection, like) if like else read_table(path, selection)
+    elif source == "bundled set":
         data = _bundled(options.data)
     elif like and like.names:
         raise InputError(
@@ -79,8 +62,34 @@ def read(
             "none. If it is a table, give --format csv."
         )
     else:
+        if like and "first_index" in asked:
+            like = replace(like, first_index=asked["first_index"])
         data = read_libsvm(path, like, encoding)
     return _of_classes(data, options.classes) if options.classes else data
+
+
+def _source(options: Namespace) -> str:
+    """What DATA is, after a check that the options suit it."""
+    path = Path(options.data)
+    table = plain_suffix(path) in (".csv", ".tsv") or options.target is not None
+    source = "table" if (options.format == "csv" if options.format else table) else "LIBSVM file"
+    if _is_bundled(options.data):
+        source = "bundled set"
+    elif not path.exists():
+        raise InputError(f"There is no file {path}. The bundled sets are {', '.join(BUNDLED)}.")
+    for key in sorted({key for keys in _OPTIONS.values() for key in keys} - {*_OPTIONS[source]}):
+        if vars(options).get(key) is not None:
+            hint = " For a table, add --format csv." * (source == "LIBSVM file")
+            raise InputError(
+                f"--{key.replace('_', '-')} does not apply: {path} is a {source}.{hint}"
+            )
+    try:
+        "".encode(options.encoding or ENCODING)
+    except LookupError:
+        raise InputError(f"--encoding is {options.encoding!r}; give one such as cp1252.") from None
+    if (options.skip_rows or 0) < 0:
+        raise InputError(f"--skip-rows is {options.skip_rows}; give 0 or more.")
+    return source
 
 
 def _table_like(path: Path, selection: Selection, like: Columns) -> Dataset:

@@ -47,8 +47,6 @@ def _reported(argv: list[str]) -> int:
     except BrokenPipeError:
         raise
     except Exception as error:
-        if isinstance(error.__cause__, KeyboardInterrupt):  # As DuckDB passes it on.
-            raise error.__cause__ from None
         status, message = _diagnosis(error)
     tell(f"svmqp: {message}")
     if "--json" in argv:

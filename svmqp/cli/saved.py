@@ -45,7 +45,7 @@ class Applied:
             known = {str(label): label for label in classes.tolist()}
             data = replace(data, y=np.array([known.get(str(t), str(t)) for t in data.y], object))
         if data.columns.count != columns.count:
-            if training or saved.columns is None:
+            if training or saved.columns is None or data.columns.names:
                 raise InputError(
                     f"{options.data} has {data.columns.count} features, but the model was fitted "
                     f"on {columns.count}."

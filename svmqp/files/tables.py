@@ -72,6 +72,10 @@ def _batches(path: Path, selection: Selection) -> Generator[Array, None, None]:
                 f"{path} is not a table with the same number of cells in each row and matching "
                 f"quotes: {str(error).splitlines()[0].replace(str(copy), path.name)}"
             ) from None
+        except RuntimeError as error:
+            if str(error) == "Query interrupted":  # DuckDB's form of Ctrl-C.
+                raise KeyboardInterrupt from None
+            raise
 
 
 def _number(cell: str) -> float:
@@ -142,6 +146,8 @@ def _chosen(table: _Table, selection: Selection) -> tuple[list[int], int | None]
             f"Name the column to predict with --target. {table.path} has {_listed(table.names)}."
         )
     if selection.features is not None:
+        if selection.ignore:
+            raise FileError("Give --features or --ignore, and not both.")
         features = [table.find(name) for name in selection.features]
         if target in features or len(set(features)) < len(features):
             raise FileError("--features names the target, or a column twice; name each once.")
