@@ -59,7 +59,7 @@ class Structured(Formulation):
 
     def check(self, data: Data) -> None:
         for key in ("owner", "loss"):
-            if np.shape(data.extras.get(key)) != (data.n,):
+            if key not in data.extras or data.extras[key].ndim != 1:
                 raise InputError(
                     f"{type(self).__name__} needs extras[{key!r}], with one value for each row. "
                     "svmqp.structured.all_constraints builds the rows and the extras."

@@ -47,8 +47,10 @@ class _Restricted(Learner):
         scale = training.formulation.scale(rows.loss)
         self.alpha = solution.pull / np.where(scale > 0, scale, np.inf)
         idle = np.append(self.idle[kept], np.zeros(len(new), int))
-        # Dropping constraints while the objective stands still could go round in a circle.
-        self.idle = np.where(self.alpha != 0, 0, idle + (self.dual > before))
+        # Dropping constraints while the objective stands still could go round in a circle, and
+        # another objective may depend on which examples are present.
+        ageing = self.dual > before and training.price is not None
+        self.idle = np.where(self.alpha != 0, 0, idle + ageing)
 
     @property
     def dual(self) -> float:

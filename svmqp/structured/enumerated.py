@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from formulations import InputError
 from formulations.contract import Array
 from svmqp.runtime.settings import settings
+from svmqp.structured.constraints import Constraints
 from svmqp.structured.examples import Examples
 from svmqp.structured.model import StructuredModel
 
@@ -48,13 +50,12 @@ class Enumerated(StructuredModel):
 class _ListedExamples(Examples):
     """Calls Ψ once for each candidate, if the rows fit in memory; inference is then one product."""
 
-    def __init__(self, model: StructuredModel, X: Any, y: Any) -> None:
-        super().__init__(model, X, y)
-        count = self.count()
-        fits = count is not None and self.bytes_for(count) <= settings.memory_limit / 4
-        self._listed = super().listing() if fits else None
+    @cached_property
+    def _listed(self) -> Constraints | None:
+        limit = int(settings.memory_limit / 4 / self.bytes_for(1))
+        return super().listing() if (self.count(limit) or 0) <= limit else None
 
-    def listing(self) -> Any:
+    def listing(self) -> Constraints:
         return super().listing() if self._listed is None else self._listed
 
     def most_violating(self, w: Array, rescaling: str) -> Iterable[Any]:

@@ -143,7 +143,7 @@ class StructuredSVM(BaseEstimator):  # type: ignore[misc]
 
         if self.learner == "auto":
             small = examples.n <= FEW_EXAMPLES and examples.size <= FEW_WEIGHTS
-            if small and (examples.count() or np.inf) <= FEW_PAIRS:
+            if small and (examples.count(FEW_PAIRS) or np.inf) <= FEW_PAIRS:
                 return "enumerated"
             return next(
                 name for name in ("block-coordinate", "n-slack", "enumerated") if name in usable

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -51,7 +52,7 @@ class Examples:
         for i, truth in enumerate(self.y):
             if (loss := model.loss(truth, truth)) != 0:
                 raise InputError(
-                    f"The loss of example {i}'s true output against itself is {loss!r}; it must be 0."
+                    f"The loss of example {i}'s true output against itself is {loss!r}, not 0."
                 )
 
     def _features(self, owner: Array, outputs: Iterable[Any]) -> Matrix:
@@ -106,15 +107,23 @@ class Examples:
         )
         return [infer(x, y, w) for x, y in zip(self.X, self.y, strict=True)]
 
-    def predictions(self, w: Array) -> Iterable[Any]:
+    def predictions(self, w: Array) -> Any:
         return self.model.predict(self.X, w)
 
-    def count(self) -> int | None:
-        """The number of (example, output) pairs, or None if the model cannot list its outputs."""
+    def count(self, limit: int) -> int | None:
+        """The number of wrong outputs, or None if the model cannot list them. Where they have to
+        be walked through, the count stops at limit + 1."""
+        count = 0
         try:
-            return sum(self.model.n_outputs(x) for x in self.X)
+            for x in self.X:
+                if (own := self.model.n_outputs(x)) is None:
+                    own = sum(1 for _ in islice(self.model.outputs(x), max(limit + 2 - count, 0)))
+                    if count + own - 1 > limit:
+                        return limit + 1
+                count += own - 1
         except NotImplementedError:
             return None
+        return count
 
     def bytes_for(self, count: int) -> int:
         """An estimate of the memory that so many constraints take."""
@@ -134,20 +143,21 @@ class Examples:
 
     def enumerate(self, max_constraints: int = MOST_CONSTRAINTS) -> Constraints:
         """The constraint of every wrong output, or a refusal before any of them is built."""
-        if (count := self.count()) is None:
+        if (count := self.count(max_constraints)) is None:
             raise InputError(
                 f"{type(self.model).__name__} does not list its outputs; give it a method "
                 "outputs(x), or use a learner that needs only inference."
             )
-        count -= self.n
         if count > max_constraints or self.bytes_for(count) > settings.memory_limit:
             limit = (
                 f"{max_constraints:,}"
                 if count > max_constraints
                 else f"{settings.memory_limit / 1e9:.3g} GB of memory"
             )
+            figure = f"{count:,}" if count < 1e24 else f"{Decimal(count):.3e}"
+            bound = "at least " if count == max_constraints + 1 else ""
             raise TooLargeError(
-                f"The enumerated problem has {Decimal(count):{',' if count < 1e24 else '.3e'}} "
+                f"The enumerated problem has {bound}{figure} "
                 f"constraints, over the limit of {limit}. StructuredSVM's other learners generate "
                 "only those that matter.",
                 count=count,

@@ -107,23 +107,33 @@ class _Labelling(StructuredModel):
         return np.concatenate([(chosen.T @ X).ravel(), links])
 
     def inference(self, x: Any, w: Array) -> Any:
+        self._require_unchanged("inference", "joint_feature")
         X, starts = self.positions(self._as_batch(x))
         return self.split(self.decode(X, starts, w), starts)[0]
 
     def loss_augmented_inference(self, x: Any, truth: Any, w: Array) -> Any:
+        self._require_unchanged("loss_augmented_inference", "joint_feature", "loss")
         X, starts, labels = self._one(x, truth)
         return self.split(self.decode(X, starts, w, labels), starts)[0]
 
     def slack_rescaled_inference(self, x: Any, truth: Any, w: Array) -> Any:
+        self._require_unchanged("slack_rescaled_inference", "joint_feature", "loss")
         X, starts, labels = self._one(x, truth)
         return self.split(self.decode_for_slack(X, starts, w, labels), starts)[0]
 
-    def _redeclared(self) -> bool:
-        """Whether a subclass has changed the model, so that the loops here no longer compute it."""
-        return any(getattr(type(self), name).__module__ != __name__ for name in _DECLARATION)
+    def _changed(self, *methods: str) -> list[str]:
+        """Those that a subclass has declared anew, and the loops here know nothing of."""
+        return [name for name in methods if getattr(type(self), name).__module__ != __name__]
+
+    def _require_unchanged(self, method: str, *inputs: str) -> None:
+        if not self._changed(method) and (changed := self._changed(*inputs, "outputs")):
+            raise InputError(
+                f"{type(self).__name__} changes {changed[0]}, so the {method} that it inherits is "
+                "no longer exact; give it its own."
+            )
 
     def predict(self, X: Any, w: Array) -> Any:
-        if self._redeclared():
+        if self._changed(*_DECLARATION):
             return super().predict(X, w)
         X, starts = self.positions(X)
         return self.split(self.decode(X, starts, w), starts)
@@ -135,7 +145,9 @@ class _Labelling(StructuredModel):
         return np.diff(np.append(0, np.cumsum(right))[starts]), lengths
 
     def examples(self, X: Any, y: Any) -> Examples:
-        return Examples(self, X, y) if self._redeclared() else _LabelledExamples(self, X, y)
+        return (
+            Examples(self, X, y) if self._changed(*_DECLARATION) else _LabelledExamples(self, X, y)
+        )
 
 
 @dataclass(frozen=True)
@@ -314,8 +326,9 @@ class _LabelledExamples(Examples):
         labels = self.model.decode(self._features_by_position, self._starts, w)
         return self.model.split(labels, self._starts)
 
-    def count(self) -> int:
-        return sum(int(self.model.n_labels) ** length for length in np.diff(self._starts).tolist())
+    def count(self, limit: int) -> int:
+        lengths = np.diff(self._starts).tolist()
+        return sum(int(self.model.n_labels) ** length - 1 for length in lengths)
 
     def bytes_for(self, count: int) -> int:
         return count * (100 + 40 * int(self._sparse.nnz) // self.n)

@@ -1,6 +1,6 @@
 """What a structured model declares. It knows nothing of the learners."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ class StructuredModel:
         )
 
     def slack_rescaled_inference(self, x: Any, truth: Any, w: Array) -> Any:
-        """The y that maximises Δ(truth, y)·(1 + ⟨w, Ψ(x, y) − Ψ(x, truth)⟩); for slack rescaling."""
+        """The y that maximises Δ(truth, y)·(1 + ⟨w, Ψ(x, y) − Ψ(x, truth)⟩)."""
         offset = 1 - self._score(x, truth, w)
         return max(
             self._candidates(x, "slack_rescaled_inference"),
@@ -49,13 +49,10 @@ class StructuredModel:
         """Every output for x, the true one included; for the enumerated problem."""
         raise NotImplementedError
 
-    def n_outputs(self, x: Any) -> int:
-        """How many there are. Give a formula where they can be too many to walk through."""
-        count = 0
-        for count, _ in enumerate(self.outputs(x), 1):
-            if count > 5 * MOST_CONSTRAINTS:
-                raise NotImplementedError
-        return count
+    def n_outputs(self, x: Any) -> int | None:
+        """How many there are, if that is known without walking through them."""
+        outputs = self.outputs(x)
+        return len(outputs) if isinstance(outputs, Sized) else None
 
     def predict(self, X: Any, w: Array) -> Any:
         return [self.inference(x, w) for x in items(X, "X")]

@@ -38,8 +38,8 @@ class ProximalNewton:
     def improve(self, rows: Rows, alpha: Array, w: Array, target: float) -> Array:
         """A better α, with a gap of at most `target` if the steps allow."""
         shape = (len(alpha), len(w))
-        data = rows.data * np.repeat(rows.scale, np.diff(rows.starts.astype(np.intp)))
-        self.R = sparse.csr_array((data, rows.columns.astype(np.intp), rows.starts), shape)
+        unscaled = sparse.csr_array((rows.data, rows.columns, rows.starts), shape)
+        self.R = sparse.diags_array(rows.scale) @ unscaled
         self.rows, self.owner = (
             rows,
             np.repeat(np.arange(len(rows.blocks) - 1), np.diff(rows.blocks)),

@@ -1,4 +1,4 @@
-"""The compiled loops of the labelling models. Sequence i is the positions starts[i]:starts[i + 1]."""
+"""The compiled loops of the labelling models. Sequence i spans starts[i]:starts[i + 1]."""
 
 import numpy as np
 
