@@ -7,7 +7,7 @@ the first depends on the model, so a model in plain Python runs the same compile
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.structured.learner import Learner
+from svmqp.structured.learner import PATIENCE, Learner
 from svmqp.structured.newton import ProximalNewton, newton_cost
 from svmqp.structured.simplices import Rows, block_grams, sweep
 from svmqp.structured.training import Point, Training
@@ -16,8 +16,9 @@ TARGET = 0.3
 """A round ends when the gap over the cache is this share of the true gap at its start."""
 FEWEST_SWEEPS, MOST_SWEEPS = 3, 100
 FULL_SWEEP_EVERY = 5
+SLOW_ROUNDS = 6
+"""After so many rounds in which the gap has not halved, idle constraints stay for IDLE_ROUNDS."""
 IDLE_ROUNDS = 5
-"""How long a constraint with no multiplier is kept, once the sweeps have become slow."""
 SWEEP_OVERHEAD = 20_000
 """What a sweep costs before it visits any entry, in visits to an entry."""
 
@@ -32,7 +33,8 @@ class BlockCoordinate(Learner):
         self.patience = 1
         self.random = np.random.default_rng(0)
         self.newton: ProximalNewton | None = None
-        self.wasted = 0.0
+        # The gap when it last halved, and the rounds and work since.
+        self.milestone, self.slow_rounds, self.work = np.inf, 0, 0
 
     def measure(self) -> float:
         self.new, slack = self.training.new_constraints(self.rows, self.w)
@@ -40,29 +42,43 @@ class BlockCoordinate(Learner):
 
     def improve(self) -> bool:
         training = self.training
-        rows, alpha = self.rows + self.new, np.append(self.alpha, np.zeros(len(self.new)))
-        idle = np.append(np.where(self.alpha > 0, 0, self.idle + 1), np.zeros(len(self.new), int))
-        kept = (idle < self.patience) | rows.trivial
-        order = np.flatnonzero(kept)[np.argsort(rows.owner[kept], kind="stable")]
-        self.rows, self.alpha, self.idle = rows[order], alpha[order], idle[order]
+        self._review_progress()
+        self._renew_cache()
         scale = training.formulation.scale(self.rows.loss)
-        packed = Rows.of(self.rows, scale, training.examples.n)
+        rows = Rows.of(self.rows, scale, training.examples.n)
         # Aiming a little beyond the margin adds under tol/4 to the gap, and keeps a large C from
         # magnifying every small error on the margin.
-        packed = packed._replace(loss=packed.loss * (1 + training.tol / 8))
+        rows = rows._replace(loss=rows.loss * (1 + training.tol / 8))
         target = TARGET * self.absolute_gap
         if self.newton:
-            self.alpha = self.newton.improve(packed, self.alpha, self.w, target)
-        elif not self._sweep(packed, target):
-            self.patience = IDLE_ROUNDS
-            # Change method once the sweeps that fell short have cost as much as the change will.
-            self.wasted += MOST_SWEEPS * (len(packed.data) + SWEEP_OVERHEAD)
-            if self.wasted > newton_cost(len(self.rows), len(self.w)):
-                self.newton = ProximalNewton(training.clock)
+            self.alpha = self.newton.improve(rows, self.alpha, self.w, target)
+        else:
+            self._sweep(rows, target)
         self.w = (self.alpha * scale) @ self.rows.X  # Sheds the rounding of the updates.
         return True
 
-    def _sweep(self, rows: Rows, target: float) -> bool:
+    def _review_progress(self) -> None:
+        """Changes method once halving the gap has cost more than a round of Newton's would."""
+        self.slow_rounds += 1
+        if self.absolute_gap <= self.milestone / 2:
+            self.milestone, self.slow_rounds, self.work = self.absolute_gap, 0, 0
+        if self.slow_rounds >= SLOW_ROUNDS:
+            self.patience = IDLE_ROUNDS
+        cost = newton_cost(len(self.rows), len(self.w))
+        last_resort = self.slow_rounds > PATIENCE / 2 and cost < np.inf
+        if not self.newton and (self.work > cost or last_resort):
+            self.newton = ProximalNewton(self.training.clock)
+
+    def _renew_cache(self) -> None:
+        """Takes in the new constraints, drops the idle ones, and groups them by example."""
+        rows, fresh = self.rows + self.new, np.zeros(len(self.new), int)
+        alpha = np.append(self.alpha, fresh)
+        idle = np.append(np.where(self.alpha > 0, 0, self.idle + 1), fresh)
+        kept = np.flatnonzero((idle < self.patience) | rows.trivial)
+        kept = kept[np.argsort(rows.owner[kept], kind="stable")]
+        self.rows, self.alpha, self.idle = rows[kept], alpha[kept], idle[kept]
+
+    def _sweep(self, rows: Rows, target: float) -> None:
         n = self.training.examples.n
         grams, places = block_grams(rows, len(self.w))
         gaps: Array = np.zeros(n)
@@ -72,10 +88,10 @@ class BlockCoordinate(Learner):
                 # Gap sampling: an example below the mean gap is visited in proportion to its own.
                 order = order[gaps[order] > gaps.mean() * self.random.random(n)]
             sweep(rows, grams, places, order, self.alpha, self.w, gaps)
+            self.work += len(rows.data) + SWEEP_OVERHEAD
             reached = done + 1 >= FEWEST_SWEEPS and gaps.sum() <= target
             if reached or self.training.clock.seconds_left <= 0:
-                return True
-        return False
+                return
 
     def point(self) -> Point:
         alpha = np.where(self.rows.trivial, 0.0, self.alpha)
