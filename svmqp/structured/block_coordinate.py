@@ -19,7 +19,7 @@ FULL_SWEEP_EVERY = 5
 SLOW_ROUNDS = 6
 """After so many rounds in which the gap has not halved, idle constraints stay for IDLE_ROUNDS."""
 IDLE_ROUNDS = 5
-SWEEP_OVERHEAD = 20_000
+SWEEP_OVERHEAD, EXAMPLE_OVERHEAD = 20_000, 100
 """What a sweep costs before it visits any entry, in visits to an entry."""
 
 
@@ -64,7 +64,7 @@ class BlockCoordinate(Learner):
             self.milestone, self.slow_rounds, self.work = self.absolute_gap, 0, 0
         if self.slow_rounds >= SLOW_ROUNDS:
             self.patience = IDLE_ROUNDS
-        cost = newton_cost(len(self.rows), len(self.w))
+        cost = newton_cost(self.rows.X)
         last_resort = self.slow_rounds > PATIENCE / 2 and cost < np.inf
         if not self.newton and (self.work > cost or last_resort):
             self.newton = ProximalNewton(self.training.clock)
@@ -88,7 +88,7 @@ class BlockCoordinate(Learner):
                 # Gap sampling: an example below the mean gap is visited in proportion to its own.
                 order = order[gaps[order] > gaps.mean() * self.random.random(n)]
             sweep(rows, grams, places, order, self.alpha, self.w, gaps)
-            self.work += len(rows.data) + SWEEP_OVERHEAD
+            self.work += len(rows.data) + EXAMPLE_OVERHEAD * n + SWEEP_OVERHEAD
             reached = done + 1 >= FEWEST_SWEEPS and gaps.sum() <= target
             if reached or self.training.clock.seconds_left <= 0:
                 return

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from formulations import InputError
 from formulations.contract import Array
+from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import settings
 from svmqp.structured.constraints import Constraints
 from svmqp.structured.examples import Examples

@@ -26,8 +26,8 @@ LEARNERS: dict[str, type[Learner]] = {
     "1-slack": OneSlack,
     "block-coordinate": BlockCoordinate,
 }
-FEW_EXAMPLES, FEW_PAIRS, FEW_WEIGHTS = 200, 2000, 500
-"""Within all of these the exact solution takes a fraction of a second."""
+FEW_EXAMPLES, FEW_PAIRS, FEW_WEIGHTS = 100, 800, 100
+"""Within all of these the exact solution takes a second or two at worst."""
 
 
 class StructuredSVM(BaseEstimator):  # type: ignore[misc]

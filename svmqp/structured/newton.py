@@ -19,14 +19,17 @@ from svmqp.structured.simplices import Rows, project
 LARGEST_SYSTEM = 5000
 STEPS = 60
 """In one call; after them, inference is the better use of the time."""
+USUAL_STEPS = 15
 STEPS_PER_CENTRE = 30
 WORST_CONDITION = 1e12
 
 
-def newton_cost(n_rows: int, size: int) -> float:
+def newton_cost(rows: Matrix) -> float:
     """Of one call, in visits to an entry of a sparse row; a dense operation takes about 1/20."""
-    order = min(n_rows, size)
-    return STEPS * order**2 * (n_rows + order / 3) / 20 if order <= LARGEST_SYSTEM else np.inf
+    order = int(min(rows.shape))
+    # Near the optimum G has at most about two rows for each weight.
+    step = order**2 * (min(rows.shape[0], 2 * order) + order / 3) / 20 + 10 * rows.nnz
+    return float(USUAL_STEPS * step) if order <= LARGEST_SYSTEM else np.inf
 
 
 class ProximalNewton:
