@@ -75,12 +75,12 @@ class _Verdict(NamedTuple):
 
 def certify(training: Training, point: Point, tol: float) -> StructuredReport:
     """Takes w, the pairs and their multipliers from a learner, and computes all else afresh."""
-    return _Checker(training, point).report(tol)
+    return _Checker(training, point, tol).report()
 
 
 class _Checker:
-    def __init__(self, training: Training, point: Point) -> None:
-        self.training, self.point, self.n = training, point, training.examples.n
+    def __init__(self, training: Training, point: Point, tol: float) -> None:
+        self.training, self.point, self.tol, self.n = training, point, tol, training.examples.n
         used = np.flatnonzero(point.alpha)
         used = used[np.argsort(point.owner[used], kind="stable")]
         self.alpha = point.alpha[used]
@@ -95,7 +95,7 @@ class _Checker:
             terms = rows.term_sizes(training.formulation, point.w)
             self.rounding = np.maximum(self.rounding, MARGIN * EPS * rows.largest(terms, self.n))
 
-    def report(self, tol: float) -> StructuredReport:
+    def report(self) -> StructuredReport:
         training, point = self.training, self.point
         verdict = self._of_restricted() if training.price is None else self._of_hinge()
         excess = np.where(training.weight > 0, np.maximum(self.slack - verdict.allowed, 0), 0)
@@ -106,7 +106,7 @@ class _Checker:
         elif point.exact or training.price is None:
             floor = self.rounding / self.level
             name = "primal feasibility"
-            conditions.insert(0, condition(name, "all outputs", excess / self.level, floor, None))
+            conditions.insert(0, self._condition(name, "all outputs", excess / self.level, floor))
         i = int(excess.argmax())
         view = {
             "row": np.arange(self.n),
@@ -117,7 +117,7 @@ class _Checker:
         }
         return StructuredReport(
             tuple(conditions),
-            tol,
+            self.tol,
             verdict.primal,
             verdict.dual,
             "by construction",
@@ -125,6 +125,10 @@ class _Checker:
             support=Support(self.rows.owner, tuple(self.rows.outputs), self.alpha, point.exact),
             worst_constraint=Violation(i, self.worst.outputs[i], float(excess[i])),
         )
+
+    def _condition(self, name: str, subject: str, residuals: Array, floor: Any) -> Condition:
+        """One with a residual for each example."""
+        return condition(name, subject, residuals, floor, np.arange(self.n), self.tol)
 
     def _by_example(self, values: Array) -> Array:
         return np.bincount(self.rows.owner, values, self.n)
@@ -137,7 +141,7 @@ class _Checker:
                 "No example has a wrong output with a loss, so there is nothing to learn; check "
                 "the model's outputs and loss."
             )
-        conditions = [c._replace(rows=()) for c in report.conditions]
+        conditions = [c._replace(rows=(), violators=()) for c in report.conditions]
         return _Verdict(conditions, report.primal_objective, report.dual_objective, self.known)
 
     def _of_hinge(self) -> _Verdict:
@@ -152,7 +156,7 @@ class _Checker:
         mismatch = np.abs(w - net) / (np.maximum(gross, EPS * gross.max()) + TINY)
         summing = MARGIN * EPS * np.sqrt(1 + len(rows))
         conditions = [
-            condition("dual feasibility", "margin", outside, summing, None),
+            self._condition("dual feasibility", "margin", outside, summing),
             condition("stationarity", "w", mismatch, summing, None),
         ]
 
@@ -163,7 +167,7 @@ class _Checker:
             idle = np.minimum(1 - spent / safe_caps, allowed / self.level)
             residuals, floor = np.maximum(apart / self.level, idle), self.rounding / self.level
             conditions.append(
-                condition("complementary slackness", "margin", residuals, floor, None)
+                self._condition("complementary slackness", "margin", residuals, floor)
             )
 
         # A slack within rounding of zero counts as zero, or a large C would fail an optimum.
