@@ -16,7 +16,7 @@ TARGET = 0.3
 """A round ends when the gap over the cache is this share of the true gap at its start."""
 FEWEST_SWEEPS, MOST_SWEEPS = 3, 100
 FULL_SWEEP_EVERY = 5
-SLOW_ROUNDS = 6
+SLOW_ROUNDS = 20
 """After so many rounds in which the gap has not halved, idle constraints stay for IDLE_ROUNDS."""
 IDLE_ROUNDS = 5
 SWEEP_OVERHEAD, EXAMPLE_OVERHEAD = 20_000, 100
