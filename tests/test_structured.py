@@ -133,6 +133,18 @@ def test_block_coordinate_survives_unscaled_features(load, C):
     assert fitted.objective_ == pytest.approx(exact.objective_, rel=1e-4)
 
 
+@pytest.mark.parametrize("learner", LEARNERS)
+def test_with_no_loss_the_weights_are_zero(learner):
+    X, y = load_iris(return_X_y=True)
+    for model, data in [
+        (Multiclass(3, np.zeros((3, 3))), (X, y)),
+        (Chain(2), ([np.zeros((0, 1))], [[]])),
+    ]:
+        fitted = StructuredSVM(model, learner=learner).fit(*data)
+        assert fitted.kkt_.ok
+        assert not fitted.w_.any()
+
+
 def test_ocr_letters(data_file):
     with np.load(data_file("ocr_letters.npz")) as file:
         cuts, first = file["offsets"][1:-1], file["folds"] == 1

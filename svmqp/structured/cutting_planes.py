@@ -79,7 +79,9 @@ class Enumeration(_Restricted):
         if self.complete:
             return False
         rows = self.training.examples.enumerate()
-        if self.training.weight[rows.owner].any():
+        counted = self.training.weight[rows.owner] > 0
+        # Where no wrong output has a loss, w = 0 meets every margin constraint.
+        if (counted & ((rows.loss > 0) | (self.training.price is None))).any():
             self.resolve(rows, self.training.weight)
         self.complete = True
         return True
