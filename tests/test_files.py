@@ -104,6 +104,10 @@ def test_labels_are_numbers_only_if_nothing_is_lost(table):
     assert table("kind,a\nNone,0\ne\u0301,1\n").y.tolist() == ["None", "é"]
 
 
+def test_a_sum_in_one_column_is_data(table):
+    assert len(table("kind,a\nx,1\nx,2\nx,3\ny,4\ny,10\n").rows) == 5
+
+
 def test_a_wrong_encoding_is_named(tmp_path):
     (tmp_path / "t.csv").write_bytes(TABLE.replace("x", "é").encode("cp1252"))
     with pytest.raises(FileError, match="--encoding"):

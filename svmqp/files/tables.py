@@ -199,7 +199,7 @@ def read_table(path: Path, selection: Selection) -> Dataset:
     notes = []
     if target is not None and not selection.needs_target and missing[:, -1].any():
         notes.append(f"No score: {table.names[target]!r} is missing in some rows.")
-        target, missing = None, missing[:, :-1]
+        target, missing, numeric = None, missing[:, :-1], features
     incomplete = np.asarray(missing.any(axis=1))
     if incomplete.any() and not selection.drop_missing:
         row, place = np.argwhere(missing)[0]
@@ -218,8 +218,11 @@ def read_table(path: Path, selection: Selection) -> Dataset:
         raise FileError(f"{table.path}: every row lacks a value; choose other --features.")
 
     X, y = np.ascontiguousarray(values[rows, : len(features)]), None
-    if _ends_in_totals(X):
-        raise FileError(f"{table.path}, row {rows[-1] + 1} is the total of the others; delete it.")
+    if _ends_in_totals(values[rows, : len(numeric)]):
+        raise FileError(
+            f"{table.path}, row {rows[-1] + 1} is the total of the others. Delete it or, if it is "
+            "data, move it up."
+        )
     if target is not None:
         y = whole_if_exact(values[rows, -1]) if target in numeric else table.words[rows, target]
         if selection.labels == "either":
@@ -249,9 +252,12 @@ def _integers_if_plain(text: Array, numbers: Array) -> Array:
 
 
 def _ends_in_totals(X: Array) -> bool:
-    """A spreadsheet's totals row would otherwise be fitted as one more point."""
+    """A spreadsheet's totals row would otherwise be fitted as one more point.
+
+    One column alone proves nothing: 1, 2, 3, 4, 10 may well be data.
+    """
     above, last = X[:-1], X[-1]
     telling = (np.count_nonzero(above, axis=0) >= 4) & (
         np.abs(last) > np.abs(above).max(0, initial=0)
     )
-    return bool(telling.any() and np.allclose(above.sum(axis=0), last, rtol=1e-6, atol=1e-9))
+    return bool(telling.sum() >= 2 and np.allclose(above.sum(axis=0), last, rtol=1e-6, atol=1e-9))
