@@ -190,7 +190,8 @@ class Textbook:
             found += [-spare, -r / level, min(spare, r / level)]
         if answer.w is not None:
             size = abs(coef) @ abs(self.X)
-            size = np.maximum(size, size.max() * Decimal("1e-16")) + Decimal("1e-300")
+            # A feature that no support vector has is measured against the others.
+            size = np.where(size > 0, size, size.max() or ONE)
             found += [*abs(exact(answer.w) - coef @ self.X) / size]
         return float(max(found))
 
