@@ -165,6 +165,13 @@ def _was_float32(values: Array) -> bool:
         return bool((values == values.astype(np.float32)).all())
 
 
+def require_formulation(formulation: object) -> None:
+    if not isinstance(formulation, Formulation):
+        raise InputError(
+            f"formulation is {formulation!r}; give an instance such as svmqp.SoftMargin(C=1.0)."
+        )
+
+
 def prepare(
     formulation: Formulation,
     X: Any,
@@ -174,11 +181,7 @@ def prepare(
     extras: Mapping[str, Any] | None = None,
 ) -> Task:
     """Validate the arguments, drop the rows of weight zero, and let the formulation check them."""
-    given: object = formulation
-    if not isinstance(given, Formulation):
-        raise InputError(
-            f"formulation is {formulation!r}; give an instance such as svmqp.SoftMargin(C=1.0)."
-        )
+    require_formulation(formulation)
     kernel = Linear() if kernel is None else as_kernel(kernel)
     if not isinstance(extras, Mapping | None):
         raise InputError(f"extras is a {type(extras).__name__}; give a dict of per-row arrays.")

@@ -27,6 +27,7 @@ from svmqp.solving.mismatch import require_same_optimum
 from svmqp.solving.model import Model
 from svmqp.solving.options import Options
 from svmqp.solving.solution import Solution, Stats
+from svmqp.solving.warm import Earlier, warm_iterate
 
 NARROWED_BOX = 1e4
 
@@ -45,9 +46,15 @@ class Run:
     """`model` is what the certificate refers to. `source` is what is solved: the same, or a
     hand-written dual beside a primal."""
 
-    def __init__(self, model: Model, options: Options, started: float | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        started: float | None = None,
+        earlier: Earlier | None = None,
+    ) -> None:
         self.started = time.perf_counter() if started is None else started
-        self.model, self.options = model, options
+        self.model, self.options, self.earlier = model, options, earlier
         self.steps = 0
         self.seconds = dict.fromkeys(("read", "backend", "finish", "certificate"), 0.0)
         task = model.task
@@ -120,18 +127,12 @@ class Run:
             return _Start(raw, origin, interior=False, usable=False)
 
     def _warm_iterate(self) -> Iterate | None:
-        previous, task = self.options.warm_start, self.model.task
-        if previous is None or isinstance(previous, Iterate):
-            return previous
-        coef = np.zeros(task.shape[0])
-        known = previous.pull if previous.coef is None else previous.coef
-        coef[: len(known)] = known[: len(coef)]
-        iterate = self.source.iterate_at(
-            coef[task.data.rows], None, previous.variables, previous.multipliers
-        )
-        iterate.x = starting_point(iterate.form, iterate.x)
-        iterate.refresh()
-        return iterate
+        earlier = self.earlier or self.options.warm_start
+        if earlier is None or isinstance(earlier, Iterate):
+            return earlier
+        if isinstance(earlier, Solution):
+            earlier = Earlier.of(earlier)
+        return warm_iterate(self.source, earlier.resized(self.model.task.shape[0]))
 
     def _in_model(self, iterate: Iterate) -> Iterate:
         """A point of the source as a point of the model."""
