@@ -11,8 +11,8 @@ import numpy as np
 
 from formulations.errors import InputError
 from svmqp.backends.protocol import QP, Limits, RawPoint, Status
-from svmqp.backends.waiting import result_within
-from svmqp.runtime.clock import Clock
+from svmqp.runtime.clock import Clock, LimitReached
+from svmqp.runtime.waiting import interruptibly
 
 GRACE = 0.5
 """Seconds past the time limit in which a solver may still hand over its point."""
@@ -87,8 +87,10 @@ class Cvxpy:
 
     def solve(self, qp: QP, limits: Limits) -> RawPoint:
         clock = Clock(limits.time_limit)
-        raw = result_within(lambda: self._solve(qp, limits, clock), clock.seconds_left + GRACE)
-        if raw is None:
+        patience = Clock(clock.seconds_left + GRACE)
+        try:
+            raw = interruptibly(lambda: self._solve(qp, limits, clock), patience)
+        except LimitReached:
             return RawPoint(None, status="limit")
         # Some solvers report a guess at the outcome instead of the limit that stopped them.
         spent = clock.seconds_left <= 0 or raw.iterations >= (limits.max_iter or np.inf)

@@ -5,14 +5,17 @@ from dataclasses import replace
 import numpy as np
 import scipy.linalg
 
+from formulations.contract import Array
 from formulations.errors import InputError
 from svmqp.errors import IndefiniteKernelError
 from svmqp.kernels.gram import Gram
 from svmqp.reading.task import VERIFIED_ROWS, Task
+from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory
+from svmqp.runtime.waiting import interruptibly
 
 SAMPLE = 1000
-"""Rows on which a matrix too large to verify is still given the chance to fail."""
+"""Rows on which a larger matrix is first given the chance to fail, quickly."""
 
 
 def convexity(task: Task, gram: Gram) -> str:
@@ -22,8 +25,16 @@ def convexity(task: Task, gram: Gram) -> str:
     if task.kernel.positive:
         return "by construction"
     n = task.data.n
-    whole = n <= SAMPLE or (n <= VERIFIED_ROWS and fits_memory(n, n))
-    rows = np.arange(n) if whole else np.sort(np.random.default_rng(0).choice(n, SAMPLE, False))
+    if n > SAMPLE:
+        _require_convex(task, gram, np.sort(np.random.default_rng(0).choice(n, SAMPLE, False)))
+        if n > VERIFIED_ROWS or not fits_memory(n, n):
+            return "assumed"
+    _require_convex(task, gram, np.arange(n))
+    return "verified"
+
+
+def _require_convex(task: Task, gram: Gram, rows: Array) -> None:
+    whole = len(rows) == task.data.n
     given = task.gram.block(rows, rows)
     rounding = task.rounding * (len(rows) + 1000 * (task.rounding < 1e-10)) * np.abs(given).max()
     skew = np.abs(given - given.T)
@@ -40,15 +51,16 @@ def convexity(task: Task, gram: Gram) -> str:
         K -= K.mean(axis=1, keepdims=True)
     shifted = K + (rounding or 1.0) * np.eye(len(K))
     if not scipy.linalg.lapack.dpotrf(shifted.T, lower=True, overwrite_a=True)[1]:
-        return "verified" if whole else "assumed"
-    values, vectors = scipy.linalg.eigh(K, subset_by_index=(0, 0))
+        return
+    values, vectors = interruptibly(lambda: np.linalg.eigh(K), Clock(), len(K) ** 3)
+    part = "it" if whole else f"a sample of {SAMPLE:,} rows"
     direction = np.zeros(task.shape[0])
     direction[task.data.rows[rows]] = vectors[:, 0]
     raise IndefiniteKernelError(
-        f"The kernel matrix is indefinite: it has the negative eigenvalue {values[0]:.6g} on the "
-        "directions that the dual allows, so the problem is not convex. Use another kernel, or "
-        'pass indefinite="clip" to drop the negative eigenvalues, or indefinite="stationary" to '
-        "accept a stationary point as LIBSVM does.",
+        f"The kernel matrix is indefinite: {part} has the negative eigenvalue {values[0]:.6g} on "
+        "the directions that the dual allows, so the problem is not convex. Use another kernel, "
+        'or pass indefinite="clip" to drop the negative eigenvalues, or indefinite="stationary" '
+        "to accept a stationary point as LIBSVM does.",
         eigenvalue=float(values[0]),
         direction=direction,
     )
@@ -57,8 +69,7 @@ def convexity(task: Task, gram: Gram) -> str:
 def clip_spectrum(task: Task) -> Task:
     """The task on the nearest positive semidefinite matrix, with a weight counted as repeats."""
     root = np.sqrt(task.data.weight)
-    values, vectors = scipy.linalg.eigh(
-        task.gram.matrix("Repairing a kernel") * root * root[:, None]
-    )
+    K = task.gram.matrix("Repairing a kernel") * root * root[:, None]
+    values, vectors = interruptibly(lambda: np.linalg.eigh(K), Clock(), len(K) ** 3)
     keep = values > task.rounding * len(values) * np.abs(values).max()
     return replace(task, spectrum=(values[keep], vectors[:, keep]))

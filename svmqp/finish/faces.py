@@ -6,6 +6,7 @@ and the first bound cuts it short. The ridge shapes only the step, never the pro
 """
 
 from abc import ABC, abstractmethod
+from functools import partial
 
 import numpy as np
 import scipy.linalg
@@ -17,6 +18,7 @@ from svmqp.finish import cholesky
 from svmqp.kernels.gram import EPS, dense
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import settings
+from svmqp.runtime.waiting import interruptibly
 
 
 class Face(ABC):
@@ -132,7 +134,8 @@ class FactorFace(Face):
             self._free = free.copy()
             A = np.hstack([dense(self.Phi[chosen]), self.E[:, chosen].T])
             A = A[:, A.any(axis=0)] * scale[:, None]
-            U, values, _ = scipy.linalg.svd(A, full_matrices=False, check_finite=False)
+            decompose = partial(np.linalg.svd, A, full_matrices=False)
+            U, values, _ = interruptibly(decompose, self.clock, A.size * min(A.shape))
             keep = values > 32 * EPS * values.max(initial=0)
             self._U, self._gain = U[:, keep], 1 / (1 + values[keep] ** 2)
         U, packed = self._U, B[:, chosen] * scale
