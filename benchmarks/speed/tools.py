@@ -2,6 +2,7 @@
 
 import cvxpy as cp
 import numpy as np
+from scipy import sparse
 from sklearn import svm
 from sklearn.metrics.pairwise import rbf_kernel
 
@@ -56,4 +57,6 @@ def violation(model, answer, X, y):
     """The worst scale-free KKT residual, measured in the same way for every tool."""
     if own := getattr(model, "kkt_", None) or getattr(model, "kkt", None):
         return own.worst
+    if sparse.issparse(vectors := getattr(model, "support_vectors_", None)):
+        vectors.resize(vectors.shape[0], X.shape[1])  # intelex drops trailing empty columns.
     return svmqp.audit(model, X, y, **answer).worst

@@ -87,12 +87,13 @@ def solve_block(
     x, gradient, scale = variables[0], variables[1], variables[5]
     E, g = np.empty((p, m), np.float32), np.empty(m, np.float32)
     moved, lower, upper, factor = np.zeros(m), np.empty(m), np.empty(m), np.empty(m, np.float32)
-    typical = 0.0
+    size, typical = np.empty(m, np.float32), 0.0
     for j in range(m):
         typical += scale[j] / m
     unit = worst * typical  # The gradient starts near 1.
     for j in range(m):
         factor[j], g[j] = unscaled[j], gradient[j] * scale[j] / unit
+        size[j] = typical / scale[j]
         lower[j] = (variables[2, j] - x[j]) / (scale[j] * unit)
         upper[j] = (variables[3, j] - x[j]) / (scale[j] * unit)
         for k in range(p):
@@ -119,7 +120,7 @@ def solve_block(
             push[j] = 0
             for k in range(p):
                 push[j] += now[k] * E[k, j]
-            error = max(error, abs(push[j]))
+            error = max(error, abs(push[j]) * size[j])
         if update == updates or taken >= limit or (update > 0 and max(goal, error) <= depth):
             break
         for k in range(p):
@@ -127,7 +128,7 @@ def solve_block(
         for j in range(m):
             g[j] += push[j]
         goal = max(depth, min(goal, error) / 10) if update else goal
-        taken += _pair_steps(Q, g, moved, lower, upper, goal, limit - taken)
+        taken += _pair_steps(Q, g, moved, lower, upper, size, goal, limit - taken)
 
     length = 0.0
     for j in range(m):
@@ -148,13 +149,13 @@ def solve_block(
 
 @compiled
 def _pair_steps(
-    Q: Array, g: Array, x: Array, lower: Array, upper: Array, goal: float, limit: int
+    Q: Array, g: Array, x: Array, lower: Array, upper: Array, size: Array, goal: float, limit: int
 ) -> int:
     """Minimise over a box, for a float32 Q with unit diagonal; returns the steps taken.
 
     Each step minimises in the steepest variable i, then moves the variable j that gains most when
     i follows it. With the equalities as a penalty in Q, this is second-order SMO for any number
-    of equalities.
+    of equalities. Steepness is g times `size`, which undoes the scaling.
     """
     m, one = len(g), np.float32(1)
     rises, falls = np.empty(m, np.float32), np.empty(m, np.float32)
@@ -167,9 +168,9 @@ def _pair_steps(
         for k in range(m):
             slope = g[k] + step_i * row_i[k] + step_j * row_j[k]
             g[k] = slope
-            best = _larger(best, max(slope * rises[k], slope * falls[k]), k)
+            best = _larger(best, max(slope * rises[k], slope * falls[k]) * size[k], k)
         i = best & _INDEX
-        if steps == limit or not max(g[i] * rises[i], g[i] * falls[i]) > goal:
+        if steps == limit or not max(g[i] * rises[i], g[i] * falls[i]) * size[i] > goal:
             return steps
 
         old_i, old_j, j = x[i], 0.0, i
