@@ -11,6 +11,31 @@ from svmqp.runtime.threads import map_slices
 PANEL = 256
 
 
+def assemble(K: Array, order: Array, E: Array, diagonal: Array, out: Array) -> None:
+    """Write the upper triangle of K[order][:, order] + EᵀE + diag(diagonal) to out's corner."""
+    size = len(order)
+    if len(E) > 8:  # BLAS is quicker for many rows.
+        out[:size, :size] = K[np.ix_(order, order)] + E.T @ E + np.diag(diagonal)
+        return
+    step = max(200_000 // max(size, 1), 1)
+    map_slices(lambda s: _assemble(K, order, E, diagonal, s.start, s.stop, out), size, step)
+
+
+@compiled
+def _assemble(
+    K: Array, order: Array, E: Array, diagonal: Array, start: int, stop: int, out: Array
+) -> None:
+    for i in range(start, stop):
+        row, source, later = out[i, i : len(order)], K[order[i]], order[i:]
+        for j in range(len(row)):
+            row[j] = source[np.uint64(later[j])]
+        row[0] += diagonal[i]
+        for k in range(len(E)):
+            own, others = E[k, i], E[k, i:]
+            for j in range(len(row)):
+                row[j] += own * others[j]
+
+
 def factorise(A: Array, clock: Clock) -> bool:
     """Overwrite A's upper triangle with R, where RᵀR = A; False if A is not positive definite.
 

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.linalg
 
 from formulations.contract import Array, Matrix
+from svmqp.finish.idle import idle_equalities
 from svmqp.kernels.gram import EPS, PointGram, dense
 from svmqp.methods.iterate import Iterate
 from svmqp.runtime.settings import require_memory
@@ -21,7 +22,12 @@ def centre_price(iterate: Iterate, index: int) -> tuple[float, float]:
     held = iterate.free()
     if len(form.e) == 1 and form.E[0, held].any():
         return 0.0, 0.0
-    E = form.E / form.equation_sizes[:, None]
+    idle, _ = idle_equalities(iterate)
+    if index in idle:
+        return 0.0, 0.0
+    busy = np.setdiff1d(np.arange(len(form.e)), idle)
+    sizes, index = form.equation_sizes[busy], int(np.searchsorted(busy, index))
+    E = form.E[busy] / sizes[:, None]
     fixing = np.linalg.qr(E[:, held].T, mode="r") if held.any() else np.zeros((1, len(E)))
     open_ = scipy.linalg.null_space(fixing, rcond=1e-11)
     if not np.abs(open_[index]).max(initial=0) > 1e-9:
@@ -32,10 +38,10 @@ def centre_price(iterate: Iterate, index: int) -> tuple[float, float]:
     slopes = -(open_.T @ E[:, bound] * sign).T
     room = np.maximum(iterate.gradient()[bound] * sign, 0)
     ends = [_furthest(direction * open_[index], slopes, room) for direction in (-1, 1)]
-    moves = [None if end is None else open_ @ end / form.equation_sizes for end in ends]
+    moves = [None if end is None else open_ @ end / sizes for end in ends]
     finite = [move for move in moves if move is not None]
     middle = np.mean(finite, axis=0) if finite else np.zeros(len(E))
-    iterate.y = iterate.y + middle
+    iterate.y = iterate.y + np.bincount(busy, middle, len(form.e))
     low, high = (
         default if move is None else float((move - middle)[index])
         for move, default in zip(moves, (-np.inf, np.inf), strict=True)
@@ -79,7 +85,10 @@ class Tight:
     @classmethod
     def of(cls, iterate: Iterate, at_kink: Array) -> "Tight":
         form, gram = iterate.form, iterate.form.gram
-        chosen = np.flatnonzero(at_kink & (form.softness == 0) & (form.lower < form.upper))
+        idle, own = idle_equalities(iterate)
+        tight = at_kink & (form.softness == 0) & (form.lower < form.upper)
+        tight[own] = False  # Each takes up any change in its own equality, which so binds nothing.
+        chosen = np.flatnonzero(tight)
         point, x, kernel = form.point[chosen], iterate.x[chosen], None
         if gram.features is not None:
             points = gram.features[point]
@@ -88,7 +97,7 @@ class Tight:
         else:
             points = form.block(chosen)
         side = 1.0 * (x == form.lower[chosen]) - (x == form.upper[chosen])
-        return cls(points, kernel, form.live[chosen], form.E[:, chosen], side)
+        return cls(points, kernel, form.live[chosen], np.delete(form.E[:, chosen], idle, 0), side)
 
     def tradable(self) -> bool:
         """Whether some feasible direction changes neither w nor the equalities."""

@@ -60,15 +60,11 @@ class CholeskyFace(Face):
     def _factorise(self, free: Array) -> None:
         self.order = order = np.flatnonzero(free)
         self.attached = np.ones(len(order), bool)
-        size, E = len(order), self.E[:, order]
+        size, E = len(order), self.E.take(order, axis=1)
         self.R = np.zeros((size + 64 + size // 16,) * 2)
         H = self.R[:size, :size]
         while True:
-            for rows in range(0, size, 64):
-                some = slice(rows, rows + 64)
-                H[some, rows:] = self.K[order[some]].take(order[rows:], axis=1)
-                H[some, rows:] += np.dot(E[:, some].T, E[:, rows:])
-            H[np.diag_indices(size)] += (self.form.softness + self.ridge)[order]
+            cholesky.assemble(self.K, order, E, (self.form.softness + self.ridge)[order], self.R)
             if cholesky.factorise(H, self.clock):
                 return
             # Rounding has made K indefinite, or the caller accepts an indefinite one.
@@ -159,17 +155,13 @@ class FactorFace(Face):
 
 class IterativeFace(Face):
     """For a soft problem with no bounds and too many rows for K: conjugate gradients, with a
-    Nyström approximation as the preconditioner."""
+    low-rank approximation as the preconditioner."""
 
     def __init__(self, form: Form, clock: Clock) -> None:
         super().__init__(form, clock)
         self.ridge = np.zeros(form.size)
-        rank = int(np.clip(settings.memory_limit / 32 / form.size, 1, min(form.size, 1000)))
-        marks = form.point[np.random.default_rng(0).choice(form.size, rank, replace=False)]
-        values, vectors = scipy.linalg.eigh(form.gram.block(marks, marks))
-        keep = values > 1e-12 * values[-1]
-        Phi = form.gram.block(form.point, marks) @ (vectors[:, keep] / np.sqrt(values[keep]))
-        Phi *= form.live[:, None]
+        rank = int(np.clip(settings.memory_limit / 32 / form.size, 1, min(form.size, 2000)))
+        Phi = _low_rank_factor(form, rank, clock)
         # What the approximation misses of the diagonal goes back in.
         self._scale = np.maximum(form.diag - np.einsum("ij,ij->i", Phi, Phi), form.softness) ** -0.5
         self._A = np.hstack([Phi, self.E.T]) * self._scale[:, None]
@@ -193,8 +185,27 @@ class IterativeFace(Face):
         M = LinearOperator(shape, self._precondition, dtype=float)
         for b in B:  # The rows of E come again with every step.
             if b.tobytes() not in self._solved:
-                self._solved[b.tobytes()] = cg(H, b, rtol=1e-7, maxiter=2000, M=M)[0]
+                self._solved[b.tobytes()] = cg(H, b, rtol=1e-6, maxiter=2000, M=M)[0]
         return np.array([self._solved[b.tobytes()] for b in B]), None
 
     def apply(self, step: Array) -> Array:
         return self.form.product(self.form.point, step * self.form.live)
+
+
+def _low_rank_factor(form: Form, rank: int, clock: Clock) -> Array:
+    """Randomly pivoted Cholesky in blocks: pivots are drawn where K is least well explained."""
+    columns, used = np.empty((rank, form.size)), 0
+    left, draw = form.diag - form.softness, np.random.default_rng(0)
+    # Once what is left is below the softness, further columns no longer speed anything up.
+    while used < rank and left.sum() > form.softness.min():
+        clock.tick()
+        pivots = np.unique(draw.choice(form.size, min(200, rank - used), p=left / left.sum()))
+        rest = form.gram.block(form.point[pivots], form.point) * form.live
+        rest -= columns[:used, pivots].T @ columns[:used]
+        values, vectors = scipy.linalg.eigh(rest[:, pivots])
+        if not (keep := values > 1e-12 * form.diag.max()).any():
+            break
+        new = columns[used : used + np.count_nonzero(keep)]
+        new[:] = (vectors[:, keep] / np.sqrt(values[keep])).T @ rest
+        left, used = np.maximum(left - np.einsum("kj,kj->j", new, new), 0), used + len(new)
+    return columns[:used].T

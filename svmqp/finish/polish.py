@@ -6,6 +6,7 @@ from formulations.contract import Array
 from svmqp.duality.form import FEW_EQUALITIES, Form
 from svmqp.finish.active_set import ActiveSet, Infeasible, Unbounded
 from svmqp.finish.faces import CholeskyFace, Face, FactorFace, IterativeFace
+from svmqp.finish.idle import WithoutIdle, idle_equalities
 from svmqp.kernels.gram import EPS
 from svmqp.methods.descent import refine
 from svmqp.methods.iterate import Iterate, violation
@@ -24,7 +25,7 @@ def finish(iterate: Iterate, accuracy: float, clock: Clock) -> int:
     Returns the number of active-set steps. Raises `Unbounded` or `Infeasible` with no optimum.
     """
     if (scope := iterate.scope) is None:
-        return _finish(iterate, accuracy, clock)
+        return _finish_busy(iterate, accuracy, clock)
     # The others need no exact gradient here: the certificate computes it, and would object.
     inner = Iterate(iterate.form.subset(scope, iterate.x), iterate.x[scope], iterate.y)
     try:
@@ -37,6 +38,24 @@ def finish(iterate: Iterate, accuracy: float, clock: Clock) -> int:
             x[scope] = inner.x
             iterate.jump(x, inner.y)
     return _finish(iterate, accuracy, clock)
+
+
+def _finish_busy(iterate: Iterate, accuracy: float, clock: Clock) -> int:
+    """Without the idle equalities, for as long as they stay idle."""
+    steps, allowed = 0, np.ones(iterate.form.size, bool)
+    for _ in range(8):
+        rows, own = idle_equalities(iterate, allowed)
+        if not len(rows) or len(own) == iterate.form.size:
+            break
+        reduced = WithoutIdle(iterate, rows, own)
+        try:
+            steps += _finish(reduced.inner, accuracy, clock)
+        except Unbounded:
+            break
+        if not len(woken := reduced.restore()):
+            return steps
+        allowed[woken] = False
+    return steps + _finish(iterate, accuracy, clock)
 
 
 def _finish(iterate: Iterate, accuracy: float, clock: Clock) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.duality.form import Form
 from svmqp.methods.design import Design
-from svmqp.methods.iterate import Iterate
+from svmqp.methods.iterate import Iterate, starting_point
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.compiling import compiled
 
@@ -101,4 +101,8 @@ def interior_point(form: Form, clock: Clock) -> Iterate:
                 imbalance = design.imbalance(x, u)
             if clock.expired_after(1):
                 break
+    endless = np.isinf(np.where(x > 0, form.upper, form.lower)) & (form.softness == 0)
+    if endless.any() and not clock.expired and not (gap < 1e-6 * scale and shortfall < 1e-6):
+        # Probably there is no optimum. From zero, the finish finds the few rows that show why.
+        return Iterate(form, starting_point(form), np.zeros(len(form.e)))
     return Iterate(form, x, u[d:], u[:d])

@@ -74,12 +74,25 @@ class Model:
         stages = dual.multipliers(dual.reduced_multipliers(iterate.x))
         coef = dual.reduced.pull(stages[0])[: self.task.data.n] / dual.ridge
         z, w = dual.scalars(iterate.y, iterate.w, coef)
+        if exact and w is not None and self.program.n_values > len(coef):
+            w = self._pinned(w, stages[0])
         complete = (
             partial(dual.complete, stages=stages)
             if exact
             else partial(self._best_slacks, stages[0])
         )
         return Claim(coef, w, z, stages[-1], exact, complete)
+
+    def _pinned(self, w: Array, reduced: Array) -> Array:
+        """A weight that a term of its own holds at a kink is exactly there: L1's zeros are zero."""
+        program, n = self.dual.reduced, self.task.data.n
+        terms, w = program.terms, w.copy()
+        holds = (program.lower < reduced) & (reduced < program.upper) & (program.softness == 0)
+        holds &= np.bincount(terms.rows, minlength=terms.size) == 1
+        on_w = (n <= terms.columns) & (terms.columns < program.n_values)
+        rows, columns, values, offset = terms.entries(holds[terms.rows] & on_w)
+        w[columns - n] = -offset[rows] / values + 0.0
+        return w
 
     def _best_slacks(self, reduced: Array, z: Array) -> None:
         """Inexact multipliers do not say which constraints are tight, but the values do."""

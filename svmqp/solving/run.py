@@ -85,7 +85,8 @@ class Run:
             return None, "dual" if options.side == "auto" else options.side, note
         if self.model.convexity == INDEFINITE:
             raise InputError(f'{backend.name} needs a convex problem; use backend="native".')
-        small_primal = self.model.task.linear and self.model.side == "primal"
+        task = self.model.task
+        small_primal = self.model.side == "primal" and task.linear and task.data.n >= task.shape[1]
         side = options.side if options.side != "auto" else "primal" if small_primal else "dual"
         return backend, side, note
 

@@ -1,0 +1,94 @@
+"""Each method that only larger problems reach, against a solve that takes another route."""
+
+import cvxpy as cp
+import numpy as np
+import pytest
+from scipy import sparse
+from sklearn.datasets import make_classification, make_friedman1
+from sklearn.metrics.pairwise import laplacian_kernel, polynomial_kernel, rbf_kernel
+
+import svmqp
+
+
+def assert_soft_margin_optimum(solution, K, y, C):
+    """The textbook conditions, on a kernel matrix from elsewhere."""
+    y = np.where(y > 0, 1.0, -1.0)
+    alpha, margin = y * solution.coef, y * (K @ solution.coef + solution.b)
+    assert alpha.min() >= 0
+    assert alpha.max() <= C
+    assert abs(solution.coef.sum()) <= 1e-8 * alpha.max()
+    assert margin[alpha < C].min() >= 1 - 1e-8
+    assert margin[alpha > 0].max() <= 1 + 1e-8
+
+
+@pytest.mark.parametrize(
+    ("features", "kernel", "reference", "C"),
+    [
+        (6, svmqp.RBF(0.1), lambda X: rbf_kernel(X, gamma=0.1), 10.0),
+        (6, svmqp.RBF(0.1), lambda X: rbf_kernel(X, gamma=0.1), 1e-4),
+        (6, svmqp.RBF(0.02), lambda X: rbf_kernel(X, gamma=0.02), 1e3),
+        (6, svmqp.RBF(5.0), lambda X: rbf_kernel(X, gamma=5.0), 10.0),
+        (450, svmqp.RBF(0.002), lambda X: rbf_kernel(X, gamma=0.002), 10.0),
+        (6, svmqp.Polynomial(3, 0.2, 1.0), lambda X: polynomial_kernel(X, gamma=0.2), 1.0),
+        (6, svmqp.Laplacian(0.2), lambda X: laplacian_kernel(X, gamma=0.2), 10.0),
+    ],
+    ids=["shrinking", "tiny C", "large C", "mostly free", "cached", "polynomial", "not fused"],
+)
+def test_working_sets(features, kernel, reference, C):
+    X, y = make_classification(2600, features, flip_y=0.1, weights=[0.7], random_state=0)
+    solution = svmqp.solve(svmqp.SoftMargin(C), X, y, kernel=kernel)
+    assert_soft_margin_optimum(solution, reference(X), y, C)
+
+
+def test_a_row_cache_that_fills_up():
+    X, y = make_classification(1500, 6, flip_y=0.1, random_state=0)
+    with svmqp.configure(memory_limit=8e6):
+        solution = svmqp.solve(svmqp.SoftMargin(), X, y, kernel=svmqp.Laplacian(0.2))
+    assert_soft_margin_optimum(solution, laplacian_kernel(X, gamma=0.2), y, 1.0)
+
+
+def test_two_equalities_give_the_equivalent_solutions():
+    X, y = make_friedman1(2500, 5, noise=1.0, random_state=0)
+    kernel = svmqp.RBF(1.0)
+    tube = svmqp.solve(svmqp.NuTube(10.0, 0.4), X, y, kernel=kernel)
+    same = svmqp.solve(svmqp.EpsilonTube(10.0, tube.summary["epsilon"]), X, y, kernel=kernel)
+    np.testing.assert_allclose(tube.predict(X), same.predict(X), atol=1e-7)
+    nu = svmqp.solve(svmqp.NuMargin(0.3), X, y > 14, kernel=kernel)
+    same = svmqp.solve(svmqp.SoftMargin(nu.summary["equivalent C"]), X, y > 14, kernel=kernel)
+    np.testing.assert_allclose(nu.values / nu.summary["rho"], same.values, atol=1e-7)
+
+
+def sparse_problem(rows, features, density):
+    rng = np.random.default_rng(0)
+    X = sparse.random_array((rows, features), density=density, format="csr", rng=rng)
+    return X, np.sign(X @ rng.normal(size=features) + 0.3 * rng.normal(size=rows) - 0.5)
+
+
+@pytest.mark.parametrize("formulation", [svmqp.SoftMargin(), svmqp.SquaredHinge()], ids=str)
+@pytest.mark.parametrize("shape", [(7000, 60, 0.1), (900, 3000, 0.003)], ids=["narrow", "wide"])
+def test_sparse_linear_methods(formulation, shape):
+    X, y = sparse_problem(*shape)
+    solution = svmqp.solve(formulation, X, y)
+    optimum = svmqp.problem(formulation, X, y).solve(cp.CLARABEL)
+    assert solution.kkt.worst < 1e-8
+    assert solution.primal_objective == pytest.approx(optimum, rel=1e-7)
+
+
+def test_an_l1_penalty_leaves_exact_zeros():
+    X, y = sparse_problem(200, 400, 0.03)
+    formulation = svmqp.PenalisedIntercept(l1=True)
+    solution = svmqp.solve(formulation, X, y)
+    problem = svmqp.problem(formulation, X, y)
+    assert solution.primal_objective == pytest.approx(problem.solve(cp.CLARABEL), rel=1e-7)
+    np.testing.assert_array_equal(solution.w != 0, np.abs(problem.var_dict["w"].value) > 1e-4)
+
+
+def test_least_squares_beyond_the_memory_limit():
+    X, y = make_friedman1(1200, 5, random_state=0)
+    formulation, kernel = svmqp.LeastSquaresRegression(100.0), svmqp.RBF(2.0)
+    with svmqp.configure(memory_limit=4e6):
+        solution = svmqp.solve(formulation, X, y, kernel=kernel)
+    K = rbf_kernel(X, gamma=2.0) + np.eye(1200) / 100
+    system = np.block([[0, np.ones(1200)], [np.ones((1200, 1)), K]])
+    direct = np.linalg.solve(system, [0, *y])
+    np.testing.assert_allclose([solution.b, *solution.coef], direct, atol=1e-6)
