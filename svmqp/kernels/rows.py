@@ -7,6 +7,7 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.kernels.gram import PointGram
 from svmqp.runtime.compiling import compiled
+from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import settings
 from svmqp.runtime.threads import map_slices
 
@@ -58,36 +59,39 @@ class RowCache(PointGram):
         super().__init__(base.kernel, base.X, base.diag)
         n, first = len(base.diag), self.everything[:1]
         # A kernel with no float32 form is kept exactly, and then serves exact products too.
-        kind = base.block(first, first, np.float32).dtype
-        # Pages are committed as they are written, so an unused row costs nothing.
-        self.table = np.empty((int(min(settings.memory_limit / 4 / kind.itemsize / n, n)), n), kind)
-        self.base, self.entry_cost = base, 2.0 if 2 * len(self.table) >= n else base.entry_cost
+        self.kind = base.block(first, first, np.float32).dtype.type
+        self.capacity = int(min(settings.memory_limit / 4 / self.kind(0).itemsize / n, n))
+        self.base, self.entry_cost = base, 2.0 if 2 * self.capacity >= n else base.entry_cost
         self.slot, self.held = np.full(n, -1), np.empty(0, np.intp)
 
+    @cached_property
+    def table(self) -> Array:
+        """Pages are committed as they are written, so an unused row costs nothing."""
+        return np.empty((self.capacity, len(self.slot)), self.kind)
+
     def _serves(self, dtype: Any) -> bool:
-        return len(self.table) > 0 and bool(np.can_cast(dtype, self.table.dtype))
+        return self.capacity > 0 and bool(np.can_cast(dtype, self.kind))
 
     def _fetch(self, points: Array) -> None:
-        missing = np.unique(points[self.slot[points] < 0])[: len(self.table) - len(self.held)]
-        if len(missing) and 3 * len(self.held) > len(self.table) == len(self.slot):
+        missing = np.unique(points[self.slot[points] < 0])[: self.capacity - len(self.held)]
+        if len(missing) and 3 * len(self.held) > self.capacity == len(self.slot):
             # Most rows will be wanted, and they are cheaper together than a few at a time.
             missing = np.flatnonzero(self.slot < 0)
         for start in range(0, len(missing), 512):
             new, count = missing[start : start + 512], len(self.held)
             rows, unknown = self.table[count : count + len(new)], np.flatnonzero(self.slot < 0)
-            kind = self.table.dtype.type
             if self.base.entry_cost > 8 and 4 * count > len(unknown):  # K is symmetric.
-                rows[:, self.held] = gather(self.table, np.arange(count), new, kind).T
-                rows[:, unknown] = self.base.block(unknown, new, kind).T
+                rows[:, self.held] = gather(self.table, np.arange(count), new, self.kind).T
+                rows[:, unknown] = self.base.block(unknown, new, self.kind).T
             else:
-                rows[:] = self.base.block(new, self.everything, kind)
+                rows[:] = self.base.block(new, self.everything, self.kind)
             self.slot[new], self.held = count + np.arange(len(new)), np.append(self.held, new)
 
     def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
         known = self.slot[rows] >= 0
         if 2 * np.count_nonzero(known) < len(rows) or not self._serves(dtype):
             return self.base.block(rows, columns, dtype)
-        result = gather(self.table, np.maximum(self.slot[rows], 0), columns, self.table.dtype)
+        result = gather(self.table, np.maximum(self.slot[rows], 0), columns, self.kind)
         if not known.all():
             result[~known] = self.base.block(rows[~known], columns, dtype)
         return result
