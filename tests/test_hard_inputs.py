@@ -1,6 +1,7 @@
 """Inputs on which other tools hang or are silently wrong, under default settings."""
 
 import pickle
+from dataclasses import replace
 from decimal import Decimal, localcontext
 
 import cvxpy as cp
@@ -11,8 +12,8 @@ from sklearn.datasets import load_breast_cancer, make_moons
 from sklearn.preprocessing import scale
 
 import svmqp
-from benchmarks.stress.judge import DIGITS, exact
-from benchmarks.stress.problems import FORMULATIONS, KINDS
+from benchmarks.stress.judge import DIGITS, Answer, Textbook, distance, exact
+from benchmarks.stress.problems import FORMULATIONS, KINDS, Problem
 from benchmarks.stress.trial import judge_svmqp, reference
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -304,3 +305,16 @@ def test_contradicting_rows_that_leave_a_kernel_no_w():
     with pytest.raises(svmqp.NoSolutionError, match="w = 0") as caught:
         svmqp.solve(svmqp.NuMargin(0.3), X, y, svmqp.RBF(0.8))
     assert caught.value.limit >= 12 / 26 - 1e-9
+
+
+def test_the_high_precision_judge_knows_a_closed_form_and_can_fail():
+    problem = Problem("A", "SoftMargin", A, A_LABELS, np.ones(4), "linear", 10.0, 0.5, 0.1)
+    optimum = Answer(np.array([0, -0.5, 0.5, 0]), b=-2.0, w=np.ones(1))
+    with localcontext(prec=DIGITS):
+        book = Textbook(problem)
+        truth = book.truth()
+        assert distance(truth, exact(A[:, 0] - 2)) < 1e-30
+        assert distance(truth, exact(A[:, 0] - 1.9)) == pytest.approx(0.1)
+        assert book.residual(optimum) == 0
+        for change in ({"b": -1.999}, {"w": np.array([1.001])}, {"coef": optimum.coef * 1.01}):
+            assert book.residual(replace(optimum, **change)) > 1e-4

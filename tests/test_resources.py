@@ -44,7 +44,7 @@ def test_a_matrix_beyond_the_limit_is_refused_before_it_is_made(request_):
             request_(*make_moons(30_000, noise=0.3, random_state=0))
         assert caught.value.size == 7.2e9
 
-    assert peak_bytes(refused) < 2e8
+    assert peak_bytes(refused) < 1e9  # The row cache may reserve a quarter of the limit.
 
 
 def test_the_memory_limit_is_adjustable():
