@@ -72,7 +72,7 @@ class Comparison(Tabular):
 
     @property
     def agree(self) -> bool:
-        """Whether objectives, values, intercepts and, where they are unique, supports are the same."""
+        """Whether objectives, values, intercepts and any unique supports are the same."""
         return not self.disagreements
 
     def heading(self) -> list[str]:

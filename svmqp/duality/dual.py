@@ -40,7 +40,7 @@ def reductions(program: Program) -> list[Reduction]:
 
 @dataclass(frozen=True)
 class _Shift:
-    """Features moved by their mean μ; the scalar that takes up ⟨μ, w⟩ keeps the problem the same."""
+    """Features moved by their mean μ, with a scalar taking up ⟨μ, w⟩."""
 
     column: int
     rate: float
@@ -142,7 +142,7 @@ class Dual:
     def _absorber(self, on_values: Affine, E: Array, n: int) -> tuple[int, float, float] | None:
         """The scalar, if any, that can undo the addition of a constant to every value."""
         program = self.reduced
-        if program.intercept not in self.columns:
+        if program.intercept is None or program.intercept not in self.columns:
             return None
         column = int(np.searchsorted(self.columns, program.intercept))
         on_rows = on_values.entries(on_values.columns < n)

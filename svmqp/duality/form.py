@@ -59,7 +59,7 @@ class Form:
 
     @cached_property
     def _moments(self) -> tuple[Array, Array]:
-        """Mean and covariance of (target, −E) over the live variables; of target alone if it varies."""
+        """Mean and covariance of (target, −E) over live variables; of target alone if it varies."""
         rows = self.live > 0 if self.live.any() else slice(None)
         table = self.target[None, rows]
         if table.std() <= 1e-12 * abs(table[0, 0]):

@@ -75,7 +75,7 @@ class LossConjugation:
         multipliers = self.at[home][:, 1 + k :]
         value = (multipliers * (losses.h - losses.softness * multipliers / 2)).sum(axis=1)
         first = start = program.constraints[-1].span.stop
-        blocks = []
+        blocks: list[Block] = []
         for size in self.boxed.sum(axis=0)[self.boxed.any(axis=0)]:
             name = f"piece {len(blocks) + 1}"
             blocks.append(Block(name, start, (int(size),), hidden=True))

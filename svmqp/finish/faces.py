@@ -92,10 +92,10 @@ class CholeskyFace(Face):
             or count + len(leaving) > 16 + len(self.order) // 16
         ):
             return self._factorise(free)
-        for k in leaving:
+        for k in leaving.tolist():
             cholesky.detach(self.R, len(self.order), k)
         self.attached[leaving] = False
-        if not all(self._attach(j) for j in np.flatnonzero(entering)):
+        if not all(self._attach(j) for j in np.flatnonzero(entering).tolist()):
             self._factorise(free)
 
     def solve(self, free: Array, B: Array, noise: Array) -> tuple[Array, None]:

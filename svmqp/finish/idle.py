@@ -42,7 +42,7 @@ class WithoutIdle:
         self.inner = Iterate(rest.subset(self.kept), x, y, iterate.w)
 
     def restore(self) -> Array:
-        """Carry the inner point over. Returns the variables whose equality was not idle after all."""
+        """Carry the inner point over. Returns the variables whose equality was not idle."""
         form, x = self.outer.form, np.zeros(self.outer.form.size)
         x[self.kept], self.y[self.equalities] = self.inner.x, self.inner.y
         wanted = (form.e - form.E @ x)[self.rows] / form.E[self.rows, self.own]

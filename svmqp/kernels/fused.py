@@ -24,17 +24,20 @@ class FusedGram(PointGram):
         super().__init__(kernel, X, (gamma * norms + coef0) ** degree if degree else np.ones(n))
         self.profile = (gamma if degree else 2 * gamma / math.log(2), float(coef0), int(degree))
 
-        per_row = (X.nnz if sparse.issparse(X) else np.count_nonzero(X)) / max(n, 1)
+        per_row = (X.nnz if sparse.issparse(X) else np.count_nonzero(X != 0)) / max(n, 1)
         costs = {
             tiles.GEMM: 0.05 + 0.02 * self.d,
             tiles.PANEL: 0.015 * per_row * (1 + self.d / 400) + self.d / 2000,
-            tiles.SCATTER: 0.2 + 0.8 * self._shared_features() if self.d > 100 else math.inf,
+            tiles.SCATTER: 0.2 + 0.8 * self._shared_features()
+            if per_row < self.d / 20
+            else math.inf,
         }
         self.layout = min(costs, key=costs.__getitem__)
         self.entry_cost = 0.15 + costs[self.layout]
         # Distances do not change under a shift, and centred ones keep their digits.
         keep_zeros = self.layout != tiles.GEMM and per_row < 0.7 * self.d
-        self.centre = None if degree or keep_zeros else np.asarray(X.mean(axis=0))
+        small = gamma * norms.max(initial=0) < 4
+        self.centre = None if degree or keep_zeros or small else np.asarray(X.mean(axis=0))
         self.wide_range = bool(n) and max(self.diag.max(), norms.max(), gamma, 1 / gamma) > 1e15
         self._points: dict[Any, tiles.Points] = {}
 
@@ -47,7 +50,7 @@ class FusedGram(PointGram):
     def _prepare(self, X: Matrix) -> tiles.Points:
         n = X.shape[0]
         if self.layout == tiles.GEMM or self.centre is not None:
-            raw = np.array(dense(X), dtype=np.float64, order="C")
+            raw = np.require(dense(X), np.float64, ["C", "W"])
             shifted = raw if self.centre is None else raw - self.centre
             indices = np.tile(np.arange(self.d, dtype=np.uint32), n * (self.layout != tiles.GEMM))
             data, indptr, norms = shifted.ravel(), np.arange(n + 1) * self.d, row_norms2(shifted)

@@ -12,7 +12,9 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
+
+from svmqp.runtime.compiling import intrinsic
 
 BYTES = 256
 _INDEX = ir.IntType(32)
@@ -125,7 +127,7 @@ def any_above(context: Any, a: Any, limit: Any) -> Any:
 
 @intrinsic
 def exp2(context: Any, t: Any) -> Any:
-    """2ᵗ for t up to about 0, to rounding: a Taylor polynomial of t − round(t), times a power of 2."""
+    """2ᵗ for t up to about 0: a Taylor polynomial of t − round(t), times a power of 2."""
     # The cut-off keeps products of the results clear of denormal numbers, which are slow.
     degree, mantissa, cut_off = (6, 23, -50.0) if t.dtype.bitwidth == 32 else (12, 52, -500.0)
 

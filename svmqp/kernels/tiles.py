@@ -36,12 +36,18 @@ def _aligned(size: int, like: Array) -> Array:
 
 
 @compiled
-def _gather(data: Array, chosen: Array, out: Array) -> None:
-    d = out.shape[1]
-    for i in range(len(chosen)):
-        source, target = data[chosen[i] * d :], out[i]
+def _gather(data: Array, chosen: Array, spare: Array) -> Array:
+    """These rows of dense data: a view if they are consecutive, or else a copy in `spare`."""
+    count, d, consecutive = len(chosen), spare.shape[1], True
+    for i in range(count):
+        consecutive &= chosen[i] == chosen[0] + i
+    if consecutive:
+        return data[chosen[0] * d : (chosen[0] + count) * d].reshape(count, d)
+    for i in range(count):
+        source, target = data[chosen[i] * d :], spare[i]
         for k in range(d):
             target[k] = source[k]
+    return spare[:count]
 
 
 @compiled
@@ -123,24 +129,20 @@ def evaluate(
     width = count * max(min(groups, -(-len(columns) // count)), 1)
     height = min(192, len(rows)) if layout == GEMM else 0
     tile = _aligned(width * (d if layout == PANEL else height + 1), data)
-    left, right = np.empty((height, d), data.dtype), np.zeros((width * (height > 0), d), data.dtype)
-    minus_norms, factors, spill = (
-        _aligned(width, data),
-        _aligned(width, data),
-        _aligned(count, data),
-    )
+    left, right = np.empty((height, d), data.dtype), np.empty((width * (height > 0), d), data.dtype)
+    minus_norms, factors = _aligned(width, data), _aligned(width, data)
+    spill, across = _aligned(count, data), right
     values, positions, starts = _transpose(B, columns[:0], 0 * d)
     summed = len(weights) > 0
 
     for first in range(0, len(columns), width):
         chosen = columns[first : first + width]
         m = len(chosen)
-        padded = -(-m // count) * count
-        for j in range(padded):
+        for j in range(-(-m // count) * count):  # Lanes past the last column count for nothing.
             minus_norms[j] = -B[3][chosen[j]] if j < m else -np.inf
             factors[j] = weights[first + j] if summed and j < m else 0
         if layout == GEMM:
-            _gather(B[0], chosen, right)
+            across = _gather(B[0], chosen, right)
         elif layout == PANEL:
             _fill_panel(B, chosen, d, count, tile)
         else:
@@ -150,11 +152,10 @@ def evaluate(
             i, place = rows[r], 0
             begin, end = np.uint64(indptr[i]), np.uint64(indptr[i + 1])
             if layout == GEMM:
-                place = r % height * padded
+                place = r % height * m
                 if not place:
-                    h = min(height, len(rows) - r)
-                    _gather(data, rows[r : r + h], left)
-                    np.dot(left[:h], right[:padded].T, tile[: h * padded].reshape(h, padded))
+                    down = _gather(data, rows[r : r + height], left)
+                    np.dot(down, across.T, tile[: len(down) * m].reshape(len(down), m))
             elif layout == SCATTER:
                 for k in range(begin, end):
                     for slot in range(starts[indices[k]], starts[indices[k] + 1]):
@@ -166,16 +167,16 @@ def evaluate(
                 inner = lanes.zeros(data)
                 if layout == PANEL:
                     # Two sums, because one would wait on the latency of each multiply-add.
-                    other, k, one = inner, begin, np.uint64(1)
-                    while k + one < end:
-                        feature = lanes.load(tile, j * d + indices[k] * count)
-                        inner = lanes.multiply_add(feature, data[k], inner)
-                        feature = lanes.load(tile, j * d + indices[k + one] * count)
-                        other = lanes.multiply_add(feature, data[k + one], other)
-                        k += one + one
-                    if k < end:
-                        feature = lanes.load(tile, j * d + indices[k] * count)
-                        inner = lanes.multiply_add(feature, data[k], inner)
+                    other, at, one = inner, begin, np.uint64(1)
+                    while at + one < end:
+                        feature = lanes.load(tile, j * d + indices[at] * count)
+                        inner = lanes.multiply_add(feature, data[at], inner)
+                        feature = lanes.load(tile, j * d + indices[at + one] * count)
+                        other = lanes.multiply_add(feature, data[at + one], other)
+                        at += one + one
+                    if at < end:
+                        feature = lanes.load(tile, j * d + indices[at] * count)
+                        inner = lanes.multiply_add(feature, data[at], inner)
                     inner = lanes.add(inner, other)
                 else:
                     inner = lanes.load(tile, place + j)

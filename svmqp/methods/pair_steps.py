@@ -4,16 +4,15 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.extending import intrinsic
 
 from formulations.contract import Array
-from svmqp.runtime.compiling import compiled
+from svmqp.runtime.compiling import compiled, intrinsic
 
 LARGEST_BLOCK = 1 << 13
 _INDEX = LARGEST_BLOCK - 1
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@intrinsic
 def _larger(context: Any, best: Any, score: Any, index: Any) -> Any:
     """max(best, the bits of a float32 score with `index` in the lowest ones), in 32 bits.
 
@@ -81,7 +80,9 @@ def solve_block(
     `variables` has the rows (x, gradient, lower, upper, softness, scale), where scale brings the
     Hessian's diagonal to 1, penalty included. The equalities come times the root of their penalty.
     x and the gradient are updated, `residual` becomes the change in the multipliers, and Q, the
-    block of K that still needs the factors `unscaled`, is used up. Returns the steps taken and the rounding error that they add.
+    block of K that still needs the factors `unscaled`, is used up.
+
+    Returns the steps taken and the rounding error that they add.
     """
     m, p = len(Q), len(residual)
     x, gradient, scale = variables[0], variables[1], variables[5]
@@ -161,7 +162,7 @@ def _pair_steps(
     rises, falls = np.empty(m, np.float32), np.empty(m, np.float32)
     for k in range(m):
         rises[k], falls[k] = -one * (x[k] < upper[k]), one * (x[k] > lower[k])
-    i = j = 0
+    i = j = np.int64(0)
     step_i = step_j = np.float32(0)
     for steps in range(limit + 1):
         best, row_i, row_j = np.int32(0), Q[i], Q[j]
@@ -169,7 +170,7 @@ def _pair_steps(
             slope = g[k] + step_i * row_i[k] + step_j * row_j[k]
             g[k] = slope
             best = _larger(best, max(slope * rises[k], slope * falls[k]) * size[k], k)
-        i = best & _INDEX
+        i = np.int64(best & _INDEX)
         if steps == limit or not max(g[i] * rises[i], g[i] * falls[i]) * size[i] > goal:
             return steps
 
@@ -185,7 +186,7 @@ def _pair_steps(
                 curvature = max(one - row_i[k] * row_i[k], np.float32(1e-6))
                 best = _larger(best, slope * abs(slope) / curvature, k)
             if best > _INDEX:
-                j = best & _INDEX
+                j = np.int64(best & _INDEX)
                 old_j, follow = x[j], -np.float64(row_i[j])
                 wanted = -(g[j] + step_i * row_i[j]) / max(1 - follow * follow, 1e-6)
                 new_j = min(max(old_j + wanted, lower[j]), upper[j])
@@ -195,6 +196,6 @@ def _pair_steps(
                     new_j = min(max(old_j + (new_i - x[i]) / follow, lower[j]), upper[j])
                 x[i], x[j] = new_i, new_j
                 step_i, step_j = np.float32(new_i - old_i), np.float32(new_j - old_j)
-        for k in (i, j):
-            rises[k], falls[k] = -one * (x[k] < upper[k]), one * (x[k] > lower[k])
+        for at in (i, j):
+            rises[at], falls[at] = -one * (x[at] < upper[at]), one * (x[at] > lower[at])
     return limit

@@ -100,7 +100,7 @@ class WorkingSet:
             active.g += form.product(form.point[block], step * form.live[block], np.float32)
             active.g += np.dot(dy, form.E)
             active.g[block] += softness * step
-            entries += form.size * np.count_nonzero(step)
+            entries += form.size * int(np.count_nonzero(step))
         self.clock.iterations += taken
         active.rounding = float(np.hypot(active.rounding, rounding))
         active.cost += 1e5 + entries * form.gram.entry_cost + taken * step_cost(len(block))

@@ -35,7 +35,8 @@ class Block(NamedTuple):
 class Program:
     """A primal in Rockafellar's extended linear-quadratic form:
 
-        min  ½·ridge·‖w‖² + costᵀz + constant + Σⱼ max {λⱼrⱼ − ½·softnessⱼ·λⱼ² : lowerⱼ ≤ λⱼ ≤ upperⱼ}
+        min  ½·ridge·‖w‖² + costᵀz + constant
+             + Σⱼ max {λⱼrⱼ − ½·softnessⱼ·λⱼ² : lowerⱼ ≤ λⱼ ≤ upperⱼ}
 
     with r = terms(z). The first `n_values` entries of z are values ⟨w, φᵢ⟩; the rest are free.
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar, cast
 
-import numba
+import numba.extending
 from numba.core import event
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -18,6 +18,11 @@ def compiled(function: F) -> F:
     """Compile on first call, cache on disk, and release the GIL."""
     options = {"cache": True, "nogil": True, "fastmath": FAST_MATH, "error_model": "numpy"}
     return cast(F, numba.njit(**options)(function))
+
+
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """An operation written in LLVM's own terms. Its callers leave out the first argument."""
+    return cast(Callable[..., Any], numba.extending.intrinsic(definition))
 
 
 @cache

@@ -64,7 +64,8 @@ def _differences(primal: Model, dual: Model) -> list[str]:
     found = []
     if not np.isclose(primal.program.ridge, dual.program.ridge, rtol=1e-9, atol=0):
         found.append(
-            f"K.quad has the factor {dual.program.ridge / 2:g}, but f.norm2 has {primal.program.ridge / 2:g}."
+            f"K.quad has the factor {dual.program.ridge / 2:g}, "
+            f"but f.norm2 has {primal.program.ridge / 2:g}."
         )
     expected, declared = primal.form, dual.form
     if len(expected.e) != len(declared.e):
@@ -75,7 +76,7 @@ def _differences(primal: Model, dual: Model) -> list[str]:
         )
     else:
         sides = [np.sort(np.abs(form.e) / form.equation_sizes) for form in (expected, declared)]
-        if not np.allclose(*sides, rtol=1e-9, atol=0):
+        if not np.allclose(sides[0], sides[1], rtol=1e-9, atol=0):
             found.append(
                 f"Its equalities have the constants {sides[1]}, but should have {sides[0]}."
             )
