@@ -2,11 +2,11 @@
 
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -28,6 +28,7 @@ from svmqp.solving.calls import solve
 from svmqp.solving.solution import Solution
 
 Extras = Mapping[str, Any] | None
+Solved = TypeVar("Solved")
 
 THREADED_ROWS = 400
 """Smaller problems are mostly Python, and threads would only queue for the interpreter."""
@@ -69,18 +70,23 @@ def _is_numeric_table(X: Any) -> bool:
         return False
 
 
+def _from_scratch(part: Part) -> Callable[..., Solution]:
+    return solve
+
+
 def _solve_part(
+    solver: Callable[[Part], Callable[..., Solved]],
     formulation: Formulation,
     sample: Sample,
     options: dict[str, Any],
     deadline: float | None,
     part: Part,
-) -> Solution:
+) -> Solved:
     X, rows, kernel = sample.X, part.rows, sample.kernel
     if len(rows) < (n := X.shape[0]):
         X = X[np.ix_(rows, rows)] if isinstance(kernel, Precomputed) else X[rows]
     try:
-        return solve(
+        return solver(part)(
             formulation,
             X,
             part.y,
@@ -93,7 +99,7 @@ def _solve_part(
     except InputError as error:
         if len(rows) < n and hasattr(error, "rows"):
             # Posed with zero weights, the same failure names the caller's own row numbers.
-            return _solve_part(formulation, sample, options, deadline, part.padded(n))
+            _solve_part(_from_scratch, formulation, sample, options, deadline, part.padded(n))
         if part.name:
             error.args = (f"For the classes {part.name}: {error}",)
             error.__suppress_context__ = True
@@ -219,7 +225,16 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         per_row = {key: _per_row(columns[key], n, f"extras[{key!r}]") for key in columns}
         return Sample(matrix, weight, per_row, kernel.fitted(matrix, weight))
 
+    _solver = staticmethod(_from_scratch)
+    """Gives the function that solves a part. A search puts one here that starts warm."""
+
     def _solve(self, sample: Sample, parts: Sequence[Part]) -> None:
+        self.solutions_: list[Solution] = self._solve_each(self._solver, sample, parts)
+        self.rows_ = [part.rows for part in parts]
+
+    def _solve_each(
+        self, solver: Callable[[Part], Callable[..., Solved]], sample: Sample, parts: Sequence[Part]
+    ) -> list[Solved]:
         formulation = self.make_formulation()
         if not isinstance(formulation, self._task):
             raise InputError(
@@ -232,10 +247,13 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             deadline = time.time() + self.time_limit
         options = {name: getattr(self, name) for name in ("side", "backend", "tol", "indefinite")}
         options["max_iter"] = self._iteration_limit()
-        work = partial(_solve_part, formulation, sample, options, deadline)
+        work = partial(_solve_part, solver, formulation, sample, options, deadline)
         brief = max(len(part.rows) for part in parts) < THREADED_ROWS
-        self.solutions_: list[Solution] = parallel_map(work, parts, "binary problems", brief)
-        self.rows_ = [part.rows for part in parts]
+        return parallel_map(work, parts, "binary problems", brief)
+
+    def _conclude(self, sample: Sample, groups: Array) -> None:
+        """Set the attributes that follow from `solutions_`. `groups` is each row's class."""
+        raise NotImplementedError
 
     def _expand(self, X: Matrix, units: Array, groups: Array, functions: Array) -> None:
         self.expansion_ = Expansion.of(self.solutions_, self.rows_, units, X, groups, functions)

@@ -159,13 +159,15 @@ class KernelClassifier(BaseClassifier, SupportLayout):
         require_choice("multiclass", self.multiclass, "ovo", "ovr", "dag")
         shapes = ("ovr",) if self.multiclass == "ovr" else ("ovr", "ovo")
         require_choice("decision_function_shape", self.decision_function_shape, *shapes)
-        codes = self._solve_classes(sample, y, self.multiclass)
+        self._conclude(sample, self._solve_classes(sample, y, self.multiclass))
+
+    def _conclude(self, sample: Sample, groups: Array) -> None:
         k, count = len(self.classes_), len(self.solutions_)
         units = 1 / np.array([_margin(solution) for solution in self.solutions_])
-        if k == 2 or self.multiclass == "ovr":
-            self._expand(sample.X, units, codes, np.tile(np.arange(count), (k, 1)))
+        if k == 2 or self.multiclass_ == "ovr":
+            self._expand(sample.X, units, groups, np.tile(np.arange(count), (k, 1)))
         else:  # A solution is positive for its later class, and scikit-learn's for the earlier.
-            self._expand(sample.X, -units, codes, multiclass.pairs_of_each_class(k))
+            self._expand(sample.X, -units, groups, multiclass.pairs_of_each_class(k))
 
     def _encode(self, y: Any, weight: Array) -> tuple[Array, Array]:
         encoded = super()._encode(y, weight)

@@ -16,7 +16,6 @@ from formulations import (
     SoftMargin,
     SquaredHinge,
 )
-from formulations.errors import require_fraction
 from svmqp.estimators.base import Estimator
 from svmqp.estimators.parameters import named_kernel, require_choice
 from svmqp.estimators.probability import ProbabilityClassifier
@@ -116,5 +115,6 @@ class OneClassSVM(BaseDetector, NamedKernel):
         return OneClass(self.nu)
 
     def _unit(self, total_weight: float) -> float:
-        require_fraction("nu", self.nu)
-        return self.nu * total_weight
+        formulation = self.solutions_[0].formulation
+        assert isinstance(formulation, OneClass)
+        return formulation.nu * total_weight

@@ -1,7 +1,7 @@
 """Independent solves, on threads or on whatever backend joblib has been given."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -33,14 +33,6 @@ class _Job:
         return self.work(item)
 
 
-def with_progress(items: Iterable[Item], label: str, total: int) -> Iterable[Item]:
-    """A long loop shows a progress bar, on a screen only, unless it is part of a larger one."""
-    in_main = threading.current_thread() is threading.main_thread()
-    hidden = None if in_main and not get_active_backend()[0].nesting_level else True
-    bar: Iterable[Item] = tqdm(items, label, total, False, delay=QUIET_SECONDS, disable=hidden)
-    return bar
-
-
 def parallel_map(
     work: Callable[[Item], Result], items: Sequence[Item], label: str = "", brief: bool = False
 ) -> list[Result]:
@@ -62,6 +54,9 @@ def parallel_map(
     job = _Job(work)
     try:
         results = pool(joblib.delayed(job)(item) for item in items)
-        return list(with_progress(results, label, len(items)))
+        hidden = None if in_main and not backend.nesting_level else True
+        return list(
+            tqdm(results, label, len(items), leave=False, delay=QUIET_SECONDS, disable=hidden)
+        )
     finally:
         job.over = True

@@ -15,10 +15,17 @@ from svmqp.kernels.gram import EPS
 
 
 class _Single(SupportLayout):
-    def _fit_one(self, sample: Sample, y: Array | None, unit: float = 1.0) -> None:
+    def _fit_one(self, sample: Sample, y: Array | None) -> None:
         n = len(sample.weight)
         self._solve(sample, [Part(np.arange(n), y, sample.weight)])
-        self._expand(sample.X, np.array([unit]), np.zeros(n, np.intp), np.zeros((1, 1), np.intp))
+        self._conclude(sample, np.zeros(n, np.intp))
+
+    def _unit(self, total_weight: float) -> float:
+        return 1.0
+
+    def _conclude(self, sample: Sample, groups: Array) -> None:
+        units = np.array([self._unit(float(sample.weight.sum()))])
+        self._expand(sample.X, units, groups, np.zeros((1, 1), np.intp))
 
 
 class BaseRegressor(RegressorMixin, _Single):  # type: ignore[misc]
@@ -34,11 +41,11 @@ class BaseRegressor(RegressorMixin, _Single):  # type: ignore[misc]
 class BaseDetector(OutlierMixin, _Single):  # type: ignore[misc]
     _task = NoveltyDetection
 
-    def _unit(self, total_weight: float) -> float:
-        return 1.0
-
     def _fit(self, sample: Sample, y: Any) -> None:
-        self._fit_one(sample, None, self._unit(float(sample.weight.sum())))
+        self._fit_one(sample, None)
+
+    def _conclude(self, sample: Sample, groups: Array) -> None:
+        super()._conclude(sample, groups)
         # Rows on the boundary are inliers, whichever way rounding takes their decision values.
         solution = self.solutions_[0]
         self.rounding_ = 32 * EPS * abs(float(self.intercept_[0]))

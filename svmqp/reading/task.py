@@ -1,7 +1,7 @@
 """The caller's arguments, validated, as one object."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,12 @@ class Task:
         if self.kernel.positive or n > VERIFIED_ROWS or not fits_memory(n, n):
             return gram
         return gram if isinstance(gram, MatrixGram) else MatrixGram(gram.matrix(), gram.copies)
+
+    def with_gram(self, gram: Gram) -> "Task":
+        """The same task, with an operator for its kernel matrix that is already at hand."""
+        task = replace(self)
+        vars(task)["gram"] = gram
+        return task
 
     @property
     def linear(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, overload
 
@@ -11,12 +12,18 @@ from formulations import Formulation, InputError, NoSolutionError
 from formulations.contract import Array
 from svmqp.backends.protocol import Backend
 from svmqp.errors import NotCertifiedError
-from svmqp.estimators.parallel import with_progress
+from svmqp.estimators.base import THREADED_ROWS
+from svmqp.estimators.parallel import parallel_map
 from svmqp.estimators.parameters import rebuilt
-from svmqp.reading.task import require_formulation
+from svmqp.reading.task import checked_matrix, require_formulation
+from svmqp.related.grids import listed
 from svmqp.related.succession import Succession
+from svmqp.related.table import KernelTable
 from svmqp.solving.solution import Solution
 from svmqp.tabular import Tabular
+
+STRETCH = 13
+"""The most values in one run of warm starts. Runs go side by side, each from a cold start."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -87,16 +94,6 @@ class Path(Tabular, Sequence[Solution]):
         return super().format_cell(column, value)
 
 
-def listed(name: str, values: Any) -> list[Any]:
-    """The values to try for a parameter."""
-    if isinstance(values, str | Mapping) or not np.iterable(values):
-        raise InputError(f"{name} is {values!r}; give a list of the values to try.")
-    found = [value.item() if isinstance(value, np.generic) else value for value in values]
-    if not found:
-        raise InputError(f"{name} has no values; give at least one.")
-    return found
-
-
 def path(
     formulation: Formulation,
     X: Any,
@@ -125,15 +122,40 @@ def path(
     ((name, given),) = parameter.items()
     values = tuple(listed(name, given))
     members = [rebuilt(formulation, {name: value}) for value in values]
-    solve, solutions = Succession(), []
-    options = {"side": side, "backend": backend, "tol": tol}
-    for value, member in with_progress(zip(values, members, strict=True), "path", len(values)):
-        try:
-            solutions.append(
-                solve(member, X, y, kernel, sample_weight, extras, indefinite, **options)
-            )
-        except (NoSolutionError, NotCertifiedError) as error:
-            error.args = (f"At {name} = {value!r}: {error}",)
+    points = checked_matrix(X)
+    if (
+        getattr(X, "dtype", None) != np.float32
+    ):  # That type excuses a precomputed kernel's rounding.
+        X = points
+    count = -(-len(members) // STRETCH)
+    stretches = [
+        members[len(members) * i // count : len(members) * (i + 1) // count] for i in range(count)
+    ]
+    table = KernelTable(points, solves=len(members) // count, users=count)
+    options = {"side": side, "backend": backend, "tol": tol, "indefinite": indefinite}
+    work = partial(_follow, table, (X, y, kernel, sample_weight, extras), options)
+    solutions: list[Solution] = []
+    for found, error in parallel_map(work, stretches, "path", points.shape[0] < THREADED_ROWS):
+        solutions += found
+        if error:
+            error.args = (f"At {name} = {values[len(solutions)]!r}: {error}",)
             vars(error)["path"] = Path(name, values[: len(solutions)], tuple(solutions))
-            raise
+            raise error
     return Path(name, values, tuple(solutions))
+
+
+def _follow(
+    table: KernelTable,
+    arguments: tuple[Any, ...],
+    options: dict[str, Any],
+    members: list[Formulation],
+) -> tuple[list[Solution], InputError | None]:
+    """The solutions up to the first failure, and that failure."""
+    solve, solutions = Succession(table, np.arange(table.X.shape[0])), []
+    with table:
+        for member in members:
+            try:
+                solutions.append(solve(member, *arguments, **options))
+            except (NoSolutionError, NotCertifiedError) as error:
+                return solutions, error
+    return solutions, None

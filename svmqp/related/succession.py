@@ -9,10 +9,11 @@ import numpy as np
 from scipy import sparse
 
 from formulations import Formulation, NoSolutionError
-from formulations.contract import Matrix
+from formulations.contract import Array, Matrix
 from svmqp.certificate.report import INDEFINITE
 from svmqp.errors import NotCertifiedError
 from svmqp.reading.task import Task, prepare
+from svmqp.related.table import KernelTable
 from svmqp.runtime.clock import showing_progress
 from svmqp.runtime.threads import computing
 from svmqp.solving.model import Model
@@ -58,8 +59,9 @@ class Succession:
     """Stands in for `svmqp.solve`. Each call starts from the last one's optimum, and takes over its
     kernel operator if the points and the kernel are the same."""
 
-    def __init__(self, keeps_kernel: bool = True) -> None:
-        self.keeps_kernel = keeps_kernel
+    def __init__(self, table: KernelTable, rows: Array, keeps_kernel: bool = True) -> None:
+        """`rows` places the rows of each call's X in the table."""
+        self.table, self.rows, self.keeps_kernel = table, rows, keeps_kernel
         self._model: Model | None = None
         self._earlier: Earlier | None = None
 
@@ -77,13 +79,25 @@ class Succession:
         started, chosen = time.perf_counter(), Options(**options)
         with computing(), showing_progress():
             task = prepare(formulation, X, y, kernel, sample_weight, extras)
-            last, earlier = self._model, self._earlier
-            same = last and last.task.spectrum is None and _same_kernel_matrix(task, last.task)
-            if last and same:
-                vars(task)["gram"] = last.task.gram
-            elif earlier:
-                earlier = replace(earlier, values=None)
-            model = Model.of(task, indefinite)
+            earlier, model = self._earlier, self._on_last_kernel(task)
+            if model is None:
+                model = Model.of(self.table.serving(task, self.rows), indefinite)
+                earlier = earlier and replace(earlier, values=None)
             self._model, self._earlier = model if self.keeps_kernel else None, None
             solution, self._earlier = solve_from(earlier, model, chosen, started)
         return solution
+
+    def _on_last_kernel(self, task: Task) -> Model | None:
+        """The task's model, if what is known of the last one's kernel matrix holds for it too."""
+        last = self._model
+        if not (
+            last
+            and type(task.formulation) is type(last.task.formulation)
+            and last.task.spectrum is None
+            and last.convexity != INDEFINITE
+            and _same_kernel_matrix(task, last.task)
+        ):
+            return None
+        model = Model(task.with_gram(last.task.gram), last.side, last.convexity)
+        # Convexity was tested on the centred matrix or on the plain one.
+        return model if bool(model.dual.shift) == bool(last.dual.shift) else None

@@ -15,7 +15,7 @@ from svmqp.solving.model import Model
 from svmqp.solving.solution import Solution
 
 FEW_WRONG = 60
-"""With more variables on the wrong bound, a fresh interior-point run beats the active-set method."""
+"""With more variables on the wrong bound, a fresh interior-point run beats the active set."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,91 @@
+"""One kernel matrix for many solves."""
+
+import threading
+from typing import Any, Self
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.kernels.gram import PointGram
+from svmqp.kernels.rows import combine, gather
+from svmqp.reading.task import Task, checked_matrix
+from svmqp.runtime.settings import fits_memory
+
+WORTHWHILE = 10
+"""From this many solves on, the matrix saves more than it costs."""
+STREAMED = 0.15
+"""The `entry_cost` of reading along a row of the matrix."""
+GATHERED = 1.0
+"""And of picking entries out of it."""
+
+
+class KernelTable:
+    """The float64 kernel matrix of X, computed when it is first read and never written again.
+
+    Each of `users` makes `solves` solves inside a `with` block, and the last to leave frees it.
+    """
+
+    def __init__(self, X: Any, solves: int, users: int = 1) -> None:
+        self.X, self.solves, self.users = X, solves, users
+        self.worthwhile = solves * users >= WORTHWHILE
+        self._lock = threading.Lock()
+        self._held: tuple[Any, Array] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KernelTable, (self.X, self.solves)  # In another process it has one user.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self.users -= 1
+            if not self.users:
+                self._held = None
+
+    def matrix(self, kernel: Any) -> Array:
+        with self._lock:
+            if self._held is None or self._held[0] != kernel:
+                self._held = kernel, kernel.gram(checked_matrix(self.X)).matrix()
+            return self._held[1]
+
+    def serving(self, task: Task, rows: Array) -> Task:
+        """The task, with its kernel read from here if that pays. `rows` places its rows in X."""
+        if not (self.worthwhile and isinstance(task.gram, PointGram) and task.data.n > 512):
+            return task
+        n = np.shape(self.X)[0]
+        if not fits_memory(n, 4 * n):
+            return task
+        return task.with_gram(_Tabled(task.gram, self, rows[task.data.rows], n))
+
+
+class _Tabled(PointGram):
+    """Reads from the table wherever that is cheaper than the kernel function."""
+
+    def __init__(self, base: PointGram, table: KernelTable, place: Array, width: int) -> None:
+        super().__init__(base.kernel, base.X, base.diag)
+        self.base, self.table, self.place, self.width = base, table, place, width
+        self.copies, self.entry_cost = base.copies, min(base.entry_cost, GATHERED)
+
+    def _base_cost(self, dtype: Any) -> float:
+        return float(self.base.entry_cost * np.dtype(dtype).itemsize / 4)
+
+    def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
+        if self._base_cost(dtype) < 2 * GATHERED:
+            return self.base.block(rows, columns, dtype)
+        return gather(
+            self.table.matrix(self.kernel), self.place[rows], self.place[columns], np.float64
+        )
+
+    def product(
+        self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
+    ) -> Array:
+        if self._base_cost(dtype) * len(rows) < STREAMED * self.width:
+            return self.base.product(rows, columns, weights, dtype)
+        sums = combine(self.table.matrix(self.kernel), self.place[columns], weights)
+        return np.asarray(sums[self.place[rows]])
+
+    def magnitude(self, columns: Array, weights: Array) -> Array:
+        if self.base.entry_cost < GATHERED:
+            return self.base.magnitude(columns, weights)
+        return super().magnitude(columns, weights)
