@@ -110,6 +110,19 @@ def test_primal_dual_shows_a_difference_in_support():
     assert len(apart) == len(set(one.support) ^ set(other.support)) > 0
 
 
+def test_path_draws_each_support_vector_in_order_of_the_parameter():
+    path = svmqp.path(svmqp.SoftMargin(), X, Y, kernel=KERNEL, C=[100, 0.1, 1])
+    ax = plot.path(path)
+    ever = sorted(set().union(*(s.support for s in path)))
+    drawn = np.array(ax.collections[0].get_segments())
+    np.testing.assert_array_equal(drawn[:, :, 1].T, [path[k].coef[ever] for k in (1, 2, 0)])
+    assert (ax.get_xscale(), ax.get_xlabel()) == ("log", "C")
+    sizes = plot.path(path, "support vectors").lines[0].get_ydata()
+    assert list(sizes) == [len(path[k].support) for k in (1, 2, 0)]
+    with pytest.raises(svmqp.InputError, match="'objective'"):
+        plot.path(path, "w")
+
+
 def test_search_stars_the_best_cell():
     params = [{"C": C, "gamma": g, "tol": 1} for C in (10, 1, 100) for g in (0.1, 1.0)]
     ax = plot.search({"params": params, "mean_test_score": [0.1, 0.9, 0.3, 0.4, np.nan, 0.6]})

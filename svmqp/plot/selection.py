@@ -1,6 +1,6 @@
 """Plots for choosing a model and for reading it: paths, searches and weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,15 +50,18 @@ def search(
     import pandas
 
     found = getattr(results, "cv_results_", results)
-    if "mean_test_score" not in found:
-        raise InputError("Give a fitted search with one score, or its cv_results_.")
+    # Of several scores, the one that chose the best candidate.
+    chosen = getattr(results, "metric", getattr(results, "refit", None))
+    metric = chosen if isinstance(chosen, str) else "score"
+    if not isinstance(found, Mapping) or f"mean_test_{metric}" not in found:
+        raise InputError("Give a fitted search, or a cv_results_ that has a mean_test_score.")
     grid = pandas.DataFrame(found["params"]).map(lambda v: v if np.isscalar(v) else repr(v))
     varying = [name for name in grid if grid[name].nunique() > 1]
     spare = iter(name for name in varying if name not in (across, up))
     names = [across or next(spare, None), up or next(spare, None)]
     if not set(names) <= set(grid):
         raise InputError(f"This plot needs two parameters that vary; the search has {varying}.")
-    scores = pandas.Series(found["mean_test_score"], dtype=float)
+    scores = pandas.Series(found[f"mean_test_{metric}"], dtype=float)
     table = scores.groupby([grid[names[1]], grid[names[0]]]).max().unstack()
     ax, cells = axes(ax), table.to_numpy()
     image = ax.imshow(cells, origin="lower", aspect="auto", cmap="viridis")
@@ -72,7 +75,7 @@ def search(
         step = 1 + len(shown) // 11
         axis.set_ticks(range(0, len(shown), step), shown[::step])
         axis.set_label_text(literal(name))
-    ax.figure.colorbar(image, ax=ax, label="mean test score")
+    ax.figure.colorbar(image, ax=ax, label=f"mean test {literal(metric)}")
     ax.set_title(f"Best score {cells[row, column]:.4g}")
     return ax
 
