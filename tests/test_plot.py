@@ -131,6 +131,12 @@ def test_search_stars_the_best_cell():
     assert ax.images[0].get_array()[0, 0] == 0.3
 
 
+def test_search_draws_svmqps_own_search():
+    found = svmqp.search(svmqp.SVC(), X, Y, C=[0.1, 10], gamma=[0.1, 1, 10], cv=2)
+    cells = plot.search(found, "gamma").images[0].get_array()
+    np.testing.assert_array_equal(cells.ravel(), found.cv_results_["mean_test_score"])
+
+
 def test_weights_take_names_from_a_pipeline():
     texts, labels = ["win cash", "win prize", "meet soon", "meet later"], ["spam"] * 2 + ["ham"] * 2
     model = make_pipeline(CountVectorizer(), svmqp.SVC(kernel="linear")).fit(texts, labels)
