@@ -1,7 +1,7 @@
 """Support vector machines as explicit quadratic programs: solved fast, and certified."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from formulations import (
     SVDD,
@@ -26,6 +26,8 @@ from formulations import (
     Regression,
     SoftMargin,
     SquaredHinge,
+    Structured,
+    StructuredMargin,
 )
 from svmqp.backends.cvxpy_solvers import Cvxpy
 from svmqp.backends.protocol import QP, Backend, Limits, RawPoint
@@ -42,6 +44,16 @@ from svmqp.kernels.functions import RBF, Kernel, Laplacian, Linear, Polynomial, 
 from svmqp.runtime.settings import configure
 from svmqp.solving.calls import problem, solve
 from svmqp.solving.solution import Solution
+
+if TYPE_CHECKING:
+    from svmqp import plot as plot
+    from svmqp.analysis import *  # noqa: F403
+    from svmqp.comparing import compare as compare
+    from svmqp.estimators import *  # noqa: F403
+    from svmqp.files import *  # noqa: F403
+    from svmqp.related import *  # noqa: F403
+    from svmqp.solving.system import linear_system as linear_system
+    from svmqp.structured import *  # noqa: F403
 
 # These need scikit-learn, numba or matplotlib, which are slow to import, so they load on first use.
 _LAZY = {
@@ -72,8 +84,6 @@ _LAZY = {
         "Chain",
         "Multiclass",
         "Enumerated",
-        "Structured",
-        "StructuredMargin",
         "StructuredModel",
         "all_constraints",
     ],
@@ -142,8 +152,15 @@ __all__ = [
     "SoftMargin",
     "Solution",
     "SquaredHinge",
+    "Structured",
+    "StructuredMargin",
     "TooLargeError",
     "configure",
     "problem",
     "solve",
 ]
+__all__ += [name for names in _LAZY.values() for name in names]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "plot"]

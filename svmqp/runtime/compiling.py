@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -16,8 +17,11 @@ FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
 
 def compiled(function: F) -> F:
     """Compile on first call, cache on disk, and release the GIL."""
-    options = {"cache": True, "nogil": True, "fastmath": FAST_MATH, "error_model": "numpy"}
-    return cast(F, numba.njit(**options)(function))
+    dispatcher = numba.njit(nogil=True, fastmath=FAST_MATH, error_model="numpy")(function)
+    # numba refuses if it can write neither beside the code nor in the user's own cache folder.
+    with suppress(RuntimeError):
+        dispatcher.enable_caching()
+    return cast(F, dispatcher)
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,7 +32,7 @@ def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
 @cache
 def _announce() -> None:
     if sys.stderr is not None:
-        print("svmqp: compiling its inner loops; they are cached for next time.", file=sys.stderr)
+        print("svmqp: compiling its inner loops, once if they can be cached.", file=sys.stderr)
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]
