@@ -191,6 +191,8 @@ def compare(
     plans = [
         Options(side, backend, tol, time_limit=time_limit) for backend in backends for side in sides
     ]
+    if task.data.n <= LARGEST_EXPLICIT:  # Or the first rows' times would include loading code.
+        _attempt(task, Options(backend="native", time_limit=time_limit), indefinite)
     attempts = joblib.Parallel(prefer="threads")(
         joblib.delayed(_attempt)(task, plan, indefinite) for plan in plans
     )

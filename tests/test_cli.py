@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from libsvm import svmutil
 from scipy import sparse
 from sklearn import svm
 from sklearn.datasets import dump_svmlight_file, load_iris, make_moons
@@ -164,6 +163,7 @@ def test_a_users_formulation(run):
 
 
 def test_audit_of_libsvms_model(run):
+    svmutil = pytest.importorskip("libsvm.svmutil")
     for name, precision in (("tight", 1e-9), ("rough", 0.5)):
         svmutil.svm_save_model(name, svmutil.svm_train(Y, X, f"-q -c 4 -w1 2 -e {precision}"))
     audit = "moons.svm --tol 1e-4 --class-weight 1=2"

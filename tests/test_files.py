@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from libsvm import svmutil
 from sklearn.datasets import make_blobs
 
 import svmqp
@@ -179,6 +178,7 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path):
 
 
 def trained(tmp_path, options, classes):
+    svmutil = pytest.importorskip("libsvm.svmutil")
     X, y = make_blobs(60, 3, centers=classes, cluster_std=6, random_state=1)
     X, y = np.round(X / 10, 3), np.array([7, -1, 3])[y]
     svmutil.svm_save_model(str(tmp_path / "model"), svmutil.svm_train(y, X, f"-q {options}"))
