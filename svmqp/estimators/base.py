@@ -2,7 +2,8 @@
 
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -181,14 +182,25 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         A weight counts as that many repeats of its row. `extras` are per-row arrays that the
         formulation reads from `data.extras`.
         """
-        before = dict(vars(self))
-        for stale in [key for key in before if key.endswith("_") and not key.startswith("_")]:
-            delattr(self, stale)
-        try:
+        with self._refitting():
             self._fit(self._sample(X, y, sample_weight, extras), y)
+        self._report()
+        return self
+
+    @contextmanager
+    def _refitting(self, keep: Sequence[str] = ()) -> Iterator[None]:
+        """Drop the fitted attributes, and bring them back if the block fails."""
+        before = dict(vars(self))
+        try:
+            for key in before:
+                if key.endswith("_") and not key.startswith("_") and key not in keep:
+                    delattr(self, key)
+            yield
         except BaseException:
             self.__dict__ = before
             raise
+
+    def _report(self) -> None:
         if self.verbose:
             print(self.kkt_)
         if not self.kkt_.ok:
@@ -197,9 +209,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
                 f"time_limit={self.time_limit}) with a KKT residual of {self.kkt_.worst:.1e}, so "
                 "the model is not certified. Raise the limit, or remove it.",
                 ConvergenceWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
-        return self
 
     def _fit(self, sample: Sample, y: Any) -> None:
         raise NotImplementedError

@@ -13,7 +13,7 @@ from sklearn.pipeline import Pipeline
 
 import formulations
 from formulations import InputError
-from svmqp import estimators, structured
+from svmqp import estimators, related, structured
 from svmqp.backends.cvxpy_solvers import Cvxpy
 from svmqp.backends.protocol import RawPoint
 from svmqp.certificate.report import Condition, KKTReport
@@ -22,6 +22,7 @@ from svmqp.files.dataset import Columns
 from svmqp.files.values import Record, plain
 from svmqp.finish.degeneracy import Tight
 from svmqp.kernels import functions
+from svmqp.related.held import Held
 from svmqp.solving.predictor import Predictor
 from svmqp.solving.solution import Solution, Stats
 
@@ -92,6 +93,7 @@ _ESTIMATORS = {
     "Regressor SVR NuSVR LSSVR": f"{_SOLVED} expansion_",
     "Detector OneClassSVM": f"{_SOLVED} expansion_ rounding_",
 }
+_INCREMENTAL = "SVC SVR OneClassSVM Classifier Regressor Detector"
 
 
 def fitted(kind: type, attributes: str) -> Record:
@@ -99,7 +101,9 @@ def fitted(kind: type, attributes: str) -> Record:
     names = [*_INPUT.split(), *attributes.split()]
 
     def write(model: Any) -> Mapping[str, Any]:
-        state = {key: value for key, value in vars(model).items() if key[0] != "_" == key[-1]}
+        state = {
+            key: value for key, value in model.__getstate__().items() if key[0] != "_" == key[-1]
+        }
         if others := [key for key in state if key not in names]:
             raise InputError(f"A model file has no place for {kind.__name__}.{others[0]}.")
         return {"parameters": model.get_params(deep=False), **state}
@@ -145,6 +149,13 @@ RECORDS = [
         fitted(getattr(estimators, name), own)
         for names, own in _ESTIMATORS.items()
         for name in names.split()
+    ),
+    plain("Held", Held, "X y weight extras arrival"),
+    *(
+        fitted(getattr(related, f"Incremental{name}"), f"{own} held_ n_samples_seen_")
+        for names, own in _ESTIMATORS.items()
+        for name in names.split()
+        if name in _INCREMENTAL.split()
     ),
     *(fitted(getattr(preprocessing, name), own) for name, own in _SCALERS.items()),
     *(plain(name, getattr(structured, name), own) for name, own in _STRUCTURED.items()),

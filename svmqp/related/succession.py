@@ -36,7 +36,7 @@ def solve_from(
         if earlier is None:
             raise
         return solve_from(None, model, options, started)
-    if not solution.kkt.ok:
+    if not (solution.finished and solution.kkt.ok):
         return solution, None
     return solution, replace(Earlier.at(model, run.iterate), values=solution.values, travel=0.0)
 

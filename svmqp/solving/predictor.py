@@ -85,7 +85,10 @@ class Predictor:
         return self.formulation.decision(values + self.b, lambda: self._diag(X))
 
     def predict(self, X: Any) -> Array:
-        scores = self.decision_function(X)
+        return self.outputs(self.decision_function(X))
+
+    def outputs(self, scores: Array) -> Array:
+        """The predictions that these decision values stand for."""
         if isinstance(self.formulation, Classification) and self.classes is not None:
             return np.asarray(self.classes[(scores > 0).astype(np.intp)])
         return (

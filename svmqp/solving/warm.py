@@ -11,6 +11,7 @@ from svmqp.kernels.gram import EPS
 from svmqp.methods.iterate import Iterate, violation
 from svmqp.reading.affine import scatter
 from svmqp.reading.program import named
+from svmqp.reading.task import Task
 from svmqp.solving.model import Model
 from svmqp.solving.solution import Solution
 
@@ -64,6 +65,19 @@ class Earlier:
             values=None if self.values is None else np.append(self.values, np.nan)[rows],
         )
 
+    def kept(self, task: Task, rows: Array) -> "Earlier":
+        """With no coef outside these rows, and values to match. `task` is the problem it solved."""
+        leaving = (self.coef != 0) & ~np.isin(np.arange(len(self.coef)), rows)
+        if not leaving.any():
+            return self
+        gram, gone, values = task.gram, np.flatnonzero(leaving[task.data.rows]), self.values
+        if values is not None:
+            values = values - task.spread(gram.product(gram.everything, gone, self.coef[leaving]))
+        travel = self.travel + float(np.abs(self.coef[leaving]).sum())
+        return replace(
+            self, coef=self.coef * ~leaving, end=self.end * ~leaving, values=values, travel=travel
+        )
+
     def resized(self, n: int) -> "Earlier":
         rows = np.arange(n)
         return self.taken(np.where(rows < len(self.coef), rows, -1))
@@ -82,7 +96,7 @@ def _coef_range(model: Model) -> tuple[Array, Array]:
 def _carries_values(model: Model) -> bool:
     """Whether the form's values are those of the task's own kernel, and costly to compute."""
     form = model.form
-    plain = not model.dual.shift and len(form.base) == model.task.data.n
+    plain = not (model.dual.shift or model.task.spectrum) and len(form.base) == model.task.data.n
     return plain and form.gram.features is None
 
 
@@ -111,12 +125,14 @@ def warm_iterate(model: Model, earlier: Earlier) -> Iterate | None:
     if earlier.values is not None and _carries_values(model):
         _carry(model, iterate, growth * before, growth * earlier.values[rows])
         iterate.travel += growth * earlier.travel
-    if suits_interior_point(form):
-        steep = violation(iterate.gradient(), x, form.lower, form.upper)
-        wrong = (steep > 1e-9 * form.level(iterate.y)) & ~iterate.free()
-        if np.count_nonzero(wrong) > FEW_WRONG:
-            return None
-    return iterate
+    return None if suits_interior_point(form) and wrongly_bound(iterate) > FEW_WRONG else iterate
+
+
+def wrongly_bound(iterate: Iterate) -> int:
+    """How many variables the gradient would take off their bounds."""
+    form = iterate.form
+    steep = violation(iterate.gradient(), iterate.x, form.lower, form.upper)
+    return int(np.count_nonzero((steep > 1e-9 * form.level(iterate.y)) & ~iterate.free()))
 
 
 def _carry(model: Model, iterate: Iterate, coef: Array, values: Array) -> None:
@@ -131,4 +147,4 @@ def _carry(model: Model, iterate: Iterate, coef: Array, values: Array) -> None:
     at += form.product(changed, change[changed])
     if len(unknown := np.flatnonzero(np.isnan(at))):
         at[unknown] = form.subset(unknown).product(form.gram.everything, now)
-    iterate.values, iterate.travel = at, float(np.abs(change).sum())
+    iterate.values, iterate.travel = at, float(np.abs(change).sum() + np.abs(now).sum())
