@@ -103,6 +103,14 @@ def test_labels_are_numbers_only_if_nothing_is_lost(table):
     assert table("kind,a\nNone,0\ne\u0301,1\n").y.tolist() == ["None", "é"]
 
 
+@pytest.mark.parametrize("twin", ["Yes", "yes.", "\uff59es", "y es"])
+def test_labels_that_look_alike_are_not_silently_two_classes(table, twin):
+    text = f"kind,a\nyes,0\nno,1\n{twin},2\n"
+    with pytest.raises(FileError, match=r"row 3.*'yes'.*--exact-labels"):
+        table(text)
+    assert table(text, exact_labels=True).y.tolist() == ["yes", "no", twin]
+
+
 def test_a_sum_in_one_column_is_data(table):
     assert len(table("kind,a\nx,1\nx,2\nx,3\ny,4\ny,10\n").rows) == 5
 

@@ -161,6 +161,7 @@ def _data(parser: argparse.ArgumentParser, training: bool) -> None:
     add(
         "--drop-missing", action="store_true", default=None, help="leave out rows that lack a value"
     )
+    add("--exact-labels", action="store_true", default=None, help="a and A are different classes")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . (default) or ,")
     add("--skip-rows", type=int, metavar="N", help="the number of lines above the header")
 

@@ -30,7 +30,15 @@ from svmqp.kernels.gram import dense
 
 CENTRED_CELLS = 2**24
 """Up to this many cells, sparse data are made dense so that --scale can centre them."""
-_TABLE_OPTIONS = ("target", "features", "ignore", "drop_missing", "decimal", "skip_rows")
+_TABLE_OPTIONS = (
+    "target",
+    "features",
+    "ignore",
+    "drop_missing",
+    "exact_labels",
+    "decimal",
+    "skip_rows",
+)
 _OPTIONS = {
     "table": ("format", "encoding", *_TABLE_OPTIONS),
     "LIBSVM file": ("format", "encoding", "first_index"),

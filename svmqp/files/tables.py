@@ -36,6 +36,8 @@ class Selection:
     """"either" gives integers if all targets are plain whole numbers, and text otherwise."""
     needs_target: bool = True
     drop_missing: bool = False
+    exact_labels: bool = False
+    """Whether labels that look alike, such as a and A, are meant as different classes."""
     decimal: str = "."
     skip_rows: int | None = None
     encoding: str = ENCODING
@@ -227,6 +229,8 @@ def read_table(path: Path, selection: Selection) -> Dataset:
         y = whole_if_exact(values[rows, -1]) if target in numeric else table.words[rows, target]
         if selection.labels == "either":
             y = _integers_if_plain(y, values[rows, -1])
+        if y.dtype.kind == "O" and selection.needs_target and not selection.exact_labels:
+            _require_distinct(table, target, rows)
     names = tuple(table.names[j] for j in features)
     columns = Columns(len(names), names, None if target is None else table.names[target])
     return Dataset(X, y, columns, rows, tuple(notes))
@@ -249,6 +253,20 @@ def _integers_if_plain(text: Array, numbers: Array) -> Array:
         whole = whole_if_exact(numbers)
         return whole if whole.dtype.kind == "i" else text
     return text
+
+
+def _require_distinct(table: _Table, target: int, rows: Array) -> None:
+    """Yes beside yes is more often a slip than a class of its own."""
+    seen: dict[str, str] = {}
+    for label, row in dict(zip(table.words[rows, target], rows, strict=True)).items():
+        plain = unicodedata.normalize("NFKC", label).casefold()
+        if (other := seen.setdefault(re.sub(r"[\s\0]|\.$", "", plain), label)) != label:
+            raise table.fault(
+                row,
+                target,
+                f"{label[:60]!r} and {other[:60]!r} would be two classes. Spell them alike or, if "
+                "they are two, give --exact-labels.",
+            )
 
 
 def _ends_in_totals(X: Array) -> bool:
