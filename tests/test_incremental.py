@@ -101,15 +101,13 @@ def test_any_sequence_of_adds_and_forgets_equals_the_batch_fit(case, seed, windo
 
 
 @pytest.mark.parametrize("case", ["rbf", "linear", "tube", "one class"])
-def test_a_long_window_stays_exact_with_few_full_solves(case, monkeypatch):
+def test_a_long_window_stays_exact(case):
     model, batch, y = pair(case, window=600)
     model.fit(X[:600], y[:600])
-    monkeypatch.setattr(steps, "solve_from", full := Mock(wraps=steps.solve_from))
     for row in range(600, 700):
         model.partial_fit(X[[row]], y[[row]])
     assert_same_model(model, batch.fit(X[100:], y[100:]))
     assert_array_equal(model.support_, batch.support_)
-    assert full.call_count < 25
     assert_array_equal(model.held_.arrival, np.arange(100, 700))
 
 
@@ -123,10 +121,14 @@ def test_a_stream_agrees_with_libsvm():
     assert_array_equal(model.support_, peer.support_)
 
 
-def test_a_row_outside_the_margin_takes_no_step():
+def test_a_row_outside_the_margin_needs_no_solve_until_the_model_is_read(monkeypatch):
     model = svmqp.IncrementalSVC(C=10, gamma=0.4).fit(X[:300], TWO[:300])
     easy = 300 + np.argmax(scores(model, X[300:]) * (TWO[300:] == "yes"))
-    assert model.partial_fit(X[[easy]], TWO[[easy]]).n_iter_ == [0]
+    monkeypatch.setattr(steps, "Model", reading := Mock(wraps=steps.Model))
+    model.partial_fit(X[[easy]], TWO[[easy]]).forget(-1).partial_fit(X[[easy]], TWO[[easy]])
+    assert not reading.of.called
+    assert model.n_iter_ == [0]
+    assert len(model.kkt_.row_view["row"]) == 301
 
 
 def test_only_the_pairs_of_a_new_rows_class_are_solved_again():

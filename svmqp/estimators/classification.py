@@ -27,7 +27,8 @@ from svmqp.solving.solution import Solution
 
 def _labels(y: Array) -> tuple[Array, Array]:
     """The distinct labels, and each row's position among them."""
-    plain = y.dtype.kind in "biuU"
+    whole = y.dtype.kind == "f" and bool(((np.rint(y) == y) & (np.abs(y) < 2**53)).all())
+    plain = whole or y.dtype.kind in "biuU"
     if not plain and (missing := np.flatnonzero(pandas.isna(y))).size:
         raise InputError(f"y is NaN or missing in row {missing[0]}; give it a label or drop it.")
     try:

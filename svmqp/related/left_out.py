@@ -16,6 +16,7 @@ from svmqp.estimators.parallel import parallel_map
 from svmqp.finish.cholesky import factorise
 from svmqp.kernels.gram import dense
 from svmqp.reading.task import Task, checked_matrix, checked_weights, prepare
+from svmqp.related.locality import rows_stand_alone
 from svmqp.related.succession import solve_from
 from svmqp.related.table import KernelTable
 from svmqp.runtime.clock import Clock, showing_progress
@@ -69,34 +70,6 @@ class _Problem:
         weight = self.weight.copy()
         weight[rows] = 0
         return prepare(self.formulation, self.X, self.y, self.kernel, weight, self.extras)
-
-
-def _terms(model: Model, rows: Array) -> list[Array]:
-    """The part of the dual that belongs to these of the caller's rows."""
-    form, row, numbers = model.dual.unmerged, model.dual.row, model.task.data.rows
-    own = np.flatnonzero(np.isin(numbers[row], rows))
-    per_term = (numbers[row], form.target, form.softness, form.lower, form.upper, form.E)
-    return [form.e, *(part[..., own] for part in per_term)]
-
-
-def _rows_stand_alone(problem: _Problem, model: Model) -> bool:
-    """Whether dropping rows leaves the others' terms as they are, which C/n or a mean would not.
-
-    It is tried on two halves, so that every row is dropped once.
-    """
-    data, form = model.task.data, model.dual.unmerged
-    if (model.dual.row < 0).any() or form.base.any() or not model.program.ridge:
-        return False
-    order = data.rows[np.argsort(data.y, kind="stable")]
-    for kept, dropped in (order[::2], order[1::2]), (order[1::2], order[::2]):
-        try:
-            half = Model(problem.without(dropped), model.side)
-        except InputError:
-            return False
-        pairs = zip(_terms(model, kept), _terms(half, kept), strict=True)
-        if not all(a.shape == b.shape and np.allclose(a, b, 1e-13, 0) for a, b in pairs):
-            return False
-    return True
 
 
 def _is_linear_system(model: Model) -> bool:
@@ -175,7 +148,7 @@ def leave_one_out(
         weight, X = checked_weights(sample_weight, task.shape[0]), checked_matrix(X)
         problem = _Problem(formulation, X, y, task.kernel, weight, extras)
         decisions, predictions = solution.decision_function(X), solution.predict(X).copy()
-        alone = _rows_stand_alone(problem, model)
+        alone = rows_stand_alone(model)
         if closed_form := alone and _is_linear_system(model):
             residual = model.dual.unmerged.softness * solution.pull[data.rows]
             g = solution.values[data.rows] + solution.b + residual * (1 - 1 / _own_shares(model))

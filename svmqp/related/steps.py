@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from svmqp.finish.polish import finish
 from svmqp.kernels.gram import EPS
 from svmqp.methods.iterate import Iterate, violation
 from svmqp.reading.task import Task, prepare
+from svmqp.related.locality import idle_values, rows_stand_alone
 from svmqp.related.succession import solve_from
 from svmqp.runtime.clock import Clock, showing_progress
 from svmqp.runtime.threads import computing
@@ -25,60 +26,112 @@ from svmqp.solving.options import Options
 from svmqp.solving.solution import Solution, Stats
 from svmqp.solving.warm import FEW_WRONG, Earlier, warm_iterate, wrongly_bound
 
+ENOUGH_TO_TELL = 20
+"""Rows on which it shows whether a formulation's terms depend on one another."""
+FEW_NEW = 8
+"""Among more new rows than this there is nearly always a support vector."""
 
+
+class _Basis(NamedTuple):
+    """The last problem that was read whole, and its optimum."""
+
+    model: Model
+    optimum: Earlier
+
+
+@dataclass
 class Step:
     """An optimum on the rows with these `arrival` numbers, which are in increasing order."""
 
-    def __init__(
-        self,
-        arrival: Array,
-        earlier: Earlier | None,
-        solution: Solution | None = None,
-        task: Task | None = None,
-        settings: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.arrival, self.earlier, self.task, self.settings = arrival, earlier, task, settings
-        self._solution = solution
-        self.unchecked: tuple[Model, Iterate, Origin, Options] | None = None
+    arrival: Array
+    earlier: Earlier | None
+    certified: Solution | None = None
+    task: Task | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    basis: _Basis | None = None
+    stand_alone: bool | None = None
+    """Whether the formulation's rows stand alone, once that has been tried."""
+    unchecked: tuple[Iterate, Stats] | None = None
+    """The basis's optimum, until it is certified."""
+
+    @property
+    def options(self) -> Options:
+        return Options(**{key: own for key, own in self.settings.items() if key != "indefinite"})
+
+    def solve(self, started: float) -> None:
+        """From `earlier` to the optimum. Wherever the certificate is in doubt, it comes at once."""
+        assert self.task is not None
+        model, options = Model.of(self.task, self.settings["indefinite"]), self.options
+        read, plain = time.perf_counter() - started, _is_plain(model, options)
+        if self.earlier and plain and (found := _mended(model, self.earlier, options.tol, read)):
+            self.unchecked, self.earlier = found, Earlier.at(model, found[0])
+        else:
+            self.certified, self.earlier = solve_from(self.earlier, model, options, started)
+        self.basis = _Basis(model, self.earlier) if self.earlier and plain else None
 
     def solution(self) -> Solution:
-        if self.unchecked is not None:
-            model, iterate, origin, options = self.unchecked
-            with computing(), np.errstate(all="ignore"):
-                started = time.perf_counter()
-                solution = assemble(model, iterate, origin, options.tol, finished=True)
-                seconds = {**origin.stats.seconds, "certificate": time.perf_counter() - started}
-                solution = replace(solution, stats=replace(origin.stats, seconds=seconds))
-                if not solution.kkt.ok:
-                    solution, self.earlier = solve_from(None, model, options)
-            self._solution, self.unchecked = solution, None
-        assert self._solution is not None
-        return self._solution
+        with computing(), np.errstate(all="ignore"):
+            if not (self.certified or self.unchecked):
+                self.solve(time.perf_counter())
+            if self.unchecked and self.basis:
+                self._certify(self.basis.model, *self.unchecked)
+        assert self.certified is not None
+        return self.certified
 
-    def repeats(self, arrival: Array, task: Task, settings: Mapping[str, Any]) -> bool:
-        """Whether this is that very problem, as a pair of classes is when a third one changes."""
-        own = self.task
-        return (
-            own is not None
-            and self.earlier is not None
-            and np.array_equal(self.arrival, arrival)
-            and (self.settings, own.formulation, own.kernel)
-            == (settings, task.formulation, task.kernel)
-            and np.array_equal(own.data.rows, task.data.rows)
-            and np.array_equal(own.data.weight, task.data.weight)
-            and np.array_equal(own.data.y, task.data.y)
-        )
+    def _certify(self, model: Model, iterate: Iterate, stats: Stats) -> None:
+        started, seconds = time.perf_counter(), dict(stats.seconds)
+        raw = RawPoint(iterate.x.copy(), iterate.y.copy(), "solved", stats.iterations)
+        origin = Origin("dual", native.NAME, raw, "", replace(stats, seconds=seconds))
+        solution = assemble(model, iterate, origin, self.options.tol, finished=True)
+        seconds["certificate"] = time.perf_counter() - started
+        if not solution.kkt.ok:
+            (solution, self.earlier), self.basis = solve_from(None, model, self.options), None
+        self.certified, self.unchecked = solution, None
 
-    def passed_to(self, arrival: Array, task: Task) -> Earlier | None:
-        """This optimum on another set of rows."""
-        if (earlier := self.earlier) is None:
-            return None
-        place = np.minimum(np.searchsorted(self.arrival, arrival), len(self.arrival) - 1)
-        place[self.arrival[place] != arrival] = -1
-        own = self.task
+    def followed_by(self, step: "Step") -> "Step":
+        """Give the next step its start, and a basis too if this optimum is its own as well."""
+        earlier, own, task = self.earlier, self.task, step.task
+        if earlier is None or task is None:
+            return step
+        place = np.minimum(np.searchsorted(self.arrival, step.arrival), len(self.arrival) - 1)
+        place[self.arrival[place] != step.arrival] = -1
         if own is None or own.kernel != task.kernel:
-            return replace(earlier, values=None).taken(place)
-        return earlier.kept(own, place[task.data.rows]).taken(place)
+            step.earlier = replace(earlier, values=None).taken(place)
+            return step
+        before = place[task.data.rows]
+        kept = earlier.kept(own, before)
+        step.earlier = kept.taken(place)
+        if (self.settings, own.formulation) != (step.settings, task.formulation):
+            return step
+        step.stand_alone = self.stand_alone
+        if kept is earlier and _rows_agree(own, task, before):
+            if np.array_equal(self.arrival, step.arrival) and own.data.n == task.data.n:
+                return self  # As for a pair of classes when a third one changes.
+            self._lend_basis(step, task, np.flatnonzero(before < 0))
+        return step
+
+    def _lend_basis(self, step: "Step", task: Task, new: Array) -> None:
+        """Rows with no coef have left, and these have come. If they need none, nothing changes."""
+        if not self.basis or len(new) > FEW_NEW:
+            return
+        if step.stand_alone is None and self.basis.model.task.data.n >= ENOUGH_TO_TELL:
+            step.stand_alone = rows_stand_alone(self.basis.model)
+        if not step.stand_alone:
+            return
+        values = idle_values(*self.basis, task, new) if len(new) else np.empty(0)
+        if values is not None:
+            step.basis = self.basis
+            if step.earlier and step.earlier.values is not None:
+                step.earlier.values[task.data.rows[new]] = values
+
+
+def _rows_agree(old: Task, task: Task, before: Array) -> bool:
+    """Whether the rows that stay keep their weights and targets. `before` is where they were."""
+    stay = before >= 0
+    return all(
+        np.array_equal(old.spread(was)[before[stay]], now[stay])
+        for was, now in ((old.data.weight, task.data.weight), (old.data.y, task.data.y))
+    )
 
 
 def take_step(
@@ -92,25 +145,15 @@ def take_step(
     extras: Mapping[str, Any],
     **settings: Any,
 ) -> Step:
-    """Stands in for `svmqp.solve`. Wherever the certificate is in doubt, it is computed at once."""
+    """Stands in for `svmqp.solve`."""
     started = time.perf_counter()
-    options = Options(**{key: value for key, value in settings.items() if key != "indefinite"})
     with computing(), showing_progress(), np.errstate(all="ignore"):
         task = prepare(formulation, X, y, kernel, sample_weight, extras)
-        if last and last.repeats(arrival, task, settings):
-            return last
-        model = Model.of(task, settings["indefinite"])
-        earlier = last.passed_to(arrival, task) if last else None
-        if earlier and _is_plain(model, options) and (found := _mended(model, earlier, options)):
-            iterate, steps, iterations, seconds = found
-            raw = RawPoint(iterate.x.copy(), iterate.y.copy(), "solved", iterations)
-            read = time.perf_counter() - started - seconds
-            stats = Stats(iterations, steps, {"read": read, "backend": 0.0, "finish": seconds})
-            step = Step(arrival, Earlier.at(model, iterate), None, task, settings)
-            step.unchecked = model, iterate, Origin("dual", native.NAME, raw, "", stats), options
-            return step
-        solution, passed = solve_from(earlier, model, options, started)
-        return Step(arrival, passed, solution, task, settings)
+        step = Step(arrival, None, None, task, settings)
+        step = last.followed_by(step) if last else step
+        if not (step.basis or step.certified):
+            step.solve(started)
+    return step
 
 
 def _is_plain(model: Model, options: Options) -> bool:
@@ -124,24 +167,23 @@ def _is_plain(model: Model, options: Options) -> bool:
 
 
 def _mended(
-    model: Model, earlier: Earlier, options: Options
-) -> tuple[Iterate, int, int, float] | None:
-    """The optimum, with its steps, iterations and seconds, if it is near and beyond doubt."""
+    model: Model, earlier: Earlier, tol: float, read: float
+) -> tuple[Iterate, Stats] | None:
+    """The optimum, if it is near and beyond doubt."""
     started, clock, steps = time.perf_counter(), Clock(), 0
     if (iterate := warm_iterate(model, earlier)) is None:
         return None
-    if not _is_optimal(iterate, options.tol):
+    if not _is_optimal(iterate, tol):
         if wrongly_bound(iterate) > FEW_WRONG:
             return None
         try:
-            steps = finish(iterate, min(options.tol, 1e-8) / 400, clock)
+            steps = finish(iterate, min(tol, 1e-8) / 400, clock)
         except (Infeasible, Unbounded):
             return None
-        if not _is_optimal(iterate, options.tol):
+        if not _is_optimal(iterate, tol):
             return None
-    if model.cancels(iterate):
-        return None
-    return iterate, steps, clock.iterations, time.perf_counter() - started
+    seconds = {"read": read, "backend": 0.0, "finish": time.perf_counter() - started}
+    return None if model.cancels(iterate) else (iterate, Stats(clock.iterations, steps, seconds))
 
 
 def _is_optimal(iterate: Iterate, tol: float) -> bool:

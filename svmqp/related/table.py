@@ -9,14 +9,44 @@ from formulations.contract import Array
 from svmqp.kernels.gram import PointGram
 from svmqp.kernels.rows import combine, gather
 from svmqp.reading.task import Task, checked_matrix
+from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory
 
 WORTHWHILE = 10
 """From this many solves on, the matrix saves more than it costs."""
+STRIP = 192
 STREAMED = 0.15
 """The `entry_cost` of reading along a row of the matrix."""
 GATHERED = 1.0
 """And of picking entries out of it."""
+
+
+class _Matrix:
+    """Every thread that waits for it helps to compute it."""
+
+    def __init__(self, kernel: Any, X: Any) -> None:
+        self.kernel, self.gram = kernel, kernel.gram(checked_matrix(X))
+        n = len(self.gram.diag)
+        self.K = np.empty((n, n))
+        self.missing = {start: threading.Lock() for start in range(0, n, STRIP)}
+
+    def _fill(self, start: int, wait: bool) -> None:
+        if (lock := self.missing.get(start)) and lock.acquire(wait):
+            try:
+                if start in self.missing:
+                    own, rest = slice(start, start + STRIP), self.gram.everything[start:]
+                    strip = self.gram.block(rest, rest[:STRIP])
+                    self.K[start:, own], self.K[own, start:] = strip, strip.T
+                    del self.missing[start]
+            finally:
+                lock.release()
+
+    def whole(self) -> Array:
+        for wait in False, True:
+            for start in list(self.missing):
+                Clock().tick()
+                self._fill(start, wait)
+        return self.K
 
 
 class KernelTable:
@@ -29,7 +59,7 @@ class KernelTable:
         self.X, self.solves, self.users = X, solves, users
         self.worthwhile = solves * users >= WORTHWHILE
         self._lock = threading.Lock()
-        self._held: tuple[Any, Array] | None = None
+        self._held: _Matrix | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return KernelTable, (self.X, self.solves)  # In another process it has one user.
@@ -45,13 +75,19 @@ class KernelTable:
 
     def matrix(self, kernel: Any) -> Array:
         with self._lock:
-            if self._held is None or self._held[0] != kernel:
-                self._held = kernel, kernel.gram(checked_matrix(self.X)).matrix()
-            return self._held[1]
+            if self._held is None or self._held.kernel != kernel:
+                self._held = _Matrix(kernel, self.X)
+            held = self._held
+        return held.whole()
 
     def serving(self, task: Task, rows: Array) -> Task:
         """The task, with its kernel read from here if that pays. `rows` places its rows in X."""
-        if not (self.worthwhile and isinstance(task.gram, PointGram) and task.data.n > 512):
+        if not (
+            self.worthwhile
+            and task.kernel.positive
+            and isinstance(task.gram, PointGram)
+            and task.data.n > 512
+        ):
             return task
         n = np.shape(self.X)[0]
         if not fits_memory(n, 4 * n):
