@@ -84,3 +84,13 @@ def test_a_matrix_rounded_to_float32_is_still_convex(widened):
     assert np.linalg.eigvalsh(K.astype(float))[0] < -1e-8
     s = svmqp.solve(svmqp.SoftMargin(), K.astype(float) if widened else K, y, svmqp.Precomputed())
     assert_allclose(s.coef @ X, svmqp.solve(svmqp.SoftMargin(), X, y).w, atol=1e-4)
+
+
+def test_rbf_on_sparse_rows_with_a_shifted_column():
+    X, new = points(200, 500, 0.01), points(7, 500, 0.01, seed=1)
+    X[:, 3], new[1:, 3] = 1e5 + points(200, 1)[:, 0], 1e5
+    X[0, 3] = new[0, 3] = 0
+    gram = svmqp.RBF(0.3).gram(sparse.csr_array(X))
+    assert np.median(gram.points(np.float64)[3]) < np.square(X).sum(axis=1).mean() / 1000
+    assert_allclose(gram.matrix(), rbf(X, X), rtol=0, atol=1e-13)
+    assert_allclose(gram.against(sparse.csr_array(new)), rbf(new, X), rtol=0, atol=1e-13)

@@ -38,6 +38,7 @@ class FusedGram(PointGram):
         keep_zeros = self.layout != tiles.GEMM and per_row < 0.7 * self.d
         small = gamma * norms.max(initial=0) < 4
         self.centre = None if degree or keep_zeros or small else np.asarray(X.mean(axis=0))
+        self._shift = _dense_column_means(X) if keep_zeros and not (degree or small) else None
         self.wide_range = bool(n) and max(self.diag.max(), norms.max(), gamma, 1 / gamma) > 1e15
         self._points: dict[Any, tiles.Points] = {}
 
@@ -56,9 +57,14 @@ class FusedGram(PointGram):
             data, indptr, norms = shifted.ravel(), np.arange(n + 1) * self.d, row_norms2(shifted)
             return data, indices, indptr, norms * (self.profile[0] / 2), raw.ravel()
         X = X if sparse.issparse(X) else _compressed(X, density=1.0)
-        data, indices, indptr = X.data.astype(np.float64), X.indices, X.indptr
+        if self._shift is not None:
+            X = _with_stored_columns(X, np.flatnonzero(self._shift))
+        data = raw = X.data.astype(np.float64)
+        if self._shift is not None:
+            data = raw - self._shift[X.indices]
+            X = sparse.csr_array((data, X.indices, X.indptr), X.shape)
         norms = row_norms2(X) * (self.profile[0] / 2)
-        return data, indices.astype(np.uint32), indptr.astype(np.int64), norms, data
+        return data, X.indices.astype(np.uint32), X.indptr.astype(np.int64), norms, raw
 
     def points(self, dtype: Any) -> tiles.Points:
         dtype = np.float64 if self.wide_range else dtype
@@ -204,6 +210,21 @@ class LinearGram(Gram):
         else:
             shifted = X - mean
         return LinearGram(shifted), shifted @ mean, mean
+
+
+def _dense_column_means(X: Matrix) -> Array | None:
+    """The shift that centres the nearly full columns, if they carry most of the rows' length."""
+    mean = np.asarray(X.mean(axis=0))
+    if mean @ mean < 0.9 * row_norms2(X).mean():
+        return None
+    return np.asarray(mean * ((X != 0).sum(axis=0) >= 0.9 * X.shape[0]))
+
+
+def _with_stored_columns(X: Matrix, columns: Array) -> Matrix:
+    """X as a CSR array that stores even the zeros of these columns."""
+    X, (rows, place) = X.tocoo(), np.indices((X.shape[0], len(columns))).reshape(2, -1)
+    where = np.append(X.row, rows), np.append(X.col, columns[place])
+    return sparse.csr_array((np.append(X.data, np.zeros(len(rows))), where), X.shape)
 
 
 def _compressed(X: Array, density: float = 0.15) -> Matrix:
