@@ -92,3 +92,21 @@ def test_least_squares_beyond_the_memory_limit():
     system = np.block([[0, np.ones(1200)], [np.ones((1200, 1)), K]])
     direct = np.linalg.solve(system, [0, *y])
     np.testing.assert_allclose([solution.b, *solution.coef], direct, atol=1e-6)
+
+
+def test_a_nu_tube_with_targets_far_beyond_what_c_can_fit():
+    X, y = make_friedman1(2000, 5, noise=1.0, random_state=0)
+    solution = svmqp.solve(svmqp.NuTube(1.0, 0.45), X, 1e5 * y, kernel=svmqp.RBF(1.0))
+    # So small a g leaves the order of the residuals as that of y.
+    extremes = np.argsort(y)[np.r_[:450, -450:0]]
+    assert len(np.setxor1d(solution.support, extremes)) <= 4
+    assert solution.raw.status == "solved"
+    assert solution.stats.finish_steps < 50
+
+
+def test_a_collapsed_nu_margin_is_explained_without_a_step_for_each_row():
+    X, y = make_classification(4000, 6, flip_y=0.5, random_state=0)
+    with pytest.raises(svmqp.NoSolutionError, match="w = 0") as caught:
+        svmqp.solve(svmqp.NuMargin(0.5), X, y)
+    assert caught.value.best.stats.finish_steps == 0
+    assert svmqp.solve(svmqp.NuMargin(1.001 * caught.value.limit), X, y).norm2 > 0

@@ -17,7 +17,10 @@ class Active:
         self.by_coordinates = sparse.issparse(self.whole.gram.features) and self.whole.size > 512
         # Single steps cannot move along a stiff equality as pair steps can.
         self.curvature = self.whole.curvature / (32 if self.by_coordinates else 1)
-        self._width = float(np.mean(self.whole.upper - self.whole.lower)) or math.inf
+        widths = (self.whole.upper - self.whole.lower)[self.whole.live > 0]
+        # With no targets, the gradient shrinks with the box, which is then never too narrow.
+        narrow = widths.any() and self.whole.target.any()
+        self._width = float(widths.mean()) if narrow else math.inf
         self.variables = np.arange(self.whole.size)
         self.x, self.y, self.g = iterate.x.copy(), iterate.y.copy(), iterate.gradient()
         self.cost = self.rounding = 0.0

@@ -18,31 +18,44 @@ def cause(model: Model, report: KKTReport | None, ray: Array | None) -> InputErr
         x = model.dual.merge.split(ray) if model.dual.merge else ray
         ray = model.dual.reduced.value_terms().adjoint(x / model.dual.scale, model.program.n_values)
         ray = ray[: task.data.n]
+    error = own_explanation(model, ray)
+    if error is None and report is None:
+        assert ray is not None
+        rows = task.data.rows[np.flatnonzero(ray)]
+        which = f"on rows {np.array2string(rows, threshold=12)}" if len(rows) else "on its scalars"
+        error = NoSolutionError(
+            f"The primal is infeasible, to within rounding: the constraints {which} "
+            "cannot all hold. Give them slacks.",
+            rows=rows,
+        )
+    elif error is None and report and report.floor > 0.1 and not model.program.terms.offset.any():
+        error = NotCertifiedError(
+            "The solution cannot be certified: w = 0 to within rounding, and no constraint has a "
+            "constant that would set a scale. Reward the margin more, or use a richer kernel. "
+            "The best point found is this error's `best`."
+        )
+    elif error is None:
+        assert report is not None
+        error = NotCertifiedError(_why_not_certified(report))
+    return error
+
+
+def own_explanation(model: Model, ray: Array | None) -> InputError | None:
+    """The formulation's, if it has one and the features that it may ask for are affordable."""
+    task = model.task
 
     def features() -> Matrix:
         """Equal rows get equal features, which a factorisation gives only to within rounding."""
         factor, copies = task.gram.factor(), task.gram.copies
         return factor if copies is None else factor[copies]
 
-    error = None
     if (
         task.linear
         or ray is not None
         or (task.data.n <= 4000 and fits_memory(task.data.n, task.data.n))
     ):
-        error = task.formulation.explain(task.data, Failure(ray, features, task.linear))
-    if error is None and report is None:
-        assert ray is not None
-        rows = task.data.rows[np.flatnonzero(ray)]
-        error = NoSolutionError(
-            "The primal is infeasible, to within rounding: the constraints on rows "
-            f"{np.array2string(rows, threshold=12)} cannot all hold. Give them slacks.",
-            rows=rows,
-        )
-    elif error is None:
-        assert report is not None
-        error = NotCertifiedError(_why_not_certified(report))
-    return error
+        return task.formulation.explain(task.data, Failure(ray, features, task.linear))
+    return None
 
 
 def _why_not_certified(report: KKTReport) -> str:

@@ -22,7 +22,7 @@ from svmqp.methods.iterate import Iterate, round_to_bounds, starting_point
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.runtime.lazy import cached_property
 from svmqp.solving.assembly import Origin, assemble
-from svmqp.solving.failures import cause
+from svmqp.solving.failures import cause, own_explanation
 from svmqp.solving.mismatch import require_same_optimum
 from svmqp.solving.model import Model
 from svmqp.solving.options import Options
@@ -168,7 +168,8 @@ class Run:
             except Infeasible:
                 error = NoSolutionError(
                     "The dual is infeasible: no multipliers within their bounds meet its "
-                    "equalities, so the primal is unbounded. Check the costs of its free variables."
+                    "equalities, so the primal is unbounded. Check the costs of its free "
+                    "variables, and that each slack has a sign, as in xi >= 0."
                 )
                 error.best = self._solution(model, iterate, finished=False)
                 raise error from None
@@ -191,6 +192,9 @@ class Run:
         iterate = self.iterate = start.iterate
         if self._stopped(start.raw) or (start.usable and not self.options.polish):
             return self._solution(model, self._in_model(iterate), finished=False)
+        if start.interior and _collapsed(iterate) and (why := own_explanation(model, None)):
+            why.best = self._solution(model, self._in_model(iterate), finished=False)
+            raise why
         try:
             if start.interior:
                 with self._timing("finish"):
@@ -232,6 +236,15 @@ class Run:
         error = cause(model, None if best is None else best.kkt, ray)
         error.best = best or self._solution(model, iterate, finished=False)
         return error
+
+
+def _collapsed(iterate: Iterate) -> bool:
+    """Whether w, which alone sets the level, seems to be 0. Every row then ties, and the finish
+    would take a step for each to find that out."""
+    form = iterate.form
+    if form.size < 500 or form.target.any():
+        return False
+    return bool(form.level(iterate.y) < 1e-14 * form.diag @ np.abs(iterate.x))
 
 
 def _within_bounds(iterate: Iterate) -> Iterate:
