@@ -53,7 +53,12 @@ def check_model(task: Task, program: Program, claim: Claim, tol: float, convexit
         claim.complete(z)
 
     level = task.formulation.level(data, named(program.variables, z), norm2)
-    level = max(_level(program, z, n) if level is None else level, 1e-150)
+    if level is None:
+        level = _level(program, z, n)
+        # At w = 0 the kinks may all be at zero, and their spread is then only rounding error.
+        if level < 1e-9 * (constant := _least_constant(program, claim.multipliers)):
+            level = constant
+    level = max(level, 1e-150)
     unit = np.full(program.n_values, level)
     rounding = np.zeros(program.n_values)
     rounding[:n] = gram.rounding(claim.coef if w is None else w, tol * level / 16)
@@ -141,3 +146,11 @@ def _level(program: Program, z: Array, n: int) -> float:
     if (spread := float(np.ptp(kinks)) / 2) > 1e-12 * np.abs(kinks).max():
         return spread
     return float(np.abs(with_intercept).max()) or 1.0
+
+
+def _least_constant(program: Program, multipliers: Array) -> float:
+    """Among the terms with a multiplier, per unit of their coefficients; 0 if they have none."""
+    rows, _, entries, offset = program.terms.magnitudes()
+    slope = scatter(rows, entries, len(offset))
+    binding = (multipliers != 0) & (offset > 0) & (slope > 0)
+    return float((offset[binding] / slope[binding]).min()) if binding.any() else 0.0

@@ -35,7 +35,8 @@ def reductions(program: Program) -> list[Reduction]:
     """The steps that remove each row's own variables, and with them n equalities of the dual."""
     steps: list[Reduction] = [*eliminate_slacks(program)]
     steps += conjugate_losses(steps[-1].reduced if steps else program)
-    return steps
+    # A loss with no kink and no curvature leaves no term at all, and a form needs a variable.
+    return [step for step in steps if step.reduced.terms.size]
 
 
 @dataclass(frozen=True)

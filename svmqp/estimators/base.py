@@ -241,6 +241,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _solve(self, sample: Sample, parts: Sequence[Part]) -> None:
         self.solutions_: list[Solution] = self._solve_each(self._solver, sample, parts)
+        self.solutions_[0].require_intercept()
         self.rows_ = [part.rows for part in parts]
 
     def _solve_each(

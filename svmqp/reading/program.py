@@ -63,6 +63,8 @@ class Program:
     """Each term's place among `constraints`; reductions drop terms but keep the names."""
     intercept: int | None = None
     """The entry of z that is b."""
+    stray_intercept: str = ""
+    """If something else plays the part of b: what it is, and the remedy."""
 
     @property
     def width(self) -> int:

@@ -10,6 +10,7 @@ from formulations.contract import Array
 from svmqp.errors import DeclarationError
 from svmqp.reading.affine import Affine, scatter
 from svmqp.reading.expressions import Reader
+from svmqp.reading.intercepts import checked_primal_intercept, dual_intercept
 from svmqp.reading.program import Block, Program
 from svmqp.reading.task import Task
 from svmqp.runtime.lazy import cached_property
@@ -65,7 +66,8 @@ def read_primal(task: Task) -> Program:
     """The weights, if used, count as d more values: wⱼ = ⟨w, eⱼ⟩."""
     f = _Placeholders(task)
     problem = declare(task, "primal", f)
-    reader = Reader(problem, [f.values, f.w] if "w" in vars(f) else [f.values])
+    unknowns = [f.values, f.w] if "w" in vars(f) else [f.values]
+    reader = Reader(problem, unknowns)
     program = reader.program(f.norm2)
     if not program.ridge and not task.linear:
         raise DeclarationError(
@@ -74,7 +76,20 @@ def read_primal(task: Task) -> Program:
         )
     variables = tuple(v._replace(hidden=v.hidden or v.name[:2] == "f.") for v in program.variables)
     intercept = reader.columns[f.b.id].start if f.b.id in reader.columns else None
-    return replace(program, variables=variables, intercept=intercept)
+    values = program.n_values
+    if not ((program.terms.columns < values).any() or program.cost[:values].any()):
+        raise DeclarationError(
+            f"{type(task.formulation).__name__}.primal has no constraint or cost on f.values, so "
+            "no row bears on the function. Use f.values, or data.X @ f.w, and pass the "
+            "constraints to cp.Problem."
+        )
+    if not program.terms.size:  # A form needs a variable, so a linear loss gets an idle one.
+        padded = cp.Problem(problem.objective, [f.values[0] <= np.inf])
+        program = Reader(padded, unknowns).program(f.norm2)
+        program = replace(program, constraints=(program.constraints[0]._replace(hidden=True),))
+    program = replace(program, variables=variables, intercept=intercept)
+    stray = checked_primal_intercept(program, task.data.n)
+    return replace(program, stray_intercept=stray) if stray else program
 
 
 class _RecordedKernel(Diagonal):
@@ -120,7 +135,7 @@ def read_dual(task: Task) -> Program:
     equations = terms.only(coupled)
     slack = np.flatnonzero(~equality[coupled])
     slack_softness = dual.softness[coupled][slack]
-    scale, intercept = _intercept(equations, coef, dual)
+    scale, intercept, stray = dual_intercept(equations, coef, dual)
     equations = equations.times(scale)
     used = np.bincount(np.concatenate([terms.columns, coef.columns]), minlength=width) > 0
     used |= dual.cost != 0
@@ -160,26 +175,5 @@ def read_dual(task: Task) -> Program:
         constraints=tuple(constraints),
         origin=np.arange(start),
         intercept=None if intercept is None else n + intercept,
+        stray_intercept=stray,
     )
-
-
-def _intercept(equations: Affine, coef: Affine, dual: Program) -> tuple[Array, int | None]:
-    """The equation that fixes Σcoef, and the factor that makes its multiplier b.
-
-    It is found by its coefficients, so that neither its sign nor a missing label can mislead.
-    """
-    scale = np.ones(equations.size)
-    total = dual.ridge * coef.adjoint(np.ones(coef.size), dual.width)
-    lengths = scatter(equations.rows, equations.values**2, equations.size)
-    overlap = equations(total) - equations.offset
-    parallel = np.flatnonzero(overlap**2 > (1 - 1e-12) * lengths * (total @ total))
-    if not len(parallel):
-        if any(block.name == "b" for block in dual.constraints):
-            raise DeclarationError(
-                'The dual\'s constraint labelled "b" does not fix the sum of the coef given to '
-                "K.quad, so it cannot give the intercept. Check the signs of y in both."
-            )
-        return scale, None
-    row = int(parallel[0])
-    scale[row] = overlap[row] / lengths[row]
-    return scale, row

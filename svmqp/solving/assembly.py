@@ -87,6 +87,7 @@ def assemble(
         strictly_convex=program.ridge > 0,
         finished=finished,
         tight=Tight.of(iterate, (dual.merge.merge(tight) > 0 if dual.merge else tight) & finished),
+        stray_intercept=program.stray_intercept,
         **vars(origin),
     )
 

@@ -10,6 +10,7 @@ from formulations import Formulation
 from formulations.contract import Array
 from svmqp.backends.protocol import RawPoint
 from svmqp.certificate.report import KKTReport
+from svmqp.errors import DeclarationError
 from svmqp.finish.degeneracy import Tight
 from svmqp.kernels.functions import Kernel
 from svmqp.runtime.lazy import cached_property
@@ -65,6 +66,7 @@ class Solution(Tabular):
     raw: RawPoint
     stats: Stats
     tight: Tight
+    stray_intercept: str = ""
 
     @property
     def formulation(self) -> Formulation:
@@ -115,7 +117,14 @@ class Solution(Tabular):
     def decision_function(self, X: Any) -> Array:
         return self.predictor.decision_function(X)
 
+    def require_intercept(self) -> None:
+        """Refuse to predict with a g whose intercept the declaration keeps somewhere else."""
+        if self.stray_intercept:
+            name = type(self.formulation).__name__
+            raise DeclarationError(f"{name} cannot predict: {self.stray_intercept}.")
+
     def predict(self, X: Any) -> Array:
+        self.require_intercept()
         return self.predictor.predict(X)
 
     def heading(self) -> list[str]:
