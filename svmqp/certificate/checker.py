@@ -106,6 +106,19 @@ def _measured(found: list[Condition], storage_error: float) -> list[Condition]:
     return capped if max(c.residual for c in found) <= HIGHEST_FLOOR - error else found
 
 
+def weights_condition(w: Array, net: Array, size: Array, count: int) -> tuple[Condition, Array]:
+    """w = net, where net is a sum of `count` terms whose magnitudes add up to `size`.
+
+    Also returns what each feature was measured against.
+    """
+    # A feature that is absent from the support is measured against the others.
+    absent = size <= EPS * size.max()
+    size = np.maximum(size, np.abs(w))
+    size = np.where(absent, size.max(), size) + TINY
+    error = MARGIN * EPS * np.sqrt(1 + count)
+    return condition("stationarity", "w", np.abs(w - net) / size, error, None), size
+
+
 def _stationarity_in_w(
     task: Task, program: Program, w: Array, pull: Array, gross: Array
 ) -> tuple[Condition, float, bool]:
@@ -116,12 +129,7 @@ def _stationarity_in_w(
     net, size = pull[used] @ rows, gross[used] @ abs(rows)
     if program.n_values > n:
         net, size = net + pull[n:], size + gross[n:]
-    # A feature that is absent from the support is measured against the others.
-    absent = size <= EPS * size.max()
-    size = np.maximum(size, program.ridge * np.abs(w))
-    size = np.where(absent, size.max(), size) + TINY
-    error = MARGIN * EPS * np.sqrt(1 + len(used))
-    found = condition("stationarity", "w", np.abs(program.ridge * w - net) / size, error, None)
+    found, size = weights_condition(program.ridge * w, net, size, len(used))
     if not program.ridge:
         return found, 0.0, False
     # Where the sum cancels, the w within its rounding error is as good a value of it as any.

@@ -8,6 +8,7 @@ import numpy as np
 
 from formulations import InputError
 from formulations.contract import Array
+from svmqp.certificate.checker import weights_condition
 from svmqp.certificate.conditions import MARGIN, TINY, condition
 from svmqp.certificate.report import Condition, KKTReport
 from svmqp.kernels.gram import EPS
@@ -152,12 +153,10 @@ class _Checker:
         outside = np.maximum(spent - caps, rows.largest(-alpha, self.n)) / safe_caps
         coef = alpha * self.training.formulation.scale(rows.loss)
         net, gross = coef @ rows.X, np.abs(coef) @ abs(rows.X)
-        gross = np.maximum(gross, np.abs(w))
-        mismatch = np.abs(w - net) / (np.maximum(gross, EPS * gross.max()) + TINY)
         summing = MARGIN * EPS * np.sqrt(1 + len(rows))
         conditions = [
             self._condition("dual feasibility", "margin", outside, summing),
-            condition("stationarity", "w", mismatch, summing, None),
+            weights_condition(w, net, gross, len(rows))[0],
         ]
 
         allowed = np.maximum(self._by_example(alpha * self.violations) / safe_caps, 0)
