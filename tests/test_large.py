@@ -110,3 +110,36 @@ def test_a_collapsed_nu_margin_is_explained_without_a_step_for_each_row():
         svmqp.solve(svmqp.NuMargin(0.5), X, y)
     assert caught.value.best.stats.finish_steps == 0
     assert svmqp.solve(svmqp.NuMargin(1.001 * caught.value.limit), X, y).norm2 > 0
+
+
+def documents(n=1200, d=6000):
+    random = np.random.default_rng(0)
+    X = sparse.random_array((n, d), density=10 / d, rng=random, format="csr")
+    return X, X @ random.normal(size=d) + 0.5 * random.normal(size=n) > 0.2
+
+
+@pytest.mark.parametrize("shift", [0, 1000])
+def test_sparse_rows_beside_two_large_dense_columns(shift):
+    X, y = documents()
+    heavy = shift + np.random.default_rng(1).normal(size=(len(y), 2)) @ [[100, 30], [0, 20]]
+    X = sparse.hstack([heavy + 50 * y[:, None], X], format="csr")
+    solution = svmqp.solve(svmqp.SoftMargin(1.0), X, y)
+    sign = np.where(y, 1, -1)
+    alpha, margin = sign * solution.coef, sign * (X @ solution.w + solution.b)
+    assert (np.abs(solution.coef @ X - solution.w) <= 1e-9 * (alpha @ abs(X)) + 1e-12).all()
+    assert margin[alpha < 1].min() >= 1 - 1e-8
+    assert margin[alpha > 0].max() <= 1 + 1e-8
+    assert solution.stats.iterations < 500 * len(y)
+
+
+@pytest.mark.parametrize("formulation", [svmqp.SoftMargin(1e4), svmqp.SquaredHinge(100.0)])
+def test_empty_sparse_rows_of_both_classes(formulation):
+    X, y = documents()
+    X = sparse.csr_array(X * (np.arange(len(y)) >= 200)[:, None])
+    solution = svmqp.solve(formulation, X, y)
+    # The other rows can be separated at little cost, so the empty ones decide b.
+    balance = 2 * y[:200].mean() - 1
+    expected = np.sign(balance) if isinstance(formulation, svmqp.SoftMargin) else balance
+    assert solution.b == pytest.approx(expected, abs=0.02)
+    assert solution.raw.status == "solved"
+    assert solution.stats.iterations < 2000 * len(y)

@@ -9,6 +9,7 @@ from svmqp.finish.faces import CholeskyFace, Face, FactorFace, IterativeFace
 from svmqp.finish.idle import WithoutIdle, idle_equalities
 from svmqp.kernels.gram import EPS
 from svmqp.methods.descent import refine
+from svmqp.methods.heavy import WithoutHeavy, heavy_columns
 from svmqp.methods.iterate import Iterate, violation
 from svmqp.methods.working_set import DEPTH
 from svmqp.runtime.clock import Clock
@@ -24,6 +25,15 @@ def finish(iterate: Iterate, accuracy: float, clock: Clock) -> int:
 
     Returns the number of active-set steps. Raises `Unbounded` or `Infeasible` with no optimum.
     """
+    wide = iterate.w is not None and len(iterate.w) > NARROW
+    if wide and len(columns := heavy_columns(iterate.form)):
+        split = WithoutHeavy(iterate, columns)
+        try:
+            return _finish(split.inner, accuracy, clock)
+        except Unbounded as unbounded:
+            raise Unbounded(unbounded.ray[: iterate.form.size]) from None
+        finally:
+            split.restore()
     if (scope := iterate.scope) is None:
         return _finish_busy(iterate, accuracy, clock)
     # The others need no exact gradient here: the certificate computes it, and would object.

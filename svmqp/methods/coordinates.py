@@ -12,6 +12,7 @@ PASSES = 5
 
 def sweep_coordinates(active: Active, worst: float, clock: Clock) -> None:
     """A few passes in random order, with the equalities' multipliers updated after each."""
+    _trade_between_copies(active)
     form, x = active.form, active.x
     Phi = form.features()
     rows = np.array(Phi.data), Phi.indices.astype(np.uint32), Phi.indptr.astype(np.uint64)
@@ -31,6 +32,32 @@ def sweep_coordinates(active: Active, worst: float, clock: Clock) -> None:
     active.y += root * prices
     active.cost += 2e5 + PASSES * (3 * Phi.nnz + 40 * form.size)
     clock.iterations += PASSES * form.size
+
+
+def _trade_between_copies(active: Active) -> None:
+    """Exact steps on pairs of variables with equal rows, such as empty ones with either label.
+
+    Their changes cancel in w, so single steps would need about C passes to go the same way.
+    """
+    if (twins := active.twins) is None:
+        return
+    form, x, g, group = active.form, active.x, active.g, twins[active.variables]
+    order = np.flatnonzero(group >= 0)
+    order = order[np.lexsort((g[order], group[order]))]
+    # Within a group, the lowest gradient is paired with the highest, and so on inwards.
+    first, end = (np.searchsorted(group[order], group[order], side) for side in ("left", "right"))
+    place = np.arange(len(order))
+    mirror = first + end - 1 - place
+    up, down = order[place < mirror], order[mirror[place < mirror]]
+    above, below = form.upper[up] - x[up], x[down] - form.lower[down]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        wanted = (g[down] - g[up]) / (form.softness[up] + form.softness[down])
+    step = np.minimum(wanted, np.minimum(above, below))
+    step[~np.isfinite(step)] = 0
+    x[up] = np.where(step == above, form.upper[up], x[up] + step)
+    x[down] = np.where(step == below, form.lower[down], x[down] - step)
+    g[up] += form.softness[up] * step
+    g[down] -= form.softness[down] * step
 
 
 @compiled

@@ -13,6 +13,7 @@ import numpy as np
 
 from svmqp.duality.form import Form
 from svmqp.methods.coordinates import sweep_coordinates
+from svmqp.methods.heavy import WithoutHeavy, heavy_columns
 from svmqp.methods.iterate import Iterate, starting_point, violation
 from svmqp.methods.shrinking import Active
 from svmqp.methods.working_set import DEPTH, WorkingSet, all_at_once
@@ -26,6 +27,18 @@ FIRM = 30
 
 def approach(iterate: Iterate, clock: Clock) -> bool:
     """From any point to near the optimum; False if it stalled on the way."""
+    if not len(columns := heavy_columns(iterate.form)):
+        return _approach(iterate, clock)
+    split = WithoutHeavy(iterate, columns)
+    if not iterate.y.any():  # The heavy weights of a cold start are far worse than zero.
+        split.inner.y[:] = split.inner.x[-len(columns) :] = 0
+    try:
+        return _approach(split.inner, clock)
+    finally:
+        split.restore()
+
+
+def _approach(iterate: Iterate, clock: Clock) -> bool:
     form, active = iterate.form, Active(iterate)
     small = all_at_once(form, form.size)
     try:

@@ -7,6 +7,7 @@ from scipy import sparse
 
 from formulations.contract import Array
 from svmqp.methods.iterate import Iterate, violation
+from svmqp.runtime.lazy import cached_property
 
 
 class Active:
@@ -30,6 +31,18 @@ class Active:
         self._everything = self.x
         self.shrunk: list[tuple[Array, Array, Array, Array]] = []
         """For each shrink: the variables dropped, and their gradient, x and y at the time."""
+
+    @cached_property
+    def twins(self) -> Array | None:
+        """A number shared by the variables of repeated rows that also agree in E; −1 for others."""
+        form = self.whole
+        if (copies := form.gram.copies) is None:
+            return None
+        repeated = (np.bincount(copies)[copies[form.point]] > 1) & (form.live > 0)
+        keys = np.vstack([copies[form.point], form.E])[:, repeated]
+        twins = np.full(form.size, -1)
+        twins[repeated] = np.unique(keys, axis=1, return_inverse=True)[1].ravel()
+        return twins
 
     def worst(self) -> float:
         """The largest violation; the equalities count by the change in g that would mend them."""
