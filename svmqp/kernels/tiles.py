@@ -92,15 +92,14 @@ def _repair(
 
 
 @compiled
-def _fill_panel(points: Points, chosen: Array, d: int, count: int, panel: Array) -> None:
-    """In groups of `count` points, feature by feature."""
+def _write_panel(points: Points, chosen: Array, d: int, present: np.bool_, panel: Array) -> None:
+    """Set or clear the points' nonzeros, in groups of one per lane and feature by feature."""
     data, indices, indptr, _, _ = points
-    for k in range(len(panel)):
-        panel[k] = 0
+    count = lanes.BYTES // data.itemsize
     for position, j in enumerate(chosen):
         start = position // count * count * d + position % count
         for k in range(np.uint64(indptr[j]), np.uint64(indptr[j + 1])):
-            panel[np.uint64(start + indices[k] * count)] = data[k]
+            panel[np.uint64(start + indices[k] * count)] = data[k] if present else 0
 
 
 @compiled
@@ -144,7 +143,9 @@ def evaluate(
         if layout == GEMM:
             across = _gather(B[0], chosen, right)
         elif layout == PANEL:
-            _fill_panel(B, chosen, d, count, tile)
+            if first and len(B[0]) < d * len(B[3]):  # Full rows overwrite the last panel anyway.
+                _write_panel(B, columns[first - width : first], d, np.bool_(False), tile)
+            _write_panel(B, chosen, d, np.bool_(True), tile)
         else:
             values, positions, starts = _transpose(B, chosen, d)
 
