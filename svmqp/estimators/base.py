@@ -275,7 +275,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         if "objects_" in vars(self):
             X = self.kernel(X, self.objects_)
         # scikit-learn's checks would be most of the time of a small prediction.
-        plain = type(X) is np.ndarray and X.shape[1:] == (self.n_features_in_,)
+        array = type(X) is np.ndarray or sparse.issparse(X)
+        plain = array and X.shape[1:] == (self.n_features_in_,)
         matrix = checked_matrix(X)
         if not plain or "feature_names_in_" in vars(self):
             validate_data(self, X, reset=False, skip_check_array=True)

@@ -24,7 +24,8 @@ def as_matrix(X: Any) -> Matrix:
     """Float64, as a row-major array or a canonical CSR array; the caller's X is never changed."""
     if not sparse.issparse(X):
         return np.ascontiguousarray(X, dtype=np.float64)
-    X = sparse.csr_array(X, dtype=np.float64)
+    if not (type(X) is sparse.csr_array and X.dtype == np.float64):
+        X = sparse.csr_array(X, dtype=np.float64)
     if not X.has_canonical_format:
         X = X.copy()
         X.sum_duplicates()

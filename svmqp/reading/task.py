@@ -78,7 +78,8 @@ class Task:
 def checked_matrix(X: Any, name: str = "X") -> Matrix:
     """A finite two-dimensional float64 matrix."""
     # A plain float64 array needs only the test below, at a tenth of the general check's cost.
-    if not (type(X) is np.ndarray and X.dtype == np.float64 and X.ndim == 2 and X.size):
+    plain = type(X) in (np.ndarray, sparse.csr_array, sparse.csr_matrix) and X.dtype == np.float64
+    if not (plain and X.ndim == 2 and all(X.shape)):
         from sklearn.utils import check_array
 
         try:
