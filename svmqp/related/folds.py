@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import joblib
 import numpy as np
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline
@@ -125,7 +126,9 @@ def run_unit(rows: Rows, scorer: Callable[..., Any], unit: Unit) -> list[Trial]:
     except Exception as error:
         return [Trial(error=error) for _ in unit.models]
     place = unit.train if unit.table else np.arange(len(unit.train))
-    with computing(), unit.table or KernelTable(train.X, len(unit.models)) as table:
+    table = unit.table or KernelTable(train.X, len(unit.models))
+    # Class pairs stay on this worker, where their warm starts are.
+    with computing(), table, joblib.parallel_config(backend="threading"):
         solver, trials = _Successions(table, place), []
         for model in unit.models:
             try:

@@ -6,6 +6,7 @@ import numpy as np
 
 from formulations import Data, InputError
 from formulations.contract import Array
+from svmqp.kernels.functions import Precomputed
 from svmqp.kernels.gram import PointGram
 from svmqp.methods.iterate import violation
 from svmqp.reading.task import Task
@@ -24,7 +25,8 @@ def _reading(task: Task, side: str, rows: Array) -> Model | None:
     """The formulation on only these of the task's rows, if it has a meaning there."""
     data = task.data
     extras = {key: value[rows] for key, value in data.extras.items()}
-    few = Data(data.X[rows], data.y[rows], data.weight[rows], data.rows[rows], extras)
+    X = data.X[np.ix_(rows, rows)] if isinstance(task.kernel, Precomputed) else data.X[rows]
+    few = Data(X, data.y[rows], data.weight[rows], data.rows[rows], extras)
     try:
         task.formulation.check(few)
         return Model(replace(task, data=few), side)

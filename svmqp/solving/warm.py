@@ -125,6 +125,9 @@ def warm_iterate(model: Model, earlier: Earlier) -> Iterate | None:
     if earlier.values is not None and _carries_values(model):
         _carry(model, iterate, growth * before, growth * earlier.values[rows])
         iterate.travel += growth * earlier.travel
+    # Grown far past the best multiple of itself, a point is further from the optimum than 0 is.
+    if growth > 2 and form.target @ x < 0.6 * (iterate.values @ x):
+        return None
     return None if suits_interior_point(form) and wrongly_bound(iterate) > FEW_WRONG else iterate
 
 
