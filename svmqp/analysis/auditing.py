@@ -59,8 +59,7 @@ def audit(
         raise InputError("kernel, alpha, coef, w and b go with a formulation, not a fitted model.")
     else:
         foreign, X = describe(model, X, y, sample_weight)
-    # A float32 precomputed kernel has to reach `prepare` as it is.
-    X = X if isinstance(X, np.ndarray) and X.ndim == 2 else checked_matrix(X)
+    X = checked_matrix(X)
     if foreign.n_rows not in (None, X.shape[0]):
         raise InputError(f"X has {X.shape[0]} rows, but the model had {foreign.n_rows}. {REMEDY}")
     if not foreign.functions:

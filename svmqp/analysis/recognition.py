@@ -96,7 +96,7 @@ class Recogniser:
                 data=self.data if weight is None else replace(self.data, weight=weight),
             )
             if "gram" in vars(task):
-                vars(other)["gram"] = task.gram
+                other = other.with_gram(task.gram)
             probe = Lagrangian(other)
         except Exception:  # The user's code may need a whole number; it then stays a number.
             return None

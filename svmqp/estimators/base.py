@@ -23,7 +23,7 @@ from svmqp.estimators.parallel import parallel_map
 from svmqp.estimators.parameters import named_kernel, nested_parameters, rebuilt
 from svmqp.kernels.functions import Custom, Kernel, Precomputed
 from svmqp.kernels.gram import dense
-from svmqp.reading.task import _per_row, checked_matrix, checked_weights
+from svmqp.reading.task import checked_extras, checked_matrix, checked_weights
 from svmqp.runtime.settings import require_memory
 from svmqp.solving.calls import solve
 from svmqp.solving.solution import Solution
@@ -224,16 +224,12 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         matrix = checked_matrix(X)
         validate_data(self, X, y, skip_check_array=True)
         n, self.shape_fit_ = matrix.shape[0], matrix.shape
-        if isinstance(kernel, Precomputed):
-            if matrix.shape != (n, n):
-                raise InputError(
-                    f"A precomputed kernel must be a square matrix, but X has shape {matrix.shape}."
-                )
-            if getattr(X, "dtype", None) == np.float32:  # Its rounding excuses small eigenvalues.
-                matrix = matrix.astype(np.float32)
+        if isinstance(kernel, Precomputed) and matrix.shape != (n, n):
+            raise InputError(
+                f"A precomputed kernel must be a square matrix, but X has shape {matrix.shape}."
+            )
         weight = checked_weights(sample_weight, n)
-        columns = extras if extras is not None else {}
-        per_row = {key: _per_row(columns[key], n, f"extras[{key!r}]") for key in columns}
+        per_row = checked_extras(extras, n)
         return Sample(matrix, weight, per_row, kernel.fitted(matrix, weight))
 
     _solver = staticmethod(_from_scratch)

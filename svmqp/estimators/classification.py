@@ -20,7 +20,7 @@ from svmqp.estimators.base import Estimator, Part, Sample
 from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.parameters import require_choice
 from svmqp.estimators.report import MulticlassReport
-from svmqp.reading.task import _per_row
+from svmqp.reading.task import one_per_row
 from svmqp.runtime.settings import require_memory
 from svmqp.solving.solution import Solution
 
@@ -63,7 +63,7 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
         A class with no weight is left out, as if its rows were not there; they get class 0.
         """
-        y = _per_row(column_or_1d(y, warn=True), len(weight), "y")
+        y = one_per_row(column_or_1d(y, warn=True), len(weight), "y")
         labels, codes = _labels(y)
         totals = np.bincount(codes, weight)
         factors = (totals > 0).astype(float)

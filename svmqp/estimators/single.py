@@ -11,7 +11,6 @@ from formulations import Formulation, NoveltyDetection, Regression
 from formulations.contract import Array
 from svmqp.estimators.base import Part, Sample
 from svmqp.estimators.layout import SupportLayout
-from svmqp.kernels.gram import EPS
 
 
 class _Single(SupportLayout):
@@ -44,15 +43,6 @@ class BaseDetector(OutlierMixin, _Single):  # type: ignore[misc]
     def _fit(self, sample: Sample, y: Any) -> None:
         self._fit_one(sample, None)
 
-    def _conclude(self, sample: Sample, groups: Array) -> None:
-        super()._conclude(sample, groups)
-        # Rows on the boundary are inliers, whichever way rounding takes their decision values.
-        solution = self.solutions_[0]
-        self.rounding_ = 32 * EPS * abs(float(self.intercept_[0]))
-        if solution.finished and len(solution.on_margin):
-            boundary = self.expansion_(sample.X[solution.on_margin[:256]])
-            self.rounding_ += 4 * float(np.abs(boundary).max())
-
     @property
     def offset_(self) -> Array:
         return -self.intercept_
@@ -60,7 +50,9 @@ class BaseDetector(OutlierMixin, _Single):  # type: ignore[misc]
     def decision_function(self, X: Any) -> Array:
         """Positive inside the boundary, zero on it, and negative outside."""
         scores = self._decisions(X)[:, 0]
-        return np.where(np.abs(scores) <= self.rounding_, 0.0, scores)
+        # Rows on the boundary are inliers, whichever way rounding takes their decision values.
+        doubt = self.expansion_.predictors[0].doubt * self.expansion_.units[0]
+        return np.where(np.abs(scores) <= doubt, 0.0, scores)
 
     def score_samples(self, X: Any) -> Array:
         return np.asarray(self.decision_function(X) + self.offset_)

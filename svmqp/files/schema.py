@@ -90,8 +90,7 @@ _CLASSES = "classes_ class_weight_ multiclass_"
 _ESTIMATORS = {
     "Classifier SVC NuSVC LSSVC": f"{_SOLVED} expansion_ {_CLASSES} order_ probA_ probB_",
     "LinearSVC": f"{_SOLVED} {_CLASSES} coef_ intercept_",
-    "Regressor SVR NuSVR LSSVR": f"{_SOLVED} expansion_",
-    "Detector OneClassSVM": f"{_SOLVED} expansion_ rounding_",
+    "Regressor SVR NuSVR LSSVR Detector OneClassSVM": f"{_SOLVED} expansion_",
 }
 _INCREMENTAL = "SVC SVR OneClassSVM Classifier Regressor Detector"
 

@@ -21,7 +21,7 @@ def scatter(indices: Array, values: Array, length: int) -> Array:
 
 
 def scatter_max(indices: Array, values: Array, length: int) -> Array:
-    """The largest of the nonnegative values that fall on each index."""
+    """The largest of the values that fall on each index, and at least zero."""
     largest = np.zeros(length)
     np.maximum.at(largest, indices, values)
     return largest

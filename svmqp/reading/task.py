@@ -98,7 +98,7 @@ def checked_matrix(X: Any, name: str = "X") -> Matrix:
     return X
 
 
-def _per_row(values: Any, n: int, name: str) -> Array:
+def one_per_row(values: Any, n: int, name: str) -> Array:
     array = np.asarray(values)
     if array.shape[:1] != (n,):
         raise InputError(f"{name} has shape {array.shape}, but X has {n} rows; give one per row.")
@@ -106,13 +106,13 @@ def _per_row(values: Any, n: int, name: str) -> Array:
 
 
 def _column(values: Any, n: int, name: str) -> Array:
-    array = _per_row(values, n, name)
+    array = one_per_row(values, n, name)
     if array.size != n:
         raise InputError(f"{name} has shape {array.shape}; give one value per row.")
     return array.reshape(n)
 
 
-def _numbers(values: Any, n: int, name: str) -> Array:
+def checked_numbers(values: Any, n: int, name: str) -> Array:
     column = _column(values, n, name)
     try:
         numbers = column.astype(
@@ -123,12 +123,18 @@ def _numbers(values: Any, n: int, name: str) -> Array:
     return np.asarray(checked_matrix(numbers[:, None], name)[:, 0])
 
 
+def checked_extras(extras: Any, n: int) -> dict[str, Array]:
+    """From a mapping or a DataFrame."""
+    keys = () if extras is None else extras
+    return {key: one_per_row(extras[key], n, f"extras[{key!r}]") for key in keys}
+
+
 def checked_weights(sample_weight: Any, n: int) -> Array:
     if sample_weight is None:
         return np.ones(n)
     if np.asarray(sample_weight).ndim == 0:
         sample_weight = np.full(n, sample_weight)
-    weight = _numbers(sample_weight, n, "sample_weight")
+    weight = checked_numbers(sample_weight, n, "sample_weight")
     if weight.min() < 0:
         raise InputError(
             f"sample_weight is {weight.min()} in row {weight.argmin()}; give 0 or more."
@@ -192,7 +198,6 @@ def prepare(
     kernel = Linear() if kernel is None else as_kernel(kernel)
     if not isinstance(extras, Mapping | None):
         raise InputError(f"extras is a {type(extras).__name__}; give a dict of per-row arrays.")
-    single = getattr(X, "dtype", None) == np.float32
     X = checked_matrix(X)
     n, shape = X.shape[0], X.shape
     weight = checked_weights(sample_weight, n)
@@ -207,7 +212,7 @@ def prepare(
     if isinstance(formulation, Classification):
         y, classes = _signs(_column(y, n, "y")[kept], rows)
     elif isinstance(formulation, Regression):
-        y = _numbers(y, n, "y")[kept]
+        y = checked_numbers(y, n, "y")[kept]
     else:
         y = np.ones(len(rows))
 
@@ -217,13 +222,11 @@ def prepare(
         if sparse.issparse(X):
             require_memory(n, n, "A sparse precomputed kernel", "Give the features instead")
         X = dense(X)[kept][:, kept]
-        if single or (_was_float32(X[0]) and _was_float32(X) and (np.rint(X) != X).any()):
+        if _was_float32(X[0]) and _was_float32(X) and ((np.rint(X) != X) | (abs(X) > 2**24)).any():
             rounding = float(np.finfo(np.float32).eps)
     elif len(rows) < n:
         X = X[rows]
-    per_row = {
-        key: _per_row(value, n, f"extras[{key!r}]")[kept] for key, value in (extras or {}).items()
-    }
+    per_row = {key: value[kept] for key, value in checked_extras(extras, n).items()}
     data = Data(X, y, weight[kept], rows, per_row)
     formulation.check(data)
     return Task(formulation, data, kernel.fitted(X, data.weight), shape, classes, rounding)

@@ -18,13 +18,19 @@ from svmqp.estimators import SVC, SVR, Classifier, Detector, Estimator, OneClass
 from svmqp.estimators.base import Extras, Part, Sample
 from svmqp.estimators.classification import _labels
 from svmqp.kernels.functions import Precomputed
-from svmqp.reading.task import _numbers, _per_row, checked_matrix, checked_weights
+from svmqp.reading.task import (
+    checked_extras,
+    checked_matrix,
+    checked_numbers,
+    checked_weights,
+    one_per_row,
+)
 from svmqp.related.held import Held
 from svmqp.related.steps import Step, take_step
 from svmqp.solving.warm import Earlier
 
 _STREAM = ("held_", "n_samples_seen_", "n_features_in_", "feature_names_in_")
-_DEFERRED = ("solutions_", "expansion_", "rounding_")
+_DEFERRED = ("solutions_", "expansion_")
 _reading = threading.RLock()
 """Several threads may be the first to read a model."""
 
@@ -77,8 +83,7 @@ class Incremental(Estimator):
         matrix, held = checked_matrix(X), vars(self).get("held_")
         validate_data(self, X, y, reset=held is None, skip_check_array=True)
         n, seen = matrix.shape[0], vars(self).get("n_samples_seen_", 0)
-        columns = extras if extras is not None else {}
-        per_row = {key: _per_row(columns[key], n, f"extras[{key!r}]") for key in columns}
+        per_row = checked_extras(extras, n)
         weight = checked_weights(sample_weight, n)
         new = Held(matrix, self._targets(y, n), weight, per_row, seen + np.arange(n))
         self.n_samples_seen_ = seen + n
@@ -174,7 +179,7 @@ class _Labelled(Incremental):
         return super().partial_fit(X, y, sample_weight, extras)
 
     def _targets(self, y: Any, n: int) -> Array:
-        labels = _per_row(column_or_1d(y, warn=True), n, "y")
+        labels = one_per_row(column_or_1d(y, warn=True), n, "y")
         _labels(labels)
         return labels
 
@@ -186,7 +191,7 @@ class _Labelled(Incremental):
 
 class _Valued(Incremental):
     def _targets(self, y: Any, n: int) -> Array:
-        return _numbers(column_or_1d(y, warn=True), n, "y")
+        return checked_numbers(column_or_1d(y, warn=True), n, "y")
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -123,17 +123,13 @@ def path(
     values = tuple(listed(name, given))
     members = [rebuilt(formulation, {name: value}) for value in values]
     points = checked_matrix(X)
-    if (
-        getattr(X, "dtype", None) != np.float32
-    ):  # That type excuses a precomputed kernel's rounding.
-        X = points
     count = -(-len(members) // STRETCH)
     stretches = [
         members[len(members) * i // count : len(members) * (i + 1) // count] for i in range(count)
     ]
     table = KernelTable(points, solves=len(members) // count, users=count)
     options = {"side": side, "backend": backend, "tol": tol, "indefinite": indefinite}
-    work = partial(_follow, table, (X, y, kernel, sample_weight, extras), options)
+    work = partial(_follow, table, (points, y, kernel, sample_weight, extras), options)
     solutions: list[Solution] = []
     for found, error in parallel_map(work, stretches, "path", points.shape[0] < THREADED_ROWS):
         solutions += found

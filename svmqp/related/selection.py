@@ -22,7 +22,7 @@ from formulations.contract import Array
 from svmqp.estimators.base import THREADED_ROWS
 from svmqp.estimators.parallel import parallel_map
 from svmqp.estimators.parameters import nested_parameters
-from svmqp.reading.task import _per_row, checked_weights
+from svmqp.reading.task import checked_extras, checked_weights
 from svmqp.related.folds import Rows, Trial, Unit, fitted, run_unit, transformers
 from svmqp.related.grids import Grid, as_estimator, by_kernel, candidates, final_step, full_name
 from svmqp.related.table import KernelTable
@@ -194,7 +194,7 @@ def search(
         raise InputError("cv gave no folds; if it is a generator, it may have been used up.")
     n = X.shape[0] if hasattr(X, "shape") else len(X)
     weight = None if sample_weight is None else checked_weights(sample_weight, n)
-    per_row = {key: _per_row(value, n, f"extras[{key!r}]") for key, value in (extras or {}).items()}
+    per_row = checked_extras(extras, n)
     rows, numbers = Rows(X, y, weight, per_row), np.arange(n)
 
     units, members = [], []

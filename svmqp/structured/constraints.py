@@ -9,6 +9,7 @@ from scipy import sparse
 
 from formulations import Structured
 from formulations.contract import Array, Matrix
+from svmqp.reading.affine import scatter_max
 
 
 def objects(items: Iterable[Any]) -> Array:
@@ -61,6 +62,4 @@ class Constraints:
 
     def largest(self, values: Array, n_examples: int) -> Array:
         """For each example the largest of its rows' values, and at least zero."""
-        largest = np.zeros(n_examples)
-        np.maximum.at(largest, self.owner, values)
-        return largest
+        return scatter_max(self.owner, values, n_examples)

@@ -9,12 +9,12 @@ from tqdm.auto import tqdm
 
 from formulations.contract import Array
 from svmqp.errors import NotCertifiedError
+from svmqp.runtime.clock import QUIET_SECONDS
 from svmqp.structured.certificate import StructuredReport, certify
 from svmqp.structured.training import Point, Training
 
 PATIENCE = 200
 """A fit has stalled if so many rounds take less than a tenth off its smallest gap."""
-QUIET_SECONDS = 2.0
 
 
 class Learner(ABC):
