@@ -4,6 +4,7 @@ import cvxpy as cp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import sparse
 
 import svmqp
 
@@ -106,3 +107,26 @@ def test_a_collapse_with_nothing_to_set_the_scale_is_named():
     mine = primal(lambda f, margin: [cp.sum(cp.pos(rho - margin)) - 2 * rho])
     with pytest.raises(svmqp.NotCertifiedError, match="w = 0"):
         svmqp.solve(mine, X, Y)
+
+
+@pytest.mark.parametrize(
+    "length", [cp.sum_squares, lambda w: cp.sum(w**2), lambda w: cp.norm(w) ** 2]
+)
+def test_the_squares_of_many_weights_count_as_norm2(length):
+    class Mine(svmqp.Classification):
+        def primal(self, f, data):
+            loss = cp.sum(cp.pos(1 - cp.multiply(data.y, f.values + f.b)))
+            return cp.Problem(cp.Minimize(length(f.w) / 2 + loss))
+
+    wide = sparse.random_array((40, 30_000), density=0.002, rng=0, format="csr")
+    solution = svmqp.solve(Mine(), wide, Y)
+    assert solution.backend == "native"
+    assert_allclose(solution.w, svmqp.solve(svmqp.SoftMargin(1), wide, Y).w, atol=1e-9)
+
+
+@pytest.mark.parametrize("worst", [cp.norm_inf, lambda r: cp.max(cp.pos(r))])
+def test_the_largest_loss_reaches_the_native_backend(worst):
+    mine = primal(lambda f, margin: [5 * worst(1 - margin)])
+    solution, problem = (call(mine, X, Y, kernel=RBF) for call in (svmqp.solve, svmqp.problem))
+    assert solution.backend == "native"
+    assert_allclose(solution.primal_objective, problem.solve("CLARABEL"), rtol=1e-6)

@@ -5,7 +5,7 @@ some solvers, and takes longer than a small solve. This is the one module that k
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -93,8 +93,14 @@ def _unique(blocks: list[Block]) -> tuple[Block, ...]:
 class Reader:
     """Collects the columns and terms of one problem. `values` take the first columns."""
 
-    def __init__(self, problem: cp.Problem, values: Sequence[cp.Variable] = ()) -> None:
-        self.problem = problem
+    def __init__(
+        self,
+        problem: cp.Problem,
+        values: Sequence[cp.Variable] = (),
+        lengths: Mapping[int, cp.Variable] | None = None,
+    ) -> None:
+        """`lengths` has, by a variable's id, the placeholder that stands for its sum of squares."""
+        self.problem, self._lengths = problem, lengths or {}
         self.width = 0
         self.columns: dict[int, Block] = {}
         """By the id of the cvxpy variable."""
@@ -177,6 +183,9 @@ class Reader:
         if kind is Promote:
             return self._broadcast(e.args[0], e.shape)
         if kind is Sum and e.size == 1:
+            if (length := self._length_in(e.args[0])) is not None:
+                self._has_atoms = True
+                return self.read(length)
             return self.read(e.args[0]).total()
         if kind in (index, special_index, cp.reshape):
             positions = np.asarray(e.numeric([_positions(e.args[0].shape)]))
@@ -197,6 +206,11 @@ class Reader:
             return self._any_linear_atom(e)
         self._has_atoms = True
         return self._atom(e)
+
+    def _length_in(self, e: Any) -> cp.Variable | None:
+        """The placeholder for the sum of e, if e is the square of a variable that has one."""
+        squared = isinstance(e, Power) and type(e.args[0]) is cp.Variable and _number(e.p) == 2
+        return self._lengths.get(e.args[0].id) if squared else None
 
     def _any_linear_atom(self, e: Any) -> Affine:
         """Ask cvxpy for the Jacobian."""
@@ -223,6 +237,8 @@ class Reader:
             return self._maximum(name, e.shape, pieces).times(sign)
         if isinstance(e, cp.abs):
             return self._abs(self.read(x), e.shape)
+        if isinstance(e, cp.max) and e.size == 1 and isinstance(x, cp.abs | cp.maximum):
+            return self._largest_piece(x, e.shape)
         if isinstance(e, cp.max | cp.min):
             sign = 1.0 if isinstance(e, cp.max) else -1.0
             piece = self.read(x).times(sign)
@@ -315,6 +331,17 @@ class Reader:
         top = self._auxiliary(name, shape, lambda z: np.max([piece(z) for piece in pieces], axis=0))
         for piece in pieces:
             self._term(name, shape, piece.minus(top), 0.0, hidden=True)
+        return top
+
+    def _largest_piece(self, x: Any, shape: tuple[int, ...]) -> Affine:
+        """The largest entry of an `abs` or a `maximum`, with no variable for each entry."""
+        pieces = [self.read(part.args[0] if type(part) is Promote else part) for part in x.args]
+        if isinstance(x, cp.abs):
+            pieces.append(pieces[0].times(-1.0))
+        top = self._auxiliary("max", shape, lambda z: Affine.stack(pieces)(z).max(keepdims=True))
+        for piece in pieces:
+            excess = piece.minus(top.take(np.zeros(piece.size, np.intp)))
+            self._term("max", (piece.size,), excess, 0.0, hidden=True)
         return top
 
     def _abs(self, inner: Affine, shape: tuple[int, ...]) -> Affine:

@@ -67,7 +67,8 @@ def read_primal(task: Task) -> Program:
     f = _Placeholders(task)
     problem = declare(task, "primal", f)
     unknowns = [f.values, f.w] if "w" in vars(f) else [f.values]
-    reader = Reader(problem, unknowns)
+    lengths = {w.id: f.norm2 for w in unknowns[1:]}
+    reader = Reader(problem, unknowns, lengths)
     program = reader.program(f.norm2)
     if not program.ridge and not task.linear:
         raise DeclarationError(
@@ -85,7 +86,7 @@ def read_primal(task: Task) -> Program:
         )
     if not program.terms.size:  # A form needs a variable, so a linear loss gets an idle one.
         padded = cp.Problem(problem.objective, [f.values[0] <= np.inf])
-        program = Reader(padded, unknowns).program(f.norm2)
+        program = Reader(padded, unknowns, lengths).program(f.norm2)
         program = replace(program, constraints=(program.constraints[0]._replace(hidden=True),))
     program = replace(program, variables=variables, intercept=intercept)
     stray = checked_primal_intercept(program, task.data.n)
