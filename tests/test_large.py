@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 from sklearn.datasets import make_classification, make_friedman1
+from sklearn.linear_model import QuantileRegressor
 from sklearn.metrics.pairwise import laplacian_kernel, polynomial_kernel, rbf_kernel
 
 import svmqp
@@ -143,3 +144,14 @@ def test_empty_sparse_rows_of_both_classes(formulation):
     assert solution.b == pytest.approx(expected, abs=0.02)
     assert solution.raw.status == "solved"
     assert solution.stats.iterations < 2000 * len(y)
+
+
+def test_a_linear_program_with_more_terms_than_one_face_holds():
+    class Deviations(svmqp.Regression):
+        def primal(self, f, data):
+            return cp.Problem(cp.Minimize(cp.norm1(data.y - f.values - f.b)))
+
+    X, y = make_friedman1(5000, 5, noise=1.0, random_state=0)
+    solution = svmqp.solve(Deviations(), X, y)
+    other = QuantileRegressor(alpha=0, solver="highs-ipm").fit(X, y)
+    np.testing.assert_allclose(solution.w, other.coef_, atol=1e-6)

@@ -110,6 +110,10 @@ class Form:
         rows = Phi[self.point] * self.live[:, None]
         return rows.tocsr() if sparse.issparse(rows) else rows
 
+    def essential(self) -> Array:
+        """Which variables every block should hold: the few, if few, that serve only equalities."""
+        return np.asarray((self.live == 0) & (len(self._dead) <= 4 * FEW_EQUALITIES))
+
     @cached_property
     def _dead(self) -> Array:
         return np.flatnonzero(self.live == 0)

@@ -111,7 +111,7 @@ def _finish(iterate: Iterate, accuracy: float, clock: Clock) -> int:
             continue
 
         # The free variables, the violators, and then those closest to leaving their bounds.
-        urgency = np.where(free | (form.live == 0), np.inf, np.where(steep > 0, steep, -np.abs(g)))
+        urgency = np.where(free | form.essential(), np.inf, np.where(steep > 0, steep, -np.abs(g)))
         size = min(count + spare + min(wrong, 4 * spare), form.size)
         chosen = np.sort(np.argpartition(-urgency, size - 1)[:size])
         face = _face(form.subset(chosen, iterate.x), count, narrow, attempt, clock)

@@ -62,7 +62,7 @@ class WorkingSet:
         kept = kept[(form.lower[kept] < active.x[kept]) & (active.x[kept] < form.upper[kept])]
         if len(kept) > half:
             kept = kept[(np.arange(half) + 97 * active.rounds) % len(kept)]
-        chosen = form.live == 0
+        chosen = form.essential()
         chosen[kept] = True
         strata = (self.size - len(kept)) // (2 * self._kinds) - active.rounds % 3
         kind = self._kind[active.variables]
