@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import svmqp
+from svmqp.reading.expressions import Reader
 
 rng = np.random.default_rng(1)
 X = rng.normal(size=(40, 3))
@@ -130,3 +131,20 @@ def test_the_largest_loss_reaches_the_native_backend(worst):
     solution, problem = (call(mine, X, Y, kernel=RBF) for call in (svmqp.solve, svmqp.problem))
     assert solution.backend == "native"
     assert_allclose(solution.primal_objective, problem.solve("CLARABEL"), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda V, A: A[:2] @ V,
+        lambda V, A: sparse.csr_array(A[:2]) @ V,
+        lambda V, A: A[0] @ V,
+        lambda V, A: V.T @ A[:, :2],
+        lambda V, A: V.T @ A[0],
+    ],
+)
+def test_products_with_a_matrix_variable_are_read_as_cvxpy_means_them(product):
+    V = cp.Variable((3, 4), value=X[:4].T)
+    expression = product(V, X[4:7])
+    affine = Reader(cp.Problem(cp.Minimize(0))).read(expression)
+    assert_allclose(affine(V.value.ravel("F")), expression.value.ravel("F"))

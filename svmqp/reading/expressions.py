@@ -202,6 +202,13 @@ class Reader:
                 return self.read(other).times(_flat(value, other.shape)).total()
             if other.ndim == 1 and factor.ndim == 2:
                 return self.read(other).after(value if on_left else value.T)
+            if other.ndim == 2 and factor.ndim in (1, 2):  # cvxpy's Jacobian takes quadratic time.
+                A = sparse.csr_array(
+                    (value if on_left else value.T).reshape(-1, other.shape[not on_left])
+                )
+                same = sparse.eye_array(other.shape[on_left])
+                pair = (same, A) if on_left else (A, same)
+                return self.read(other).after(sparse.kron(*pair, format="csr"))
         if isinstance(e, AffAtom):
             return self._any_linear_atom(e)
         self._has_atoms = True
