@@ -56,8 +56,9 @@ def check_model(task: Task, program: Program, claim: Claim, tol: float, convexit
     if level is None:
         level = _level(program, z, n)
         # At w = 0 the kinks may all be at zero, and their spread is then only rounding error.
-        if level < 1e-9 * (constant := _least_constant(program, claim.multipliers)):
-            level = constant
+        if level < 1e-9 * np.abs(program.terms.offset).max():
+            constant = _least_constant(program, claim.multipliers)
+            level = constant if level < 1e-9 * constant else level
     level = max(level, 1e-150)
     unit = np.full(program.n_values, level)
     rounding = np.zeros(program.n_values)
