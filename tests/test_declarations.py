@@ -148,3 +148,13 @@ def test_products_with_a_matrix_variable_are_read_as_cvxpy_means_them(product):
     expression = product(V, X[4:7])
     affine = Reader(cp.Problem(cp.Minimize(0))).read(expression)
     assert_allclose(affine(V.value.ravel("F")), expression.value.ravel("F"))
+
+
+def test_a_missing_extra_is_named():
+    class Priced(svmqp.Regression):
+        def primal(self, f, data):
+            loss = data.extras["price"] @ cp.abs(data.y - f.values)
+            return cp.Problem(cp.Minimize(f.norm2 / 2 + loss))
+
+    with pytest.raises(svmqp.InputError, match=r"extras\['price'\].*has \['cost'\]"):
+        svmqp.solve(Priced(), [[0.0], [1.0]], [0.0, 1.0], extras={"cost": [1, 2]})

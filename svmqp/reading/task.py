@@ -123,6 +123,14 @@ def checked_numbers(values: Any, n: int, name: str) -> Array:
     return np.asarray(checked_matrix(numbers[:, None], name)[:, 0])
 
 
+class _Extras(dict[str, Array]):
+    def __missing__(self, key: str) -> Array:
+        raise InputError(
+            f"The formulation reads data.extras[{key!r}], but extras has {list(self)}. Pass "
+            f"extras={{{key!r}: one value for each row}}."
+        )
+
+
 def checked_extras(extras: Any, n: int) -> dict[str, Array]:
     """From a mapping or a DataFrame."""
     keys = () if extras is None else extras
@@ -226,7 +234,7 @@ def prepare(
             rounding = float(np.finfo(np.float32).eps)
     elif len(rows) < n:
         X = X[rows]
-    per_row = {key: value[kept] for key, value in checked_extras(extras, n).items()}
+    per_row = _Extras({key: value[kept] for key, value in checked_extras(extras, n).items()})
     data = Data(X, y, weight[kept], rows, per_row)
     formulation.check(data)
     return Task(formulation, data, kernel.fitted(X, data.weight), shape, classes, rounding)
