@@ -96,7 +96,7 @@ def main():
         parser.error(f"there is no part {unknown.pop()!r}")
     X, y = load("spambase", arguments.data, standardise=True)
     # Loading compiled code is start-up, which has its own table in the speed benchmark.
-    svmqp.path(svmqp.SoftMargin(), X, y, svmqp.RBF(GAMMA), C=np.geomspace(0.1, 100, 12))
+    svmqp.path(svmqp.SoftMargin(), X, y, svmqp.RBF(GAMMA), C=np.geomspace(0.01, 100, 12))
     lines = [
         line for name in arguments.parts or parts for line in parts[name](X, y, arguments.repeats)
     ]

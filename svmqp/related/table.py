@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.kernels.gram import PointGram
+from svmqp.kernels.gram import PointGram, first_copies
 from svmqp.kernels.rows import combine, gather
 from svmqp.reading.task import Task, checked_matrix
 from svmqp.runtime.clock import Clock
@@ -22,10 +22,15 @@ GATHERED = 1.0
 
 
 class _Matrix:
-    """Every thread that waits for it helps to compute it."""
+    """On the distinct rows. Every thread that waits for it helps to compute it."""
 
     def __init__(self, kernel: Any, X: Any) -> None:
-        self.kernel, self.gram = kernel, kernel.gram(checked_matrix(X))
+        X = checked_matrix(X)
+        copies = first_copies(X)
+        distinct, self.place = np.unique(
+            np.arange(X.shape[0]) if copies is None else copies, return_inverse=True
+        )
+        self.kernel, self.gram = kernel, kernel.gram(X[distinct])
         n = len(self.gram.diag)
         self.K = np.empty((n, n))
         self.missing = {start: threading.Lock() for start in range(0, n, STRIP)}
@@ -73,12 +78,13 @@ class KernelTable:
             if not self.users:
                 self._held = None
 
-    def matrix(self, kernel: Any) -> Array:
+    def matrix(self, kernel: Any) -> tuple[Array, Array]:
+        """The matrix, and the place in it of each row of X."""
         with self._lock:
             if self._held is None or self._held.kernel != kernel:
                 self._held = _Matrix(kernel, self.X)
             held = self._held
-        return held.whole()
+        return held.whole(), held.place
 
     def serving(self, task: Task, rows: Array) -> Task:
         """The task, with its kernel read from here if that pays. `rows` places its rows in X."""
@@ -103,23 +109,26 @@ class _Tabled(PointGram):
         self.base, self.table, self.place, self.width = base, table, place, width
         self.copies, self.entry_cost = base.copies, min(base.entry_cost, GATHERED)
 
+    def _table(self) -> tuple[Array, Array]:
+        K, place = self.table.matrix(self.kernel)
+        return K, place[self.place]
+
     def _base_cost(self, dtype: Any) -> float:
         return float(self.base.entry_cost * np.dtype(dtype).itemsize / 4)
 
     def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
         if self._base_cost(dtype) < 2 * GATHERED:
             return self.base.block(rows, columns, dtype)
-        return gather(
-            self.table.matrix(self.kernel), self.place[rows], self.place[columns], np.float64
-        )
+        K, place = self._table()
+        return gather(K, place[rows], place[columns], np.float64)
 
     def product(
         self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
     ) -> Array:
         if self._base_cost(dtype) * len(rows) < STREAMED * self.width:
             return self.base.product(rows, columns, weights, dtype)
-        sums = combine(self.table.matrix(self.kernel), self.place[columns], weights)
-        return np.asarray(sums[self.place[rows]])
+        K, place = self._table()
+        return np.asarray(combine(K, place[columns], weights)[place[rows]])
 
     def magnitude(self, columns: Array, weights: Array) -> Array:
         if self.base.entry_cost < GATHERED:
