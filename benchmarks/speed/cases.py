@@ -19,6 +19,8 @@ class Case:
 STD = {"standardise": True}
 SPARSE = {"keep_sparse": True}
 LINEAR = {"kernel": "linear", "C": 1}
+INTELEX = ("intelex",)
+"""For the large hard cases, to keep the run short."""
 CVXPY = ("cvxpy osqp", "cvxpy clarabel")
 
 
@@ -56,10 +58,10 @@ GROUPS = {
         Case("usps, one-vs-one", "usps", rbf(10, 1 / 128)),
     ],
     "hard": [
-        Case("magic, C 1000", "magic", rbf(1000, 0.1), loading=STD),
+        Case("magic, C 1000", "magic", rbf(1000, 0.1), peers=INTELEX, loading=STD),
         Case("spambase, C 1000", "spambase", rbf(1000, 1 / 57), loading=STD),
-        Case("magic, γ 3: mostly free", "magic", rbf(10, 3), loading=STD),
-        Case("generated 10,000 × 784", (10000, 784), rbf(10, 1 / 784)),
+        Case("magic, γ 3: mostly free", "magic", rbf(10, 3), peers=INTELEX, loading=STD),
+        Case("generated 10,000 × 784", (10000, 784), rbf(10, 1 / 784), peers=INTELEX),
     ],
     "linear": [
         Case("a9a", "a9a", LINEAR, peers=("LinearSVC",), loading=SPARSE),

@@ -43,7 +43,7 @@ def fit(tool, case, X, y):
     if name == "svmqp":
         model = getattr(svmqp, case.estimator)(**case.parameters)
     elif name == "LinearSVC":
-        model = svm.LinearSVC(C=case.parameters["C"], loss="hinge", max_iter=10**7, random_state=0)
+        model = svm.LinearSVC(C=case.parameters["C"], loss="hinge", max_iter=10**5, random_state=0)
     elif name == "intelex":
         import sklearnex.svm
 
