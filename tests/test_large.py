@@ -155,3 +155,14 @@ def test_a_linear_program_with_more_terms_than_one_face_holds():
     solution = svmqp.solve(Deviations(), X, y)
     other = QuantileRegressor(alpha=0, solver="highs-ipm").fit(X, y)
     np.testing.assert_allclose(solution.w, other.coef_, atol=1e-6)
+
+
+def test_uniqueness_among_thousands_of_free_vectors():
+    X, y = make_classification(1800, 6, flip_y=0.1, random_state=0)
+    narrow = svmqp.RBF(20.0)
+    solution = svmqp.solve(svmqp.SoftMargin(100.0), X, y, kernel=narrow)
+    assert len(solution.on_margin) > 1500
+    assert solution.unique
+    # The kernel cannot tell these twins from their rows, but they are not merged as repeats.
+    twins = np.vstack([X, X[:50] + 1e-13]), np.append(y, y[:50])
+    assert not svmqp.solve(svmqp.SoftMargin(100.0), *twins, kernel=narrow).unique

@@ -1,4 +1,4 @@
-"""Checks a model against its data and declaration, with every kernel value computed afresh."""
+"""Checks a model against its data and declaration, with g computed afresh from the kernel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -7,10 +7,16 @@ import numpy as np
 import scipy.linalg
 
 from formulations.contract import Array, Matrix
+from svmqp.finish.cholesky import factorise
 from svmqp.finish.idle import idle_equalities
 from svmqp.kernels.gram import EPS, PointGram, dense
 from svmqp.methods.iterate import Iterate
-from svmqp.runtime.settings import require_memory
+from svmqp.runtime.clock import Clock
+from svmqp.runtime.settings import fits_memory
+from svmqp.runtime.threads import computing
+
+LARGEST_SVD = 1500
+"""About a second. One of 13,000 rows runs for many minutes, deaf to Ctrl-C."""
 
 
 def centre_price(iterate: Iterate, index: int) -> tuple[float, float]:
@@ -99,13 +105,31 @@ class Tight:
         side = 1.0 * (x == form.lower[chosen]) - (x == form.upper[chosen])
         return cls(points, kernel, form.live[chosen], np.delete(form.E[:, chosen], idle, 0), side)
 
+    def _independent(self) -> bool:
+        """Whether the points are clearly independent, which rules out any trade."""
+        size, points = len(self.side), self.points
+        if not fits_memory(size, size) or (not self.kernel and size > points.shape[1]):
+            return False
+        with computing():
+            K = self.kernel(points, points) if self.kernel else dense(points @ points.T)
+            if len(dead := np.flatnonzero(self.live == 0)):
+                E = self.E * np.sqrt(K.diagonal().mean()) / (np.abs(self.E).max() or 1.0)
+                K[dead] = K[:, dead] = 0
+                K += E.T @ E
+            K[np.diag_indices(size)] *= 1 - 64 * size**0.5 * EPS
+            return factorise(K, Clock())
+
     def tradable(self) -> bool:
-        """Whether some feasible direction changes neither w nor the equalities."""
+        """Whether some feasible direction changes neither w nor the equalities.
+
+        Among thousands of variables, True means only that this could not be ruled out.
+        """
         size = len(self.side)
         if not size:
             return False
         width = size if self.kernel else self.points.shape[1]
-        require_memory(size, width, "The test of uniqueness", "Do without it")
+        if min(size, width) > LARGEST_SVD or not fits_memory(size, width):
+            return not self._independent()
         rows = self.kernel(self.points, self.points) if self.kernel else dense(self.points)
         A = np.vstack([rows.T * self.live, self.E])
         largest = np.abs(A).max(axis=1)
