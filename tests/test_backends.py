@@ -63,7 +63,7 @@ class Fake:
 
 @both_sides
 @both_kernels
-@pytest.mark.parametrize("backend", [*GENERAL, SLSQP()], ids=str)
+@pytest.mark.parametrize("backend", [*GENERAL, SLSQP()], ids=lambda b: getattr(b, "name", b))
 def test_all_agree_in_silence(backend, kernel, side, capfd):
     expected = solve(kernel, n=40)
     capfd.readouterr()
