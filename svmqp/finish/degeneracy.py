@@ -7,7 +7,6 @@ import numpy as np
 import scipy.linalg
 
 from formulations.contract import Array, Matrix
-from svmqp.finish.cholesky import factorise
 from svmqp.finish.idle import idle_equalities
 from svmqp.kernels.gram import EPS, PointGram, dense
 from svmqp.methods.iterate import Iterate
@@ -107,6 +106,8 @@ class Tight:
 
     def _independent(self) -> bool:
         """Whether the points are clearly independent, which rules out any trade."""
+        from svmqp.finish.cholesky import factorise  # It loads numba.
+
         size, points = len(self.side), self.points
         if not fits_memory(size, size) or (not self.kernel and size > points.shape[1]):
             return False
