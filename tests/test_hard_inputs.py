@@ -318,3 +318,9 @@ def test_the_high_precision_judge_knows_a_closed_form_and_can_fail():
         assert book.residual(optimum) == 0
         for change in ({"b": -1.999}, {"w": np.array([1.001])}, {"coef": optimum.coef * 1.01}):
             assert book.residual(replace(optimum, **change)) > 1e-4
+
+
+def test_repeated_rows_do_not_hide_a_residual_from_the_long_double_check():
+    book, truth = reference(11544)
+    assert len(np.unique(book.problem.X, axis=0)) < len(book.problem.X)
+    assert judge_svmqp(book, truth)["svmqp"] in ("right", "refused")

@@ -78,6 +78,10 @@ class ExtendedGram(PointGram):
         result[rows] = self.product(rows, used, coef[used])
         return result
 
+    def times(self, coef: Array) -> Array:
+        """Repeated points stay apart: adding their coefficients would round in float64."""
+        return self.exact_product(self.everything, coef)
+
     def remembering(self) -> "ExtendedGram":
         return self
 
