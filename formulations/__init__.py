@@ -1,6 +1,6 @@
 """Margin formulations in plain cvxpy: the contract, and one file per variant."""
 
-from formulations.contract import Data, Failure, Fit, Formulation, Function, KernelMatrix
+from formulations.contract import Data, Failure, Fit, Formulation, Function, KernelMatrix, NewRows
 from formulations.epsilon_tube import EpsilonTube
 from formulations.errors import InputError, NoSolutionError
 from formulations.hard_margin import HardMargin
@@ -14,7 +14,13 @@ from formulations.soft_margin import SoftMargin
 from formulations.squared_hinge import SquaredHinge
 from formulations.structured_margin import Structured, StructuredMargin
 from formulations.svdd import SVDD
-from formulations.tasks import Classification, NoveltyDetection, Regression
+from formulations.tasks import (
+    Classification,
+    MultiClassification,
+    NoveltyDetection,
+    Ordinal,
+    Regression,
+)
 
 __all__ = [
     "SVDD",
@@ -30,11 +36,14 @@ __all__ = [
     "KernelMatrix",
     "LeastSquares",
     "LeastSquaresRegression",
+    "MultiClassification",
+    "NewRows",
     "NoSolutionError",
     "NoveltyDetection",
     "NuMargin",
     "NuTube",
     "OneClass",
+    "Ordinal",
     "PenalisedIntercept",
     "Regression",
     "SoftMargin",

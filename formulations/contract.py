@@ -25,12 +25,14 @@ class Data:
 
     X: Matrix
     y: Array
-    """±1 for classification, the targets for regression, ones for novelty detection."""
+    """±1 for two classes, 0 … k − 1 for several, the targets for regression, and otherwise ones."""
     weight: Array
     rows: Array
     """The caller's row number of each row."""
     extras: Mapping[str, Array] = field(default_factory=dict)
     """The caller's per-row arrays, such as a group."""
+    k: int = 0
+    """The number of classes, if there are classes."""
 
     @property
     def n(self) -> int:
@@ -78,6 +80,21 @@ class KernelMatrix(Protocol):
 
 
 @dataclass(frozen=True)
+class NewRows:
+    """The rows at which a fitted model is to be evaluated."""
+
+    g: Array
+    """`f.values + f.b` at these rows."""
+    X: Matrix
+    extras: Mapping[str, Array]
+    variables: Mapping[str, Array]
+    """The solution's, by the declaration's names; also "f.norm2", and "NAME.norm2" for each
+    further function."""
+    functions: Mapping[str, Array]
+    """Each further function's `values + b` at these rows, computed only if it is read."""
+
+
+@dataclass(frozen=True)
 class Fit:
     """A solved problem, on the rows of `Data`."""
 
@@ -105,7 +122,7 @@ class Failure:
 
 
 class Formulation:
-    """Derive from `Classification`, `Regression`, `NoveltyDetection` or `Structured`."""
+    """Derive from one of the classes in `formulations.tasks`, or from `Structured`."""
 
     def primal(self, f: Function, data: Data) -> cp.Problem:
         """A `Minimize` over the unknown function `f` and any variables of its own."""
@@ -119,9 +136,13 @@ class Formulation:
         """
         raise NotImplementedError
 
-    def declares(self, side: str) -> bool:
-        """Whether this formulation has its own `primal` or `dual`."""
-        return getattr(type(self), side) is not getattr(Formulation, side)
+    def declares(self, method: str) -> bool:
+        """Whether this formulation has its own `primal`, `dual`, `evaluate` or the like."""
+        return getattr(type(self), method) is not getattr(Formulation, method)
+
+    def evaluate(self, new: NewRows) -> Array:
+        """g at new rows, where that is not `f.values + f.b`."""
+        return new.g
 
     def check(self, data: Data) -> None:
         """Raise `InputError` if the data rule out a solution. Runs before any kernel work."""

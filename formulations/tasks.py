@@ -36,8 +36,16 @@ class Classification(Formulation):
         return {"margin width": float(width)}
 
 
+class MultiClassification(Formulation):
+    """Classes y = 0 … k − 1, predicted by the largest of g's k columns."""
+
+
+class Ordinal(Formulation):
+    """Ranks y = 0 … k − 1, predicted by how many of g's k − 1 columns are positive."""
+
+
 class Regression(Formulation):
-    """Real targets, predicted by g."""
+    """Real targets, predicted by g. With `f.outputs`, y may be a matrix."""
 
     def level(self, data: Data, variables: Mapping[str, Array], norm2: float) -> float | None:
         if not np.ptp(data.y):

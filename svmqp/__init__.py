@@ -17,11 +17,14 @@ from formulations import (
     KernelMatrix,
     LeastSquares,
     LeastSquaresRegression,
+    MultiClassification,
+    NewRows,
     NoSolutionError,
     NoveltyDetection,
     NuMargin,
     NuTube,
     OneClass,
+    Ordinal,
     PenalisedIntercept,
     Regression,
     SoftMargin,
@@ -29,8 +32,6 @@ from formulations import (
     Structured,
     StructuredMargin,
 )
-from svmqp.backends.cvxpy_solvers import Cvxpy
-from svmqp.backends.protocol import QP, Backend, Limits, RawPoint
 from svmqp.certificate.report import KKTReport
 from svmqp.errors import (
     BackendError,
@@ -42,17 +43,21 @@ from svmqp.errors import (
 )
 from svmqp.kernels.functions import RBF, Kernel, Laplacian, Linear, Polynomial, Precomputed, Sigmoid
 from svmqp.runtime.settings import configure
-from svmqp.solving.calls import problem, solve
+from svmqp.solvers.cvxpy_backend import Cvxpy
+from svmqp.solvers.protocol import QP, Backend, Limits, RawPoint
 from svmqp.solving.solution import Solution
+from svmqp.solving.solve import problem, solve
 
 if TYPE_CHECKING:
     from svmqp import plot as plot
-    from svmqp.analysis import *  # noqa: F403
+    from svmqp.auditing import *  # noqa: F403
     from svmqp.comparing import compare as compare
+    from svmqp.derive import *  # noqa: F403
     from svmqp.estimators import *  # noqa: F403
     from svmqp.files import *  # noqa: F403
-    from svmqp.related import *  # noqa: F403
-    from svmqp.solving.system import linear_system as linear_system
+    from svmqp.incremental import *  # noqa: F403
+    from svmqp.selection import *  # noqa: F403
+    from svmqp.solving.linear_system import linear_system as linear_system
     from svmqp.structured import *  # noqa: F403
 
 # These need scikit-learn, numba or matplotlib, which are slow to import, so they load on first use.
@@ -70,15 +75,14 @@ _LAZY = {
         "LSSVR",
         "LinearSVC",
     ],
-    "svmqp.analysis": [
-        "derive_dual",
+    "svmqp.auditing": [
         "check_kkt",
         "audit",
         "ForeignModel",
         "ForeignFunction",
         "AuditReport",
-        "DerivedDual",
     ],
+    "svmqp.derive": ["derive_dual", "DerivedDual"],
     "svmqp.structured": [
         "StructuredSVM",
         "Chain",
@@ -88,19 +92,17 @@ _LAZY = {
         "all_constraints",
     ],
     "svmqp.files": ["save", "load"],
-    "svmqp.related": [
+    "svmqp.incremental": [
         "IncrementalSVC",
         "IncrementalSVR",
         "IncrementalOneClassSVM",
         "IncrementalClassifier",
         "IncrementalRegressor",
         "IncrementalDetector",
-        "path",
-        "search",
-        "leave_one_out",
     ],
+    "svmqp.selection": ["path", "search", "leave_one_out"],
     "svmqp.comparing": ["compare"],
-    "svmqp.solving.system": ["linear_system"],
+    "svmqp.solving.linear_system": ["linear_system"],
 }
 
 
@@ -140,12 +142,15 @@ __all__ = [
     "LeastSquaresRegression",
     "Limits",
     "Linear",
+    "MultiClassification",
+    "NewRows",
     "NoSolutionError",
     "NotCertifiedError",
     "NoveltyDetection",
     "NuMargin",
     "NuTube",
     "OneClass",
+    "Ordinal",
     "PenalisedIntercept",
     "Polynomial",
     "Precomputed",

@@ -9,10 +9,10 @@ import joblib
 import numpy as np
 
 from formulations import Formulation, InputError, NoSolutionError
-from svmqp.backends.protocol import Backend
 from svmqp.errors import BackendError, DualMismatchError
-from svmqp.reading.task import Task, prepare
+from svmqp.problems.inputs import Inputs, prepare
 from svmqp.runtime.threads import computing
+from svmqp.solvers.protocol import Backend
 from svmqp.solving.model import Model
 from svmqp.solving.options import Options
 from svmqp.solving.run import Run
@@ -141,16 +141,16 @@ def _figures(first: Solution, other: Solution) -> dict[str, Any]:
     }
 
 
-def _attempt(task: Task, options: Options, indefinite: str) -> Attempt:
+def _attempt(inputs: Inputs, options: Options, indefinite: str) -> Attempt:
     backend = options.backend
     attempt = Attempt(options.side, backend if isinstance(backend, str) else backend.name, "failed")
-    if not isinstance(backend, str) and not task.linear and task.data.n > LARGEST_EXPLICIT:
-        why = f"not tried, as a dense QP of {task.data.n:,} rows would take minutes or more."
+    if not isinstance(backend, str) and not inputs.linear and inputs.data.n > LARGEST_EXPLICIT:
+        why = f"not tried, as a dense QP of {inputs.data.n:,} rows would take minutes or more."
         return replace(attempt, status="too slow", error=TimeoutError(why))
     started = time.perf_counter()
     try:
         with computing():
-            run = Run(Model.of(task, indefinite), options, started)
+            run = Run(Model.of(inputs, indefinite), options, started)
             usable, paused = run.start.usable, time.perf_counter()
             attempt = replace(attempt, raw_residual=run.raw_report().worst if usable else None)
             started += time.perf_counter() - paused
@@ -185,16 +185,16 @@ def compare(
     if not backends:
         raise InputError('backends is empty; give names such as ("clarabel", "native").')
     with computing():
-        task = prepare(formulation, X, y, kernel, sample_weight, extras)
-        Model.of(task, indefinite)  # A fault of the problem is an error, and no row of the table.
+        inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
+        Model.of(inputs, indefinite)  # A fault of the problem is an error, and no row of the table.
     sides = ("primal", "dual") if formulation.declares("primal") else ("dual",)
     plans = [
         Options(side, backend, tol, time_limit=time_limit) for backend in backends for side in sides
     ]
-    if task.data.n <= LARGEST_EXPLICIT:  # Or the first rows' times would include loading code.
-        _attempt(task, Options(backend="native", time_limit=time_limit), indefinite)
+    if inputs.data.n <= LARGEST_EXPLICIT:  # Or the first rows' times would include loading code.
+        _attempt(inputs, Options(backend="native", time_limit=time_limit), indefinite)
     attempts = joblib.Parallel(prefer="threads")(
-        joblib.delayed(_attempt)(task, plan, indefinite) for plan in plans
+        joblib.delayed(_attempt)(inputs, plan, indefinite) for plan in plans
     )
     unsolvable = [a.error for a in attempts if isinstance(a.error, NoSolutionError)]
     if unsolvable and not any(a.solution for a in attempts):

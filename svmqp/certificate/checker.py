@@ -10,9 +10,9 @@ from svmqp.certificate.conditions import MARGIN, TINY, Check, Point, Values, con
 from svmqp.certificate.report import HIGHEST_FLOOR, Condition, KKTReport
 from svmqp.kernels.extended import ATTAINABLE, LONG_EPS
 from svmqp.kernels.gram import EPS, dense
-from svmqp.reading.affine import scatter
-from svmqp.reading.program import Program, named
-from svmqp.reading.task import Task
+from svmqp.problems.affine import scatter
+from svmqp.problems.inputs import Inputs
+from svmqp.problems.problem import Problem, named
 
 
 @dataclass(frozen=True)
@@ -40,57 +40,59 @@ class Checked:
     """Of each value."""
 
 
-def check_model(task: Task, program: Program, claim: Claim, tol: float, convexity: str) -> Checked:
-    data, gram, w = task.data, task.gram, claim.w
+def check_model(
+    inputs: Inputs, problem: Problem, claim: Claim, tol: float, convexity: str
+) -> Checked:
+    data, gram, w = inputs.data, inputs.gram, claim.w
     n, z = data.n, claim.z.copy()
     if w is None:
         z[:n] = gram.times(claim.coef)
         norm2 = float(claim.coef @ z[:n])
     else:
-        z[: program.n_values] = np.concatenate([gram.features @ w, w])[: program.n_values]
+        z[: problem.n_values] = np.concatenate([gram.features @ w, w])[: problem.n_values]
         norm2 = float(w @ w)
     if claim.complete:
         claim.complete(z)
 
-    level = task.formulation.level(data, named(program.variables, z), norm2)
+    level = inputs.formulation.level(data, named(problem.variables, z), norm2)
     if level is None:
-        level = _level(program, z, n)
+        level = _level(problem, z, n)
         # At w = 0 the kinks may all be at zero, and their spread is then only rounding error.
-        if level < 1e-9 * np.abs(program.terms.offset).max():
-            constant = _least_constant(program, claim.multipliers)
+        if level < 1e-9 * np.abs(problem.terms.offset).max():
+            constant = _least_constant(problem, claim.multipliers)
             level = constant if level < 1e-9 * constant else level
     level = max(level, 1e-150)
-    unit = np.full(program.n_values, level)
-    rounding = np.zeros(program.n_values)
+    unit = np.full(problem.n_values, level)
+    rounding = np.zeros(problem.n_values)
     rounding[:n] = gram.rounding(claim.coef if w is None else w, tol * level / 16)
-    if task.extended:
+    if inputs.extended:
         rounding /= ATTAINABLE
-    if program.n_values > n:
+    if problem.n_values > n:
         assert gram.features is not None
         size = dense(abs(gram.features).max(axis=0)).ravel()
         unit[n:] /= np.where(size > 0, size, 1.0)
 
-    pull = program.pull(claim.multipliers)
-    gross = program.value_terms().magnitudes().adjoint(np.abs(claim.multipliers), program.n_values)
-    gross += np.abs(program.cost[: program.n_values])
+    pull = problem.pull(claim.multipliers)
+    gross = problem.value_terms().magnitudes().adjoint(np.abs(claim.multipliers), problem.n_values)
+    gross += np.abs(problem.cost[: problem.n_values])
     found = []
-    if program.ridge:
-        mismatch = np.abs(program.ridge * claim.coef - pull[:n]) / (gross[:n].max() + TINY)
+    if problem.ridge:
+        mismatch = np.abs(problem.ridge * claim.coef - pull[:n]) / (gross[:n].max() + TINY)
         found.append(condition("stationarity", "coef", mismatch, MARGIN * EPS, data.rows))
     if w is None:
         values = Values(unit, rounding, norm2, norm2)
     else:
-        in_w, dual_norm2, vanishes = _stationarity_in_w(task, program, w, pull, gross)
+        in_w, dual_norm2, vanishes = _stationarity_in_w(inputs, problem, w, pull, gross)
         found.append(in_w)
         values = Values(unit, rounding, norm2, dual_norm2)
     # With no constant in any constraint, w sets the level. If w is rounding error, so is that.
-    if (not norm2 if w is None else vanishes) and not program.terms.offset.any():
+    if (not norm2 if w is None else vanishes) and not problem.terms.offset.any():
         rounding += unit
 
-    check = Check(program, Point(z, claim.multipliers, claim.exact), values, tol)
+    check = Check(problem, Point(z, claim.multipliers, claim.exact), values, tol)
     primal, dual, gap = check.objectives()
     found = [*check.constraints(data.rows), *found, *check.stationarity(data.rows), gap]
-    if task.extended:
+    if inputs.extended:
         found = _measured(found, 2 * EPS * float(np.abs(z[:n]).max()) / level)
     return Checked(
         KKTReport(tuple(found), tol, primal, dual, convexity), z, norm2, level, rounding[:n]
@@ -121,45 +123,45 @@ def weights_condition(w: Array, net: Array, size: Array, count: int) -> tuple[Co
 
 
 def _stationarity_in_w(
-    task: Task, program: Program, w: Array, pull: Array, gross: Array
+    inputs: Inputs, problem: Problem, w: Array, pull: Array, gross: Array
 ) -> tuple[Condition, float, bool]:
     """ridge·w = Σ pullᵢxᵢ, feature by feature; the dual's ‖w‖²; and whether w may as well be 0."""
-    n, used = task.data.n, np.flatnonzero(gross[: task.data.n])
-    assert task.gram.features is not None
-    rows = task.gram.features[used]
+    n, used = inputs.data.n, np.flatnonzero(gross[: inputs.data.n])
+    assert inputs.gram.features is not None
+    rows = inputs.gram.features[used]
     net, size = pull[used] @ rows, gross[used] @ abs(rows)
-    if program.n_values > n:
+    if problem.n_values > n:
         net, size = net + pull[n:], size + gross[n:]
-    found, size = weights_condition(program.ridge * w, net, size, len(used))
-    if not program.ridge:
+    found, size = weights_condition(problem.ridge * w, net, size, len(used))
+    if not problem.ridge:
         return found, 0.0, False
     # Where the sum cancels, the w within its rounding error is as good a value of it as any.
-    doubt = 128 * EPS * size / program.ridge
-    nearest = np.clip(w, net / program.ridge - doubt, net / program.ridge + doubt)
+    doubt = 128 * EPS * size / problem.ridge
+    nearest = np.clip(w, net / problem.ridge - doubt, net / problem.ridge + doubt)
     return found, float(nearest @ nearest), bool((np.abs(w) <= doubt).all())
 
 
-def _level(program: Program, z: Array, n: int) -> float:
+def _level(problem: Problem, z: Array, n: int) -> float:
     """Half the range of the values at which the rows' own constraints become tight."""
-    terms, shared = program.terms, np.where(program.private(), 0.0, z)
-    shared[: program.n_values] = 0
+    terms, shared = problem.terms, np.where(problem.private(), 0.0, z)
+    shared[: problem.n_values] = 0
     on_rows = terms.entries(terms.columns < n)
     own = np.bincount(on_rows.rows, minlength=terms.size) == 1
     if not own.any():
         return float(np.abs(z[:n]).max()) or 1.0
     slope = scatter(on_rows.rows, on_rows.values, terms.size)[own]
     with_intercept = terms(shared)[own] / slope
-    if program.intercept is not None:
-        shared[program.intercept] = 0
+    if problem.intercept is not None:
+        shared[problem.intercept] = 0
     kinks = terms(shared)[own] / slope
     if (spread := float(np.ptp(kinks)) / 2) > 1e-12 * np.abs(kinks).max():
         return spread
     return float(np.abs(with_intercept).max()) or 1.0
 
 
-def _least_constant(program: Program, multipliers: Array) -> float:
+def _least_constant(problem: Problem, multipliers: Array) -> float:
     """Among the terms with a multiplier, per unit of their coefficients; 0 if they have none."""
-    rows, _, entries, offset = program.terms.magnitudes()
+    rows, _, entries, offset = problem.terms.magnitudes()
     slope = scatter(rows, entries, len(offset))
     binding = (multipliers != 0) & (offset > 0) & (slope > 0)
     return float((offset[binding] / slope[binding]).min()) if binding.any() else 0.0

@@ -9,7 +9,7 @@ from formulations.contract import Array
 from formulations.errors import InputError
 from svmqp.errors import IndefiniteKernelError
 from svmqp.kernels.gram import Gram
-from svmqp.reading.task import VERIFIED_ROWS, Task
+from svmqp.problems.inputs import VERIFIED_ROWS, Inputs
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory
 from svmqp.runtime.waiting import interruptibly
@@ -18,29 +18,31 @@ SAMPLE = 1000
 """Rows on which a larger matrix is first given the chance to fail, quickly."""
 
 
-def convexity(task: Task, gram: Gram) -> str:
+def convexity(inputs: Inputs, gram: Gram) -> str:
     """`gram` is centred if the dual fixes Σcoef, so that only its own directions count."""
-    if task.spectrum is not None:
+    if inputs.spectrum is not None:
         return "repaired"
-    if task.kernel.positive:
+    if inputs.kernel.positive:
         return "by construction"
-    n = task.data.n
+    n = inputs.data.n
     if n > SAMPLE:
-        _require_convex(task, gram, np.sort(np.random.default_rng(0).choice(n, SAMPLE, False)))
+        _require_convex(inputs, gram, np.sort(np.random.default_rng(0).choice(n, SAMPLE, False)))
         if n > VERIFIED_ROWS or not fits_memory(n, n):
             return "assumed"
-    _require_convex(task, gram, np.arange(n))
+    _require_convex(inputs, gram, np.arange(n))
     return "verified"
 
 
-def _require_convex(task: Task, gram: Gram, rows: Array) -> None:
-    whole = len(rows) == task.data.n
-    given = task.gram.block(rows, rows)
-    rounding = task.rounding * (len(rows) + 1000 * (task.rounding < 1e-10)) * np.abs(given).max()
+def _require_convex(inputs: Inputs, gram: Gram, rows: Array) -> None:
+    whole = len(rows) == inputs.data.n
+    given = inputs.gram.block(rows, rows)
+    rounding = (
+        inputs.rounding * (len(rows) + 1000 * (inputs.rounding < 1e-10)) * np.abs(given).max()
+    )
     skew = np.abs(given - given.T)
     if skew.max() > rounding:
         i, j = np.unravel_index(skew.argmax(), skew.shape)
-        first, second = task.data.rows[rows[[i, j]]]
+        first, second = inputs.data.rows[rows[[i, j]]]
         raise InputError(
             f"The kernel is not symmetric: k = {given[i, j]} for rows {first} and {second}, but "
             f"{given[j, i]} for rows {second} and {first}. Use (K + K.T) / 2."
@@ -54,8 +56,8 @@ def _require_convex(task: Task, gram: Gram, rows: Array) -> None:
         return
     values, vectors = interruptibly(lambda: np.linalg.eigh(K), Clock(), len(K) ** 3)
     part = "it" if whole else f"a sample of {SAMPLE:,} rows"
-    direction = np.zeros(task.shape[0])
-    direction[task.data.rows[rows]] = vectors[:, 0]
+    direction = np.zeros(inputs.shape[0])
+    direction[inputs.data.rows[rows]] = vectors[:, 0]
     raise IndefiniteKernelError(
         f"The kernel matrix is indefinite: {part} has the negative eigenvalue {values[0]:.6g} on "
         "the directions that the dual allows, so the problem is not convex. Use another kernel, "
@@ -66,10 +68,10 @@ def _require_convex(task: Task, gram: Gram, rows: Array) -> None:
     )
 
 
-def clip_spectrum(task: Task) -> Task:
-    """The task on the nearest positive semidefinite matrix, with a weight counted as repeats."""
-    root = np.sqrt(task.data.weight)
-    K = task.gram.matrix("Repairing a kernel") * root * root[:, None]
+def clip_spectrum(inputs: Inputs) -> Inputs:
+    """The inputs on the nearest positive semidefinite matrix, with a weight counted as repeats."""
+    root = np.sqrt(inputs.data.weight)
+    K = inputs.gram.matrix("Repairing a kernel") * root * root[:, None]
     values, vectors = interruptibly(lambda: np.linalg.eigh(K), Clock(), len(K) ** 3)
-    keep = values > task.rounding * len(values) * np.abs(values).max()
-    return replace(task, spectrum=(values[keep], vectors[:, keep]))
+    keep = values > inputs.rounding * len(values) * np.abs(values).max()
+    return replace(inputs, spectrum=(values[keep], vectors[:, keep]))

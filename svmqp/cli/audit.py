@@ -4,8 +4,8 @@ from argparse import Namespace
 from typing import Any
 
 from formulations import InputError
-from svmqp.analysis import audit
-from svmqp.analysis.findings import AuditReport
+from svmqp.auditing import audit
+from svmqp.auditing.report import AuditReport
 from svmqp.cli.arguments import given
 from svmqp.cli.inputs import class_weights, describe, read
 from svmqp.cli.output import check_outputs, draw, report_facts, show

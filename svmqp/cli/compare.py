@@ -11,7 +11,7 @@ from formulations import Classification, InputError
 from svmqp.cli.inputs import Problem
 from svmqp.cli.output import Table, check_outputs, draw, settings_of, show
 from svmqp.comparing import Comparison, compare
-from svmqp.reading.task import checked_matrix
+from svmqp.problems.validation import checked_matrix
 
 
 def run(options: Namespace) -> bool:

@@ -19,14 +19,14 @@ from formulations import Formulation, InputError
 from formulations.contract import Array, Matrix
 from formulations.errors import require_positive
 from svmqp.estimators.expansion import Expansion
-from svmqp.estimators.parallel import parallel_map
 from svmqp.estimators.parameters import named_kernel, nested_parameters, rebuilt
 from svmqp.kernels.functions import Custom, Kernel, Precomputed
 from svmqp.kernels.gram import dense
-from svmqp.reading.task import checked_extras, checked_matrix, checked_weights
+from svmqp.problems.validation import checked_extras, checked_matrix, checked_weights
+from svmqp.runtime.parallel import parallel_map
 from svmqp.runtime.settings import require_memory
-from svmqp.solving.calls import solve
 from svmqp.solving.solution import Solution
+from svmqp.solving.solve import solve
 
 Extras = Mapping[str, Any] | None
 Solved = TypeVar("Solved")

@@ -20,7 +20,7 @@ from svmqp.estimators.base import Estimator, Part, Sample
 from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.parameters import require_choice
 from svmqp.estimators.report import MulticlassReport
-from svmqp.reading.task import one_per_row
+from svmqp.problems.validation import one_per_row
 from svmqp.runtime.settings import require_memory
 from svmqp.solving.solution import Solution
 

@@ -10,7 +10,7 @@ import numpy as np
 import formulations
 from formulations import InputError
 from formulations.contract import Array, Matrix
-from svmqp.analysis.foreign import ForeignModel
+from svmqp.auditing.foreign import ForeignModel
 from svmqp.files.libsvm_data import in_columns, parse_rows
 from svmqp.files.streams import FileError, Name, reading_text
 from svmqp.kernels.functions import RBF, Kernel, Linear, Polynomial, Sigmoid
@@ -128,7 +128,7 @@ def read_libsvm_model(file: Name) -> LibsvmModel:
     if header.get("kernel_type") == ["precomputed"]:
         raise FileError(
             f"{path} has a precomputed kernel. Describe it in Python, with "
-            "svmqp.analysis.ForeignModel.from_libsvm."
+            "svmqp.auditing.ForeignModel.from_libsvm."
         )
     try:
         return _model(header, [cells for cells in body if cells], path, number + 1)

@@ -13,16 +13,16 @@ from sklearn.pipeline import Pipeline
 
 import formulations
 from formulations import InputError
-from svmqp import estimators, related, structured
-from svmqp.backends.cvxpy_solvers import Cvxpy
-from svmqp.backends.protocol import RawPoint
+from svmqp import estimators, incremental, structured
 from svmqp.certificate.report import Condition, KKTReport
 from svmqp.estimators.expansion import Expansion, GroupedWeights
 from svmqp.files.dataset import Columns
 from svmqp.files.values import Record, plain
-from svmqp.finish.degeneracy import Tight
+from svmqp.incremental.window import Held
 from svmqp.kernels import functions
-from svmqp.related.held import Held
+from svmqp.solvers.cvxpy_backend import Cvxpy
+from svmqp.solvers.finish.degeneracy import Tight
+from svmqp.solvers.protocol import RawPoint
 from svmqp.solving.predictor import Predictor
 from svmqp.solving.solution import Solution, Stats
 
@@ -151,7 +151,7 @@ RECORDS = [
     ),
     plain("Held", Held, "X y weight extras arrival"),
     *(
-        fitted(getattr(related, f"Incremental{name}"), f"{own} held_ n_samples_seen_")
+        fitted(getattr(incremental, f"Incremental{name}"), f"{own} held_ n_samples_seen_")
         for names, own in _ESTIMATORS.items()
         for name in names.split()
         if name in _INCREMENTAL.split()

@@ -10,7 +10,7 @@ from scipy import sparse
 from formulations.contract import Array, Matrix
 from svmqp.kernels.gram import dense
 from svmqp.plot.style import literal
-from svmqp.reading.task import checked_matrix
+from svmqp.problems.validation import checked_matrix
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import numpy as np
 
 from formulations import Fit
 from formulations.contract import Array
-from svmqp.backends.protocol import RawPoint
 from svmqp.certificate.checker import Checked
-from svmqp.finish.degeneracy import Tight, centre_price
-from svmqp.methods.iterate import Iterate
-from svmqp.reading.program import Block, named
+from svmqp.problems.iterate import Iterate
+from svmqp.problems.problem import Block, named
+from svmqp.solvers.finish.degeneracy import Tight, centre_price
+from svmqp.solvers.protocol import RawPoint
 from svmqp.solving.model import Model
 from svmqp.solving.predictor import Predictor
 from svmqp.solving.solution import Solution, Stats
@@ -30,8 +30,8 @@ class Origin:
 def assemble(
     model: Model, iterate: Iterate, origin: Origin, tol: float, finished: bool
 ) -> Solution:
-    task, program, dual = model.task, model.program, model.dual
-    data, formulation = task.data, task.formulation
+    inputs, program, dual = model.inputs, model.program, model.dual
+    data, formulation = inputs.data, inputs.formulation
     low = high = 0.0
     has_intercept = program.intercept in dual.columns
     if finished and has_intercept:
@@ -64,20 +64,20 @@ def assemble(
     def by_row(blocks: tuple[Block, ...], found: dict[str, Array], fill: float) -> dict[str, Array]:
         per_row = {block.name for block in blocks if block.shape[:1] == (data.n,)} - {"w"}
         return {
-            key: task.spread(value, fill) if key in per_row else value[()]
+            key: inputs.spread(value, fill) if key in per_row else value[()]
             for key, value in found.items()
         }
 
     doubt = 4 * checked.level * max(checked.report.worst, checked.report.floor)
     return Solution(
-        predictor=Predictor.of(task, claim.coef, claim.w, b, doubt if checked.report.ok else 0.0),
+        predictor=Predictor.of(inputs, claim.coef, claim.w, b, doubt if checked.report.ok else 0.0),
         kkt=replace(checked.report, row_view=view),
         w=claim.w,
-        coef=task.spread(claim.coef) if program.ridge and program.n_values == data.n else None,
+        coef=inputs.spread(claim.coef) if program.ridge and program.n_values == data.n else None,
         b_interval=(b + low, b + high),
         norm2=checked.norm2,
-        values=task.spread(values, np.nan),
-        pull=task.spread(pull),
+        values=inputs.spread(values, np.nan),
+        pull=inputs.spread(pull),
         support=data.rows[pull != 0],
         on_margin=data.rows[on_margin],
         shared=data.rows[shared],
@@ -99,6 +99,6 @@ def _at_kink(model: Model, multipliers: Array, checked: Checked, finished: bool)
     # A finished point is far more exact than `tol`, and its ties can be told more sharply.
     doubt = max(4 * report.worst, report.floor, 1e-13) if finished else report.tol
     between = (
-        (program.lower < multipliers) & (multipliers < program.upper) & (program.softness == 0)
+        (program.lower < multipliers) & (multipliers < program.upper) & (program.curvature == 0)
     )
     return np.asarray((distance <= min(doubt, 1e-4)) | (between & finished))

@@ -13,15 +13,15 @@ from svmqp.solving.model import Model
 
 def cause(model: Model, report: KKTReport | None, ray: Array | None) -> InputError:
     """From the report of the best point, or from a ray of the dual. The formulation goes first."""
-    task = model.task
+    inputs = model.inputs
     if ray is not None:
         x = model.dual.merge.split(ray) if model.dual.merge else ray
         ray = model.dual.reduced.value_terms().adjoint(x / model.dual.scale, model.program.n_values)
-        ray = ray[: task.data.n]
+        ray = ray[: inputs.data.n]
     error = own_explanation(model, ray)
     if error is None and report is None:
         assert ray is not None
-        rows = task.data.rows[np.flatnonzero(ray)]
+        rows = inputs.data.rows[np.flatnonzero(ray)]
         which = f"on rows {np.array2string(rows, threshold=12)}" if len(rows) else "on its scalars"
         error = NoSolutionError(
             f"The primal is infeasible, to within rounding: the constraints {which} "
@@ -42,19 +42,19 @@ def cause(model: Model, report: KKTReport | None, ray: Array | None) -> InputErr
 
 def own_explanation(model: Model, ray: Array | None) -> InputError | None:
     """The formulation's, if it has one and the features that it may ask for are affordable."""
-    task = model.task
+    inputs = model.inputs
 
     def features() -> Matrix:
         """Equal rows get equal features, which a factorisation gives only to within rounding."""
-        factor, copies = task.gram.factor(), task.gram.copies
+        factor, copies = inputs.gram.factor(), inputs.gram.copies
         return factor if copies is None else factor[copies]
 
     if (
-        task.linear
+        inputs.linear
         or ray is not None
-        or (task.data.n <= 4000 and fits_memory(task.data.n, task.data.n))
+        or (inputs.data.n <= 4000 and fits_memory(inputs.data.n, inputs.data.n))
     ):
-        return task.formulation.explain(task.data, Failure(ray, features, task.linear))
+        return inputs.formulation.explain(inputs.data, Failure(ray, features, inputs.linear))
     return None
 
 

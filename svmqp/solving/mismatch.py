@@ -5,7 +5,7 @@ import numpy as np
 from formulations.contract import Array
 from formulations.errors import InputError
 from svmqp.errors import DualMismatchError
-from svmqp.reading.affine import scatter
+from svmqp.problems.affine import scatter
 from svmqp.solving.model import Model
 from svmqp.solving.solution import Solution
 
@@ -33,7 +33,7 @@ def require_same_optimum(
             return
         differences = _differences(primal, dual)
     error = DualMismatchError(
-        f"The declared dual of {type(primal.task.formulation).__name__} is not the dual of its "
+        f"The declared dual of {type(primal.inputs.formulation).__name__} is not the dual of its "
         f"primal: {effect}. {''.join(f'{line} ' for line in differences)}"
         "svmqp.derive_dual shows the primal's own dual.",
         differences=differences,
@@ -44,7 +44,7 @@ def require_same_optimum(
 
 def _profile(model: Model) -> dict[str, Array]:
     """What a dual says about each row, in terms that do not depend on how it was spelt."""
-    dual, n = model.dual, model.task.data.n
+    dual, n = model.dual, model.inputs.data.n
     form, own = dual.unmerged, dual.row >= 0
     rows = dual.row[own]
     base = -dual.reduced.cost[:n] / dual.ridge
@@ -56,7 +56,7 @@ def _profile(model: Model) -> dict[str, Array]:
             rows, (-dual.reduced.terms.offset / dual.scale)[own], n
         )
         / count,
-        "the term added to K's diagonal": scatter(rows, form.softness[own], n) / count,
+        "the term added to K's diagonal": scatter(rows, form.curvature[own], n) / count,
     }
 
 
@@ -85,7 +85,7 @@ def _differences(primal: Model, dual: Model) -> list[str]:
         if len(wrong := np.flatnonzero(~np.isclose(mine, theirs[name], rtol=1e-9, atol=0))):
             i = wrong[0]
             found.append(
-                f"On {len(wrong)} rows, {name} differs: on row {primal.task.data.rows[i]} it is "
+                f"On {len(wrong)} rows, {name} differs: on row {primal.inputs.data.rows[i]} it is "
                 f"{theirs[name][i] + 0.0:.6g}, but the primal gives {mine[i] + 0.0:.6g}."
             )
     return found

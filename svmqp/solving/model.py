@@ -1,4 +1,4 @@
-"""A task, read and dualised: the link between a declaration's terms and a solver's point."""
+"""A inputs, read and dualised: the link between a declaration's terms and a solver's point."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,68 +11,68 @@ from formulations.errors import InputError
 from svmqp.certificate.checker import Checked, Claim, check_model
 from svmqp.certificate.convexity import clip_spectrum, convexity
 from svmqp.certificate.report import INDEFINITE
-from svmqp.duality.dual import Dual
 from svmqp.errors import DeclarationError, IndefiniteKernelError
 from svmqp.kernels.extended import can_extend
 from svmqp.kernels.gram import Gram
-from svmqp.methods.iterate import Iterate
-from svmqp.reading.affine import scatter
-from svmqp.reading.program import named
-from svmqp.reading.symbolic import read_dual, read_primal
-from svmqp.reading.task import Task
+from svmqp.problems.affine import scatter
+from svmqp.problems.inputs import Inputs
+from svmqp.problems.iterate import Iterate
+from svmqp.problems.problem import named
+from svmqp.problems.symbolic import read_dual, read_primal
+from svmqp.reductions.chain import Dual
 
 
 class Model:
-    def __init__(self, task: Task, side: str, convexity: str = "") -> None:
+    def __init__(self, inputs: Inputs, side: str, convexity: str = "") -> None:
         """Reads the declaration of that side."""
-        self.task, self.side, self.convexity = task, side, convexity
-        self._declaring = task
-        self.program = read_primal(task) if side == "primal" else read_dual(task)
-        self.dual = Dual(self.program, task.gram)
+        self.inputs, self.side, self.convexity = inputs, side, convexity
+        self._declaring = inputs
+        self.program = read_primal(inputs) if side == "primal" else read_dual(inputs)
+        self.dual = Dual(self.program, inputs.gram)
         self.form = self.dual.form
 
     @classmethod
-    def of(cls, task: Task, indefinite: str = "error") -> "Model":
+    def of(cls, inputs: Inputs, indefinite: str = "error") -> "Model":
         """The model that certificates refer to: the primal, or the dual if that is all there is."""
         if indefinite not in ("error", "clip", "stationary"):
             raise InputError(f'indefinite is {indefinite!r}; give "error", "clip" or "stationary".')
-        sides = [side for side in ("primal", "dual") if task.formulation.declares(side)]
+        sides = [side for side in ("primal", "dual") if inputs.formulation.declares(side)]
         if not sides:
             raise DeclarationError(
-                f"{type(task.formulation).__name__} declares nothing; give it a primal or a dual."
+                f"{type(inputs.formulation).__name__} declares nothing; give it a primal or a dual."
             )
-        model = cls(task, sides[0])
+        model = cls(inputs, sides[0])
         try:
-            model.convexity = convexity(task, model.dual.gram)
+            model.convexity = convexity(inputs, model.dual.gram)
         except IndefiniteKernelError:
             if indefinite == "error":
                 raise
             if indefinite == "clip":
-                return cls.of(clip_spectrum(task))
+                return cls.of(clip_spectrum(inputs))
             model.convexity = INDEFINITE
         return model
 
     def declared_dual(self) -> "Model":
         """The hand-written dual, less the optional methods, which read the primal's variables."""
-        model = Model(self.task, "dual", self.convexity)
-        model.task = replace(self.task, formulation=Formulation())
+        model = Model(self.inputs, "dual", self.convexity)
+        model.inputs = replace(self.inputs, formulation=Formulation())
         return model
 
     def extended(self, support: int) -> "Model | None":
         """The same model with its kernel products in long double, where that can be had."""
-        task = self.task
-        if task.linear or task.extended or not task.kernel.positive:
+        inputs = self.inputs
+        if inputs.linear or inputs.extended or not inputs.kernel.positive:
             return None
-        if not can_extend(task.kernel, task.data.X, support):
+        if not can_extend(inputs.kernel, inputs.data.X, support):
             return None
         model = Model(replace(self._declaring, extended=True), self.side, self.convexity)
-        model.task = replace(task, extended=True)
+        model.inputs = replace(inputs, extended=True)
         return model
 
     def claim(self, iterate: Iterate, exact: bool) -> Claim:
         dual = self.dual
         stages = dual.multipliers(dual.reduced_multipliers(iterate.x))
-        coef = dual.reduced.pull(stages[0])[: self.task.data.n] / dual.ridge
+        coef = dual.reduced.pull(stages[0])[: self.inputs.data.n] / dual.ridge
         z, w = dual.scalars(iterate.y, iterate.w, coef)
         if exact and w is not None and self.program.n_values > len(coef):
             w = self._pinned(w, stages[0])
@@ -85,9 +85,9 @@ class Model:
 
     def _pinned(self, w: Array, reduced: Array) -> Array:
         """A weight that a term of its own holds at a kink is exactly there: L1's zeros are zero."""
-        program, n = self.dual.reduced, self.task.data.n
+        program, n = self.dual.reduced, self.inputs.data.n
         terms, w = program.terms, w.copy()
-        holds = (program.lower < reduced) & (reduced < program.upper) & (program.softness == 0)
+        holds = (program.lower < reduced) & (reduced < program.upper) & (program.curvature == 0)
         holds &= np.bincount(terms.rows, minlength=terms.size) == 1
         on_w = (n <= terms.columns) & (terms.columns < program.n_values)
         rows, columns, values, offset = terms.entries(holds[terms.rows] & on_w)
@@ -102,7 +102,7 @@ class Model:
         )
 
     def check(self, claim: Claim, tol: float) -> Checked:
-        return check_model(self.task, self.program, claim, tol, self.convexity)
+        return check_model(self.inputs, self.program, claim, tol, self.convexity)
 
     def restated(self, iterate: Iterate, source: "Model") -> Iterate:
         """The source's point as a point of this model, with the least multipliers for its coef."""
@@ -174,8 +174,8 @@ class Model:
             fix[np.abs(fix) <= 1e-13 * np.abs(x).sum()] = 0
             x[spare] = np.clip(x[spare] + fix, form.lower[spare], form.upper[spare])
 
-        if w is None and self.task.linear:
-            w = coef @ self.task.gram.features
+        if w is None and self.inputs.linear:
+            w = coef @ self.inputs.gram.features
         y = dual.prices_of(z, w, coef)
         if w is not None and dual.shift:
             w = w - dual.shift.total * dual.shift.mean
@@ -185,9 +185,9 @@ class Model:
     def explicit_gram(self) -> Gram:
         """The Gram matrix to write out: K, unless only its centred form is convex."""
         try:
-            convexity(self.task, self.task.gram)
+            convexity(self.inputs, self.inputs.gram)
         except IndefiniteKernelError:
             if not self.dual.shift or self.dual.shift.total:
                 raise
             return self.dual.gram
-        return self.task.gram
+        return self.inputs.gram

@@ -5,9 +5,9 @@ from numbers import Integral
 from typing import Any
 
 from formulations.errors import InputError, require_positive
-from svmqp.backends.cvxpy_solvers import Cvxpy
-from svmqp.backends.protocol import Backend
-from svmqp.methods.iterate import Iterate
+from svmqp.problems.iterate import Iterate
+from svmqp.solvers.cvxpy_backend import Cvxpy
+from svmqp.solvers.protocol import Backend
 from svmqp.solving.solution import Solution
 
 

@@ -9,7 +9,8 @@ from formulations import Classification, Formulation, InputError, NoveltyDetecti
 from formulations.contract import Array, Matrix
 from svmqp.kernels.functions import Kernel, Precomputed
 from svmqp.kernels.gram import PointGram
-from svmqp.reading.task import Task, checked_matrix
+from svmqp.problems.inputs import Inputs
+from svmqp.problems.validation import checked_matrix
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.threads import computing
 
@@ -32,22 +33,34 @@ class Predictor:
     """How far from zero rounding may put the decision value of a point on the boundary."""
 
     @classmethod
-    def of(cls, task: Task, coef: Array, w: Array | None, b: float, doubt: float) -> "Predictor":
-        if task.spectrum is not None:
+    def of(
+        cls, inputs: Inputs, coef: Array, w: Array | None, b: float, doubt: float
+    ) -> "Predictor":
+        if inputs.spectrum is not None:
             # With these coefficients the original kernel gives what the repaired one did.
-            root, vectors = np.sqrt(task.data.weight), task.spectrum[1]
+            root, vectors = np.sqrt(inputs.data.weight), inputs.spectrum[1]
             coef = root * (vectors @ (coef / root @ vectors))
         centres, diagonal, rows = None, None, None
         if w is not None:
             weights = w
-        elif isinstance(task.kernel, Precomputed):
-            weights, diag = task.spread(coef), task.data.X.diagonal()
-            diagonal = float(diag[0]) if np.ptp(diag) <= 4 * task.rounding * abs(diag[0]) else None
+        elif isinstance(inputs.kernel, Precomputed):
+            weights, diag = inputs.spread(coef), inputs.data.X.diagonal()
+            diagonal = (
+                float(diag[0]) if np.ptp(diag) <= 4 * inputs.rounding * abs(diag[0]) else None
+            )
         else:
             used = np.flatnonzero(coef)
-            centres, weights, rows = task.data.X[used], coef[used], task.data.rows[used]
+            centres, weights, rows = inputs.data.X[used], coef[used], inputs.data.rows[used]
         return cls(
-            task.formulation, task.kernel, centres, weights, b, task.classes, diagonal, rows, doubt
+            inputs.formulation,
+            inputs.kernel,
+            centres,
+            weights,
+            b,
+            inputs.classes,
+            diagonal,
+            rows,
+            doubt,
         )
 
     @cached_property

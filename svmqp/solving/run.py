@@ -10,24 +10,25 @@ import numpy as np
 
 from formulations.contract import Array
 from formulations.errors import InputError, NoSolutionError
-from svmqp.backends import native
-from svmqp.backends.cvxpy_solvers import Cvxpy
-from svmqp.backends.matrices import ExplicitDual, ExplicitPrimal
-from svmqp.backends.protocol import Backend, Limits, RawPoint
 from svmqp.certificate.report import HIGHEST_FLOOR, INDEFINITE, KKTReport
 from svmqp.errors import BackendError, DeclarationError, NotCertifiedError
-from svmqp.finish.active_set import Infeasible, Unbounded
-from svmqp.finish.polish import finish
-from svmqp.methods.iterate import Iterate, round_to_bounds, starting_point
+from svmqp.problems.iterate import Iterate, round_to_bounds
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.runtime.lazy import cached_property
+from svmqp.solvers.cvxpy_backend import Cvxpy
+from svmqp.solvers.finish.active_set import Infeasible, Unbounded
+from svmqp.solvers.finish.polish import finish
+from svmqp.solvers.general import ExplicitDual, ExplicitPrimal
+from svmqp.solvers.native import solver as native
+from svmqp.solvers.native.feasible_start import starting_point
+from svmqp.solvers.protocol import Backend, Limits, RawPoint
 from svmqp.solving.assembly import Origin, assemble
 from svmqp.solving.failures import cause, own_explanation
 from svmqp.solving.mismatch import require_same_optimum
 from svmqp.solving.model import Model
 from svmqp.solving.options import Options
 from svmqp.solving.solution import Solution, Stats
-from svmqp.solving.warm import Earlier, warm_iterate
+from svmqp.solving.warm_start import Earlier, warm_iterate
 
 NARROWED_BOX = 1e4
 
@@ -57,13 +58,15 @@ class Run:
         self.model, self.options, self.earlier = model, options, earlier
         self.steps = 0
         self.seconds = dict.fromkeys(("read", "backend", "finish", "certificate"), 0.0)
-        task = model.task
+        inputs = model.inputs
         if options.side == "primal" and model.side == "dual":
             raise DeclarationError(
-                f'{type(task.formulation).__name__} declares no primal; use side="dual".'
+                f'{type(inputs.formulation).__name__} declares no primal; use side="dual".'
             )
         by_hand = (
-            options.side == "dual" and model.side == "primal" and task.formulation.declares("dual")
+            options.side == "dual"
+            and model.side == "primal"
+            and inputs.formulation.declares("dual")
         )
         self.source = model.declared_dual() if by_hand else model
         self._finishing = self.source
@@ -85,8 +88,10 @@ class Run:
             return None, "dual" if options.side == "auto" else options.side, note
         if self.model.convexity == INDEFINITE:
             raise InputError(f'{backend.name} needs a convex problem; use backend="native".')
-        task = self.model.task
-        small_primal = self.model.side == "primal" and task.linear and task.data.n >= task.shape[1]
+        inputs = self.model.inputs
+        small_primal = (
+            self.model.side == "primal" and inputs.linear and inputs.data.n >= inputs.shape[1]
+        )
         side = options.side if options.side != "auto" else "primal" if small_primal else "dual"
         return backend, side, note
 
@@ -133,7 +138,7 @@ class Run:
             return earlier
         if isinstance(earlier, Solution):
             earlier = Earlier.of(earlier)
-        return warm_iterate(self.source, earlier.resized(self.model.task.shape[0]))
+        return warm_iterate(self.source, earlier.resized(self.model.inputs.shape[0]))
 
     def _in_model(self, iterate: Iterate) -> Iterate:
         """A point of the source as a point of the model."""

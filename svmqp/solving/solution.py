@@ -8,12 +8,12 @@ import numpy as np
 
 from formulations import Formulation
 from formulations.contract import Array
-from svmqp.backends.protocol import RawPoint
 from svmqp.certificate.report import KKTReport
 from svmqp.errors import DeclarationError
-from svmqp.finish.degeneracy import Tight
 from svmqp.kernels.functions import Kernel
 from svmqp.runtime.lazy import cached_property
+from svmqp.solvers.finish.degeneracy import Tight
+from svmqp.solvers.protocol import RawPoint
 from svmqp.solving.predictor import Predictor
 from svmqp.tabular import Tabular
 

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
-from svmqp.solving.calls import solve
 from svmqp.solving.solution import Solution
+from svmqp.solving.solve import solve
 from svmqp.structured.constraints import Constraints, objects
 from svmqp.structured.learner import Learner
 from svmqp.structured.training import NEGLIGIBLE, Point, Training

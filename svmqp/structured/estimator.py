@@ -8,7 +8,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from formulations import InputError, Structured, StructuredMargin
 from formulations.contract import Array
-from svmqp.reading.task import checked_weights
+from svmqp.problems.validation import checked_weights
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.threads import computing
 from svmqp.solving.options import Options

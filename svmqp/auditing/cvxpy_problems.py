@@ -1,0 +1,114 @@
+"""The KKT report on any solved cvxpy QP or LP."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+
+from formulations.contract import Array
+from formulations.errors import InputError, require_positive
+from svmqp.auditing.multipliers import fit_multipliers
+from svmqp.auditing.units import PlainUnits
+from svmqp.certificate.conditions import Check, Point, Values
+from svmqp.certificate.report import KKTReport
+from svmqp.kernels.gram import dense
+from svmqp.problems.problem import named
+from svmqp.problems.reader import Reader
+
+LONGEST_TABLE = 40
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class ProblemReport(KKTReport):
+    """A KKT report on a cvxpy problem. Its "rows" are a constraint's entries, column by column."""
+
+    multipliers: Mapping[str, Array]
+    """By label, in cvxpy's sign; with those of variable attributes, which cvxpy does not give."""
+
+    def per_row(self) -> Any:
+        raise InputError("A cvxpy problem has no training rows; use .to_frame() or .multipliers.")
+
+    def _table(self, style: str) -> str:
+        # A loop of scalar constraints would fill the screen.
+        worst = sorted(self.conditions, key=lambda found: -found.residual)[:LONGEST_TABLE]
+        if len(worst) == len(self.conditions):
+            return super()._table(style)
+        return replace(self, conditions=tuple(worst))._table(style)
+
+    def heading(self) -> list[str]:
+        count = len(self.conditions)
+        cut = f"The worst {LONGEST_TABLE} of {count:,} conditions; .to_frame() has them all"
+        return super().heading() + [cut] * (count > LONGEST_TABLE)
+
+
+def check_kkt(problem: cp.Problem, tol: float = 1e-6) -> ProblemReport:
+    """Check the values of a problem's variables and multipliers, whatever its status says.
+
+    The multipliers that cvxpy gives are checked as they are. Those that it hides, or that are
+    missing because the values were set by hand, are fitted. The problem is not changed.
+    """
+    given: object = problem
+    if not isinstance(given, cp.Problem):
+        raise InputError(
+            f"problem is a {type(problem).__name__}; give a solved cp.Problem. For a fitted "
+            "model, use svmqp.audit."
+        )
+    require_positive("tol", tol)
+    reader = Reader(problem)
+    reading = reader.reading()
+    z = _point(problem, reader)
+    multipliers = np.full(reading.terms.size, np.nan)
+    for constraint in problem.constraints:
+        if (price := constraint.dual_value) is not None:
+            multipliers[reader.rows[constraint.id].span] = _finite(price, "A multiplier")
+
+    # A constant added to the objective must not shrink the relative gap.
+    constant, reading = reading.constant, replace(reading, constant=0.0)
+    with np.errstate(all="ignore"):
+        units = PlainUnits(reading, z)
+        multipliers = fit_multipliers(reading, z, multipliers, units, tol)
+        no_kernel = Values(np.empty(0), np.empty(0), 0.0, 0.0)
+        check = Check(reading, Point(z, multipliers), no_kernel, 0.0, units.given(multipliers))
+        primal, dual, gap = check.objectives()
+        found = [*check.constraints(None), *check.stationarity(None), gap]
+
+    # An atom's own conditions are listed only where they matter.
+    atoms = {block.name for block in reading.variables + reading.constraints if block.hidden}
+    atoms -= {block.name for block in reading.variables + reading.constraints if not block.hidden}
+    worst = max(found, key=lambda c: c.residual)
+    found = [c for c in found if c.subject not in atoms or c.residual > tol or c is worst]
+    sign = -1.0 if isinstance(problem.objective, cp.Maximize) else 1.0
+    return ProblemReport(
+        tuple(found),
+        tol,
+        sign * (primal + constant) + 0.0,
+        sign * (dual + constant) + 0.0,
+        "by construction",
+        multipliers=named(reading.constraints, multipliers),
+    )
+
+
+def _point(problem: cp.Problem, reader: Reader) -> Array:
+    z = np.zeros(reader.width)
+    for variable in problem.variables():
+        value = variable.value if variable.sparse_idx is None else variable.value_sparse
+        if value is None:
+            state = f"ended as {problem.status}" if problem.status else "has not been solved"
+            raise InputError(
+                f"The variable {variable.name()} has no value to check: the problem {state}. "
+                "Solve it, or set every variable's value."
+            )
+        if variable.id in reader.columns:
+            z[reader.columns[variable.id].span] = _finite(value, f"The variable {variable.name()}")
+    for block, rule in reader.definitions:
+        z[block.span] = rule(z)
+    return z
+
+
+def _finite(value: Any, what: str) -> Array:
+    entries = dense(value).astype(np.float64).ravel(order="F")
+    if not np.isfinite(entries).all():
+        raise InputError(f"{what} is NaN or infinite, so the solve failed; use another solver.")
+    return entries

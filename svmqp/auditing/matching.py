@@ -1,0 +1,100 @@
+"""Finds a foreign model's support vectors among the rows of the data."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial import KDTree
+
+from formulations import InputError
+from formulations.contract import Array, Matrix
+from svmqp.auditing.foreign import ForeignFunction
+from svmqp.kernels.functions import as_matrix
+from svmqp.kernels.gram import dense, first_copies
+from svmqp.problems.affine import scatter
+from svmqp.problems.inputs import Inputs
+from svmqp.problems.validation import checked_matrix
+
+PRECISION = 1e-7
+"""Model files hold features to eight digits, and float32 to about as many."""
+REMEDY = "Give the data, scaled the same way, and the weights that the model was fitted with."
+
+
+def checked_vector(values: Any, name: str) -> Array:
+    """Finite float64 numbers; a model may have no support vectors, and so none."""
+    numbers = np.ravel(values)
+    return np.ravel(checked_matrix(numbers[:, None], name)) if len(numbers) else np.empty(0)
+
+
+def coef_by_row(function: ForeignFunction, inputs: Inputs) -> Array:
+    """The function's coefficient for each row of `inputs.data`."""
+    assert function.coef is not None
+    coef, n, data = function.coef, inputs.shape[0], inputs.data
+    rows = None if function.rows is None else np.asarray(function.rows, np.intp)
+    vectors = None if function.vectors is None else as_matrix(function.vectors)
+    expected = vectors.shape[0] if vectors is not None else n if rows is None else len(rows)
+    if coef.shape != (expected,):
+        raise InputError(f"The coefficients have shape {coef.shape}; give {expected}. {REMEDY}")
+    if not len(coef):
+        return np.zeros(data.n)
+    if vectors is not None:
+        if vectors.shape[1] != data.X.shape[1]:
+            raise InputError(
+                f"X has {data.X.shape[1]} features, but the model has {vectors.shape[1]}. {REMEDY}"
+            )
+        if rows is not None and np.isin(rows, data.rows).all():
+            places = np.searchsorted(data.rows, rows)
+            if not _differ(data.X, places, vectors).any():
+                return scatter(places, coef, data.n)
+        return _share_among_copies(inputs, _look_up(data.X, vectors), coef)
+    rows = np.arange(n) if rows is None else rows
+    if len(absent := rows[(coef != 0) & ~np.isin(rows, data.rows)]):
+        raise InputError(
+            f"The model has a coefficient for row {absent[0]}, but that row is not in X, has "
+            f"weight zero or is of another class. {REMEDY}"
+        )
+    return scatter(rows[coef != 0], coef[coef != 0], n)[data.rows]
+
+
+def _spread(X: Matrix) -> Array:
+    return np.asarray(dense(X.max(axis=0)).ravel() - dense(X.min(axis=0)).ravel())
+
+
+def _differ(X: Matrix, places: Array, vectors: Matrix) -> Array:
+    """Which vectors are not these rows of X, to the precision in which models are kept."""
+    found = X[places]
+    difference = sparse.coo_array(found - vectors)
+    at = difference.row, difference.col
+    size = np.abs(found[at]) + 10 * _spread(X)[at[1]] if difference.nnz else 0.0
+    return scatter(at[0], np.abs(difference.data) > PRECISION * size, len(places)) > 0
+
+
+def _look_up(X: Matrix, vectors: Matrix) -> Array:
+    # Equal rows have equal projections, and a tree is quick in so few dimensions.
+    size = _spread(X)
+    probes = np.random.default_rng(0).normal(size=(X.shape[1], 4))
+    probes /= np.where(size > 0, size, np.inf)[:, None]
+    places: Array = KDTree(X @ probes).query(vectors @ probes)[1]
+    if len(missing := np.flatnonzero(_differ(X, places, vectors))):
+        raise InputError(
+            f"{len(missing)} of the model's {len(places)} support vectors, first number "
+            f"{missing[0]}, are not rows of X with their class and a positive weight. {REMEDY}"
+        )
+    return places
+
+
+def _share_among_copies(inputs: Inputs, places: Array, coef: Array) -> Array:
+    """Among rows with the same features, an optimal coef per unit of weight rises with y."""
+    data, first = inputs.data, first_copies(inputs.data.X)
+    if first is None:
+        return scatter(places, coef, data.n)
+    ranked = np.lexsort((data.y * data.weight, data.y, first))
+    start = np.searchsorted(first[ranked], first[places])
+    count = np.bincount(first)[first[places]]
+    order = np.lexsort((coef, first[places]))
+    start, count, coef = start[order], count[order], coef[order]
+    turn = np.arange(len(coef))
+    from_lowest = turn - np.searchsorted(start, start)
+    from_highest = np.searchsorted(start, start, side="right") - 1 - turn
+    place = np.where(coef < 0, from_lowest, count - 1 - from_highest)
+    return scatter(ranked[start + np.clip(place, 0, count - 1)], coef, data.n)

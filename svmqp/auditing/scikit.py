@@ -1,0 +1,84 @@
+"""Describes scikit-learn's support vector machines as foreign models."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn import svm
+from sklearn.utils.class_weight import compute_class_weight
+
+import formulations
+from formulations import Formulation, InputError
+from svmqp.auditing.foreign import ForeignFunction, ForeignModel
+from svmqp.estimators.parameters import named_kernel
+from svmqp.kernels.functions import (
+    Linear,
+)
+from svmqp.kernels.gram import dense
+
+ON_LIBSVM = (svm.SVC, svm.NuSVC, svm.SVR, svm.NuSVR, svm.OneClassSVM)
+
+
+def _formulation(model: Any) -> Formulation:
+    if isinstance(model, svm.SVC):
+        return formulations.SoftMargin(model.C) if np.inf > model.C else formulations.HardMargin()
+    if isinstance(model, svm.NuSVC):
+        return formulations.NuMargin(model.nu)
+    if isinstance(model, svm.SVR):
+        return formulations.EpsilonTube(model.C, model.epsilon)
+    if isinstance(model, svm.NuSVR):
+        return formulations.NuTube(model.C, model.nu)
+    return formulations.OneClass(model.nu)
+
+
+def from_libsvm_estimator(model: Any) -> ForeignModel:
+    sv_coef, rho = dense(model.dual_coef_), -model.intercept_
+    # With a precomputed kernel or a function, the model keeps row numbers and no vectors.
+    keeps_vectors = isinstance(model.kernel, str) and model.kernel != "precomputed"
+    vectors = model.support_vectors_ if keeps_vectors else None
+    classes, notes = {}, []
+    if isinstance(model, svm.SVC | svm.NuSVC):
+        labels = model.classes_.tolist()
+        if len(labels) == 2:  # scikit-learn turns a two-class model round.
+            sv_coef, rho = -sv_coef, -rho
+        weights = dict(zip(labels, model.class_weight_, strict=True))
+        classes = {"labels": labels, "counts": model.n_support_, "class_weight": weights}
+        if isinstance(model, svm.NuSVC) and np.ptp(model.class_weight_):
+            notes = ["NuSVC ignores class_weight, but this audit does not; use sample_weight."]
+    # `_gamma` is the only record of what "scale" came to.
+    kernel = named_kernel(model.kernel, model.degree, float(model._gamma), model.coef0)
+    described = ForeignModel.from_libsvm(
+        _formulation(model), kernel, sv_coef, rho, vectors, model.support_, **classes
+    )
+    return replace(described, n_rows=model.shape_fit_[0], notes=notes)
+
+
+def from_linear_svc(model: Any, y: Any, sample_weight: Any) -> ForeignModel:
+    labels = model.classes_.tolist()
+    if model.multi_class != "ovr":
+        raise InputError(
+            f'multi_class is {model.multi_class!r}; a LinearSVC can be audited with "ovr" only.'
+        )
+    formulation = formulations.PenalisedIntercept(
+        model.C,
+        model.intercept_scaling if model.fit_intercept else 0.0,
+        squared=model.loss != "hinge",
+        l1=model.penalty == "l1",
+    )
+    factors = np.ones(len(labels))
+    if set(np.ravel(y).tolist()) == set(labels):  # If not, the audit says so.
+        factors = compute_class_weight(
+            model.class_weight, classes=model.classes_, y=np.ravel(y), sample_weight=sample_weight
+        )
+    weights = dict(zip(labels, factors, strict=True))
+    # LIBLINEAR weights a class in its own problem only, and not among the rest.
+    problems = [((None, label), {label: weights[label]}) for label in labels]
+    problems = problems if len(labels) > 2 else [((labels[0], labels[1]), weights)]
+    intercepts = np.broadcast_to(model.intercept_, len(problems))
+    functions = [
+        ForeignFunction(b=b, w=w, classes=classes, class_weight=class_weight)
+        for (classes, class_weight), w, b in zip(
+            problems, dense(model.coef_), intercepts, strict=True
+        )
+    ]
+    return ForeignModel(formulation, Linear(), functions)

@@ -1,4 +1,0 @@
-"""From a `Program` to the one dual form that is solved, and back.
-
-Each reduction stands beside its inverse.
-"""

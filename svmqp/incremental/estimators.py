@@ -1,0 +1,224 @@
+"""Estimators that gain and lose rows, and always equal the batch fit on those that they hold."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from typing import Any, Self
+
+import joblib
+import numpy as np
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import column_or_1d, validate_data
+
+from formulations import InputError
+from formulations.contract import Array
+from svmqp.estimators import SVC, SVR, Classifier, Detector, Estimator, OneClassSVM, Regressor
+from svmqp.estimators.base import Extras, Part, Sample
+from svmqp.estimators.classification import _labels
+from svmqp.incremental.steps import Step, take_step
+from svmqp.incremental.window import Held
+from svmqp.kernels.functions import Precomputed
+from svmqp.problems.validation import (
+    checked_extras,
+    checked_matrix,
+    checked_numbers,
+    checked_weights,
+    one_per_row,
+)
+from svmqp.solving.warm_start import Earlier
+
+_STREAM = ("held_", "n_samples_seen_", "n_features_in_", "feature_names_in_")
+_DEFERRED = ("solutions_", "expansion_")
+_reading = threading.RLock()
+"""Several threads may be the first to read a model."""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Incremental(Estimator):
+    """`held_` has the rows, oldest first; `support_` and `forget` count positions among them.
+
+    A step is solved at once. Its certificate is computed when the model is first read.
+    """
+
+    window: int | None = None
+    """The most rows to hold; the oldest leave first."""
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, extras: Extras = None) -> Self:
+        """Start a new stream with these rows, which must be enough for a model."""
+        with self._refitting():
+            self._refit(self._with(X, y, sample_weight, extras), {}, wait=False)
+            self._certify()
+        self._report()
+        return self
+
+    def partial_fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, extras: Extras = None
+    ) -> Self:
+        """Add rows. If they are refused, the estimator stays as it was."""
+        return self._change(partial(self._with, X, y, sample_weight, extras))
+
+    def forget(self, rows: Any) -> Self:
+        """Remove the rows at these positions of `held_`; later rows move up."""
+        if "held_" not in vars(self):
+            raise NotFittedError(f"This {type(self).__name__} holds no rows; call partial_fit.")
+        return self._change(partial(self.held_.without, rows))
+
+    def _change(self, held: Callable[[], Held]) -> Self:
+        steps = self._last_steps()
+        with self._refitting(keep=_STREAM):
+            self._refit(held(), steps, wait=True)
+        if self.__sklearn_is_fitted__() and (
+            self.verbose or self.time_limit or self._iteration_limit()
+        ):
+            self._report()
+        return self
+
+    def _targets(self, y: Any, n: int) -> Array | None:
+        return None
+
+    def _with(self, X: Any, y: Any, sample_weight: Any, extras: Extras) -> Held:
+        """The rows held, followed by these."""
+        matrix, held = checked_matrix(X), vars(self).get("held_")
+        validate_data(self, X, y, reset=held is None, skip_check_array=True)
+        n, seen = matrix.shape[0], vars(self).get("n_samples_seen_", 0)
+        per_row = checked_extras(extras, n)
+        weight = checked_weights(sample_weight, n)
+        new = Held(matrix, self._targets(y, n), weight, per_row, seen + np.arange(n))
+        self.n_samples_seen_ = seen + n
+        return held.followed_by(new) if held else new.taken(np.arange(n))
+
+    def _suffices(self, held: Held) -> bool:
+        return bool(held.weight.any())
+
+    def _refit(self, held: Held, steps: dict[str, Step], wait: bool) -> None:
+        window, kernel = self.window, self.make_kernel()
+        self.make_formulation()  # A bad parameter is refused even while there is nothing to fit.
+        if window is not None and not (isinstance(window, Integral) and window >= 1):
+            raise InputError(f"window is {window!r}; give a whole number above 0, or None.")
+        if isinstance(kernel, Precomputed):
+            raise InputError(
+                "A stream cannot use a precomputed kernel, whose columns would change with its "
+                "rows. Give the kernel as a function."
+            )
+        if window is not None and len(held) > window:
+            held = held.taken(np.arange(len(held) - window, len(held)))
+        self.held_, self._steps = held, steps
+        self._unread: tuple[Sample, Array] | None = None
+        if wait and not self._suffices(held):
+            self._steps = {}
+            return
+        self.shape_fit_ = held.X.shape
+        fitted = kernel.fitted(held.X, held.weight)
+        self._fit(Sample(held.X, held.weight, dict(held.extras), fitted), held.y)
+
+    def _last_steps(self) -> dict[str, Step]:
+        if "_steps" in vars(self) or "solutions_" not in vars(self):
+            return vars(self).get("_steps", {})  # type: ignore[no-any-return]
+        names = self._problem_names() if len(self.solutions_) > 1 else [""]
+        return {  # A model from a file has only its solutions.
+            name: Step(self.held_.arrival[rows], Earlier.of(solution), solution)
+            for name, rows, solution in zip(names, self.rows_, self.solutions_, strict=True)
+        }
+
+    def _solve(self, sample: Sample, parts: Sequence[Part]) -> None:
+        last, arrival = self._steps, self.held_.arrival
+
+        def solver(part: Part) -> Callable[..., Step]:
+            return partial(take_step, last.get(part.name), arrival[part.rows])
+
+        with joblib.parallel_config(backend="threading"):  # A step is not worth its journey.
+            steps = self._solve_each(solver, sample, parts)
+        self._steps = {part.name: step for part, step in zip(parts, steps, strict=True)}
+        self.rows_ = [part.rows for part in parts]
+
+    def _conclude(self, sample: Sample, groups: Array) -> None:
+        self._unread = sample, groups
+
+    def _certify(self) -> None:
+        with _reading:
+            if unread := vars(self).get("_unread"):
+                self.solutions_ = [step.solution() for step in self._steps.values()]
+                super()._conclude(*unread)
+                self._unread = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _DEFERRED:
+            self._certify()
+        return object.__getattribute__(self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._certify()
+        state = super().__getstate__()
+        return {key: value for key, value in state.items() if key not in ("_steps", "_unread")}
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "rows_" in vars(self)
+
+    def _require_fit(self) -> None:
+        if "held_" in vars(self) and not self.__sklearn_is_fitted__():
+            raise NotFittedError(
+                f"This {type(self).__name__} holds {len(self.held_)} rows, which define no model "
+                "yet: it needs a row of positive weight and, to classify, two classes. Add rows "
+                "with partial_fit."
+            )
+        super()._require_fit()
+
+
+class _Labelled(Incremental):
+    def partial_fit(  # type: ignore[override]
+        self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None, extras: Extras = None
+    ) -> Self:
+        """Add rows. If they are refused, the estimator stays as it was.
+
+        A class may first appear at any time. If `classes` is given, other labels are refused.
+        """
+        if classes is not None and (others := set(np.ravel(y).tolist()) - set(classes)):
+            raise InputError(f"y has the label {others.pop()!r}, which is not among `classes`.")
+        return super().partial_fit(X, y, sample_weight, extras)
+
+    def _targets(self, y: Any, n: int) -> Array:
+        labels = one_per_row(column_or_1d(y, warn=True), n, "y")
+        _labels(labels)
+        return labels
+
+    def _suffices(self, held: Held) -> bool:
+        assert held.y is not None
+        labels = held.y[held.weight > 0]
+        return bool(len(labels) and (labels != labels[0]).any())
+
+
+class _Valued(Incremental):
+    def _targets(self, y: Any, n: int) -> Array:
+        return checked_numbers(column_or_1d(y, warn=True), n, "y")
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class IncrementalSVC(_Labelled, SVC):
+    """`SVC` with `partial_fit`, `forget` and a sliding `window`."""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class IncrementalSVR(_Valued, SVR):
+    """`SVR` with `partial_fit`, `forget` and a sliding `window`."""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class IncrementalOneClassSVM(Incremental, OneClassSVM):
+    """`OneClassSVM` with `partial_fit`, `forget` and a sliding `window`."""
+
+
+@dataclass(eq=False, repr=False)
+class IncrementalClassifier(_Labelled, Classifier):
+    """Any `Classification` formulation on a stream."""
+
+
+@dataclass(eq=False, repr=False)
+class IncrementalRegressor(_Valued, Regressor):
+    """Any `Regression` formulation on a stream."""
+
+
+@dataclass(eq=False, repr=False)
+class IncrementalDetector(Incremental, Detector):
+    """Any `NoveltyDetection` formulation on a stream."""

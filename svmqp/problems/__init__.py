@@ -1,0 +1,1 @@
+"""From the caller's arrays and a cvxpy declaration to a `Problem`."""

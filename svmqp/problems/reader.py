@@ -1,0 +1,391 @@
+"""Reads a cvxpy QP into a `Problem` by walking its expression trees.
+
+cvxpy's own compilation hides the multipliers inside atoms, pins auxiliary variables wrongly for
+some solvers, and takes longer than a small solve. This is the one module that knows cvxpy's atoms.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import cvxpy as cp
+import numpy as np
+from cvxpy.atoms.affine.add_expr import AddExpression
+from cvxpy.atoms.affine.affine_atom import AffAtom
+from cvxpy.atoms.affine.binary_operators import DivExpression, MulExpression
+from cvxpy.atoms.affine.index import index, special_index
+from cvxpy.atoms.affine.promote import Promote
+from cvxpy.atoms.affine.sum import Sum
+from cvxpy.atoms.affine.unary_operators import NegExpression
+from cvxpy.atoms.elementwise.huber import HuberAtom
+from cvxpy.atoms.elementwise.power import Power
+from cvxpy.atoms.pnorm import Pnorm
+from cvxpy.atoms.quad_form import QuadForm
+from cvxpy.constraints import Equality, Inequality, NonNeg, NonPos, Zero
+from cvxpy.utilities.linalg import sparse_cholesky
+from scipy import sparse
+
+from formulations.contract import Array, Matrix
+from svmqp.errors import DeclarationError
+from svmqp.kernels.gram import EPS, dense
+from svmqp.problems.affine import Affine
+from svmqp.problems.problem import Block, Problem
+from svmqp.runtime.settings import require_memory
+
+_LINEAR_ATTRIBUTES = {"nonneg", "nonpos", "pos", "neg", "bounds", "symmetric", "diag", "sparsity"}
+
+
+def _refuse(what: Any, why: str) -> NoReturn:
+    text = " ".join(str(what).split())
+    raise DeclarationError(
+        f"{text if len(text) <= 100 else text[:97] + '...'} {why}. A declaration is a convex QP: "
+        "linear constraints, and an objective of linear, piecewise linear and squared terms."
+    )
+
+
+def _number(expression: Any) -> Any:
+    value = expression.value
+    if value is None:
+        raise DeclarationError(f"{expression} has no value; give every Parameter one.")
+    return value
+
+
+def _flat(value: Any, shape: tuple[int, ...]) -> Array:
+    array = np.asarray(dense(value), dtype=np.float64)
+    return (array if array.shape == shape else np.broadcast_to(array, shape)).ravel(order="F")
+
+
+def _positions(shape: tuple[int, ...]) -> Array:
+    return np.arange(int(np.prod(shape))).reshape(shape, order="F")
+
+
+def _root(form: Any, P: Matrix) -> Matrix:
+    """R with RᵀR = P. cvxpy's own factor drops small pivots, and `psd_wrap` tests nothing."""
+    if sparse.issparse(P):
+        with suppress(ValueError):  # It is singular or indefinite.
+            sign, lower, order = sparse_cholesky(P)
+            if sign > 0:
+                return lower[order, :].T
+        require_memory(
+            P.shape[0], P.shape[1], "A singular quadratic form", "Write it with cp.sum_squares"
+        )
+    P = np.atleast_2d(dense(P)).astype(np.float64)
+    size = np.sqrt(np.abs(P.diagonal()))
+    size[size == 0] = 1
+    values, vectors = np.linalg.eigh((P + P.T) / 2 / size / size[:, None])
+    if values[0] < -1e-7 * np.abs(values).max():
+        _refuse(form, "has an indefinite matrix, so it is not convex")
+    keep = values > EPS * np.abs(values).max()
+    return (vectors[:, keep] * np.sqrt(values[keep])).T * size
+
+
+def _unique(blocks: list[Block]) -> tuple[Block, ...]:
+    seen: Counter[str] = Counter()
+    result = []
+    for block in blocks:
+        seen[block.name] += 1
+        count = seen[block.name]
+        result.append(block if count == 1 else block._replace(name=f"{block.name} ({count})"))
+    return tuple(result)
+
+
+class Reader:
+    """Collects the columns and terms of one problem. `values` take the first columns."""
+
+    def __init__(
+        self,
+        problem: cp.Problem,
+        values: Sequence[cp.Variable] = (),
+        lengths: Mapping[int, cp.Variable] | None = None,
+    ) -> None:
+        """`lengths` has, by a variable's id, the placeholder that stands for its sum of squares."""
+        self.problem, self._lengths = problem, lengths or {}
+        self.width = 0
+        self.columns: dict[int, Block] = {}
+        """By the id of the cvxpy variable."""
+        self.rows: dict[int, Block] = {}
+        """By the id of the cvxpy constraint."""
+        self.definitions: list[tuple[Block, Callable[[Array], Array]]] = []
+        """How each atom's auxiliary variable follows from the earlier entries of z."""
+        self._variables: list[Block] = []
+        self._constraints: list[Block] = []
+        self._terms: list[Affine] = []
+        self._lower: list[float] = []
+        self._squares: list[tuple[Block, Block]] = []
+        self._seen: dict[int, tuple[Any, Affine]] = {}
+        self._has_atoms = False
+        for variable in values:
+            self.read(variable)
+        self.n_values = self.width
+
+    def program(self, norm2: cp.Variable | None = None) -> Problem:
+        """The problem as a minimisation, with the cost of `norm2` as its ridge."""
+        objective = self.read(self.problem.objective.expr)
+        if isinstance(self.problem.objective, cp.Maximize):
+            objective = objective.times(-1.0)
+        for position, constraint in enumerate(self.problem.constraints):
+            self._constraint(constraint, constraint.label or f"constraint {position}")
+        if self._has_atoms:
+            for part in (self.problem.objective, *self.problem.constraints):
+                if not part.is_dcp():
+                    _refuse(part, "is not convex by cvxpy's rules")
+
+        terms = Affine.stack(self._terms).canonical()
+        cost = objective.adjoint(np.ones(1), self.width)
+        sizes = [block.size for block in self._constraints]
+        lower, upper = np.repeat(self._lower, sizes), np.full(terms.size, np.inf)
+        curvature, in_terms = np.zeros(terms.size), np.bincount(terms.columns, minlength=self.width)
+
+        def take_weight(block: Block) -> Array:
+            weight = cost[block.span].copy()
+            if in_terms[block.span].any():
+                _refuse(block.name, "stands in a constraint or inside another atom")
+            if (weight < 0).any():
+                _refuse(block.name, "has the wrong sign in the objective, which is then not convex")
+            cost[block.span] = 0
+            return weight
+
+        for square, term in self._squares:
+            weight = take_weight(square)
+            curvature[term.span] = 0.5 / np.where(weight > 0, weight, 1.0)
+            lower[term.span][weight == 0] = upper[term.span][weight == 0] = 0
+        ridge = 0.0
+        if norm2 is not None and norm2.id in self.columns:
+            ridge = 2 * float(take_weight(self.columns[norm2.id])[0])
+        if not all(np.isfinite(part).all() for part in (terms.values, cost, ridge, curvature)):
+            _refuse("A coefficient", "is NaN or infinite")
+        vacuous = (terms.offset == -np.inf) & (lower == 0)
+        upper[vacuous] = terms.offset[vacuous] = 0
+        if not np.isfinite(terms.offset).all():
+            _refuse("A constant", "is NaN or infinite")
+        names = _unique(self._variables), _unique(self._constraints), np.arange(terms.size)
+        constant = float(objective.offset[0])
+        return Problem(terms, lower, upper, curvature, cost, constant, ridge, self.n_values, *names)
+
+    def read(self, expression: Any) -> Affine:
+        """The entries of an expression, in column-major order."""
+        if id(expression) not in self._seen:
+            # Holding the expression keeps its id from being used again.
+            self._seen[id(expression)] = expression, self._read(expression)
+        return self._seen[id(expression)][1]
+
+    def _read(self, e: Any) -> Affine:
+        kind = type(e)
+        if kind is cp.Variable:
+            return self._variable(e)
+        if e.is_constant():
+            return Affine.constant(_flat(_number(e), e.shape))
+        if kind is AddExpression:
+            return Affine.sum_of([self._broadcast(part, e.shape) for part in e.args])
+        if kind is NegExpression:
+            return self.read(e.args[0]).times(-1.0)
+        if kind is Promote:
+            return self._broadcast(e.args[0], e.shape)
+        if kind is Sum and e.size == 1:
+            if (length := self._length_in(e.args[0])) is not None:
+                self._has_atoms = True
+                return self.read(length)
+            return self.read(e.args[0]).total()
+        if kind in (index, special_index, cp.reshape):
+            positions = np.asarray(e.numeric([_positions(e.args[0].shape)]))
+            return self.read(e.args[0]).take(positions.astype(np.intp).ravel(order="F"))
+        if kind is DivExpression and e.args[1].is_constant():
+            return self._broadcast(e.args[0], e.shape).times(1 / _flat(_number(e.args[1]), e.shape))
+        if isinstance(e, MulExpression) and any(part.is_constant() for part in e.args):
+            on_left = e.args[0].is_constant()
+            factor, other = e.args if on_left else e.args[::-1]
+            value = _number(factor)
+            if kind is cp.multiply:
+                return self._broadcast(other, e.shape).times(_flat(value, e.shape))
+            if other.ndim == 1 and factor.ndim == 1:
+                return self.read(other).times(_flat(value, other.shape)).total()
+            if other.ndim == 1 and factor.ndim == 2:
+                return self.read(other).after(value if on_left else value.T)
+            if other.ndim == 2 and factor.ndim in (1, 2):  # cvxpy's Jacobian takes quadratic time.
+                A = sparse.csr_array(
+                    (value if on_left else value.T).reshape(-1, other.shape[not on_left])
+                )
+                same = sparse.eye_array(other.shape[on_left])
+                pair = (same, A) if on_left else (A, same)
+                return self.read(other).after(sparse.kron(*pair, format="csr"))
+        if isinstance(e, AffAtom):
+            return self._any_linear_atom(e)
+        self._has_atoms = True
+        return self._atom(e)
+
+    def _length_in(self, e: Any) -> cp.Variable | None:
+        """The placeholder for the sum of e, if e is the square of a variable that has one."""
+        squared = isinstance(e, Power) and type(e.args[0]) is cp.Variable and _number(e.p) == 2
+        return self._lengths.get(e.args[0].id) if squared else None
+
+    def _any_linear_atom(self, e: Any) -> Affine:
+        """Ask cvxpy for the Jacobian."""
+        stand_ins = [
+            part if part.is_constant() else cp.Variable(part.shape, value=np.zeros(part.shape))
+            for part in e.args
+        ]
+        twin = e.copy(stand_ins)
+        if not twin.is_affine():
+            _refuse(e, "multiplies or divides unknowns")
+        jacobians, parts = twin.grad, [Affine.constant(_flat(twin.value, e.shape))]
+        for part, stand_in in zip(e.args, stand_ins, strict=True):
+            if stand_in is not part:
+                jacobian = jacobians[stand_in]
+                jacobian = jacobian if sparse.issparse(jacobian) else np.atleast_2d(jacobian)
+                parts.append(self.read(part).after(jacobian.T))
+        return Affine.sum_of(parts)
+
+    def _atom(self, e: Any) -> Affine:
+        x, name = e.args[0], type(e).__name__
+        if isinstance(e, cp.maximum | cp.minimum):
+            sign = 1.0 if isinstance(e, cp.maximum) else -1.0
+            pieces = [self._broadcast(part, e.shape).times(sign) for part in e.args]
+            return self._maximum(name, e.shape, pieces).times(sign)
+        if isinstance(e, cp.abs):
+            return self._abs(self.read(x), e.shape)
+        if isinstance(e, cp.max) and e.size == 1 and isinstance(x, cp.abs | cp.maximum):
+            return self._largest_piece(x, e.shape)
+        if isinstance(e, cp.max | cp.min):
+            sign = 1.0 if isinstance(e, cp.max) else -1.0
+            piece = self.read(x).times(sign)
+            kept = np.sum(np.zeros(x.shape), axis=e.axis, keepdims=True).shape
+            owner = np.broadcast_to(_positions(kept), x.shape).ravel(order="F")
+            top = self._auxiliary(name, e.shape, lambda z: _largest(owner, piece(z), e.size))
+            self._term(name, x.shape, piece.minus(top.take(owner)), 0.0, hidden=True)
+            return top.times(sign)
+        if isinstance(e, cp.norm1 | cp.norm_inf):
+            reduce = cp.sum if isinstance(e, cp.norm1) else cp.max
+            return self.read(reduce(cp.abs(x), axis=e.axis, keepdims=e.keepdims))
+        if isinstance(e, cp.sum_largest) and e.size == 1:
+            inner, rank = self.read(x), min(int(np.ceil(e.k)), x.size)
+            cut = self._auxiliary(name, (), lambda z: np.sort(inner(z))[[-rank]])
+            excess = [inner.minus(cut.take(np.zeros(x.size, np.intp))), inner.times(0.0)]
+            over = self._maximum(name, x.shape, excess).total()
+            return Affine.sum_of([over, cut.times(float(min(e.k, x.size)))])
+        if isinstance(e, HuberAtom):
+            inner, limit = self.read(x), float(_number(e.M))
+            core = self._auxiliary("huber", e.shape, lambda z: np.clip(inner(z), -limit, limit))
+            tail = self._abs(inner.minus(core), e.shape).times(2 * limit)
+            return Affine.sum_of([self._square(core, e.shape), tail])
+        if isinstance(e, Power) and _number(e.p) == 1:
+            return self.read(x)
+        if isinstance(e, Power) and _number(e.p) == 2:
+            if isinstance(x, Pnorm) and x.p == 2 and x.size == 1:
+                return self.read(cp.sum_squares(x.args[0]))
+            return self._square(self.read(x), e.shape)
+        if isinstance(e, cp.quad_over_lin) and e.args[1].is_constant():
+            squares = cp.sum(cp.square(x), axis=e.axis, keepdims=e.keepdims)
+            return self.read(squares / e.args[1])
+        if isinstance(e, QuadForm) and e.args[1].is_constant():
+            sign = 1.0 if e.is_atom_convex() else -1.0
+            roots = self.read(x).after(_root(e, sign * _number(e.args[1])))
+            return self._square(roots, (roots.size,)).total().times(sign)
+        _refuse(e, f"uses {name.removesuffix('Approx')}, which cannot be read as part of a QP")
+
+    def _broadcast(self, expression: Any, shape: tuple[int, ...]) -> Affine:
+        affine = self.read(expression)
+        if expression.shape == shape:
+            return affine
+        if affine.size == 1:
+            return affine.take(np.zeros(int(np.prod(shape)), np.intp))
+        return affine.take(np.broadcast_to(_positions(expression.shape), shape).ravel(order="F"))
+
+    def _new_columns(self, name: str, shape: tuple[int, ...], hidden: bool) -> Affine:
+        block = Block(name, self.width, shape, hidden)
+        self._variables.append(block)
+        self.width += block.size
+        return Affine.select(block.start, block.size)
+
+    def _variable(self, variable: Any) -> Affine:
+        name, shape = variable.name(), variable.shape
+        attributes = {key for key, value in variable.attributes.items() if value}
+        if attributes - _LINEAR_ATTRIBUTES:
+            _refuse(f"The variable {name}", f"is {', '.join(sorted(attributes))}")
+        own = self._new_columns(name, shape, hidden=False)
+        self.columns[variable.id] = self._variables[-1]
+        if attributes & {"nonneg", "pos"}:
+            self._term(f"{name} >= 0", shape, own.times(-1.0), 0.0)
+        if attributes & {"nonpos", "neg"}:
+            self._term(f"{name} <= 0", shape, own, 0.0)
+        if "symmetric" in attributes:
+            skew = own.minus(own.take(_positions(shape).swapaxes(-1, -2).ravel(order="F")))
+            self._term(f"{name} symmetric", shape, skew, -np.inf, hidden=True)
+        if attributes & {"diag", "sparsity"}:
+            zero = np.ones(shape)
+            zero[np.diag_indices(shape[0]) if "diag" in attributes else variable.sparse_idx] = 0
+            self._term(
+                f"{name} pattern", shape, own.times(_flat(zero, shape)), -np.inf, hidden=True
+            )
+        for bound, sign, side in zip(
+            variable.bounds or (), (-1, 1), ("lower", "upper"), strict=False
+        ):
+            limit = _flat(_number(bound) if isinstance(bound, cp.Expression) else bound, shape)
+            if np.isfinite(limit).any():
+                self._term(
+                    f"{name} {side} bound", shape, own._replace(offset=-limit).times(sign), 0.0
+                )
+        return own
+
+    def _auxiliary(
+        self, name: str, shape: tuple[int, ...], rule: Callable[[Array], Array]
+    ) -> Affine:
+        own = self._new_columns(name, shape, hidden=True)
+        self.definitions.append((self._variables[-1], rule))
+        return own
+
+    def _maximum(self, name: str, shape: tuple[int, ...], pieces: list[Affine]) -> Affine:
+        top = self._auxiliary(name, shape, lambda z: np.max([piece(z) for piece in pieces], axis=0))
+        for piece in pieces:
+            self._term(name, shape, piece.minus(top), 0.0, hidden=True)
+        return top
+
+    def _largest_piece(self, x: Any, shape: tuple[int, ...]) -> Affine:
+        """The largest entry of an `abs` or a `maximum`, with no variable for each entry."""
+        pieces = [self.read(part.args[0] if type(part) is Promote else part) for part in x.args]
+        if isinstance(x, cp.abs):
+            pieces.append(pieces[0].times(-1.0))
+        top = self._auxiliary("max", shape, lambda z: Affine.stack(pieces)(z).max(keepdims=True))
+        for piece in pieces:
+            excess = piece.minus(top.take(np.zeros(piece.size, np.intp)))
+            self._term("max", (piece.size,), excess, 0.0, hidden=True)
+        return top
+
+    def _abs(self, inner: Affine, shape: tuple[int, ...]) -> Affine:
+        return self._maximum("abs", shape, [inner, inner.times(-1.0)])
+
+    def _square(self, inner: Affine, shape: tuple[int, ...]) -> Affine:
+        """A stand-in whose cost, once the objective is read, becomes the term's curvature."""
+        own = self._new_columns("A square", shape, hidden=True)
+        self._squares.append(
+            (self._variables[-1], self._term("square", shape, inner, -np.inf, True))
+        )
+        return own
+
+    def _term(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        residual: Affine,
+        lower: float,
+        hidden: bool = False,
+    ) -> Block:
+        start = self._constraints[-1].span.stop if self._constraints else 0
+        self._constraints.append(Block(name, start, shape, hidden))
+        self._terms.append(residual)
+        self._lower.append(lower)
+        return self._constraints[-1]
+
+    def _constraint(self, constraint: Any, name: str) -> None:
+        if not isinstance(constraint, Equality | Zero | Inequality | NonPos | NonNeg):
+            _refuse(constraint, "is not a linear equality or inequality")
+        residual = self.read(constraint.expr)
+        residual = residual.times(-1.0) if isinstance(constraint, NonNeg) else residual
+        lower = -np.inf if isinstance(constraint, Equality | Zero) else 0.0
+        self.rows[constraint.id] = self._term(name, constraint.shape, residual, lower)
+
+
+def _largest(owner: Array, values: Array, size: int) -> Array:
+    largest = np.full(size, -np.inf)
+    np.maximum.at(largest, owner, values)
+    return largest

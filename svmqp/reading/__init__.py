@@ -1,1 +1,0 @@
-"""From the caller's arrays and a cvxpy declaration to a `Program`."""

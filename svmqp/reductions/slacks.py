@@ -1,0 +1,113 @@
+"""Eliminates a variable that stands in just two terms: αᵢ + μᵢ = C becomes αᵢ ≤ C."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from formulations.contract import Array
+from formulations.errors import NoSolutionError
+from svmqp.problems.affine import Affine
+from svmqp.problems.problem import Block, Problem
+
+
+class SlackElimination:
+    """Stationarity in the variable gives the dropped multiplier as shift + slope × the kept one."""
+
+    def __init__(self, problem: Problem, block: Block, kept: Array, dropped: Array) -> None:
+        """`kept` and `dropped` are the places of each variable's two entries in `problem.terms`."""
+        terms = problem.terms
+        self.problem = problem
+        self.columns = terms.columns[kept]
+        self.kept, self.dropped = terms.rows[kept], terms.rows[dropped]
+        self.entries = terms.values[kept], terms.values[dropped]
+        self.shift = -problem.cost[self.columns] / self.entries[1]
+        self.slope = -self.entries[0] / self.entries[1]
+        self.limits = problem.lower[self.dropped], problem.upper[self.dropped]
+        self.ends = [(limit - self.shift) / self.slope for limit in self.limits]
+        self.survives = np.ones(terms.size, bool)
+        self.survives[self.dropped] = False
+
+        lower, upper, curvature = (
+            problem.lower.copy(),
+            problem.upper.copy(),
+            problem.curvature.copy(),
+        )
+        lower[self.kept] = np.maximum(lower[self.kept], np.minimum(*self.ends))
+        upper[self.kept] = np.minimum(upper[self.kept], np.maximum(*self.ends))
+        if (lower > upper).any():
+            raise NoSolutionError(
+                f"The primal is unbounded: its objective falls without limit along {block.name}. "
+                "Check the sign of its cost and of the constraints on it."
+            )
+        soft = curvature[self.dropped]
+        curvature[self.kept] += soft * self.slope**2
+
+        # The dropped term joins the kept one, times slope, and the objective, times shift.
+        others = np.ones(len(terms.rows), bool)
+        others[kept] = others[dropped] = False
+        rest = terms.entries(others)
+        shift, slope, into = np.zeros(terms.size), np.ones(terms.size), np.arange(terms.size)
+        shift[self.dropped], slope[self.dropped], into[self.dropped] = (
+            self.shift,
+            self.slope,
+            self.kept,
+        )
+        cost = problem.cost + rest.adjoint(shift, problem.width)
+        cost[self.columns] = 0
+        offset = terms.offset.copy()
+        offset[self.kept] += self.slope * (offset[self.dropped] - soft * self.shift)
+        moved = Affine(into[rest.rows], rest.columns, rest.values * slope[rest.rows], offset)
+        merged = moved.only(self.survives)
+        self.reduced = replace(
+            problem,
+            terms=merged if self.survives[rest.rows].all() else merged.canonical(),
+            lower=lower[self.survives],
+            upper=upper[self.survives],
+            curvature=curvature[self.survives],
+            cost=cost,
+            constant=problem.constant + float(shift @ terms.offset - soft @ self.shift**2 / 2),
+            origin=problem.origin[self.survives],
+        )
+
+    def multipliers(self, reduced: Array) -> Array:
+        full = np.zeros(len(self.survives))
+        full[self.survives] = reduced
+        own = full[self.kept]
+        other = self.shift + self.slope * own
+        for end, limit in zip(self.ends, self.limits, strict=True):
+            other = np.where(own == end, limit, other)  # Exactly on the bound, despite rounding.
+        full[self.dropped] = other
+        return full
+
+    def complete(self, z: Array, reduced: Array, multipliers: Array) -> None:
+        """Set the variable so that the term whose multiplier is off its bounds is tight."""
+        other = multipliers[self.dropped]
+        free = (self.limits[0] < other) & (other < self.limits[1])
+        row = np.where(free, self.dropped, self.kept)
+        z[self.columns] = 0
+        missing = self.problem.curvature[row] * multipliers[row] - self.problem.terms(z)[row]
+        z[self.columns] = missing / np.where(free, self.entries[1], self.entries[0]) + 0.0
+
+
+def eliminate_slacks(problem: Problem) -> list[SlackElimination]:
+    steps: list[SlackElimination] = []
+    private = problem.private()
+    waiting = [block for block in problem.variables if block.size and private[block.start]]
+    while True:
+        degree = np.bincount(problem.terms.columns, minlength=problem.width)
+        # Later variables first: an atom's own comes after those of its argument.
+        block = next((b for b in reversed(waiting) if (degree[b.span] == 2).any()), None)
+        if block is None:
+            return steps
+        waiting.remove(block)
+        rows, columns = problem.terms.rows, problem.terms.columns
+        inside = (block.start <= columns) & (columns < block.span.stop)
+        places = np.flatnonzero(inside & (degree[columns] == 2))
+        pairs = places[np.argsort(columns[places], kind="stable")].reshape(-1, 2)
+        # Variables that share a term would have to be eliminated one after another.
+        pairs = pairs[(np.bincount(rows[places])[rows[pairs]] == 1).all(axis=1)]
+        if len(pairs):
+            length = np.bincount(rows)[rows[pairs]]
+            kept, dropped = np.where(length[:, 0] >= length[:, 1], pairs.T, pairs.T[::-1])
+            steps.append(SlackElimination(problem, block, kept, dropped))
+            problem = steps[-1].reduced

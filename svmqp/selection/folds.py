@@ -1,0 +1,140 @@
+"""The unit of work of a search: the candidates that share a kernel, on one fold."""
+
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import joblib
+import numpy as np
+from sklearn.base import clone
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing, get_tags
+from sklearn.utils.validation import has_fit_parameter
+
+from formulations.contract import Array
+from svmqp.estimators.base import Part
+from svmqp.runtime.settings import fits_memory
+from svmqp.runtime.threads import computing
+from svmqp.selection.grids import final_step
+from svmqp.solving.table import KernelTable
+from svmqp.solving.warm_solver import Succession
+
+
+class Rows(NamedTuple):
+    X: Any
+    y: Any
+    weight: Array | None
+    extras: Mapping[str, Array]
+
+    def taken(self, rows: Array) -> "Rows":
+        X, y, weight = (None if part is None else _safe_indexing(part, rows) for part in self[:3])
+        return Rows(X, y, weight, {key: value[rows] for key, value in self.extras.items()})
+
+    @property
+    def weighting(self) -> dict[str, Array]:
+        return {} if self.weight is None else {"sample_weight": self.weight}
+
+
+class Unit(NamedTuple):
+    models: list[Any]
+    train: Array
+    test: Array
+    table: KernelTable | None
+    """Of all rows, if every fold has the same points and the same kernel."""
+
+
+@dataclass
+class Trial:
+    """One candidate on one fold."""
+
+    scores: dict[str, float] = field(default_factory=dict)
+    fit_time: float = 0.0
+    score_time: float = 0.0
+    kkt_residual: float = np.nan
+    error: Exception | None = None
+
+
+def transformers(model: Any) -> list[Any]:
+    steps = model.steps[:-1] if isinstance(model, Pipeline) else []
+    return [step for _, step in steps if step not in (None, "passthrough")]
+
+
+def _fit_transformers(model: Any, rows: Rows) -> Rows:
+    for step in transformers(model):
+        weighting = rows.weighting if has_fit_parameter(step, "sample_weight") else {}
+        rows = rows._replace(X=step.fit_transform(rows.X, rows.y, **weighting))
+    return rows
+
+
+def fitted(model: Any, rows: Rows) -> Any:
+    model = clone(model)
+    final_step(model).fit(*_fit_transformers(model, rows))
+    return model
+
+
+def _split(model: Any, rows: Rows, unit: Unit) -> tuple[Rows, Rows]:
+    """Both sides of the fold, through transformers that have seen only its training rows."""
+    train, test, model = rows.taken(unit.train), rows.taken(unit.test), clone(model)
+    if get_tags(model).input_tags.pairwise:
+        train, test = (
+            side._replace(X=_safe_indexing(side.X, unit.train, axis=1)) for side in (train, test)
+        )
+    train = _fit_transformers(model, train)
+    for step in transformers(model):
+        test = test._replace(X=step.transform(test.X))
+    return train, test
+
+
+class _Successions:
+    """A warm solver for each of an estimator's binary problems."""
+
+    def __init__(self, table: KernelTable, place: Array) -> None:
+        self.table, self.place = table, place
+        self.solvers: dict[tuple[str, bytes], Succession] = {}
+
+    def __call__(self, part: Part) -> Succession:
+        key, n = (part.name, part.rows.tobytes()), len(self.place)
+        if key not in self.solvers:
+            # Each operator may hold its matrix, and those of many problems would add up.
+            keeps = not part.name or fits_memory(n, len(part.rows) * (len(self.solvers) + 1))
+            self.solvers[key] = Succession(self.table, self.place[part.rows], keeps)
+        return self.solvers[key]
+
+
+def _trial(model: Any, solver: _Successions, train: Rows, test: Rows, scorer: Any) -> Trial:
+    estimator, started = clone(final_step(model)), time.perf_counter()
+    estimator._solver = solver
+    estimator.fit(*train)
+    del estimator._solver
+    solved = time.perf_counter()
+    found = scorer(estimator, test.X, test.y, **test.weighting)
+    scores = found if isinstance(found, Mapping) else {"score": found}
+    return Trial(
+        {name: float(score) for name, score in scores.items()},
+        solved - started,
+        time.perf_counter() - solved,
+        estimator.kkt_.worst,
+    )
+
+
+def run_unit(rows: Rows, scorer: Callable[..., Any], unit: Unit) -> list[Trial]:
+    """A trial for each model. A failure is returned, so that the search can report it."""
+    try:
+        train, test = _split(unit.models[0], rows, unit)
+    except Exception as error:
+        return [Trial(error=error) for _ in unit.models]
+    place = unit.train if unit.table else np.arange(len(unit.train))
+    table = unit.table or KernelTable(train.X, len(unit.models))
+    # Class pairs stay on this worker, where their warm starts are.
+    with computing(), table, joblib.parallel_config(backend="threading"):
+        solver, trials = _Successions(table, place), []
+        for model in unit.models:
+            try:
+                trials.append(_trial(model, solver, train, test, scorer))
+            except Exception as error:
+                # Its frames would keep the fold's arrays alive until the search is dropped.
+                traceback.clear_frames(error.__traceback__)
+                trials.append(Trial(error=error))
+    return trials

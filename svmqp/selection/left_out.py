@@ -1,0 +1,177 @@
+"""Exact leave-one-out, with no more solves than the problem needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from formulations import Classification, Formulation, InputError, Regression
+from formulations.contract import Array
+from svmqp.estimators.base import THREADED_ROWS
+from svmqp.kernels.gram import dense
+from svmqp.problems.inputs import Inputs, prepare
+from svmqp.problems.validation import checked_matrix, checked_weights
+from svmqp.runtime.clock import Clock, showing_progress
+from svmqp.runtime.parallel import parallel_map
+from svmqp.runtime.settings import require_memory
+from svmqp.runtime.threads import computing
+from svmqp.solvers.finish.cholesky import factorise
+from svmqp.solving.locality import rows_stand_alone
+from svmqp.solving.model import Model
+from svmqp.solving.options import Options
+from svmqp.solving.solution import Solution
+from svmqp.solving.table import KernelTable
+from svmqp.solving.warm_solver import solve_from
+from svmqp.solving.warm_start import Earlier
+from svmqp.tabular import Tabular
+
+BATCH = 32
+"""Rows in one unit of parallel work."""
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class LeaveOneOut(Tabular):
+    """For each row, what the fit on all the other rows makes of it."""
+
+    decisions: Array
+    predictions: Array
+    measure: str
+    error: float
+    """The weighted error rate, mean squared error or share of outliers, as `measure` says."""
+    refitted: Array
+    """The rows that needed a solve of their own."""
+    closed_form: bool
+    solution: Solution
+    """On all rows."""
+
+    def heading(self) -> list[str]:
+        how = "in closed form" if self.closed_form else f"from {len(self.refitted)} further solves"
+        return [f"Leave-one-out of {self.solution.formulation} with {self.solution.kernel}, {how}"]
+
+    def records(self) -> list[dict[str, Any]]:
+        return [{"rows": len(self.decisions), self.measure: self.error}]
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """The caller's arguments, with the kernel's parameters fixed on all rows."""
+
+    formulation: Formulation
+    X: Any
+    y: Any
+    kernel: Any
+    weight: Array
+    extras: Mapping[str, Any] | None
+
+    def without(self, rows: Any) -> Inputs:
+        weight = self.weight.copy()
+        weight[rows] = 0
+        return prepare(self.formulation, self.X, self.y, self.kernel, weight, self.extras)
+
+
+def _is_linear_system(model: Model) -> bool:
+    """Whether each row has one squared residual of g, and there is nothing else."""
+    form, dual = model.dual.unmerged, model.dual
+    return bool(
+        np.array_equal(dual.row, np.arange(model.inputs.data.n))
+        and np.isinf([form.lower, form.upper]).all()
+        and form.curvature.all()
+        and set(dual.columns) <= {model.program.intercept}
+        and (form.E == 1).all()
+    )
+
+
+def _own_shares(model: Model) -> Array:
+    """1 − the leverage of each row: the share of a change in its target that its residual keeps."""
+    form = model.dual.unmerged
+    root, features = np.sqrt(form.curvature), form.gram.features
+    if features is not None and features.shape[1] < form.size / 2:
+        d = features.shape[1]
+        require_memory(form.size + d, d + 1, "Leave-one-out in closed form", "Use svmqp.search")
+        design = np.hstack([dense(features), form.E.T]) / root[:, None]
+        Q = np.linalg.qr(np.vstack([design, np.eye(d, design.shape[1])]))[0][: form.size]
+        return np.asarray(1 - np.einsum("ij,ij->i", Q, Q))
+    require_memory(form.size, form.size, "Leave-one-out in closed form", "Use svmqp.search")
+    H = model.dual.gram.matrix()
+    H[np.diag_indices(form.size)] += form.curvature
+    if not factorise(H, Clock()):
+        raise InputError("The system is singular to within rounding; regularise more.")
+    # With H = RᵀR, the diagonal of H⁻¹ is the squared length of each row of R⁻¹.
+    inverse = np.triu(scipy.linalg.lapack.dtrtri(H.T, lower=True, overwrite_c=True)[0].T)
+    diagonal = np.einsum("ij,ij->i", inverse, inverse)
+    for half in form.E @ inverse:
+        diagonal -= (inverse @ half) ** 2 / (half @ half)
+    return np.asarray(diagonal * form.curvature)
+
+
+def _refit(
+    problem: _Problem, table: KernelTable, earlier: Earlier | None, tol: float, rows: Array
+) -> list[tuple[float, Any]]:
+    """Each row's decision value and prediction, from a certified solve without it."""
+    found, everything = [], np.arange(len(problem.weight))
+    with computing(), table:
+        whole = problem.without([])
+        for row in rows:
+            try:
+                inputs = table.serving(problem.without(row), everything)
+                start = earlier and earlier.kept(whole, inputs.data.rows)
+                solution = solve_from(start, Model.of(inputs), Options(tol=tol))[0]
+            except InputError as error:
+                error.args = (f"Without row {row}: {error}",)
+                raise
+            point = problem.X[[row]]
+            found.append((solution.decision_function(point)[0], solution.predict(point)[0]))
+    return found
+
+
+def leave_one_out(
+    formulation: Formulation,
+    X: Any,
+    y: Any = None,
+    kernel: Any = None,
+    *,
+    sample_weight: Any = None,
+    extras: Mapping[str, Any] | None = None,
+    tol: float = 1e-8,
+) -> LeaveOneOut:
+    """Each row's decision value under the fit on the others. Arguments are as for `svmqp.solve`.
+
+    A gamma of "scale" is fixed on all rows.
+    """
+    with computing(), showing_progress():
+        inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
+        model, data = Model.of(inputs), inputs.data
+        solution, earlier = solve_from(None, model, Options(tol=tol))
+        weight, X = checked_weights(sample_weight, inputs.shape[0]), checked_matrix(X)
+        problem = _Problem(formulation, X, y, inputs.kernel, weight, extras)
+        decisions, predictions = solution.decision_function(X), solution.predict(X).copy()
+        alone = rows_stand_alone(model)
+        if closed_form := alone and _is_linear_system(model):
+            residual = model.dual.unmerged.curvature * solution.pull[data.rows]
+            g = solution.values[data.rows] + solution.b + residual * (1 - 1 / _own_shares(model))
+            decisions[data.rows] = formulation.decision(g, lambda: inputs.gram.diag)
+            predictions, refitted = solution.predictor.outputs(decisions), data.rows[:0]
+        elif alone and solution.b_interval[0] == solution.b_interval[1]:
+            refitted = np.union1d(solution.support, solution.on_margin)
+        else:  # Any row may move the others' bounds, or an end of the range of optimal b.
+            refitted = data.rows
+    if len(refitted):
+        batches = np.array_split(refitted, -(-len(refitted) // BATCH))
+        table = KernelTable(X, len(batches[0]), len(batches))
+        work = partial(_refit, problem, table, earlier, tol)
+        done = parallel_map(work, batches, "leave-one-out", data.n < THREADED_ROWS)
+        decisions[refitted], predictions[refitted] = zip(*chain(*done), strict=True)
+
+    own = decisions[data.rows]
+    if isinstance(formulation, Classification):
+        measure, losses = "error rate", (own > 0) != (data.y > 0)
+    elif isinstance(formulation, Regression):
+        measure, losses = "mean squared error", (own - data.y) ** 2
+    else:
+        measure, losses = "share of outliers", predictions[data.rows] < 0
+    error = float(data.weight @ losses) / data.total
+    return LeaveOneOut(decisions, predictions, measure, error, refitted, closed_form, solution)

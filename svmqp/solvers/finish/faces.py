@@ -1,0 +1,217 @@
+"""Linear algebra on a face of the box: solves with H = K + curvature + EᵀE on the free variables.
+
+EᵀE changes nothing where the equalities hold, and makes H definite whenever the step is unique.
+A ridge at the level of rounding covers the rest: along a flat direction the step is then huge,
+and the first bound cuts it short. The ridge shapes only the step, never the problem.
+"""
+
+from abc import ABC, abstractmethod
+from functools import partial
+
+import numpy as np
+import scipy.linalg
+from scipy.sparse.linalg import LinearOperator, cg
+
+from formulations.contract import Array
+from svmqp.kernels.gram import EPS, dense
+from svmqp.problems.dual import Form
+from svmqp.runtime.clock import Clock
+from svmqp.runtime.settings import settings
+from svmqp.runtime.waiting import interruptibly
+from svmqp.solvers.finish import cholesky
+
+
+class Face(ABC):
+    """Vectors have an entry for every variable of the form, zero where it is not free."""
+
+    ridge: Array
+
+    def __init__(self, form: Form, clock: Clock) -> None:
+        self.form, self.clock = form, clock
+        # Beside a narrow box K may be all but zero, and a step that it scales would have no digits.
+        width = float((form.upper - form.lower).max(where=form.live > 0, initial=0)) or np.inf
+        stiffness = max(form.typical_curvature, 1e-8 * float(np.abs(form.target).max()) / width)
+        self.equation_scale = np.sqrt(stiffness) / form.equation_sizes
+        self.E = form.E * self.equation_scale[:, None]
+        diag = form.diag + np.einsum("kj,kj->j", self.E, self.E)
+        self.diag = np.where(diag > 0, diag, form.typical_curvature)
+
+    @abstractmethod
+    def solve(self, free: Array, B: Array, noise: Array) -> tuple[Array, Array | None]:
+        """H⁻¹b for each row b of B. The part of the first row's solution that is known to lie in
+        the null space of K and E comes apart, unless `noise` in that row accounts for it."""
+
+    @abstractmethod
+    def apply(self, step: Array) -> Array:
+        """K·step."""
+
+
+class CholeskyFace(Face):
+    """For any kernel: O(m²) for each change of the face."""
+
+    def __init__(self, form: Form, clock: Clock) -> None:
+        super().__init__(form, clock)
+        self.K = form.block(np.arange(form.size))
+        self.ridge = EPS * (4 + np.sqrt(form.size)) * self.diag
+        self.R = np.empty((0, 0))
+        self.order = np.empty(0, np.intp)
+        self.attached = np.empty(0, bool)
+
+    def _factorise(self, free: Array) -> None:
+        self.order = order = np.flatnonzero(free)
+        self.attached = np.ones(len(order), bool)
+        size, E = len(order), self.E.take(order, axis=1)
+        self.R = np.zeros((size + 64 + size // 16,) * 2)
+        H = self.R[:size, :size]
+        while True:
+            cholesky.assemble(self.K, order, E, (self.form.curvature + self.ridge)[order], self.R)
+            if cholesky.factorise(H, self.clock):
+                return
+            # Rounding has made K indefinite, or the caller accepts an indefinite one.
+            self.ridge *= 8
+
+    def _attach(self, j: int) -> bool:
+        size, order = len(self.order), self.order
+        column = ((self.K[j, order] + self.E[:, j] @ self.E[:, order]) * self.attached)[None]
+        cholesky.forward(self.R, column)
+        own = self.K[j, j] + self.form.curvature[j] + self.E[:, j] @ self.E[:, j] + self.ridge[j]
+        pivot = own - column[0] @ column[0]
+        if not pivot > self.ridge[j] / 4:
+            return False
+        self.R[:size, size], self.R[size, size] = column[0], np.sqrt(pivot)
+        self.order, self.attached = np.append(order, j), np.append(self.attached, True)
+        return True
+
+    def _follow(self, free: Array) -> None:
+        leaving = np.flatnonzero(self.attached & ~free[self.order])
+        entering = free.copy()
+        entering[self.order[self.attached]] = False
+        count = np.count_nonzero(entering)
+        if (
+            len(self.order) + count > len(self.R)
+            or count + len(leaving) > 16 + len(self.order) // 16
+        ):
+            return self._factorise(free)
+        for k in leaving.tolist():
+            cholesky.detach(self.R, len(self.order), k)
+        self.attached[leaving] = False
+        if not all(self._attach(j) for j in np.flatnonzero(entering).tolist()):
+            self._factorise(free)
+
+    def solve(self, free: Array, B: Array, noise: Array) -> tuple[Array, None]:
+        self._follow(free)
+        packed = B.take(self.order, axis=1) * self.attached
+        cholesky.forward(self.R, packed)
+        cholesky.backward(self.R, packed)
+        result = np.zeros_like(B)
+        result[:, self.order[self.attached]] = packed[:, self.attached]
+        return result, None
+
+    def apply(self, step: Array) -> Array:
+        return np.asarray(self.K @ step)
+
+
+class FactorFace(Face):
+    """For the linear kernel: an SVD of [Φ, Eᵀ] keeps the digits that forming ΦΦᵀ would lose."""
+
+    def __init__(self, form: Form, clock: Clock) -> None:
+        super().__init__(form, clock)
+        self.Phi = form.features()
+        soft = form.curvature[form.curvature > 0]
+        # Rows are scaled by the root of curvature + ridge, which the SVD can span only so far.
+        size = (
+            1e-10 * min(soft.min(), form.typical_curvature)
+            if len(soft)
+            else 1e-27 * form.typical_curvature
+        )
+        self.ridge = np.where(form.curvature > 0, 0.0, size)
+        self._free = np.empty(0, bool)
+
+    def solve(self, free: Array, B: Array, noise: Array) -> tuple[Array, Array | None]:
+        chosen = np.flatnonzero(free)
+        scale = 1 / np.sqrt(self.form.curvature[chosen] + self.ridge[chosen])
+        if not np.array_equal(free, self._free):
+            self._free = free.copy()
+            A = np.hstack([dense(self.Phi[chosen]), self.E[:, chosen].T])
+            A = A[:, A.any(axis=0)] * scale[:, None]
+            decompose = partial(np.linalg.svd, A, full_matrices=False)
+            U, values, _ = interruptibly(decompose, self.clock, A.size * min(A.shape))
+            keep = values > 32 * EPS * values.max(initial=0)
+            self._U, self._gain = U[:, keep], 1 / (1 + values[keep] ** 2)
+        U, packed = self._U, B[:, chosen] * scale
+        along = packed @ U
+        result = np.zeros_like(B)
+        result[:, chosen] = (along * self._gain) @ U.T * scale
+        if U.shape[1] == len(chosen):
+            return result, None
+        rest = packed[0] - U @ along[0]
+        rest -= U @ (rest @ U)  # Twice, so that what is left of the range is rounding squared.
+        floor = np.linalg.norm(noise[chosen] * scale) + 16 * EPS * np.linalg.norm(packed[0])
+        if np.linalg.norm(rest) <= floor:
+            return result, None
+        flat = np.zeros(len(free))
+        flat[chosen] = rest * scale
+        return result, flat
+
+    def apply(self, step: Array) -> Array:
+        return np.asarray(self.Phi @ (step @ self.Phi))
+
+
+class IterativeFace(Face):
+    """For a soft problem with no bounds and too many rows for K: conjugate gradients, with a
+    low-rank approximation as the preconditioner."""
+
+    def __init__(self, form: Form, clock: Clock) -> None:
+        super().__init__(form, clock)
+        self.ridge = np.zeros(form.size)
+        rank = int(np.clip(settings.memory_limit / 32 / form.size, 1, min(form.size, 2000)))
+        Phi = _low_rank_factor(form, rank, clock)
+        # What the approximation misses of the diagonal goes back in.
+        self._scale = (
+            np.maximum(form.diag - np.einsum("ij,ij->i", Phi, Phi), form.curvature) ** -0.5
+        )
+        self._A = np.hstack([Phi, self.E.T]) * self._scale[:, None]
+        values, self._V = scipy.linalg.eigh(self._A.T @ self._A)
+        self._gain = 1 / (1 + np.maximum(values, 0))
+        self._solved: dict[bytes, Array] = {}
+
+    def _precondition(self, b: Array) -> Array:
+        b = b * self._scale
+        return np.asarray(
+            (b - self._A @ (self._V @ (self._gain * (b @ self._A @ self._V)))) * self._scale
+        )
+
+    def _hessian(self, step: Array) -> Array:
+        self.clock.tick()
+        return np.asarray(self.apply(step) + self.form.curvature * step + (self.E @ step) @ self.E)
+
+    def solve(self, free: Array, B: Array, noise: Array) -> tuple[Array, None]:
+        shape = (self.form.size,) * 2
+        H = LinearOperator(shape, self._hessian, dtype=float)
+        M = LinearOperator(shape, self._precondition, dtype=float)
+        for b in B:  # The rows of E come again with every step.
+            if b.tobytes() not in self._solved:
+                self._solved[b.tobytes()] = cg(H, b, rtol=1e-6, maxiter=2000, M=M)[0]
+        return np.array([self._solved[b.tobytes()] for b in B]), None
+
+    def apply(self, step: Array) -> Array:
+        return self.form.product(self.form.point, step * self.form.live)
+
+
+def _low_rank_factor(form: Form, rank: int, clock: Clock) -> Array:
+    """Randomly pivoted Cholesky in blocks: pivots are drawn where K is least well explained."""
+    columns, used = np.empty((rank, form.size)), 0
+    left, draw = form.diag - form.curvature, np.random.default_rng(0)
+    # Once what is left is below the curvature, further columns no longer speed anything up.
+    while used < rank and left.sum() > form.curvature.min():
+        clock.tick()
+        pivots = np.unique(draw.choice(form.size, min(200, rank - used), p=left / left.sum()))
+        rest = form.gram.block(form.point[pivots], form.point) * form.live
+        rest -= columns[:used, pivots].T @ columns[:used]
+        values, vectors = scipy.linalg.eigh(rest[:, pivots])
+        if not (keep := values > 1e-12 * form.diag.max()).any():
+            break
+        new = columns[used : used + np.count_nonzero(keep)]
+        new[:] = (vectors[:, keep] / np.sqrt(values[keep])).T @ rest
+        left, used = np.maximum(left - np.einsum("kj,kj->j", new, new), 0), used + len(new)
+    return columns[:used].T

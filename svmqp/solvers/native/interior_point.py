@@ -1,0 +1,109 @@
+"""Mehrotra's interior-point method for a linear kernel with far more rows than features.
+
+Each step solves the normal equations in (w, y), so it costs n·d² whatever C is.
+"""
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.problems.dual import Form
+from svmqp.problems.iterate import Iterate
+from svmqp.runtime.clock import Clock
+from svmqp.runtime.compiling import compiled
+from svmqp.solvers.native.feasible_start import starting_point
+from svmqp.solvers.native.normal_equations import Design
+
+MAX_STEPS = 200
+ACCURACY = 1e-11
+
+
+@compiled
+def _linearise(state: Array, sides: Array, curvature: Array, least: float, weight: Array) -> float:
+    """Set each variable's weight in the normal equations; returns Σ slack × multiplier."""
+    below, above, z_below, z_above = state[0], state[1], state[2], state[3]
+    has_lower, has_upper, gap = sides[0], sides[1], 0.0
+    for j in range(len(weight)):
+        weight[j] = 1 / (curvature[j] + z_below[j] / below[j] + z_above[j] / above[j] + least)
+        gap += z_below[j] * below[j] * has_lower[j] + z_above[j] * above[j] * has_upper[j]
+    return gap
+
+
+@compiled
+def _direction(state: Array, sides: Array, aims: Array, dx: Array, out: Array) -> float:
+    """The change in slacks and multipliers that goes with dx; returns the longest step."""
+    steepest = 1e-10
+    for side in range(2):
+        slack, z, present, aim = state[side], state[2 + side], sides[side], aims[side]
+        d_slack, d_z, sign = out[side], out[2 + side], 1.0 - 2 * side
+        for j in range(len(dx)):
+            d_slack[j] = sign * dx[j] * present[j]
+            d_z[j] = (aim[j] - z[j] * d_slack[j]) / slack[j] - z[j]
+        for j in range(len(dx)):
+            if -d_slack[j] > steepest * slack[j]:
+                steepest = -d_slack[j] / slack[j]
+            if -d_z[j] > steepest * z[j]:
+                steepest = -d_z[j] / z[j]
+    return 1 / steepest
+
+
+def interior_point(form: Form, clock: Clock) -> Iterate:
+    """Stops early at the clock's limits."""
+    design = Design(form)
+    d = design.d
+    sides = np.isfinite([form.lower, form.upper]) & (form.lower < form.upper)
+    pinned = form.lower == form.upper
+    level = form.level(np.zeros(len(form.e))) or 1.0
+    width = np.where(sides.all(axis=0), form.upper - form.lower, 2 * level / form.typical_curvature)
+    x = np.where(sides[0], form.lower + width / 2, np.where(sides[1], form.upper - width / 2, 0.0))
+    x = np.where(pinned, form.lower, x)
+    # Rows: the slacks to the lower and upper bounds, then their multipliers. A missing bound has
+    # slack 1 and multiplier 0 throughout.
+    state = np.vstack([np.where(sides, width / 2, 1.0), sides * level])
+    sides, count = sides.astype(np.float64), max(int(sides.sum()), 1)
+    u = np.zeros(design.width)
+    weight, change, aims = np.empty(form.size), np.empty_like(state), np.zeros_like(sides)
+    shortfall, g = 1.0, form.curvature * x - form.target
+    imbalance = design.imbalance(x, u)
+
+    with np.errstate(all="ignore"):
+        for taken in range(1, MAX_STEPS):
+            size = float(np.abs(x).max())
+            gap = _linearise(state, sides, form.curvature, 1e-13 * level / (size or 1.0), weight)
+            weight[pinned] = 0
+            scale = (form.level(u[d:]) or level) * float(np.abs(x).sum())
+            if (gap <= ACCURACY * scale and shortfall < 1e-9) or gap < 1e-30 * level * size > 0:
+                break
+            if not design.factorise(weight):
+                break
+
+            aims.fill(0)
+            for corrector in (False, True):
+                force = aims[0] / state[0] - aims[1] / state[1] - g if corrector else -g
+                du = design.solve(imbalance + design.adjoint(weight * force))
+                dg = design.times(du)
+                dx = weight * (force - dg)
+                step = min(0.995 * _direction(state, sides, aims, dx, change), 1.0)
+                if not corrector:
+                    np.multiply(change[:2], change[2:], out=aims)
+                    predicted = (1 - step) * gap + step**2 * float(aims.sum())
+                    centring = min(max(predicted, 0) / (gap or 1.0), 1.0) ** 3 * gap / count
+                    np.subtract(centring * sides, aims, out=aims)
+            if not (np.isfinite(du).all() and step > 1e-12):
+                break
+            x, u = x + step * dx, u + step * du
+            change *= step
+            state += change
+            shortfall *= 1 - step
+            # Both residuals are linear in the step, but rounding adds up and matters at the end.
+            if taken % 8 and gap > 1e-4 * scale:
+                g, imbalance = g + step * (dg + form.curvature * dx), imbalance * (1 - step)
+            else:
+                g = design.times(u) + form.curvature * x - form.target
+                imbalance = design.imbalance(x, u)
+            if clock.expired_after(1):
+                break
+    endless = np.isinf(np.where(x > 0, form.upper, form.lower)) & (form.curvature == 0)
+    if endless.any() and not clock.expired and not (gap < 1e-6 * scale and shortfall < 1e-6):
+        # Probably there is no optimum. From zero, the finish finds the few rows that show why.
+        return Iterate(form, starting_point(form), np.zeros(len(form.e)))
+    return Iterate(form, x, u[d:], u[:d])

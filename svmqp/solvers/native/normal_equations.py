@@ -1,0 +1,82 @@
+"""The normal equations of a linear kernel, in the unknowns u = (w, y)."""
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import lapack
+
+from formulations.contract import Array, Matrix
+from svmqp.problems.dual import Form
+from svmqp.runtime.compiling import compiled
+from svmqp.runtime.threads import map_slices
+
+
+@compiled
+def _sparse_normal(data: Array, indices: Array, indptr: Array, weight: Array, out: Array) -> None:
+    for i in range(len(weight)):
+        end = indptr[i + 1] if weight[i] else indptr[i]
+        for p in range(indptr[i], end):
+            row, factor = out[indices[p]], weight[i] * data[p]
+            for q in range(p, end):
+                row[indices[q]] += factor * data[q]
+
+
+class Design:
+    """B = [Φ, Eᵀ]. The form's gradient is Bu + curvature·x − target, and x and u belong together
+    when their `imbalance` is zero."""
+
+    def __init__(self, form: Form) -> None:
+        Phi = form.features()
+        self.B: Matrix
+        if sparse.issparse(Phi):
+            self.B = sparse.hstack([Phi, sparse.csr_array(form.E.T)], format="csr")
+            self.B.sort_indices()
+            self._pattern = self.B.indices.astype(np.uint32), self.B.indptr.astype(np.uint64)
+        else:
+            self.B = np.hstack([Phi, form.E.T])
+        self.d, self.width = Phi.shape[1], self.B.shape[1]
+        self.ridge = np.arange(self.width) < self.d
+        self.wanted = np.concatenate([-(form.base @ form.gram.features), form.e])
+        self._shared = not sparse.issparse(self.B) and self.B.size > 1 << 20
+        self._step = max(-(-form.size // 8), 4096)
+
+    def times(self, u: Array) -> Array:
+        if not self._shared:
+            return np.asarray(self.B @ u)
+        return np.concatenate(map_slices(lambda s: self.B[s] @ u, len(self.B), self._step))
+
+    def adjoint(self, x: Array) -> Array:
+        if not self._shared:
+            return np.asarray(x @ self.B)
+        return np.asarray(sum(map_slices(lambda s: x[s] @ self.B[s], len(x), self._step)))
+
+    def imbalance(self, x: Array, u: Array) -> Array:
+        return np.asarray(self.adjoint(x) - self.ridge * u - self.wanted)
+
+    def factorise(self, weight: Array, damping: Array | float = 1e-300) -> bool:
+        """Prepare `solve` for ridge + Bᵀ·diag(weight)·B; False if that is singular."""
+        B, width = self.B, self.width
+
+        def part(rows: slice) -> Array:
+            total = np.zeros((width, width))
+            if sparse.issparse(B):  # The upper triangle only.
+                indices, indptr = self._pattern
+                _sparse_normal(B.data, indices, indptr[rows.start :], weight[rows], total)
+                return total
+            for start in range(rows.start, rows.stop, tile := max(32768 // width, 512)):
+                some = slice(start, min(start + tile, rows.stop))
+                scaled = B[some] * np.sqrt(weight[some, None])
+                total += scaled.T @ scaled
+            return total
+
+        # Each piece has a matrix of its own to add up, so a wide one gets few pieces.
+        step = max(self._step, min(width**2 // 4, -(-len(weight) // 2)))
+        normal, *others = map_slices(part, len(weight), step)
+        for other in others:
+            normal += other
+        diagonal = normal.reshape(-1)[:: width + 1]
+        diagonal += self.ridge + 1e-15 * diagonal + damping
+        self._factor, failed = lapack.dpotrf(normal.T, lower=True, overwrite_a=True)
+        return not failed
+
+    def solve(self, right: Array) -> Array:
+        return np.asarray(lapack.dpotrs(self._factor, right, lower=True)[0])

@@ -1,0 +1,85 @@
+"""The public calls that solve a problem.
+
+What they run on is imported on first use, which keeps numba out of `import svmqp`.
+"""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import cvxpy as cp
+
+from formulations import Formulation
+from svmqp.problems.explicit import explicit_problem
+from svmqp.problems.inputs import prepare
+from svmqp.runtime.clock import showing_progress
+from svmqp.runtime.threads import computing
+from svmqp.solvers.protocol import Backend
+from svmqp.solving.options import Options
+from svmqp.solving.solution import Solution
+
+
+def solve(
+    formulation: Formulation,
+    X: Any,
+    y: Any = None,
+    kernel: Any = None,
+    side: str = "auto",
+    backend: str | Backend = "auto",
+    sample_weight: Any = None,
+    extras: Mapping[str, Any] | None = None,
+    tol: float = 1e-8,
+    polish: bool = True,
+    time_limit: float | None = None,
+    max_iter: int | None = None,
+    warm_start: Solution | None = None,
+    indefinite: str = "error",
+) -> Solution:
+    """Solve a formulation, and return it certified or raise an error that names the cause.
+
+    Args:
+        kernel: A kernel or a function of two matrices; linear by default.
+        side: The declaration to solve. "dual" takes the hand-written dual, or derives one.
+        backend: "auto", "native", an installed cvxpy QP solver's name, or a `Backend`.
+        sample_weight: A weight counts as that many repeats of its row.
+        extras: Per-row arrays that the formulation reads from `data.extras`.
+        tol: The largest scale-free KKT residual that the certificate accepts.
+        polish: False returns the backend's own point, with a truthful report.
+        time_limit: In seconds. A solve that reaches it returns its point, with a truthful report.
+        max_iter: The same, for the backend's iterations.
+        warm_start: An earlier solution, matched row by row; the native backend starts from it.
+        indefinite: For an indefinite kernel, "error", "clip" (drop the negative eigenvalues) or
+            "stationary" (accept a stationary point).
+    """
+    from svmqp.solving.model import Model
+    from svmqp.solving.run import Run
+
+    started = time.perf_counter()
+    options = Options(side, backend, tol, polish, time_limit, max_iter, warm_start)
+    with computing(), showing_progress():
+        inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
+        return Run(Model.of(inputs, indefinite), options, started).solution()
+
+
+def problem(
+    formulation: Formulation,
+    X: Any,
+    y: Any = None,
+    kernel: Any = None,
+    side: str = "auto",
+    sample_weight: Any = None,
+    extras: Mapping[str, Any] | None = None,
+) -> cp.Problem:
+    """The declaration as a plain cvxpy problem, to print, edit or give to any solver.
+
+    A kernel primal is written on a factor of K. "auto" is the primal, if there is one.
+    """
+    from svmqp.solving.model import Model
+
+    with computing():
+        inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
+        side = Options(side).side
+        model = Model.of(inputs)
+        return explicit_problem(
+            inputs, model.side if side == "auto" else side, model.explicit_gram()
+        )
