@@ -4,6 +4,7 @@ import csv
 import html
 import io
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from numbers import Real
@@ -21,6 +22,12 @@ _GREEK = {
 def printable(text: str) -> str:
     """Users' text, with anything that a terminal would act on spelt out."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def for_console(text: str) -> str:
+    """With what standard output cannot encode spelt out, so that `print` works in cp1252 too."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _inert(cell: Any) -> Any:
@@ -85,6 +92,9 @@ class Tabular(ABC):
 
     def __repr__(self) -> str:
         return "\n".join(filter(None, [*map(printable, self.heading()), self._table("simple")]))
+
+    def __str__(self) -> str:
+        return for_console(repr(self))
 
     def _repr_html_(self) -> str:
         heading = "<br>".join(html.escape(printable(line)) for line in self.heading())

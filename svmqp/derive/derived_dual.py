@@ -13,7 +13,7 @@ from svmqp.derive.statement import Line, Statement
 from svmqp.problems.explicit import ExplicitKernel
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.runtime.threads import computing
-from svmqp.tabular import printable
+from svmqp.tabular import for_console, printable
 
 
 class DerivedDual:
@@ -48,6 +48,9 @@ class DerivedDual:
             for keyword, formula, label in self._lines
         ]
         return "\n".join([printable(f"Dual of {self._dual.inputs.formulation}"), *lines])
+
+    def __str__(self) -> str:
+        return for_console(repr(self))
 
     def latex(self) -> str:
         """An `aligned` environment, for math mode with amsmath."""

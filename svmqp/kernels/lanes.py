@@ -3,22 +3,34 @@
 Left to itself, LLVM keeps each row of a kernel tile in memory and makes one pass over it for every
 step. In lanes, an inner product, its exponential and its weighted sum never leave the registers.
 These are LLVM's portable vectors: it splits them into whatever registers the processor has.
+This is the one module that uses numba's private parts.
 """
 
 import math
 from collections.abc import Callable
 from typing import Any
 
+import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from svmqp.runtime.compiling import intrinsic
-
 BYTES = 256
+INDEX_MASK = (1 << 13) - 1
+"""The lowest bits of a score, which `larger` gives up for its index."""
 _INDEX = ir.IntType(32)
 _CONTRACT = ("contract",)
+
+
+def intrinsic(plain: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """An operation in LLVM's own terms, which is called like `plain`, its meaning in NumPy."""
+    return (lambda _: plain) if numba.config.DISABLE_JIT else numba.extending.intrinsic
+
+
+def _window(array: Any, offset: Any) -> Any:
+    return array.reshape(-1)[int(offset) : int(offset) + BYTES // array.itemsize]
 
 
 class Lanes(types.Type):  # type: ignore[misc]
@@ -71,13 +83,13 @@ def _multiply_add(builder: Any, vector: Any, a: Any, b: Any, c: Any) -> Any:
     return builder.fadd(builder.fmul(a, b, flags=_CONTRACT), c, flags=_CONTRACT)
 
 
-@intrinsic
+@intrinsic(lambda like: np.zeros(BYTES // like.itemsize, like.dtype))
 def zeros(context: Any, like: Any) -> Any:
     """Lanes of the array's type."""
     return _operation(Lanes(like.dtype), (like,), lambda builder, vector, data: vector(None))
 
 
-@intrinsic
+@intrinsic(lambda array, offset: _window(array, offset).copy())
 def load(context: Any, array: Any, offset: Any) -> Any:
     """From a flat offset in a contiguous array, which must be long enough: nothing is checked."""
 
@@ -87,7 +99,7 @@ def load(context: Any, array: Any, offset: Any) -> Any:
     return _operation(Lanes(array.dtype), (array, offset), emit)
 
 
-@intrinsic
+@intrinsic(lambda array, offset, value: np.copyto(_window(array, offset), value))
 def store(context: Any, array: Any, offset: Any, value: Any) -> Any:
     def emit(builder: Any, vector: Any, data: Any, offset: Any, value: Any) -> Any:
         builder.store(value, _address(builder, vector, data, offset), align=4)
@@ -96,18 +108,18 @@ def store(context: Any, array: Any, offset: Any, value: Any) -> Any:
     return _operation(value, (array, offset, value), emit)
 
 
-@intrinsic
+@intrinsic(lambda a, b, c: a * b + c)
 def multiply_add(context: Any, a: Any, b: Any, c: Any) -> Any:
     """a·b + c, where a is lanes and the others are lanes or scalars."""
     return _operation(a, (a, b, c), _multiply_add)
 
 
-@intrinsic
+@intrinsic(np.add)
 def add(context: Any, a: Any, b: Any) -> Any:
     return _operation(a, (a, b), lambda builder, vector, a, b: builder.fadd(a, b))
 
 
-@intrinsic
+@intrinsic(np.sum)
 def total(context: Any, a: Any) -> Any:
     def emit(builder: Any, vector: Any, a: Any) -> Any:
         zero = vector.element(-0.0)
@@ -116,7 +128,7 @@ def total(context: Any, a: Any) -> Any:
     return _operation(a.dtype, (a,), emit)
 
 
-@intrinsic
+@intrinsic(lambda a, limit: np.any(a > limit))
 def any_above(context: Any, a: Any, limit: Any) -> Any:
     def emit(builder: Any, vector: Any, a: Any, limit: Any) -> Any:
         mask = builder.bitcast(builder.fcmp_ordered(">", a, limit), ir.IntType(vector.count))
@@ -125,7 +137,7 @@ def any_above(context: Any, a: Any, limit: Any) -> Any:
     return _operation(types.boolean, (a, limit), emit)
 
 
-@intrinsic
+@intrinsic(np.exp2)
 def exp2(context: Any, t: Any) -> Any:
     """2ᵗ for t up to about 0: a Taylor polynomial of t − round(t), times a power of 2."""
     # The cut-off keeps products of the results clear of denormal numbers, which are slow.
@@ -148,3 +160,19 @@ def exp2(context: Any, t: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", t, each(cut_off)), scaled, vector(None))
 
     return _operation(t, (t,), emit)
+
+
+@intrinsic(lambda best, score, index: max(best, score.view(np.int32) & ~INDEX_MASK | index))
+def larger(context: Any, best: Any, score: Any, index: Any) -> Any:
+    """max(best, the bits of a float32 score with `index` in the lowest ones), in 32 bits.
+
+    Floats order like their bits, and LLVM vectorises an integer maximum but not an argmax.
+    """
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        best, score, index = arguments
+        bits = builder.and_(builder.bitcast(score, best.type), best.type(~INDEX_MASK))
+        key = builder.or_(bits, builder.trunc(index, best.type))
+        return builder.select(builder.icmp_signed(">", key, best), key, best)
+
+    return types.int32(types.int32, types.float32, types.int64), build

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 QUIET_SECONDS = 2.0
+"""Shorter work shows no progress line."""
 
 cancelled: ContextVar[Callable[[], bool]] = ContextVar("cancelled", default=lambda: False)
 """Only the main thread hears Ctrl-C; this passes it on to solves in other threads."""
@@ -29,10 +30,8 @@ class _Progress:
         if self.bar is None:
             from tqdm.auto import tqdm
 
-            layout = "solving: {elapsed}{postfix}"
-            self.bar = tqdm(
-                bar_format=layout, leave=False, disable=None
-            )  # Silent unless on a screen.
+            # It is silent unless on a screen.
+            self.bar = tqdm(bar_format="solving: {elapsed}{postfix}", leave=False, disable=None)
         if violation is not None:
             self.bar.set_postfix_str(f"KKT violation {violation:.0e}", refresh=False)
         self.bar.update()

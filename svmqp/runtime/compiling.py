@@ -1,13 +1,15 @@
-"""The one way in which loops are compiled."""
+"""The one way in which loops are compiled. numba's private parts are in `kernels/lanes.py` only."""
 
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar, cast
 
-import numba.extending
+import numba
 from numba.core import event
+
+from svmqp.runtime.waiting import holding_ctrl_c
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -17,16 +19,28 @@ FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
 
 def compiled(function: F) -> F:
     """Compile on first call, cache on disk, and release the GIL."""
+    if numba.config.DISABLE_JIT:
+        return function
     dispatcher = numba.njit(nogil=True, fastmath=FAST_MATH, error_model="numpy")(function)
     # numba refuses if it can write neither beside the code nor in the user's own cache folder.
     with suppress(RuntimeError):
         dispatcher.enable_caching()
+    dispatcher.compile = _compiling()(dispatcher.compile)
     return cast(F, dispatcher)
 
 
-def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
-    """An operation written in LLVM's own terms. Its callers leave out the first argument."""
-    return cast(Callable[..., Any], numba.extending.intrinsic(definition))
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """Explain the pause, and hear Ctrl-C only between passes: LLVM's callbacks would swallow it.
+
+    Loading from the cache sends neither event.
+    """
+    with (
+        holding_ctrl_c() as hear,
+        event.install_listener("numba:run_pass", _AtStart(hear)),
+        event.install_listener("numba:compile", _AtStart(_announce)),
+    ):
+        yield
 
 
 @cache
@@ -35,15 +49,12 @@ def _announce() -> None:
         print("svmqp: compiling its inner loops, once if they can be cached.", file=sys.stderr)
 
 
-class _Announcer(event.Listener):  # type: ignore[misc]
-    """Explains the one-off pause. A cache hit sends no compile event."""
+class _AtStart(event.Listener):  # type: ignore[misc]
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
 
     def on_start(self, started: Any) -> None:
-        if started.data["dispatcher"].py_func.__module__.startswith("svmqp."):
-            _announce()
+        self.action()
 
     def on_end(self, ended: Any) -> None:
         pass
-
-
-event.register("numba:compile", _Announcer())

@@ -1,9 +1,10 @@
 """Independent solves, on threads or on whatever backend joblib has been given."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import joblib
@@ -11,7 +12,7 @@ from joblib.parallel import ThreadingBackend, get_active_backend
 from tqdm.auto import tqdm
 
 from svmqp.runtime.clock import QUIET_SECONDS, cancelled
-from svmqp.runtime.settings import settings
+from svmqp.runtime.settings import Settings, configure, settings
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -23,9 +24,14 @@ class _Job:
 
     work: Callable[[Any], Any]
     over: bool = False
+    process: int = field(default_factory=os.getpid)
+    memory_limit: float = field(default_factory=lambda: settings.memory_limit)
 
     def __call__(self, item: Any) -> Any:
-        return copy_context().run(self._watched, item)
+        # Another process keeps its own limit only if the caller has set none.
+        carried = os.getpid() != self.process and self.memory_limit != Settings.memory_limit
+        with configure(memory_limit=self.memory_limit if carried else None):
+            return copy_context().run(self._watched, item)
 
     def _watched(self, item: Any) -> Any:
         outer = cancelled.get()
@@ -48,7 +54,9 @@ def parallel_map(
     if isinstance(backend, ThreadingBackend):
         # One of joblib's own threads already has no more than its share of the cores.
         in_pool = backend.nesting_level and not in_main
-        workers = 1 if brief or in_pool else min(settings.threads, len(items))
+        asked = get_active_backend()[1]  # With `prefer`, joblib answers 1 whatever was asked.
+        cap = settings.threads if asked is None else backend.effective_n_jobs(asked)
+        workers = 1 if brief or in_pool else min(settings.threads, cap, len(items))
     streamed = "generator" if backend.supports_return_generator else "list"
     pool = joblib.Parallel(workers or settings.threads, prefer="threads", return_as=streamed)
     job = _Job(work)

@@ -10,17 +10,20 @@ import joblib
 from formulations.errors import InputError, require_positive
 from svmqp.errors import TooLargeError
 
+GB = 1e9
+FLOAT_BYTES = 8
+
 
 def _default_threads() -> int:
     # joblib sets OMP_NUM_THREADS in its worker processes to their share of the cores.
-    share = os.environ.get("OMP_NUM_THREADS", "")
+    share = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return max(int(share), 1) if share.isdigit() else int(joblib.cpu_count())
 
 
 @dataclass
 class Settings:
     threads: int = field(default_factory=_default_threads)
-    memory_limit: float = 2e9
+    memory_limit: float = 2 * GB
 
 
 settings = Settings()
@@ -36,23 +39,24 @@ def configure(*, threads: int | None = None, memory_limit: float | None = None) 
     if memory_limit is not None:
         require_positive("memory_limit", memory_limit)
     restore = ExitStack()
-    restore.callback(vars(settings).update, dict(vars(settings)))
-    settings.threads = threads or settings.threads
-    settings.memory_limit = memory_limit or settings.memory_limit
+    for name, value in (("threads", threads), ("memory_limit", memory_limit)):
+        if value is not None:
+            restore.callback(setattr, settings, name, getattr(settings, name))
+            setattr(settings, name, value)
     return restore
 
 
 def fits_memory(rows: int, columns: int) -> bool:
-    return 8.0 * rows * columns <= settings.memory_limit
+    return FLOAT_BYTES * float(rows) * columns <= settings.memory_limit
 
 
 def require_memory(rows: int, columns: int, purpose: str, alternative: str) -> None:
     """Refuse a dense float64 matrix beyond the limit, before any of it is allocated."""
     if not fits_memory(rows, columns):
-        size = 8 * rows * columns
+        size = FLOAT_BYTES * rows * columns
         raise TooLargeError(
-            f"{purpose} needs a {rows:,} × {columns:,} matrix of {size / 1e9:.3g} GB, over the "
-            f"memory limit of {settings.memory_limit / 1e9:.3g} GB. {alternative}, or raise the "
+            f"{purpose} needs a {rows:,} × {columns:,} matrix of {size / GB:.3g} GB, over the "
+            f"memory limit of {settings.memory_limit / GB:.3g} GB. {alternative}, or raise the "
             "limit with svmqp.configure(memory_limit=...).",
             size=size,
         )

@@ -34,8 +34,20 @@ def _pool(size: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(size, thread_name_prefix="svmqp")
 
 
+_forked = threading.Event()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_forked.set)
+
+
+def share() -> int:
+    """The threads that each of the running solves may use."""
+    return max(settings.threads // max(len(_depth), 1), 1)
+
+
+def library_share() -> int:
+    """The same for a library's pool. A forked child has the pool without its threads."""
+    return 1 if _forked.is_set() else share()
 
 
 @contextmanager
@@ -60,7 +72,7 @@ def computing() -> Iterator[None]:
 def map_slices(work: Callable[[slice], T], length: int, step: int) -> list[T]:
     """`work` on consecutive slices of range(length), on this solve's share of the threads."""
     slices = [slice(start, min(start + step, length)) for start in range(0, length, step)]
-    helpers = min(settings.threads // max(len(_depth), 1), len(slices)) - 1
+    helpers = min(share(), len(slices)) - 1
     if helpers <= 0:
         return [work(piece) for piece in slices]
     pending = deque(enumerate(slices))

@@ -1,9 +1,11 @@
-"""Waits for a long compiled call without being held by it."""
+"""Ctrl-C around calls that cannot take it: long compiled ones, imports and the compiler."""
 
+import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from typing import TypeVar
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from svmqp.runtime.clock import Clock
 
@@ -11,6 +13,8 @@ T = TypeVar("T")
 
 BRIEF = 3e8
 """Up to here, in rows × columns × rank, a decomposition ends within a fraction of a second."""
+POLL_SECONDS = 0.05
+"""Too short for a person to notice."""
 
 
 def interruptibly(work: Callable[[], T], clock: Clock, cost: float = float("inf")) -> T:
@@ -30,6 +34,30 @@ def interruptibly(work: Callable[[], T], clock: Clock, cost: float = float("inf"
             future.set_exception(error)
 
     threading.Thread(target=run, name="svmqp call", daemon=True).start()
-    while not wait([future], 0.05).done:
+    while not wait([future], POLL_SECONDS).done:
         clock.tick()
     return future.result()
+
+
+@contextmanager
+def holding_ctrl_c() -> Iterator[Callable[[], None]]:
+    """Ctrl-C takes effect at the end of the block, or when the function yielded is called.
+
+    An exception in a callback or a library's start-up is lost, or turned into another.
+    """
+    handler, main = signal.getsignal(signal.SIGINT), threading.main_thread()
+    held: list[tuple[Any, ...]] = []
+
+    def hear() -> None:
+        if held and callable(handler) and threading.current_thread() is main:
+            handler(*held.pop())
+
+    if threading.current_thread() is not main or not callable(handler):
+        yield hear
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield hear
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        hear()

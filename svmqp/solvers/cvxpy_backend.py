@@ -1,8 +1,8 @@
-"""Any installed cvxpy QP solver as a backend."""
+"""Any installed cvxpy QP solver as a backend. cvxpy's private solver chain is used only here."""
 
 import threading
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,17 +11,23 @@ import numpy as np
 
 from formulations.errors import InputError
 from svmqp.runtime.clock import Clock, LimitReached
+from svmqp.runtime.threads import library_share
 from svmqp.runtime.waiting import interruptibly
 from svmqp.solvers.protocol import QP, Limits, RawPoint, Status
 
 GRACE = 0.5
 """Seconds past the time limit in which a solver may still hand over its point."""
+LEAST_SECONDS = 1e-6
+"""Solvers refuse a time limit of 0, or take it for none."""
+LARGEST_LIMIT = 2**31 - 1
+"""Solvers count iterations in 32 bits."""
 
 
 class _Options(NamedTuple):
     time_limit: str | None
     max_iter: str | None
     defaults: dict[str, Any]
+    threads: str | None = None
 
 
 _OPTIONS = {
@@ -31,10 +37,12 @@ _OPTIONS = {
         "time_limit", "max_iter", {"polishing": False, "eps_prim_inf": 1e-15, "eps_dual_inf": 1e-15}
     ),
     # A stalled Clarabel still has a point that the finish can start from.
-    "CLARABEL": _Options("time_limit", "max_iter", {"accept_unknown": True}),
+    "CLARABEL": _Options("time_limit", "max_iter", {"accept_unknown": True}, "max_threads"),
     "SCS": _Options("time_limit_secs", "max_iters", {}),
     # HiGHS has no limit of its own, and can cycle.
-    "HIGHS": _Options("time_limit", "qp_iteration_limit", {"qp_iteration_limit": 100_000}),
+    "HIGHS": _Options(
+        "time_limit", "qp_iteration_limit", {"qp_iteration_limit": 100_000}, "threads"
+    ),
     "PIQP": _Options(None, "max_iter", {}),
 }
 # OSQP swaps the process's SIGINT handler. Two solves at once would leave Ctrl-C dead for good.
@@ -74,15 +82,17 @@ class Cvxpy:
 
     def _options(self, limits: Limits) -> dict[str, Any]:
         known = _OPTIONS.get(self.solver, _Options(None, None, {}))
-        options = known.defaults | self.options
-        for limit, value in vars(limits).items():
-            if value is not None and getattr(known, limit) is None:
+        threads = {known.threads: library_share()} if known.threads else {}
+        options = known.defaults | threads | self.options
+        for limit, value in asdict(limits).items():
+            if value is None:
+                continue
+            if (name := getattr(known, limit)) is None:
                 raise InputError(
-                    f"{limit} is {value:g}, but svmqp knows no such option of {self.solver}. Use "
+                    f"{limit} is {value}, but svmqp knows no such option of {self.solver}. Use "
                     f"another backend, or pass the solver's own option to svmqp.Cvxpy."
                 )
-            if value is not None:
-                options[getattr(known, limit)] = value
+            options[name] = min(value, self.options.get(name, value), LARGEST_LIMIT)
         return options
 
     def solve(self, qp: QP, limits: Limits) -> RawPoint:
@@ -118,8 +128,10 @@ class Cvxpy:
         try:
             with _ONE_AT_A_TIME.get(self.solver, nullcontext()):
                 if limits.time_limit is not None:
-                    limits = replace(limits, time_limit=max(clock.seconds_left, 1e-6))
-                answer = chain.solve_via_data(problem, data, False, False, self._options(limits))
+                    limits = replace(limits, time_limit=max(clock.seconds_left, LEAST_SECONDS))
+                options = self._options(limits)
+                verbose = bool(options.pop("verbose", False))
+                answer = chain.solve_via_data(problem, data, False, verbose, options)
         except (cp.SolverError, TypeError, ValueError) as error:
             if any(name in str(error) for name in self.options):
                 raise InputError(f"{self} is refused: {error}. See the solver's manual.") from None

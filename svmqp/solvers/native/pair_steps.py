@@ -1,31 +1,12 @@
 """The compiled loops of the working-set method: choosing a block, and solving it in float32."""
 
-from typing import Any
-
 import numpy as np
-from numba import types
 
 from formulations.contract import Array
-from svmqp.runtime.compiling import compiled, intrinsic
+from svmqp.kernels.lanes import INDEX_MASK, larger
+from svmqp.runtime.compiling import compiled
 
-LARGEST_BLOCK = 1 << 13
-_INDEX = LARGEST_BLOCK - 1
-
-
-@intrinsic
-def _larger(context: Any, best: Any, score: Any, index: Any) -> Any:
-    """max(best, the bits of a float32 score with `index` in the lowest ones), in 32 bits.
-
-    Floats order like their bits, and LLVM vectorises an integer maximum but not an argmax.
-    """
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        best, score, index = arguments
-        bits = builder.and_(builder.bitcast(score, best.type), best.type(~_INDEX))
-        key = builder.or_(bits, builder.trunc(index, best.type))
-        return builder.select(builder.icmp_signed(">", key, best), key, best)
-
-    return types.int32(types.int32, types.float32, types.int64), build
+LARGEST_BLOCK = INDEX_MASK + 1
 
 
 @compiled
@@ -56,11 +37,11 @@ def select(
                 slope, open_ = np.float32(g[j] / worst), (kind[j] == wanted) & ~chosen[j]
                 up = max(np.float32(2) - slope, np.float32(1e-3)) * (open_ & (x[j] < upper[j]))
                 down = max(np.float32(2) + slope, np.float32(1e-3)) * (open_ & (x[j] > lower[j]))
-                rise[s], fall[s] = _larger(rise[s], up, layer), _larger(fall[s], down, layer)
+                rise[s], fall[s] = larger(rise[s], up, layer), larger(fall[s], down, layer)
         for s in range(strata):
             for best in (rise[s], fall[s]):
-                if best > _INDEX:
-                    chosen[(best & _INDEX) * strata + s] = True
+                if best > INDEX_MASK:
+                    chosen[(best & INDEX_MASK) * strata + s] = True
 
 
 @compiled
@@ -169,8 +150,8 @@ def _pair_steps(
         for k in range(m):
             slope = g[k] + step_i * row_i[k] + step_j * row_j[k]
             g[k] = slope
-            best = _larger(best, max(slope * rises[k], slope * falls[k]) * size[k], k)
-        i = np.int64(best & _INDEX)
+            best = larger(best, max(slope * rises[k], slope * falls[k]) * size[k], k)
+        i = np.int64(best & INDEX_MASK)
         if steps == limit or not max(g[i] * rises[i], g[i] * falls[i]) * size[i] > goal:
             return steps
 
@@ -184,9 +165,9 @@ def _pair_steps(
                 slope = g[k] + step_i * row_i[k]
                 slope = max(slope * rises[k], slope * falls[k])
                 curvature = max(one - row_i[k] * row_i[k], np.float32(1e-6))
-                best = _larger(best, slope * abs(slope) / curvature, k)
-            if best > _INDEX:
-                j = np.int64(best & _INDEX)
+                best = larger(best, slope * abs(slope) / curvature, k)
+            if best > INDEX_MASK:
+                j = np.int64(best & INDEX_MASK)
                 old_j, follow = x[j], -np.float64(row_i[j])
                 wanted = -(g[j] + step_i * row_i[j]) / max(1 - follow * follow, 1e-6)
                 new_j = min(max(old_j + wanted, lower[j]), upper[j])

@@ -1,0 +1,134 @@
+"""Living with other libraries, their settings, and the process."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import joblib
+import numba
+import numpy as np
+import pytest
+from numba.core import event
+from numpy.testing import assert_allclose
+
+import svmqp
+from svmqp.runtime.compiling import _AtStart, compiled
+from svmqp.runtime.parallel import parallel_map
+from svmqp.runtime.settings import fits_memory
+
+X, Y = [[0.0], [1.0], [3.0], [4.0]], [-1, -1, 1, 1]
+
+
+def output(script, **environment):
+    command, environment = [sys.executable, "-c", script], os.environ | environment
+    return subprocess.check_output(command, env=environment, timeout=120).decode("latin-1")
+
+
+def fresh_function(**namespace):
+    """It has no file, and so is never in numba's cache."""
+    return eval("lambda x: x + 1", namespace)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_clarabel_keeps_to_the_threads_and_works_after_a_fork():
+    script = """
+import numpy as np, os, signal, svmqp
+X, y = np.random.default_rng(0).normal(size=(500, 5)), np.arange(500) % 2
+def solve(threads, backend="clarabel", n=500):
+    with svmqp.configure(threads=threads):
+        return svmqp.solve(svmqp.SoftMargin(), X[:n], y[:n], svmqp.RBF(1), "dual", backend).kkt.ok
+solve(1, n=10)
+before = len(os.listdir("/proc/self/task"))
+solve(1)
+print(len(os.listdir("/proc/self/task")) <= before, solve(2), solve(2, "highs", 50), flush=True)
+if not os.fork():
+    signal.alarm(60)
+    print(solve(2), solve(2, "highs", 50), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert output(script).split() == ["True"] * 5
+
+
+@pytest.mark.parametrize("moment", ["numba:compile", "numba:run_pass", "numba:llvm_lock"])
+def test_ctrl_c_is_not_lost_in_the_compiler(moment):
+    pending = [signal.SIGINT]
+
+    def interrupt_in_a_callback():
+        try:
+            while pending:
+                signal.raise_signal(pending.pop())
+        except KeyboardInterrupt:
+            pass  # As ctypes does.
+
+    function, previous = compiled(fresh_function()), signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        listener = _AtStart(interrupt_in_a_callback)
+        with event.install_listener(moment, listener), pytest.raises(KeyboardInterrupt):
+            function(1)
+        assert not function.signatures
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert function(1) == 2
+
+
+def test_another_library_can_compile_a_function_of_no_module():
+    assert compiled(fresh_function(__name__="mine"))(1) == 2
+    foreign = fresh_function()
+    assert foreign.__module__ is None
+    assert numba.njit(foreign)(1) == 2
+
+
+def test_the_loops_give_the_same_in_plain_python():
+    script = """
+import numpy as np, svmqp
+from scipy import sparse
+X, y = np.random.default_rng(0).normal(size=(300, 3)), np.arange(300) % 2
+for rows, kernel in (X, None), (X, svmqp.RBF(1)), (sparse.csr_array(X), svmqp.Polynomial()):
+    print(svmqp.solve(svmqp.SoftMargin(), rows, y, kernel, backend="native").primal_objective)
+"""
+    plain, fast = (output(script, NUMBA_DISABLE_JIT=flag).split() for flag in "10")
+    assert_allclose(np.array(plain, float), np.array(fast, float), rtol=1e-8)
+
+
+def test_results_print_on_a_console_with_no_greek():
+    script = f"""
+import svmqp
+problem = svmqp.SoftMargin(10), {X}, {Y}
+print(svmqp.solve(*problem), svmqp.compare(*problem), svmqp.derive_dual(*problem))
+"""
+    assert r"\u03b1" in output(script, PYTHONIOENCODING="cp1252")
+
+
+@pytest.mark.parametrize("backend", ["native", "osqp", "clarabel", "scs", "highs"])
+def test_a_huge_iteration_limit_is_no_limit(backend):
+    solution = svmqp.solve(svmqp.SoftMargin(10), X, Y, backend=backend, max_iter=10**30)
+    assert_allclose(solution.w, [1])
+
+
+@pytest.mark.parametrize("solver", ["OSQP", "Clarabel", "SCS", "HiGHS"])
+def test_a_verbose_solver_prints_its_log(solver, capfd):
+    solution = svmqp.solve(svmqp.SoftMargin(10), X, Y, backend=svmqp.Cvxpy(solver, verbose=True))
+    assert_allclose(solution.w, [1])
+    assert solver in capfd.readouterr().out
+
+
+def test_joblibs_one_job_is_one_thread():
+    def thread(_):
+        time.sleep(0.02)
+        return threading.get_ident()
+
+    with svmqp.configure(threads=2):
+        assert len(set(parallel_map(thread, range(8)))) == 2
+        with joblib.parallel_config(n_jobs=1):
+            assert set(parallel_map(thread, range(8))) == {threading.get_ident()}
+
+
+def test_the_memory_limit_holds_in_worker_processes():
+    with svmqp.configure(memory_limit=1e4), joblib.parallel_config("loky", n_jobs=2):
+        assert parallel_map(lambda n: fits_memory(n, n), [10, 100]) == [True, False]
