@@ -1,5 +1,17 @@
 """The `svmqp` command."""
 
-from svmqp.cli.running import main
+from collections.abc import Sequence
 
-__all__ = ["main"]
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status. The imports come inside, so that Ctrl-C is quiet from the start."""
+    try:
+        from svmqp.runtime.waiting import holding_ctrl_c
+
+        with holding_ctrl_c():
+            from svmqp.cli.running import run
+        return run(argv)
+    except KeyboardInterrupt:
+        return INTERRUPTED

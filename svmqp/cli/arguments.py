@@ -139,7 +139,7 @@ def _data(parser: argparse.ArgumentParser, training: bool) -> None:
     parser.add_argument(
         "data",
         metavar="DATA",
-        help=f"a LIBSVM, CSV or TSV file, plain or .gz, .bz2 or .xz; or {', '.join(BUNDLED)}",
+        help=f"a LIBSVM, CSV or ARFF file, plain or .gz, .bz2 or .xz; or {', '.join(BUNDLED)}",
     )
     add = parser.add_argument_group("data").add_argument
     if training:
@@ -149,11 +149,11 @@ def _data(parser: argparse.ArgumentParser, training: bool) -> None:
             "--first-index", type=int, choices=[0, 1], help="of the model's features in LIBSVM data"
         )
     add("--classes", type=_names, metavar="A,B", help="keep only the rows with these labels")
-    add("--format", choices=["csv", "libsvm"], help="default: csv for .csv, .tsv or --target")
+    add("--format", choices=["csv", "libsvm"], help="default: csv for a table's suffix or --target")
     add("--encoding", metavar="NAME", help="default: utf-8")
-    add = parser.add_argument_group("CSV and TSV files").add_argument
+    add = parser.add_argument_group("tables").add_argument
     default = "" if training else " (default: the model's)"
-    add("--target", metavar="NAME", help=f"the column to predict{default}")
+    add("--target", metavar="NAME", help=f"the column to predict, or its number from 1{default}")
     columns: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "A,B"}
     add("--features", **columns, help=f"the columns to use, in order{default}")
     if training:
@@ -162,8 +162,14 @@ def _data(parser: argparse.ArgumentParser, training: bool) -> None:
         "--drop-missing", action="store_true", default=None, help="leave out rows that lack a value"
     )
     add("--exact-labels", action="store_true", default=None, help="a and A are different classes")
-    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . (default) or ,")
-    add("--skip-rows", type=int, metavar="N", help="the number of lines above the header")
+    add(
+        "--decimal",
+        choices=[".", ","],
+        metavar="MARK",
+        help="the decimal mark, where it is in doubt",
+    )
+    add("--header", action=argparse.BooleanOptionalAction, help="where that is in doubt")
+    add("--skip-rows", type=int, metavar="N", help="the number of lines above the table")
 
 
 def _output(parser: argparse.ArgumentParser, picture: str | None) -> None:

@@ -12,6 +12,7 @@ from svmqp.cli.inputs import Problem
 from svmqp.cli.output import Table, check_outputs, draw, settings_of, show
 from svmqp.comparing import Comparison, compare
 from svmqp.problems.validation import checked_matrix
+from svmqp.runtime.clock import QUIET_SECONDS
 
 
 def run(options: Namespace) -> bool:
@@ -40,7 +41,8 @@ def run(options: Namespace) -> bool:
     if options.plot:
         raise InputError("--plot shows one two-class problem; choose it with --classes A,B.")
     pairs, rows, remarks = {}, [], []
-    for pair in tqdm(list(combinations(classes, 2)), disable=None, delay=1, leave=False):
+    every_pair = list(combinations(classes, 2))
+    for pair in tqdm(every_pair, disable=None, delay=QUIET_SECONDS, leave=False):
         name, own = "{} v {}".format(*pair), np.isin(y, pair)
         comparison = compare(problem.formulation, X[own], y[own], **settings)
         pairs[name] = _facts(comparison)

@@ -18,7 +18,8 @@ from svmqp.files.models import Saved, write_model
 from svmqp.solving.solution import Solution
 from svmqp.tabular import Tabular
 
-LISTED_PROBLEMS = 15
+LISTED_PROBLEMS, WORST_PROBLEMS = 15, 5
+"""Of more problems than fit a screen, only the worst are listed."""
 
 
 def run(options: Namespace) -> bool:
@@ -108,6 +109,6 @@ def _overview(estimator: Any, named: dict[str, Solution]) -> Table:
         for name, s in named.items()
     ]
     if len(rows) > LISTED_PROBLEMS:
-        rows = sorted(rows, key=lambda row: -row["residual"])[:5]
-        lines.append("The five with the largest residuals (--json has all):")
+        rows = sorted(rows, key=lambda row: -row["residual"])[:WORST_PROBLEMS]
+        lines.append(f"The {WORST_PROBLEMS} with the largest residuals (--json has all):")
     return Table(lines, rows)

@@ -1,7 +1,7 @@
 """From the options to data, a formulation and a kernel."""
 
 from argparse import Namespace
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,24 +23,21 @@ from svmqp.cli.arguments import BUNDLED, given
 from svmqp.cli.naming import KERNELS, build
 from svmqp.files.dataset import Columns, Dataset, whole_if_exact
 from svmqp.files.libsvm_data import read_libsvm
-from svmqp.files.streams import ENCODING, plain_suffix
+from svmqp.files.streams import ENCODING, SHOWN_ITEMS, listed, plain_suffix
 from svmqp.files.tables import Labels, Selection, read_table
 from svmqp.kernels.functions import Kernel
 from svmqp.kernels.gram import dense
 
 CENTRED_CELLS = 2**24
 """Up to this many cells, sparse data are made dense so that --scale can centre them."""
-_TABLE_OPTIONS = (
-    "target",
-    "features",
-    "ignore",
-    "drop_missing",
-    "exact_labels",
-    "decimal",
-    "skip_rows",
-)
+SPARSE_RATIO = 3
+"""So are larger data with no more cells than this for each value: dense, they take little more."""
+FEW_CLASSES, MANY_CLASSES = 10, 100
+"""Between these, a target is taken for classes if it has two rows to each."""
+TABLE_SUFFIXES = (".csv", ".tsv", ".arff")
+_TABLE_OPTIONS = [field.name for field in fields(Selection)]
 _OPTIONS = {
-    "table": ("format", "encoding", *_TABLE_OPTIONS),
+    "table": ("format", *_TABLE_OPTIONS),
     "LIBSVM file": ("format", "encoding", "first_index"),
     "bundled set": (),
 }
@@ -54,35 +51,34 @@ def read(
     options: Namespace, labels: Labels, needs_target: bool, like: Columns | None = None
 ) -> Dataset:
     """DATA; with `like`, in the columns of a model."""
-    path, encoding = Path(options.data), options.encoding or ENCODING
-    source, asked = _source(options), {k: v for k, v in vars(options).items() if v is not None}
+    path = Path(options.data)
+    source, asked = (
+        _source(options, like),
+        {k: v for k, v in vars(options).items() if v is not None},
+    )
     if source == "table":
         settings = {key: asked[key] for key in _TABLE_OPTIONS if key in asked}
-        selection = Selection(
-            labels=labels, needs_target=needs_target, encoding=encoding, **settings
-        )
+        selection = Selection(labels=labels, needs_target=needs_target, **settings)
         data = _table_like(path, selection, like) if like else read_table(path, selection)
     elif source == "bundled set":
         data = _bundled(options.data)
-    elif like and like.names:
-        raise InputError(
-            f"The model was fitted on named columns, but {path} is read as LIBSVM data, which has "
-            "none. If it is a table, give --format csv."
-        )
     else:
         if like and "first_index" in asked:
             like = replace(like, first_index=asked["first_index"])
-        data = read_libsvm(path, like, encoding)
+        data = read_libsvm(path, like, options.encoding or ENCODING)
     return _of_classes(data, options.classes) if options.classes else data
 
 
-def _source(options: Namespace) -> str:
+def _source(options: Namespace, like: Columns | None) -> str:
     """What DATA is, after a check that the options suit it."""
     path = Path(options.data)
-    table = plain_suffix(path) in (".csv", ".tsv") or options.target is not None
+    table = plain_suffix(path) in TABLE_SUFFIXES or options.target is not None
+    table |= bool(like and like.names)
     source = "table" if (options.format == "csv" if options.format else table) else "LIBSVM file"
     if _is_bundled(options.data):
         source = "bundled set"
+    elif source == "LIBSVM file" and like and like.names:
+        raise InputError("The model was fitted on named columns, which LIBSVM data do not have.")
     elif not path.exists():
         raise InputError(f"There is no file {path}. The bundled sets are {', '.join(BUNDLED)}.")
     for key in sorted({key for keys in _OPTIONS.values() for key in keys} - {*_OPTIONS[source]}):
@@ -108,6 +104,8 @@ def _table_like(path: Path, selection: Selection, like: Columns) -> Dataset:
             f"that many of the columns of {path}, in order, with --features."
         )
     target, needed = selection.target or like.target, selection.needs_target or selection.target
+    if not needed and target in features:  # A file with no header may lack the model's target.
+        target = None
     selection = replace(selection, features=features, target=target, needs_target=bool(needed))
     return replace(read_table(path, selection), columns=like)
 
@@ -130,7 +128,7 @@ def _label(text: str, classes: list[Any]) -> Any:
     known = {str(label): label for label in classes}
     name = text if text in known else text.strip().removeprefix("+")
     if name not in known:
-        raise InputError(f"There is no class {text!r}; the labels include {list(known)[:20]}.")
+        raise InputError(f"There is no class {text!r}; the labels include {listed(list(known))}.")
     return known[name]
 
 
@@ -177,7 +175,7 @@ class Problem:
             lines.append(_classes_line(data, chosen=options.kind is not None))
         if options.scale:
             cells = data.X.shape[0] * data.X.shape[1]
-            centre = not sparse.issparse(X) or cells <= max(CENTRED_CELLS, 3 * X.nnz)
+            centre = not sparse.issparse(X) or cells <= max(CENTRED_CELLS, SPARSE_RATIO * X.nnz)
             scaler = StandardScaler(with_mean=centre)
             X = scaler.fit_transform(dense(X) if centre and sparse.issparse(X) else X)
             lines[0] += ", standardised" if centre else ", scaled to unit variance and left sparse"
@@ -192,7 +190,7 @@ def _classes_line(data: Dataset, chosen: bool) -> str:
     """Real targets taken for classes would make thousands of meaningless problems."""
     assert data.y is not None
     classes, counts = np.unique(data.y, return_counts=True)
-    many = len(classes) > 100 or (len(classes) > 10 and len(classes) > len(data.y) / 2)
+    many = len(classes) > min(MANY_CLASSES, max(FEW_CLASSES, len(data.y) / 2))
     if data.y.dtype.kind == "f" or (many and not chosen):
         raise InputError(
             f"The target has {len(classes):,} different values, such as {classes[:3].tolist()}, "
@@ -200,5 +198,7 @@ def _classes_line(data: Dataset, chosen: bool) -> str:
             + ("." if data.y.dtype.kind == "f" else "; for classes, --formulation soft-margin.")
         )
     # The smallest come first, because a misspelt label shows as a class of its own.
-    sizes = [f"{classes[k]} ({counts[k]:,})" for k in np.argsort(counts, kind="stable")[:12]]
-    return f"Classes: {', '.join(sizes)}{', ...' * (len(classes) > 12)}"
+    sizes = [
+        f"{classes[k]} ({counts[k]:,})" for k in np.argsort(counts, kind="stable")[:SHOWN_ITEMS]
+    ]
+    return f"Classes: {', '.join(sizes)}{', ...' * (len(classes) > SHOWN_ITEMS)}"

@@ -16,6 +16,8 @@ from formulations import InputError
 from svmqp.certificate.report import KKTReport
 from svmqp.tabular import Tabular, printable
 
+PLOT_INCHES, PLOT_DPI = (8, 5), 150
+
 
 @dataclass(frozen=True, repr=False)
 class Table(Tabular):
@@ -81,14 +83,15 @@ def report_facts(report: KKTReport) -> dict[str, Any]:
 
 def check_outputs(options: Namespace, *outputs: Path | None) -> None:
     """Refuses, before any work, an output that cannot be written or would replace an input."""
+    from svmqp.files.streams import require_writable
+
     taken = {Path(options.data): "the data"}
     if options.command in ("predict", "audit"):
         taken[options.model] = "the model"
     if options.formulation and ":" in options.formulation:
         taken[Path(options.formulation.rpartition(":")[0])] = "the formulation"
     for path in filter(None, outputs):
-        if path.is_dir() or not path.resolve().parent.is_dir():
-            raise InputError(f"Cannot write {path}; name a file in a folder that exists.")
+        require_writable(path)
         for other, what in taken.items():
             both = path.is_file() and other.is_file()
             if path.resolve() == other.resolve() or (both and path.samefile(other)):
@@ -111,7 +114,7 @@ def draw(path: Path | None, paint: Callable[[Any, Any], Any]) -> None:
     from svmqp import plot
     from svmqp.files.streams import writing
 
-    figure = Figure((8, 5), layout="constrained")
+    figure = Figure(PLOT_INCHES, layout="constrained")
     paint(plot, figure.add_subplot())
     with writing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=PLOT_DPI)

@@ -14,13 +14,14 @@ from svmqp.cli.arguments import parse
 from svmqp.cli.naming import USER_MODULE
 from svmqp.cli.output import as_json, tell
 from svmqp.errors import BackendError, NotCertifiedError, TooLargeError
-from svmqp.runtime.settings import configure
+from svmqp.runtime.settings import GB, configure
+from svmqp.runtime.waiting import holding_ctrl_c
 
 CERTIFIED, NOT_CERTIFIED, BAD_INPUT, OWN_FAULT = 0, 1, 2, 70
-INTERRUPTED, PIPE_CLOSED = 130, 141
+PIPE_CLOSED = 141
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def run(argv: Sequence[str] | None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         encoding = None if sys.stdout.isatty() else "utf-8"
@@ -30,8 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
             status = _reported(argv)
         sys.stdout.flush()
-    except KeyboardInterrupt:
-        return INTERRUPTED
     except BrokenPipeError:
         # Python flushes once more on its way out, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -41,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _reported(argv: list[str]) -> int:
     try:
-        return CERTIFIED if _run(parse(argv)) else NOT_CERTIFIED
+        return CERTIFIED if _certified(parse(argv)) else NOT_CERTIFIED
     except SystemExit as stop:  # --help and --version.
         return int(stop.code or 0)
     except BrokenPipeError:
@@ -54,11 +53,12 @@ def _reported(argv: list[str]) -> int:
     return status
 
 
-def _run(options: Namespace) -> bool:
+def _certified(options: Namespace) -> bool:
     # Imported only now, so that --help waits for neither scikit-learn nor numba.
-    command = import_module(f"svmqp.cli.{options.command}")
+    with holding_ctrl_c():
+        command = import_module(f"svmqp.cli.{options.command}")
     limit = options.memory_limit
-    with configure(threads=options.threads, memory_limit=None if limit is None else limit * 1e9):
+    with configure(threads=options.threads, memory_limit=None if limit is None else limit * GB):
         return bool(command.run(options))
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas
 
 from formulations.contract import Array, Matrix
 
@@ -35,8 +36,6 @@ class Dataset:
         """X, as a DataFrame if its columns have names."""
         if self.columns.names is None:
             return self.X
-        import pandas
-
         return pandas.DataFrame(self.X, columns=list(self.columns.names), copy=False)
 
     def subset(self, keep: Array) -> "Dataset":

@@ -10,10 +10,12 @@ from sklearn.datasets import load_svmlight_file
 
 from formulations.contract import Array, Matrix
 from svmqp.files.dataset import Columns, Dataset, whole_if_exact
-from svmqp.files.streams import ENCODING, FileError, reading_text
+from svmqp.files.streams import ENCODING, FileError, reading_text, shown
 
 LARGEST_INDEX = 2**24
 """A higher index is believed only in a file with that many values: w has an entry for each."""
+KERNEL_SAMPLE, KERNEL_RTOL = 100, 1e-4
+"""A file holds a kernel if this many of its rows are symmetric, but for the rounding of text."""
 
 
 class _Lines:
@@ -42,9 +44,9 @@ def parse_rows(lines: Iterable[str], path: Path, first_line: int = 1) -> tuple[M
     except (ValueError, OverflowError) as error:
         cause = "an index is far too large" if isinstance(error, OverflowError) else str(error)
         raise FileError(
-            f"{path}, line {source.number}: {source.text.strip()[:60]!r} is not `label index:value "
-            f"...` with rising indices ({cause[:100].rstrip('.')}). Mend the line or, if this is a "
-            "table, give --format csv."
+            f"{path}, line {source.number}: {shown(source.text)} is not `label index:value ...` "
+            f"with rising indices ({shown(cause)}). Mend the line or, if this is a table, give "
+            "--target or --format csv."
         ) from None
     X = sparse.csr_array(X)
     if X.shape[1] - 1 > max(LARGEST_INDEX, X.nnz):
@@ -66,6 +68,17 @@ def _row_of(X: Matrix, entry: np.integer) -> int:
     return int(np.searchsorted(X.indptr, entry, side="right"))
 
 
+def _is_kernel(X: Matrix) -> bool:
+    """For `svm-train -t 4`, index 0 holds the row's serial number, and index j its K with row j."""
+    sample = X[:KERNEL_SAMPLE]
+    serials = sample[:, [0]].toarray().ravel()
+    distinct = np.unique(serials[(serials >= 1) & (serials < X.shape[1]) & (serials % 1 == 0)])
+    if len(distinct) < max(len(serials), 2):
+        return False
+    K = sample[:, serials.astype(int)].toarray()
+    return bool(K.diagonal().any() and np.abs(K - K.T).max() <= KERNEL_RTOL * np.abs(K).max())
+
+
 def in_columns(X: Matrix, first: int, count: int) -> Matrix:
     """Parsed rows, cut or padded to `count` columns from the index `first`."""
     end = first + count
@@ -84,8 +97,13 @@ def read_libsvm(path: Path, like: Columns | None = None, encoding: str = ENCODIN
         raise FileError(f"{path} has no data rows.")
     if like is None and not X.nnz:
         raise FileError(f"{path} has labels but no `index:value` pairs.")
+    if like is None and _is_kernel(X):
+        raise FileError(
+            f"{path} holds a precomputed kernel, as for `svm-train -t 4`, and not features. Give "
+            "the features, or pass the matrix in Python with kernel=svmqp.Precomputed()."
+        )
     zero = np.flatnonzero(X.indices == 0)
-    first, notes = like.first_index if like else None, []
+    first = like.first_index if like else None
     if first and zero.size:
         raise FileError(
             f"{path}, row {_row_of(X, zero[0])} has a feature 0, but the model's features start at "
@@ -94,7 +112,10 @@ def read_libsvm(path: Path, like: Columns | None = None, encoding: str = ENCODIN
     if first is None:
         first = int(not zero.size)
         if like and first and X.shape[1] <= like.count:
-            notes.append("Index 1 is taken as the model's first feature; if 0 is, --first-index 0.")
+            raise FileError(
+                f"{path} has neither a feature 0 nor a feature {like.count}, so it may number the "
+                "model's features from either 0 or 1. Give --first-index 0 or --first-index 1."
+            )
     count = max(X.shape[1] - first, like.count if like else 0)
     X, columns = in_columns(X, first, count), Columns(count, first_index=first)
-    return Dataset(X, whole_if_exact(y), columns, np.arange(len(y)), tuple(notes))
+    return Dataset(X, whole_if_exact(y), columns, np.arange(len(y)))

@@ -1,13 +1,15 @@
 """Opening the files that users name."""
 
 import bz2
+import errno
 import gzip
 import lzma
 import os
 import secrets
 import shutil
+import stat
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -17,11 +19,22 @@ from formulations import InputError
 Name: TypeAlias = str | os.PathLike[str]
 ENCODING = "utf-8-sig"
 """UTF-8, with or without a byte-order mark."""
+SHOWN_CHARACTERS, SHOWN_ITEMS = 60, 12
+"""A message quotes no more of a file than fits a few lines."""
+_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 _COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
 class FileError(InputError):
     """A file is not what it should be. The message says where."""
+
+
+def shown(item: object) -> str:
+    return repr(item.strip()[:SHOWN_CHARACTERS] if isinstance(item, str) else item)
+
+
+def listed(items: Sequence[object]) -> str:
+    return ", ".join(map(shown, items[:SHOWN_ITEMS])) + ", ..." * (len(items) > SHOWN_ITEMS)
 
 
 def plain_suffix(path: Path) -> str:
@@ -43,16 +56,31 @@ def reading_text(path: Path, encoding: str = ENCODING) -> Iterator[IO[str]]:
             raise FileError(f"{path} is damaged or cut short: {error}.") from None
 
 
+def require_writable(name: Name) -> None:
+    """A rename would replace a file that is marked read-only, so the mark is heeded here."""
+    path = Path(name).resolve()
+    if path.is_dir() or not path.parent.is_dir():
+        raise FileError(f"Cannot write {name}; name a file in a folder that exists.")
+    if path.is_file() and not (os.access(path, os.W_OK) and path.stat().st_mode & _WRITABLE):
+        raise PermissionError(errno.EACCES, "The file is read-only", os.fspath(name))
+    if not _is_stream(name) and not os.access(path.parent, os.W_OK):
+        raise PermissionError(errno.EACCES, "The file's folder is read-only", os.fspath(name))
+
+
+def _is_stream(name: Name) -> bool:
+    """A pipe or device, which cannot be replaced."""
+    return Path(name).exists() and not Path(name).is_file()
+
+
 @contextmanager
 def writing(name: Name) -> Iterator[IO[bytes]]:
     """A file that takes the place of `name` only once it is complete and on disk."""
-    if Path(name).exists() and not Path(name).is_file():  # A pipe or device cannot be replaced.
+    require_writable(name)
+    if _is_stream(name):
         with open(name, "wb") as file:
             yield file
         return
     path = Path(name).resolve()
-    if not path.parent.is_dir():
-        raise FileError(f"Cannot write {name}: there is no folder {path.parent}.")
     partial = path.with_name(f".svmqp-{secrets.token_hex(8)}")
     try:
         with open(partial, "xb") as file:
@@ -62,5 +90,10 @@ def writing(name: Name) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
+    except OSError as error:
+        if error.errno and error.filename in (None, os.fspath(partial)):
+            raise OSError(error.errno, error.strerror, os.fspath(name)) from None
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        if partial.exists():
+            partial.unlink()

@@ -136,6 +136,26 @@ def test_test_files_with_fewer_and_with_more_features(run, scaling):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+def test_a_table_with_no_header_goes_through_every_command(run):
+    np.savetxt("moons.data", np.column_stack([Y, X]), "%9.4f")
+    np.savetxt("new.data", X, "%9.4f")
+    expected = svm.SVC(kernel="linear").fit(X, Y).predict(X).tolist()
+    assert run("fit moons.data --target 1 --model m --json")["rows"] == len(X)
+    assert run("predict m moons.data --json")["prediction"] == expected
+    assert run("predict m new.data --features 1,2 --json")["prediction"] == expected
+    assert run("audit m moons.data --json")["certified"]
+
+
+@pytest.mark.parametrize(
+    "line", ["fit moons.svm --model", "fit moons.svm --plot", "predict m moons.svm --output"]
+)
+def test_a_read_only_output_is_refused(run, line):
+    Path("kept.png").write_text("old")
+    Path("kept.png").chmod(0o444)
+    assert "kept.png: The file is read-only" in run(line, "kept.png", status=2).err
+    assert Path("kept.png").read_text() == "old"
+
+
 def test_scaling_leaves_wide_data_sparse(run):
     wide = sparse.hstack([X, sparse.eye_array(60, 400_000, k=399_940)], "csr")
     dump_svmlight_file(sparse.csr_matrix(wide), Y, "wide", zero_based=False)
@@ -256,11 +276,27 @@ def python(*arguments, **settings):
 def test_help_loads_nothing_heavy():
     script = (
         "import sys, svmqp.cli; svmqp.cli.main(['fit', '--help']);"
-        "sys.exit(len({'numba', 'sklearn', 'pandas', 'matplotlib', 'duckdb'} & set(sys.modules)))"
+        "sys.exit(len({'numba', 'sklearn', 'pandas', 'matplotlib'} & set(sys.modules)))"
     )
     process = python("-c", script, stdout=subprocess.PIPE)
     assert "soft-margin" in process.communicate()[0]
     assert process.returncode == 0
+
+
+@pytest.mark.parametrize("module", ["numpy", "cvxpy", "sklearn"])
+def test_ctrl_c_is_quiet_while_the_command_loads(module):
+    script = f"""
+import runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+class Finder:
+    def find_spec(name, *_):
+        if name == {module!r}:
+            signal.raise_signal(signal.SIGINT)
+sys.meta_path.insert(0, Finder)
+runpy.run_module("svmqp", run_name="__main__")
+"""
+    process = python("-c", script, "fit", "iris")
+    assert (process.communicate()[1], process.returncode) == ("", 130)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="uses a named pipe and signals")

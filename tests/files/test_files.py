@@ -1,6 +1,9 @@
 import bz2
 import gzip
 import lzma
+import os
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,13 +20,16 @@ from svmqp.files.streams import writing
 from svmqp.files.tables import Selection, read_table
 
 TABLE = "kind,a,b\nx,1.5,2\ny,-3,4e2\nx,5,6\n"
+BARE = "1.5,2,x\n-3,4e2,y\n5,6,x\n"
+ARFF = "% Notes\n@relation r\n@attribute kind {x,y}\n@attribute a real\n@attribute b real\n@data\n"
+NOTED = "kind,a,b,note\nx,1.5,2,{}\ny,-3,4e2,{}\nx,5,6,{}\n"
 ROWS = "+1 1:0.5 3:2\n-1 2:-1\n+1\n"
 
 
 @pytest.fixture
 def table(tmp_path):
-    def read(text, **settings):
-        path = tmp_path / "t [1]*.csv"
+    def read(text, suffix=".csv", **settings):
+        path = tmp_path / f"t [1]*=a{suffix}"
         path.write_bytes(text.encode(settings.get("encoding", "utf-8")))
         return read_table(path, Selection(**{"target": "kind"} | settings))
 
@@ -50,6 +56,18 @@ def rows(tmp_path):
         (TABLE.replace(",", ";").replace(".", ","), {"decimal": ","}),
         (TABLE.replace("\n", ",\n") + ",,,\n \n", {}),
         (TABLE.replace("kind", '"KIND"'), {}),
+        (TABLE.replace(",", ";").replace(".", ","), {}),
+        (TABLE.replace(",", "|"), {}),
+        ("  kind    a   b\n     x  1.5   2 \n     y   -3 4e2\n     x    5   6\n", {}),
+        ("'kind','a','b'\n'x',1.5,2\n'y',-3,4e2\n'x',5,6\n", {}),
+        (ARFF + TABLE.partition("\n")[2], {"suffix": ".arff"}),
+        ("Each kind of fruit, by size,,\n,,\n" + TABLE, {}),
+        ("Kind\n" + TABLE, {}),
+        (TABLE, {"target": "1", "header": True}),
+        (NOTED.format("'tis", "fine", "dogs'"), {"ignore": ["note"]}),
+        (NOTED.format('5" nail', '"two\nlines, ""so"""', "a;b|c"), {"ignore": ["note"]}),
+        (NOTED.replace(",", "\t").format("a,b", "c,d", "e,f"), {"ignore": ["note"]}),
+        (NOTED.replace("note", "a;b").format(1, 2, "x" * 200_000), {"ignore": ["a;b"]}),
         ("Exported today\n" + TABLE, {}),
         ("Report,,\n,,\n" + TABLE, {"skip_rows": 2}),
         (",kind,a,b\n0,x,1.5,2\n1,y,-3,4e2\n2,x,5,6\n", {"ignore": [""]}),
@@ -82,6 +100,19 @@ def test_forms_of_one_table(table, text, settings):
         (TABLE.replace("-3,", ""), {}, "same number of cells"),
         (TABLE.replace("-3,", "-3,7,"), {}, "same number of cells"),
         (TABLE + "y,1,1\ny,2,2\nTotal,6.5,411\n", {}, "row 6 is the total"),
+        (NOTED.format('"tis', "fine", 'dogs"'), {"ignore": ["note"]}, "line 2: a quote joins"),
+        (NOTED.format(1, 2, '"3'), {"ignore": ["note"]}, "quote that is not closed"),
+        (NOTED.format(1, 2, 3).replace("-3,", ""), {"ignore": ["note"]}, "line 3.*3 cells"),
+        (TABLE.replace("-3", "-3\0007"), {}, "NUL"),
+        (ARFF + "x,?,2\n", {"suffix": ".arff"}, "row 1, column 'a'.*missing"),
+        (ARFF + "z,1,2\n", {"suffix": ".arff"}, "not dense ARFF"),
+        (BARE, {"target": "x"}, "line 1.*may be a row.*--target 3"),
+        (BARE, {"target": "y"}, "line 2.*may be a row"),
+        ("0,1,x\n2,3,y\n4,5,x\n", {"target": "x"}, "may be a row"),
+        (BARE, {"target": "1.5", "features": ["2"]}, "may be a row"),
+        ("1,7\n2,3\n", {"target": None, "needs_target": False}, "--no-header"),
+        ("0,1,2\n5,6,1\n", {"target": "2"}, "may be a header or a row"),
+        (TABLE, {"target": "1"}, "row 1, column '2'.*--header"),
         ("kind,a,b\n", {}, "no data rows"),
         ("", {}, "no data rows"),
     ],
@@ -89,6 +120,35 @@ def test_forms_of_one_table(table, text, settings):
 def test_a_faulty_table_is_refused_with_the_place(table, text, settings, message):
     with pytest.raises(FileError, match=message):
         table(text, **settings)
+
+
+@pytest.mark.parametrize("separator", [",", "\t", ";", "   "])
+def test_a_table_with_no_header_keeps_its_first_row(table, separator):
+    data = table(BARE.replace(",", separator), ".data", target="3")
+    assert (data.X.tolist(), data.y.tolist()) == ([[1.5, 2], [-3, 400], [5, 6]], ["x", "y", "x"])
+    assert "no header" in data.notes[0]
+
+
+def test_headers_of_numbers(table):
+    assert table("0,1,kind\n5,6,x\n").X.tolist() == [[5, 6]]
+    assert table("0,1,2\n5,6,7\n", target="2", header=True).y.tolist() == [7]
+    assert table("0,1,2\n5,6,7\n", target="2", header=False).y.tolist() == [1, 6]
+    assert table("400.5,410,kind\n5,6,x\n", header=True).X.tolist() == [[5, 6]]
+
+
+def test_lines_above_the_header_are_reported(table):
+    assert "header is line 3" in table("Report,,\n,,\n" + TABLE).notes[0]
+
+
+def test_truth_values_are_numbers_in_features_and_words_in_labels(table):
+    data = table("kind,a,b\nTRUE,TRUE,NA\nTRUE,TRUE,FALSE\nFALSE,FALSE,TRUE\n", drop_missing=True)
+    assert (data.X.tolist(), data.y.tolist()) == ([[1, 0], [0, 1]], ["TRUE", "FALSE"])
+
+
+def test_a_very_wide_table(table):
+    X = np.random.default_rng(0).integers(9, size=(3, 30_000))
+    rows = [[*(f"g{j}" for j in range(X.shape[1])), "kind"], *([*row, "x"] for row in X.tolist())]
+    assert table("\n".join(",".join(map(str, row)) for row in rows)).X.tolist() == X.tolist()
 
 
 def test_dropped_rows_are_named_and_the_rest_keep_their_numbers(table):
@@ -147,7 +207,9 @@ def test_a_test_file_is_numbered_as_its_model_was(rows):
     from_zero = rows("1 0:1 2:1\n").columns
     assert rows("1 1:7\n", from_zero).X.toarray().tolist() == [[0, 7, 0]]
     assert rows("1 1:7\n", rows(ROWS).columns).X.toarray().tolist() == [[7, 0, 0]]
-    assert "--first-index" in rows("1 1:7\n", Columns(3)).notes[0]
+    assert rows("1 3:7\n", Columns(3)).X.toarray().tolist() == [[0, 0, 7]]
+    with pytest.raises(FileError, match="--first-index"):
+        rows("1 1:7\n", Columns(3))
     with pytest.raises(FileError, match="feature 0"):
         rows("1 0:7\n", rows(ROWS).columns)
 
@@ -162,6 +224,8 @@ def test_a_test_file_is_numbered_as_its_model_was(rows):
         (ROWS + "1 2:nan\n", "row 4: feature 2 is nan"),
         (ROWS + "nan 2:1\n", "row 4: the label"),
         (TABLE, "--format csv"),
+        ("1 0:1 1:4 2:6 3:1\n-1 0:2 1:6 2:18 3:0\n1 0:3 1:1 2:0 3:1\n", "precomputed kernel"),
+        ("1 0:3 1:1 2:0 3:1\n1 0:1 1:4 2:6 3:1\n", "precomputed kernel"),
         ("1\n2\n", "no `index:value`"),
         ("", "no data rows"),
     ],
@@ -169,6 +233,33 @@ def test_a_test_file_is_numbered_as_its_model_was(rows):
 def test_faulty_rows_are_refused_with_the_place(rows, text, message):
     with pytest.raises(FileError, match=message):
         rows(text)
+
+
+def test_a_feature_that_counts_the_rows_does_not_make_a_kernel(rows):
+    assert rows("1 0:1 1:4 2:6\n-1 0:2 1:5 2:9\n").X.toarray().tolist() == [[1, 4, 6], [2, 5, 9]]
+
+
+def test_a_read_only_file_is_kept(tmp_path):
+    path = tmp_path / "kept.svmqp"
+    path.write_text("old")
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match=r"read-only.*kept\.svmqp"):
+        svmqp.save(svmqp.solve(svmqp.SoftMargin(), [[0], [1]], [0, 1]), path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.skipif(not hasattr(os, "setresuid"), reason="sets the process's user")
+def test_a_read_only_folder_is_named_by_the_users_file():
+    users, nobody = os.getresuid(), 65534
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o555)
+        try:
+            if not os.getuid():  # Root may write anywhere.
+                os.setresuid(nobody, nobody, 0)
+            with pytest.raises(PermissionError, match="/mine"), writing(f"{folder}/mine"):
+                pass
+        finally:
+            os.setresuid(*users)
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path):
