@@ -61,6 +61,9 @@ class Tabular(ABC):
     def records(self) -> list[dict[str, Any]]:
         """The table, row by row."""
 
+    def printed_records(self) -> list[dict[str, Any]]:
+        return self.records()
+
     def format_cell(self, column: str, value: Any) -> str:
         if value is None:
             return ""
@@ -69,7 +72,7 @@ class Tabular(ABC):
     def _table(self, style: str) -> str:
         from tabulate import tabulate
 
-        if not (records := self.records()):
+        if not (records := self.printed_records()):
             return ""
         columns = _columns(records)
         cells = [

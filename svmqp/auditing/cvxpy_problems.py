@@ -17,8 +17,6 @@ from svmqp.kernels.gram import dense
 from svmqp.problems.problem import named
 from svmqp.problems.reader import Reader
 
-LONGEST_TABLE = 40
-
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class ProblemReport(KKTReport):
@@ -26,21 +24,6 @@ class ProblemReport(KKTReport):
 
     multipliers: Mapping[str, Array]
     """By label, in cvxpy's sign; with those of variable attributes, which cvxpy does not give."""
-
-    def per_row(self) -> Any:
-        raise InputError("A cvxpy problem has no training rows; use .to_frame() or .multipliers.")
-
-    def _table(self, style: str) -> str:
-        # A loop of scalar constraints would fill the screen.
-        worst = sorted(self.conditions, key=lambda found: -found.residual)[:LONGEST_TABLE]
-        if len(worst) == len(self.conditions):
-            return super()._table(style)
-        return replace(self, conditions=tuple(worst))._table(style)
-
-    def heading(self) -> list[str]:
-        count = len(self.conditions)
-        cut = f"The worst {LONGEST_TABLE} of {count:,} conditions; .to_frame() has them all"
-        return super().heading() + [cut] * (count > LONGEST_TABLE)
 
 
 def check_kkt(problem: cp.Problem, tol: float = 1e-6) -> ProblemReport:
@@ -61,8 +44,8 @@ def check_kkt(problem: cp.Problem, tol: float = 1e-6) -> ProblemReport:
     z = _point(problem, reader)
     multipliers = np.full(reading.terms.size, np.nan)
     for constraint in problem.constraints:
-        if (price := constraint.dual_value) is not None:
-            multipliers[reader.rows[constraint.id].span] = _finite(price, "A multiplier")
+        if (dual_value := constraint.dual_value) is not None:
+            multipliers[reader.rows[constraint.id].span] = _finite(dual_value, "A multiplier")
 
     # A constant added to the objective must not shrink the relative gap.
     constant, reading = reading.constant, replace(reading, constant=0.0)

@@ -78,7 +78,7 @@ def audit(
     if len(parts) != len(foreign.functions):
         raise InputError("Two of this model's functions answer the same problem; give classes.")
     if len(parts) > 1:
-        return AuditReport.of_parts(parts, foreign.notes)
+        return AuditReport.of_problems(parts, foreign.notes)
     return replace(parts[name], notes=[*foreign.notes, *parts[name].notes])
 
 

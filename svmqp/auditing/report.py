@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Self
 
 import numpy as np
 
 from formulations.contract import Array
 from svmqp.certificate.report import KKTReport
 from svmqp.solving.solution import Solution
+
+LISTED_ROWS = 10
+"""As many as fit on a line of the heading."""
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -28,42 +31,21 @@ class AuditReport(KKTReport):
     wrongly_out: Array = field(default_factory=lambda: np.empty(0, np.intp))
     """The rows that the optimum needs as support vectors, and the model leaves out."""
     optimum: Solution | None = None
-    parts: Mapping[str, "AuditReport"] = field(default_factory=dict)
-    """With several classes, the report on each two-class problem, such as "0 v 1"."""
     notes: Sequence[str] = ()
 
     @classmethod
-    def of_parts(cls, parts: Mapping[str, "AuditReport"], notes: Sequence[str]) -> "AuditReport":
-        """Objectives add up; every other figure is the worst of any part."""
+    def of_problems(cls, parts: Mapping[str, Self], notes: Sequence[str]) -> Self:
+        """The audit of a model with several two-class problems, named such as "0 v 1"."""
         reports = list(parts.values())
-        views = [
-            {"problem": np.full(len(report.row_view["row"]), name), **report.row_view}
-            for name, report in parts.items()
-        ]
-        kinds = {report.convexity for report in reports}
-        return cls(
-            tuple(
-                found._replace(subject=f"{name}: {found.subject}")
-                for name, report in parts.items()
-                for found in report.conditions
-            ),
-            reports[0].tol,
-            sum(report.primal_objective for report in reports),
-            sum(report.dual_objective for report in reports),
-            min(kinds, key=["indefinite", "assumed", "verified", "by construction"].index),
-            {key: np.concatenate([view[key] for view in views]) for key in views[0]},
+        return cls.of_parts(
+            list(parts),
+            reports,
             excess=float(np.max([report.excess for report in reports])),
             distance=float(np.max([report.distance for report in reports])),
             wrongly_in=np.unique(np.concatenate([report.wrongly_in for report in reports])),
             wrongly_out=np.unique(np.concatenate([report.wrongly_out for report in reports])),
-            parts=parts,
             notes=[*notes, *(f"{name}: {n}" for name, part in parts.items() for n in part.notes)],
         )
-
-    @property
-    def ok(self) -> bool:
-        # One part's rounding floor must not excuse another part.
-        return all(part.ok for part in self.parts.values()) if self.parts else super().ok
 
     def heading(self) -> list[str]:
         lines = [*super().heading(), *self.notes]
@@ -77,17 +59,8 @@ class AuditReport(KKTReport):
             f"Wrongly out of the support: {_listed(self.wrongly_out)}",
         ]
 
-    def records(self) -> list[dict[str, Any]]:
-        if not self.parts:
-            return super().records()
-        return [
-            {"problem": name, **max(part.records(), key=lambda record: record["residual"])}
-            | {"holds": part.ok}
-            for name, part in self.parts.items()
-        ]
-
 
 def _listed(rows: Array) -> str:
-    shown = ", ".join(map(str, rows[:10]))
-    more = f" and {len(rows) - 10:,} more" if len(rows) > 10 else ""
+    shown = ", ".join(map(str, rows[:LISTED_ROWS]))
+    more = f" and {len(rows) - LISTED_ROWS:,} more" if len(rows) > LISTED_ROWS else ""
     return f"row{'s' * (len(rows) > 1)} {shown}{more}" if len(rows) else "none"

@@ -1,17 +1,23 @@
 """The result of a KKT check."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import zip_longest
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from formulations.contract import Array
+from formulations.errors import InputError
 from svmqp.tabular import Tabular
 
 HIGHEST_FLOOR = 1e-5
 """If rounding alone could hide a larger residual than this, nothing is certified."""
 INDEFINITE = "indefinite"
+CONVEXITY = (INDEFINITE, "repaired", "assumed", "verified", "by construction")
+"""How convexity is known, the weakest first."""
+LONGEST_TABLE = 50
+"""Lines to print: about a screen, and enough for the pairs of ten classes."""
 
 
 class Condition(NamedTuple):
@@ -26,18 +32,80 @@ class Condition(NamedTuple):
     violators: tuple[int, ...] = ()
     """Every row on which it fails."""
 
+    def placed(self, numbers: Array | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """`rows` and `violators`, for a problem on the rows with these numbers."""
+        # Entries that are not rows, such as features, may run past the last row.
+        if numbers is None or max(self.rows, default=len(numbers)) >= len(numbers):
+            return self.rows, self.violators
+        worst, every = (
+            tuple(int(numbers[row]) for row in own) for own in (self.rows, self.violators)
+        )
+        return worst, every
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class KKTReport(Tabular):
-    """Scale-free residuals of every optimality condition."""
+    """Scale-free residuals of every optimality condition, of one problem or of several.
+
+    A report on several is also the sequence of their own reports. Its figures come from its own
+    `conditions`, so `reports` may be a sequence that builds each one when it is read.
+    """
 
     conditions: tuple[Condition, ...]
     tol: float
     primal_objective: float
     dual_objective: float
     convexity: str
-    """"by construction", "verified", "assumed", "repaired" or "indefinite"."""
+    """One of `CONVEXITY`."""
     row_view: Mapping[str, Array] = field(default_factory=dict)
+    _: KW_ONLY
+    names: Sequence[str] = ()
+    reports: Sequence[Self] = ()
+    rows: Sequence[Array] = ()
+    """For each of `reports`, the caller's number of each of its rows, if they are not the same."""
+
+    @classmethod
+    def of_parts(
+        cls, names: Sequence[str], reports: Sequence[Self], rows: Sequence[Array] = (), **own: Any
+    ) -> Self:
+        """Holds only if every part does. Objectives add up; other figures are the worst of any."""
+        conditions = []
+        for name, report, numbers in zip_longest(names, reports, rows):
+            floor = report.floor
+            conditions += [
+                Condition(c.name, f"{name}: {c.subject}", c.residual, floor, *c.placed(numbers))
+                for c in report.conditions
+            ]
+        return cls(
+            tuple(conditions),
+            reports[0].tol,
+            sum(report.primal_objective for report in reports),
+            sum(report.dual_objective for report in reports),
+            min((report.convexity for report in reports), key=CONVEXITY.index),
+            names=names,
+            reports=reports,
+            rows=rows,
+            **own,
+        )
+
+    @property
+    def parts(self) -> dict[str, Self]:
+        """The report on each of several problems, by name."""
+        return dict(zip(self.names, self.reports, strict=True))
+
+    def __len__(self) -> int:
+        if not self.names:  # As an empty sequence, it would pass `all(part.ok for part in ...)`.
+            raise TypeError("A report on one problem has no parts; read its own attributes.")
+        return len(self.names)
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[position] for position in range(len(self)))
+
+    def __getitem__(self, position: int) -> Self:
+        return self.reports[position]
+
+    def __bool__(self) -> bool:
+        return True
 
     @property
     def worst_condition(self) -> Condition:
@@ -58,13 +126,19 @@ class KKTReport(Tabular):
 
     @property
     def ok(self) -> bool:
-        return self.worst <= max(self.tol, self.floor) and self.floor <= HIGHEST_FLOOR
+        return self.floor <= HIGHEST_FLOOR and not self.failures
 
     @property
     def failures(self) -> list[Condition]:
         """The conditions that do not hold, the worst first."""
-        limit = max(self.tol, min(self.floor, HIGHEST_FLOOR))
-        return sorted((c for c in self.conditions if c.residual > limit), key=lambda c: -c.residual)
+        # The conditions of one problem share a floor, which must not excuse another problem.
+        shared = 0.0 if self.names else self.floor
+        failed = [
+            c
+            for c in self.conditions
+            if not c.residual <= max(self.tol, min(max(shared, c.floor), HIGHEST_FLOOR))
+        ]
+        return sorted(failed, key=lambda c: -c.residual)
 
     @property
     def violators(self) -> Array:
@@ -81,33 +155,59 @@ class KKTReport(Tabular):
         """A DataFrame of each row's multiplier, margins, slack and role, by the caller's rows."""
         import pandas
 
+        if self.names:
+            frames = [part.per_row() for part in self]
+            for frame, numbers in zip(frames, self.rows, strict=False):
+                frame.index = pandas.Index(numbers[frame.index], name="row")
+            return pandas.concat(frames, keys=self.names, names=["problem"]).reset_index("problem")
+        if not self.row_view:
+            raise InputError("This problem has no training rows; use .to_frame().")
         return pandas.DataFrame(dict(self.row_view)).set_index("row")
 
     def heading(self) -> list[str]:
+        verdict, lines = self.verdict, len(self.names or self.conditions)
+        if self.names:
+            count = sum(part.verdict == verdict for part in self)
+            verdict += f" in {count} of {len(self)} binary problems"
         convexity = (
             "the kernel is indefinite"
             if self.convexity == INDEFINITE
             else f"convexity {self.convexity}"
         )
+        cut = f"The worst {LONGEST_TABLE} of {lines:,} follow; .to_frame() has them all"
         return [
-            f"KKT: {self.verdict}; worst residual {self.worst:.1e}, tolerance {self.tol:.1e}, "
-            f"rounding floor {self.floor:.1e}; {convexity}"
+            f"KKT: {verdict}; worst residual {self.worst:.1e}, tolerance {self.tol:.1e}, "
+            f"rounding floor {self.floor:.1e}; {convexity}",
+            *[cut] * (lines > LONGEST_TABLE),
         ]
 
     def records(self) -> list[dict[str, Any]]:
-        failures = self.failures
-        return [
-            {
-                "condition": c.name,
-                "of": c.subject,
-                "residual": c.residual,
-                "holds": c not in failures,
-                "worst rows": ", ".join(map(str, c.rows)),
-            }
-            for c in self.conditions
-        ]
+        """Each condition or, of several problems, each one's worst."""
+        if self.names:
+            return [
+                {"problem": name} | _record(part.worst_condition, part.ok, numbers)
+                for name, part, numbers in zip_longest(self.names, self.reports, self.rows)
+            ]
+        failures = set(self.failures)
+        return [_record(c, c not in failures) for c in self.conditions]
+
+    def printed_records(self) -> list[dict[str, Any]]:
+        records = self.records()
+        if len(records) > LONGEST_TABLE:
+            records.sort(key=lambda record: (record["holds"], -record["residual"]))
+        return records[:LONGEST_TABLE]
 
     def format_cell(self, column: str, value: Any) -> str:
         if column == "holds":
             return "yes" if value else "NO"
         return f"{value:.1e}" if column == "residual" else super().format_cell(column, value)
+
+
+def _record(condition: Condition, holds: bool, numbers: Array | None = None) -> dict[str, Any]:
+    return {
+        "condition": condition.name,
+        "of": condition.subject,
+        "residual": condition.residual,
+        "holds": holds,
+        "worst rows": ", ".join(map(str, condition.placed(numbers)[0])),
+    }

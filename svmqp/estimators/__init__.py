@@ -4,7 +4,6 @@ from svmqp.estimators.base import Estimator
 from svmqp.estimators.classification import BaseClassifier, Classifier
 from svmqp.estimators.linear import LinearSVC
 from svmqp.estimators.named import LSSVC, LSSVR, SVC, SVR, NuSVC, NuSVR, OneClassSVM
-from svmqp.estimators.report import MulticlassReport
 from svmqp.estimators.single import BaseDetector, BaseRegressor, Detector, Regressor
 
 __all__ = [
@@ -19,7 +18,6 @@ __all__ = [
     "Detector",
     "Estimator",
     "LinearSVC",
-    "MulticlassReport",
     "NuSVC",
     "NuSVR",
     "OneClassSVM",

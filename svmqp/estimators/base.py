@@ -287,7 +287,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     @property
     def kkt_(self) -> Any:
-        """A `KKTReport` or, for more than two classes, a `MulticlassReport`."""
+        """A `KKTReport`; for more than two classes, with a part for each problem."""
         self._require_fit()
         return self.solutions_[0].kkt
 

@@ -15,11 +15,11 @@ from sklearn.utils.validation import column_or_1d
 from formulations import Classification, Fit, Formulation, InputError
 from formulations.contract import Array
 from formulations.errors import require_positive
+from svmqp.certificate.report import KKTReport
 from svmqp.estimators import multiclass
 from svmqp.estimators.base import Estimator, Part, Sample
 from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.parameters import require_choice
-from svmqp.estimators.report import MulticlassReport
 from svmqp.problems.validation import one_per_row
 from svmqp.runtime.settings import require_memory
 from svmqp.solving.solution import Solution
@@ -128,7 +128,7 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         reports = tuple(solution.kkt for solution in self.solutions_)
         if len(reports) == 1:
             return reports[0]
-        return MulticlassReport(tuple(self._problem_names()), reports, tuple(self.rows_))
+        return KKTReport.of_parts(tuple(self._problem_names()), reports, self.rows_)
 
     def _scores(self, X: Any) -> Array:
         """A column for each class or, for two classes, a vector that is positive for the second."""

@@ -27,7 +27,7 @@ def slackness(model: Any, *, ax: Axes | None = None) -> Axes:
     report = model if isinstance(model, KKTReport) else Subject(model).solution.kkt
     rows = report.row_view
     across, up = ([key for key in known if key in rows] for known in (_MARGINS, _MULTIPLIERS))
-    if not (across and up) or "problem" in rows:
+    if not (across and up):
         raise InputError(
             f"This plot needs one margin and one multiplier for each row, but the report has the "
             f"columns {list(rows)}. Give the report of one solution, or one of an audit's parts."
