@@ -1,14 +1,16 @@
 """Gram operators for kernels of an inner product, on the compiled tiles."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
-from svmqp.kernels import tiles
-from svmqp.kernels.gram import EPS, TILE, Gram, PointGram, dense, first_copies, row_norms2
+from svmqp.kernels import tiles, tuning
+from svmqp.kernels.gram import EPS, Gram, PointGram, dense, first_copies, row_norms2
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.threads import map_slices
 
@@ -25,21 +27,18 @@ class FusedGram(PointGram):
         self.profile = (gamma if degree else 2 * gamma / math.log(2), float(coef0), int(degree))
 
         per_row = (X.nnz if sparse.issparse(X) else np.count_nonzero(X != 0)) / max(n, 1)
-        costs = {
-            tiles.GEMM: 0.05 + 0.02 * self.d,
-            tiles.PANEL: 0.015 * per_row * (1 + self.d / 400) + self.d / 2000,
-            tiles.SCATTER: 0.2 + 0.8 * self._shared_features()
-            if per_row < self.d / 20
-            else math.inf,
-        }
-        self.layout = min(costs, key=costs.__getitem__)
-        self.entry_cost = 0.15 + costs[self.layout]
+        very_sparse = per_row < tuning.SCATTER_SHARE * self.d
+        shared = self._shared_features() if very_sparse else math.inf
+        costs = tuning.tile_costs(self.d, per_row, shared)
+        self.entry_cost = min(costs)
+        self.layout = costs.index(self.entry_cost)
         # Distances do not change under a shift, and centred ones keep their digits.
-        keep_zeros = self.layout != tiles.GEMM and per_row < 0.7 * self.d
-        small = gamma * norms.max(initial=0) < 4
+        keep_zeros = self.layout != tiles.GEMM and per_row < tuning.FULL_ROWS * self.d
+        small = gamma * norms.max(initial=0) < tuning.SMALL_NORM
         self.centre = None if degree or keep_zeros or small else np.asarray(X.mean(axis=0))
         self._shift = _dense_column_means(X) if keep_zeros and not (degree or small) else None
-        self.wide_range = bool(n) and max(self.diag.max(), norms.max(), gamma, 1 / gamma) > 1e15
+        largest = max(self.diag.max(), norms.max(), gamma, 1 / gamma) if n else 0.0
+        self.wide_range = largest > tuning.FLOAT32_RANGE
         self._points: dict[Any, tiles.Points] = {}
 
     def _shared_features(self) -> float:
@@ -79,33 +78,36 @@ class FusedGram(PointGram):
     def _evaluate(
         self, A: tiles.Points, rows: Array, columns: Array, weights: Array | None, dtype: Any
     ) -> Array:
+        """K between these points of A and of X, times the weights if there are any."""
         B = self.points(dtype)
-        summed = weights is not None
-        sums = np.zeros(len(rows) * summed)
-        block = np.empty((0, 0) if summed else (len(rows), len(columns)), B[0].dtype)
-        weights = _NOTHING if weights is None else np.array(weights, dtype=np.float64)
         rows, columns = np.array(rows, dtype=np.int64), np.array(columns, dtype=np.int64)
+        real, width = B[0].dtype, len(columns)
+        evaluate = partial(tiles.evaluate, self.layout, self.d, self.profile, A, B, columns)
+        row_cost = self.entry_cost * width + tuning.ROW_COST
+        shortest, longest = (max(cost / row_cost, tuning.BLAS_ROWS) for cost in tuning.PIECE_COST)
+        step = min(max(len(rows) / tuning.PIECES, shortest), longest)
 
-        def piece(s: slice) -> None:
-            tiles.evaluate(
-                self.layout,
-                self.d,
-                self.profile,
-                A,
-                rows[s],
-                B,
-                columns,
-                weights,
-                sums[s],
-                block[s],
-            )
+        def in_pieces(piece: Callable[[slice], Any], step: float) -> list[Any]:
+            pieces = max(int(len(rows) / step) // 2 * 2, 1)
+            return map_slices(piece, len(rows), max(-(-len(rows) // pieces), 1))
 
-        # A piece is long enough to pay for its thread, and short enough for Ctrl-C.
-        row_cost = self.entry_cost * len(columns) + 20
-        step = min(max(len(rows) / 8, 1.5e5 / row_cost, 192), max(3e7 / row_cost, 192))
-        pieces = max(int(len(rows) / step) // 2 * 2, 1)
-        map_slices(piece, len(rows), max(-(-len(rows) // pieces), 1))
-        return sums if summed else block
+        if weights is None:
+            block = np.empty((len(rows), width), real)
+            in_pieces(lambda s: evaluate(rows[s], _NOTHING, _NOTHING, block[s]), step)
+            return block
+        if weights.ndim == 1:
+            sums, vector = np.zeros(len(rows)), np.array(weights, np.float64)
+            in_pieces(lambda s: evaluate(rows[s], vector, sums[s], np.empty((0, 0), real)), step)
+            return sums
+
+        def several(s: slice) -> Array:
+            tile = np.empty((len(rows[s]), width), real)
+            evaluate(rows[s], _NOTHING, _NOTHING, tile)
+            return np.asarray(tile @ weights, np.float64)
+
+        # A tile is read again at once, so it should stay in the processor's cache.
+        step = max(tuning.TILE // tuning.PIECES // max(width, 1), tuning.BLAS_ROWS)
+        return np.concatenate(in_pieces(several, step) or [np.empty((0, width)) @ weights])
 
     def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
         return self._evaluate(self.points(dtype), rows, columns, None, dtype)
@@ -115,7 +117,8 @@ class FusedGram(PointGram):
     ) -> Array:
         # Scaled, the weights stay within the range of float32.
         scale = 2.0 ** math.frexp(np.abs(weights).max(initial=0))[1]
-        return scale * self._evaluate(self.points(dtype), rows, columns, weights / scale, dtype)
+        scaled = (weights / scale).astype(dtype)
+        return scale * self._evaluate(self.points(dtype), rows, columns, scaled, dtype)
 
     def magnitude(self, columns: Array, weights: Array) -> Array:
         if self.profile[2] % 2 == 0:  # No entry is negative.
@@ -128,30 +131,8 @@ class FusedGram(PointGram):
         return self._evaluate(self._prepare(new), rows, self.everything, None, np.float64)
 
     def at(self, new: Matrix, weights: Array) -> Array:
-        points, rows = self._prepare(new), np.arange(new.shape[0])
-        if weights.ndim == 1:
-            return self._evaluate(points, rows, self.everything, weights, np.float64)
-
-        def piece(s: slice) -> Array:
-            part = rows[s]
-            block = np.empty((len(part), len(weights)))
-            B, columns = self.points(np.float64), self.everything
-            tiles.evaluate(
-                self.layout,
-                self.d,
-                self.profile,
-                points,
-                part,
-                B,
-                columns,
-                _NOTHING,
-                _NOTHING,
-                block,
-            )
-            return np.asarray(block @ weights)
-
-        step = max(TILE // 8 // max(len(weights), 1), 192)
-        return np.concatenate(map_slices(piece, len(rows), step))
+        rows = np.arange(new.shape[0])
+        return self._evaluate(self._prepare(new), rows, self.everything, weights, np.float64)
 
 
 class LinearGram(Gram):
@@ -162,13 +143,15 @@ class LinearGram(Gram):
     def __init__(self, features: Matrix) -> None:
         n, d = features.shape
         # Mostly full columns gain nothing from sparse storage, and only dense ones can be centred.
-        if sparse.issparse(features) and (features.nnz >= 0.3 * n * d or n * d <= 100_000):
+        small = n * d <= tuning.SMALL_MATRIX
+        if sparse.issparse(features) and (small or features.nnz >= tuning.DENSE_SHARE * n * d):
             features = features.toarray()
-        elif not sparse.issparse(features) and n * d > 100_000 and d > 32:
+        elif not sparse.issparse(features) and not small and d > tuning.FEW_FEATURES:
             features = _compressed(features)
         super().__init__(row_norms2(features))
         self.features = features
-        self.entry_cost = 1.0 if sparse.issparse(features) else 0.2 + 0.02 * d
+        by_blas = tuning.tile_costs(d, d, d)[tiles.GEMM]
+        self.entry_cost = tuning.GATHERED if sparse.issparse(features) else by_blas
 
     @cached_property
     def _fused(self) -> FusedGram:
@@ -182,8 +165,8 @@ class LinearGram(Gram):
     def product(
         self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
     ) -> Array:
-        w = weights @ self.features[columns]
-        if 4 * len(rows) < len(self.diag):
+        w = self.features[columns].T @ weights
+        if len(rows) < tuning.COPIED_SHARE * len(self.diag):
             return np.asarray(self.features[rows] @ w)
         return np.asarray(self.features @ w)[rows]
 
@@ -201,8 +184,7 @@ class LinearGram(Gram):
     def centred(self) -> tuple[Gram, Array, Array] | None:
         X = self.features
         mean = np.asarray(X.mean(axis=0))
-        # The sparse and the nearly centred are left alone: a shift would gain less than a digit.
-        if mean @ mean < 0.9 * self.diag.mean():
+        if mean @ mean < tuning.OFF_CENTRE * self.diag.mean():
             return None
         if sparse.issparse(X):
             mean = mean * (np.bincount(X.indices, minlength=len(mean)) == X.shape[0])
@@ -215,9 +197,9 @@ class LinearGram(Gram):
 def _dense_column_means(X: Matrix) -> Array | None:
     """The shift that centres the nearly full columns, if they carry most of the rows' length."""
     mean = np.asarray(X.mean(axis=0))
-    if mean @ mean < 0.9 * row_norms2(X).mean():
+    if mean @ mean < tuning.OFF_CENTRE * row_norms2(X).mean():
         return None
-    return np.asarray(mean * ((X != 0).sum(axis=0) >= 0.9 * X.shape[0]))
+    return np.asarray(mean * ((X != 0).sum(axis=0) >= tuning.FULL_COLUMN * X.shape[0]))
 
 
 def _with_stored_columns(X: Matrix, columns: Array) -> Matrix:
@@ -227,7 +209,7 @@ def _with_stored_columns(X: Matrix, columns: Array) -> Matrix:
     return sparse.csr_array((np.append(X.data, np.zeros(len(rows))), where), X.shape)
 
 
-def _compressed(X: Array, density: float = 0.15) -> Matrix:
+def _compressed(X: Array, density: float = tuning.SPARSE_SHARE) -> Matrix:
     """X as a CSR array, if no more than this share of it is nonzero."""
     nonzero = X != 0
     if np.count_nonzero(nonzero) > density * X.size:

@@ -9,15 +9,12 @@ import scipy.linalg
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
+from svmqp.kernels import tuning
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import require_memory
 from svmqp.runtime.threads import map_slices
 
 EPS = float(np.finfo(np.float64).eps)
-TILE = 1 << 20
-"""Entries of K that one thread holds at a time."""
-COSTLY = 3.0
-"""Above this `entry_cost`, an entry is worth keeping in memory."""
 
 
 def dense(matrix: Matrix) -> Array:
@@ -29,6 +26,13 @@ def row_norms2(X: Matrix) -> Array:
         X = X.tocsr()
         return np.asarray(type(X)((X.data**2, X.indices, X.indptr), X.shape) @ np.ones(X.shape[1]))
     return np.asarray(np.einsum("ij,ij->i", X, X))
+
+
+def sum_by(groups: Array, weights: Array, length: int) -> Array:
+    """The sum of each group's weights, or rows of weights."""
+    sums = np.zeros((length, *weights.shape[1:]))
+    np.add.at(sums, groups, weights)
+    return sums
 
 
 def first_copies(X: Matrix) -> Array | None:
@@ -53,7 +57,7 @@ class Gram(ABC):
 
     features: Matrix | None = None
     """Φ with K = ΦΦᵀ, for the linear kernel."""
-    entry_cost = 10.0
+    entry_cost = tuning.UNKNOWN_COST
     """Rough nanoseconds for one float32 entry, to choose between methods."""
 
     def __init__(self, diag: Array) -> None:
@@ -67,7 +71,7 @@ class Gram(ABC):
     def product(
         self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
     ) -> Array:
-        """K[rows][:, columns] @ weights, in tiles."""
+        """K[rows][:, columns] @ weights, for one column of weights or several, tile by tile."""
         return self._tiled(lambda tile: tile @ weights, rows, columns, dtype)
 
     def magnitude(self, columns: Array, weights: Array) -> Array:
@@ -92,27 +96,25 @@ class Gram(ABC):
         """K·coef, with the work for a repeated point done once."""
         if (copies := self.copies) is None:
             return self.exact_product(self.everything, coef)
-        coef, distinct = np.bincount(copies, coef, len(coef)), copies == self.everything
+        coef, distinct = sum_by(copies, coef, len(coef)), copies == self.everything
         return self.exact_product(np.flatnonzero(distinct), coef)[copies]
 
     def exact_product(self, rows: Array, coef: Array) -> Array:
-        """A vector that holds K·coef at these rows."""
-        used, result = np.flatnonzero(coef), np.zeros(len(coef))
-        if (
-            self.entry_cost < COSTLY
-            or len(used) < max(1024, len(rows) / 4)
-            or len(used) > len(rows)
-        ):
+        """An array like coef that holds K·coef at these rows."""
+        nonzero = np.asarray(coef.reshape(len(coef), -1).any(axis=1))
+        used, result = np.flatnonzero(nonzero), np.zeros(coef.shape)
+        fewest = max(tuning.MIRRORED_SUPPORT, tuning.MIRRORED_SHARE * len(rows))
+        if self.entry_cost < tuning.COSTLY or not fewest <= len(used) <= len(rows):
             result[rows] = self.product(rows, used, coef[used])
             return result
         # Among the support, each entry serves for its mirror image too.
-        others = rows[coef[rows] == 0]
+        others = rows[~nonzero[rows]]
         result[others] = self.product(others, used, coef[used])
-        for start in range(0, len(used), 512):
-            some, rest = used[start : start + 512], used[start:]
+        for start in range(0, len(used), tuning.STRIP):
+            some, rest = used[start : start + tuning.STRIP], used[start:]
             strip = self.block(rest, some)
             result[rest] += strip @ coef[some]
-            result[some] += coef[rest[len(some) :]] @ strip[len(some) :]
+            result[some] += strip[len(some) :].T @ coef[rest[len(some) :]]
         return result
 
     def remembering(self) -> "Gram":
@@ -150,7 +152,7 @@ class Gram(ABC):
     ) -> Array:
         if not len(rows) or not len(columns):
             return reduce(np.zeros((len(rows), len(columns))))
-        step = max(TILE // len(columns), 16)
+        step = max(tuning.TILE // len(columns), tuning.FEWEST_ROWS)
         pieces = map_slices(lambda s: reduce(self.block(rows[s], columns, dtype)), len(rows), step)
         return np.concatenate(pieces)
 
@@ -170,15 +172,15 @@ class PointGram(Gram):
         return first_copies(self.X)
 
     def remembering(self) -> Gram:
-        if self.entry_cost < COSTLY or len(self.diag) <= 512:
+        if self.entry_cost < tuning.COSTLY or len(self.diag) <= tuning.STRIP:
             return self
-        from svmqp.kernels.rows import RowCache
+        from svmqp.kernels.cache import CachedGram, KernelCache
 
-        return RowCache(self)
+        return CachedGram(self, KernelCache(self, np.float32), self.everything)
 
     def at(self, new: Matrix, weights: Array) -> Array:
         """k(new, X) @ weights, for one column of weights or several."""
-        step = max(TILE // max(len(weights), 1), 16)
+        step = max(tuning.TILE // max(len(weights), 1), tuning.FEWEST_ROWS)
         return np.concatenate(
             map_slices(lambda s: self.kernel(new[s], self.X) @ weights, new.shape[0], step)
         )
@@ -187,23 +189,23 @@ class PointGram(Gram):
 class MatrixGram(Gram):
     """A kernel matrix that is held whole."""
 
-    entry_cost = 1.0
+    entry_cost = tuning.GATHERED
 
     def __init__(self, K: Array, copies: Array | None = None) -> None:
         super().__init__(K.diagonal().copy())
-        self.K, self.copies = np.ascontiguousarray(K), copies
+        self.K, self.copies = np.ascontiguousarray(K, np.float64), copies
 
     def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
-        from svmqp.kernels.rows import gather
+        from svmqp.kernels.cache import gather
 
-        return gather(self.K, rows, columns, np.float64)
+        return gather(self.K, rows, columns)
 
     def product(
         self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
     ) -> Array:
-        from svmqp.kernels.rows import combine
+        from svmqp.kernels.cache import combine
 
-        return np.asarray(combine(self.K, columns, weights)[rows])
+        return combine(self.K, columns, rows, weights)
 
     def centred(self) -> tuple[Gram, Array, Array]:
         means = self.K.mean(axis=1)
@@ -217,7 +219,8 @@ class MatrixGram(Gram):
         # An indefinite matrix is not bounded by its diagonal.
         own = np.sqrt(np.abs(self.diag))
         largest = np.maximum(self.K.max(axis=1), -self.K.min(axis=1))
-        return np.asarray(own if (largest <= 1.01 * own * own.max()).all() else np.sqrt(largest))
+        bounded = (largest <= tuning.DIAGONAL_SLACK * own * own.max()).all()
+        return np.asarray(own if bounded else np.sqrt(largest))
 
 
 class CombinedGram(Gram):

@@ -10,6 +10,14 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.kernels import lanes
+from svmqp.kernels.tuning import (
+    BLAS_ROWS,
+    EXPONENT_ROUNDINGS,
+    GEMM_VECTORS,
+    PANEL_BYTES,
+    SAFE_NORM,
+    SCATTER_VECTORS,
+)
 from svmqp.runtime.compiling import compiled
 
 Points: TypeAlias = tuple[Array, Array, Array, Array, Array]
@@ -17,14 +25,6 @@ Points: TypeAlias = tuple[Array, Array, Array, Array, Array]
 # How a tile of inner products is made: by BLAS, by sparse rows against a dense panel of columns,
 # or by sparse rows against sparse columns.
 GEMM, PANEL, SCATTER = 0, 1, 2
-
-# |a|² + |b|² − 2⟨a, b⟩ loses about log₂ of the norms in bits. Beyond this norm, the entries that
-# are large enough to matter are computed again from differences.
-SAFE_NORM = 32.0
-
-
-PANEL_BYTES = 24_576
-"""Half of a core's first-level cache."""
 
 
 @compiled
@@ -108,9 +108,9 @@ def evaluate(
     d: int,
     profile: tuple[float, float, int],
     A: Points,
-    rows: Array,
     B: Points,
     columns: Array,
+    rows: Array,
     weights: Array,
     sums: Array,
     block: Array,
@@ -124,9 +124,9 @@ def evaluate(
     real, eps = data.dtype.type, np.finfo(data.dtype).eps
     gain, offset, degree = real(profile[0]), real(profile[1]), profile[2]
     count = lanes.BYTES // data.itemsize
-    groups = (8, PANEL_BYTES // (d * lanes.BYTES), 64)[layout]
+    groups = (GEMM_VECTORS, PANEL_BYTES // (d * lanes.BYTES), SCATTER_VECTORS)[layout]
     width = count * max(min(groups, -(-len(columns) // count)), 1)
-    height = min(192, len(rows)) if layout == GEMM else 0
+    height = min(BLAS_ROWS, len(rows)) if layout == GEMM else 0
     tile = _aligned(width * (d if layout == PANEL else height + 1), data)
     left, right = np.empty((height, d), data.dtype), np.empty((width * (height > 0), d), data.dtype)
     minus_norms, factors = _aligned(width, data), _aligned(width, data)
@@ -163,7 +163,7 @@ def evaluate(
                         tile[positions[slot]] += data[k] * values[slot]
 
             norm, weighted = norms[i], lanes.zeros(data)
-            matters = -np.log2(norm) - 32 * eps * norm if norm > SAFE_NORM else 0.0
+            matters = -np.log2(norm) - EXPONENT_ROUNDINGS * eps * norm if norm > SAFE_NORM else 0.0
             for j in range(0, m, count):
                 inner = lanes.zeros(data)
                 if layout == PANEL:

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 _lock = threading.Lock()
 _depth: Counter[int] = Counter()
+_blocked: set[int] = set()
 _blas_limit = ExitStack()
 
 
@@ -42,7 +43,7 @@ if hasattr(os, "register_at_fork"):
 
 def share() -> int:
     """The threads that each of the running solves may use."""
-    return max(settings.threads // max(len(_depth), 1), 1)
+    return max(settings.threads // max(len(_depth) - len(_blocked), 1), 1)
 
 
 def library_share() -> int:
@@ -67,6 +68,18 @@ def computing() -> Iterator[None]:
                 del _depth[me]
             if not _depth:
                 _blas_limit.close()
+
+
+@contextmanager
+def holding(lock: threading.Lock) -> Iterator[None]:
+    """Take the lock, and lend this solve's share of the threads to the others while it waits."""
+    _blocked.add(me := threading.get_ident())
+    try:
+        with lock:
+            _blocked.discard(me)
+            yield
+    finally:
+        _blocked.discard(me)
 
 
 def map_slices(work: Callable[[slice], T], length: int, step: int) -> list[T]:

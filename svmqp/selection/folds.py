@@ -15,10 +15,10 @@ from sklearn.utils.validation import has_fit_parameter
 
 from formulations.contract import Array
 from svmqp.estimators.base import Part
+from svmqp.kernels.cache import SharedKernel
 from svmqp.runtime.settings import fits_memory
 from svmqp.runtime.threads import computing
 from svmqp.selection.grids import final_step
-from svmqp.solving.table import KernelTable
 from svmqp.solving.warm_solver import Succession
 
 
@@ -41,7 +41,7 @@ class Unit(NamedTuple):
     models: list[Any]
     train: Array
     test: Array
-    table: KernelTable | None
+    shared: SharedKernel | None
     """Of all rows, if every fold has the same points and the same kernel."""
 
 
@@ -90,8 +90,8 @@ def _split(model: Any, rows: Rows, unit: Unit) -> tuple[Rows, Rows]:
 class _Successions:
     """A warm solver for each of an estimator's binary problems."""
 
-    def __init__(self, table: KernelTable, place: Array) -> None:
-        self.table, self.place = table, place
+    def __init__(self, shared: SharedKernel, place: Array) -> None:
+        self.shared, self.place = shared, place
         self.solvers: dict[tuple[str, bytes], Succession] = {}
 
     def __call__(self, part: Part) -> Succession:
@@ -99,7 +99,7 @@ class _Successions:
         if key not in self.solvers:
             # Each operator may hold its matrix, and those of many problems would add up.
             keeps = not part.name or fits_memory(n, len(part.rows) * (len(self.solvers) + 1))
-            self.solvers[key] = Succession(self.table, self.place[part.rows], keeps)
+            self.solvers[key] = Succession(self.shared, self.place[part.rows], keeps)
         return self.solvers[key]
 
 
@@ -125,11 +125,11 @@ def run_unit(rows: Rows, scorer: Callable[..., Any], unit: Unit) -> list[Trial]:
         train, test = _split(unit.models[0], rows, unit)
     except Exception as error:
         return [Trial(error=error) for _ in unit.models]
-    place = unit.train if unit.table else np.arange(len(unit.train))
-    table = unit.table or KernelTable(train.X, len(unit.models))
+    place = unit.train if unit.shared else np.arange(len(unit.train))
+    shared = unit.shared or SharedKernel(train.X, len(unit.models))
     # Class pairs stay on this worker, where their warm starts are.
-    with computing(), table, joblib.parallel_config(backend="threading"):
-        solver, trials = _Successions(table, place), []
+    with computing(), shared, joblib.parallel_config(backend="threading"):
+        solver, trials = _Successions(shared, place), []
         for model in unit.models:
             try:
                 trials.append(_trial(model, solver, train, test, scorer))

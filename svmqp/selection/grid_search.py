@@ -21,11 +21,11 @@ from formulations import InputError
 from formulations.contract import Array
 from svmqp.estimators.base import THREADED_ROWS
 from svmqp.estimators.parameters import nested_parameters
+from svmqp.kernels.cache import SharedKernel
 from svmqp.problems.validation import checked_extras, checked_weights
 from svmqp.runtime.parallel import parallel_map
 from svmqp.selection.folds import Rows, Trial, Unit, fitted, run_unit, transformers
 from svmqp.selection.grids import Grid, as_estimator, by_kernel, candidates, final_step, full_name
-from svmqp.solving.table import KernelTable
 from svmqp.tabular import Tabular
 
 
@@ -200,8 +200,8 @@ def search(
     units, members = [], []
     for group in by_kernel(found):
         models = [found[number].model for number in group]
-        table = KernelTable(X, len(group), len(folds)) if _same_on_every_fold(models[0]) else None
-        units += [Unit(models, numbers[train], numbers[test], table) for train, test in folds]
+        shared = SharedKernel(X, len(group), len(folds)) if _same_on_every_fold(models[0]) else None
+        units += [Unit(models, numbers[train], numbers[test], shared) for train, test in folds]
         members += [group] * len(folds)
     done = parallel_map(partial(run_unit, rows, scorer), units, "search", n < THREADED_ROWS)
     trials: list[list[Trial]] = [[] for _ in found]

@@ -12,6 +12,7 @@ import scipy.linalg
 from formulations import Classification, Formulation, InputError, Regression
 from formulations.contract import Array
 from svmqp.estimators.base import THREADED_ROWS
+from svmqp.kernels.cache import SharedKernel
 from svmqp.kernels.gram import dense
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.problems.validation import checked_matrix, checked_weights
@@ -24,7 +25,6 @@ from svmqp.solving.locality import rows_stand_alone
 from svmqp.solving.model import Model
 from svmqp.solving.options import Options
 from svmqp.solving.solution import Solution
-from svmqp.solving.table import KernelTable
 from svmqp.solving.warm_solver import solve_from
 from svmqp.solving.warm_start import Earlier
 from svmqp.tabular import Tabular
@@ -109,15 +109,16 @@ def _own_shares(model: Model) -> Array:
 
 
 def _refit(
-    problem: _Problem, table: KernelTable, earlier: Earlier | None, tol: float, rows: Array
+    problem: _Problem, table: SharedKernel, earlier: Earlier | None, tol: float, rows: Array
 ) -> list[tuple[float, Any]]:
     """Each row's decision value and prediction, from a certified solve without it."""
-    found, everything = [], np.arange(len(problem.weight))
+    found = []
     with computing(), table:
         whole = problem.without([])
         for row in rows:
             try:
-                inputs = table.serving(problem.without(row), everything)
+                inputs = problem.without(row)
+                inputs = inputs.with_gram(table.serving(inputs.gram, inputs.data.rows))
                 start = earlier and earlier.kept(whole, inputs.data.rows)
                 solution = solve_from(start, Model.of(inputs), Options(tol=tol))[0]
             except InputError as error:
@@ -161,7 +162,7 @@ def leave_one_out(
             refitted = data.rows
     if len(refitted):
         batches = np.array_split(refitted, -(-len(refitted) // BATCH))
-        table = KernelTable(X, len(batches[0]), len(batches))
+        table = SharedKernel(X, len(batches[0]), len(batches))
         work = partial(_refit, problem, table, earlier, tol)
         done = parallel_map(work, batches, "leave-one-out", data.n < THREADED_ROWS)
         decisions[refitted], predictions[refitted] = zip(*chain(*done), strict=True)

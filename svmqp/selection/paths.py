@@ -13,13 +13,13 @@ from formulations.contract import Array
 from svmqp.errors import NotCertifiedError
 from svmqp.estimators.base import THREADED_ROWS
 from svmqp.estimators.parameters import rebuilt
+from svmqp.kernels.cache import SharedKernel
 from svmqp.problems.inputs import require_formulation
 from svmqp.problems.validation import checked_matrix
 from svmqp.runtime.parallel import parallel_map
 from svmqp.selection.grids import listed
 from svmqp.solvers.protocol import Backend
 from svmqp.solving.solution import Solution
-from svmqp.solving.table import KernelTable
 from svmqp.solving.warm_solver import Succession
 from svmqp.tabular import Tabular
 
@@ -128,9 +128,9 @@ def path(
     stretches = [
         members[len(members) * i // count : len(members) * (i + 1) // count] for i in range(count)
     ]
-    table = KernelTable(points, solves=len(members) // count, users=count)
+    shared = SharedKernel(points, solves=len(members) // count, users=count)
     options = {"side": side, "backend": backend, "tol": tol, "indefinite": indefinite}
-    work = partial(_follow, table, (points, y, kernel, sample_weight, extras), options)
+    work = partial(_follow, shared, (points, y, kernel, sample_weight, extras), options)
     solutions: list[Solution] = []
     for found, error in parallel_map(work, stretches, "path", points.shape[0] < THREADED_ROWS):
         solutions += found
@@ -142,14 +142,14 @@ def path(
 
 
 def _follow(
-    table: KernelTable,
+    shared: SharedKernel,
     arguments: tuple[Any, ...],
     options: dict[str, Any],
     members: list[Formulation],
 ) -> tuple[list[Solution], InputError | None]:
     """The solutions up to the first failure, and that failure."""
-    solve, solutions = Succession(table, np.arange(table.X.shape[0])), []
-    with table:
+    solve, solutions = Succession(shared, np.arange(shared.X.shape[0])), []
+    with shared:
         for member in members:
             try:
                 solutions.append(solve(member, *arguments, **options))

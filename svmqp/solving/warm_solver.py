@@ -12,6 +12,7 @@ from formulations import Formulation, NoSolutionError
 from formulations.contract import Array, Matrix
 from svmqp.certificate.report import INDEFINITE
 from svmqp.errors import NotCertifiedError
+from svmqp.kernels.cache import SharedKernel
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.runtime.clock import showing_progress
 from svmqp.runtime.threads import computing
@@ -19,7 +20,6 @@ from svmqp.solving.model import Model
 from svmqp.solving.options import Options
 from svmqp.solving.run import Run
 from svmqp.solving.solution import Solution
-from svmqp.solving.table import KernelTable
 from svmqp.solving.warm_start import Earlier
 
 
@@ -59,7 +59,7 @@ class Succession:
     """Stands in for `svmqp.solve`. Each call starts from the last one's optimum, and takes over its
     kernel operator if the points and the kernel are the same."""
 
-    def __init__(self, table: KernelTable, rows: Array, keeps_kernel: bool = True) -> None:
+    def __init__(self, table: SharedKernel, rows: Array, keeps_kernel: bool = True) -> None:
         """`rows` places the rows of each call's X in the table."""
         self.table, self.rows, self.keeps_kernel = table, rows, keeps_kernel
         self._model: Model | None = None
@@ -81,7 +81,8 @@ class Succession:
             inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
             earlier, model = self._earlier, self._on_last_kernel(inputs)
             if model is None:
-                model = Model.of(self.table.serving(inputs, self.rows), indefinite)
+                gram = self.table.serving(inputs.gram, self.rows[inputs.data.rows])
+                model = Model.of(inputs.with_gram(gram), indefinite)
                 earlier = earlier and replace(earlier, values=None)
             self._model, self._earlier = model if self.keeps_kernel else None, None
             solution, self._earlier = solve_from(earlier, model, chosen, started)
