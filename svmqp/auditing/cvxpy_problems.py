@@ -40,7 +40,7 @@ def check_kkt(problem: cp.Problem, tol: float = 1e-6) -> ProblemReport:
         )
     require_positive("tol", tol)
     reader = Reader(problem)
-    reading = reader.reading()
+    reading = reader.program()
     z = _point(problem, reader)
     multipliers = np.full(reading.terms.size, np.nan)
     for constraint in problem.constraints:
