@@ -16,7 +16,7 @@ HIGHEST_FLOOR = 1e-5
 INDEFINITE = "indefinite"
 CONVEXITY = (INDEFINITE, "repaired", "assumed", "verified", "by construction")
 """How convexity is known, the weakest first."""
-LONGEST_TABLE = 50
+LONGEST_TABLE = 45
 """Lines to print: about a screen, and enough for the pairs of ten classes."""
 
 

@@ -35,9 +35,9 @@ def test_a_long_table_prints_its_worst_lines_and_converts_whole():
     whole = KKTReport.of_parts([f"p{number}" for number in range(100)], parts)
     lines = str(whole).splitlines()
     assert "not certified in 1 of 100" in lines[0]
-    assert "50 of 100" in lines[1]
+    assert "45 of 100" in lines[1]
     assert lines[4].startswith("p99")
-    assert len(lines) == 54
+    assert len(lines) == 49
     assert len(whole.to_frame()) == 100
 
 
