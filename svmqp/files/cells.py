@@ -118,7 +118,9 @@ class Table:
     def words(self, column: int) -> tuple[Array, list[str]]:
         """For each row, the place of its cell in a list of the column's cells; and that list."""
         places, cells = pandas.factorize(self.frame[column], use_na_sentinel=False)
-        return places, [tidy(cell) for cell in cells.tolist()]
+        # The header sets the quote, but some programs quote only the cells below it.
+        words = map(tidy, cells.tolist())
+        return places, [w[1:-1] if len(w) > 2 and w[0] == w[-1] == "'" else w for w in words]
 
     def is_empty(self, column: int) -> bool:
         return bool(self.worded[column]) and not any(self.words(column)[1])
@@ -151,7 +153,7 @@ class Table:
         wanted = selection.required
         by_number = bool(wanted) and all(_is_place(name, width) for name in wanted)
         has_header = not by_number if selection.header is None else selection.header
-        separators = SEPARATORS + " "
+        separators = SEPARATORS + " " * any(" " in line.strip() for line in lines[start + 1 :])
         if has_header:
             end = len(lines) if selection.skip_rows is None else start + 1
             name = wanted[0] if wanted and not by_number else None
@@ -245,7 +247,10 @@ def _header(lines: list[str], name: str | None) -> tuple[int, str] | None:
     for pattern in map(re.compile, [*patterns, mark]):
         for k, line in enumerate(lines):
             if found := pattern.search(tidy(line).casefold().strip(f" {SEPARATORS}")):
-                return k, "".join(found.groups("")) or SEPARATORS
+                # A quoted name with a line break begins on an earlier line.
+                opened = [j for j in range(k + 1) if lines[j].count('"') % 2]
+                first = opened[0] if len(opened) % 2 == 0 and opened[-1:] == [k] else k
+                return first, "".join(found.groups("")) or SEPARATORS
     return None
 
 

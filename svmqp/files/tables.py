@@ -131,18 +131,18 @@ def _numbers(
             numbers = [TRUTHS.get(cell.lower(), number(cell, table.decimal)) for cell in cells]
             values[:, k] = np.array(numbers)[places]
             wrong = np.flatnonzero(~np.isfinite(values[:, k]) & ~missing[:, k])
-            faults += [(row, used[k], cells[places[row]]) for row in wrong[:1]]
+            faults += [(row, used[k], cells[places[row]], len(wrong)) for row in wrong[:1]]
     if faults:
-        row, column, cell = faults[0]
+        row, column, cell, count = faults[0]
         if re.fullmatch(r"[-+]?\d[\d.,\s]*", cell):
             remedy = "Remove any thousands separators, or name the decimal mark: --decimal , or ."
-        elif row == 0 and table.header_line == 0:
+        elif (row, count, table.header_line) == (0, 1, 0):
             remedy = "If this row is a header, give --header, or the target's name."
         elif column == target:
             remedy = "Mend the cell, or choose another --target."
         else:
             remedy = "Mend the cell, or leave the column out with --ignore or --features."
-        if others := [table.names[j] for _, j, _ in faults[1:]]:
+        if others := [table.names[j] for _, j, *_ in faults[1:]]:
             remedy += f" There is such a cell in {listed(others)} too."
         raise table.fault(row, column, f"{shown(cell)} is not a finite number. {remedy}")
     return values, missing & table.filled[:, None]

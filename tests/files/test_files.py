@@ -63,6 +63,8 @@ def rows(tmp_path):
         (ARFF + TABLE.partition("\n")[2], {"suffix": ".arff"}),
         ("Each kind of fruit, by size,,\n,,\n" + TABLE, {}),
         ("Kind\n" + TABLE, {}),
+        (TABLE.replace("x", "'x'"), {}),
+        ('"two\nlines",kind,a,b\n,x,1.5,2\n,y,-3,4e2\n,x,5,6\n', {"ignore": ["two\nlines"]}),
         (TABLE, {"target": "1", "header": True}),
         (NOTED.format("'tis", "fine", "dogs'"), {"ignore": ["note"]}),
         (NOTED.format('5" nail', '"two\nlines, ""so"""', "a;b|c"), {"ignore": ["note"]}),
@@ -112,6 +114,7 @@ def test_forms_of_one_table(table, text, settings):
         (BARE, {"target": "1.5", "features": ["2"]}, "may be a row"),
         ("1,7\n2,3\n", {"target": None, "needs_target": False}, "--no-header"),
         ("0,1,2\n5,6,1\n", {"target": "2"}, "may be a header or a row"),
+        (BARE, {"target": "1"}, "row 1, column '3'.*--ignore"),
         (TABLE, {"target": "1"}, "row 1, column '2'.*--header"),
         ("kind,a,b\n", {}, "no data rows"),
         ("", {}, "no data rows"),
@@ -127,6 +130,10 @@ def test_a_table_with_no_header_keeps_its_first_row(table, separator):
     data = table(BARE.replace(",", separator), ".data", target="3")
     assert (data.X.tolist(), data.y.tolist()) == ([[1.5, 2], [-3, 400], [5, 6]], ["x", "y", "x"])
     assert "no header" in data.notes[0]
+
+
+def test_a_space_in_the_name_of_the_only_column(table):
+    assert table("my a\n1\n2\n", target=None, needs_target=False).X.tolist() == [[1], [2]]
 
 
 def test_headers_of_numbers(table):
