@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.pipeline import Pipeline
 
-from formulations import Classification, InputError, NoveltyDetection, Regression
+from formulations import InputError, NoveltyDetection, Regression
 from formulations.contract import Array
 from svmqp.cli.inputs import read
 from svmqp.files.dataset import Columns, Dataset
@@ -45,7 +45,8 @@ class Applied:
             known = {str(label): label for label in classes.tolist()}
             data = replace(data, y=np.array([known.get(str(t), str(t)) for t in data.y], object))
         if data.columns.count != columns.count:
-            if training or saved.columns is None or data.columns.names:
+            own_rule = predictor.formulation.declares("evaluate")
+            if training or saved.columns is None or data.columns.names or own_rule:
                 raise InputError(
                     f"{options.data} has {data.columns.count} features, but the model was fitted "
                     f"on {columns.count}."
@@ -86,13 +87,14 @@ class Applied:
             return {"outliers": outliers}, [f"Outliers: {outliers / n:.2%} ({outliers:,} of {n:,})"]
         if y is None:
             return {}, []
-        if isinstance(self.formulation, Classification):
+        if (classes := _classes(self.model)) is not None:
             right = int(np.sum(predictions == y))
             lines = [f"Accuracy: {right / n:.2%} ({right:,} of {n:,})"]
-            classes = _classes(self.model)
             if unknown := sorted(set(y.tolist()) - set(classes.tolist()), key=str):
                 lines.append(f"Counted as wrong: labels that the model lacks, {unknown[:10]}")
             return {"accuracy": right / n, "correct": right}, lines
+        if predictions.shape != y.shape:  # Several outputs, such as quantiles, have no one error.
+            return {}, []
         rmse = float(np.sqrt(np.mean((y - predictions) ** 2)))
         r2 = 1 - rmse**2 / y.var() if y.var() else np.nan
         return {"rmse": rmse, "r2": r2}, [f"RMSE: {rmse:.6g}; R²: {r2:.4f}"]
@@ -118,9 +120,9 @@ def _classes(model: Any) -> Any:
 
 def _columns(model: Any, predictor: Predictor) -> Columns:
     """Of a model that was saved from Python."""
-    own = len(predictor.weights) if predictor.centres is None else predictor.centres.shape[1]
-    names = getattr(model, "feature_names_in_", None)
-    return Columns(own, None if names is None else tuple(names))
+    names = getattr(model, "feature_names_in_", predictor.columns.get("X"))
+    count = getattr(model, "n_features_in_", predictor.f.n_features)
+    return Columns(count, None if names is None else tuple(names))
 
 
 def _widen(model: Any, count: int) -> None:
@@ -139,13 +141,11 @@ def _widen(model: Any, count: int) -> None:
     *scalers, last = _steps(model)
     for scaler in scalers:
         scaler.mean_, scaler.scale_ = padded(scaler.mean_), padded(scaler.scale_, 1.0)
-    predictors = tuple(
-        replace(p, weights=padded(p.weights))
-        if p.centres is None
-        else replace(p, centres=padded(p.centres))
-        for p in last.expansion_.predictors
-    )
-    vectors = padded(last.expansion_.vectors)
-    last.expansion_ = replace(last.expansion_, predictors=predictors, vectors=vectors)
+    f = last.predictor_.f
+    if f.points:
+        f = replace(f, points=replace(f.points, pool=padded(f.points.pool)))
+    else:
+        f = replace(f, w=padded(f.w.T).T)
+    last.predictor_ = replace(last.predictor_, f=f)
     for step in (*scalers, last):
         step.n_features_in_ = count

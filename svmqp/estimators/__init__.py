@@ -1,10 +1,11 @@
 """scikit-learn estimators: three that take any formulation, and the named ones over them."""
 
 from svmqp.estimators.base import Estimator
-from svmqp.estimators.classification import BaseClassifier, Classifier
+from svmqp.estimators.classification import BaseClassifier
+from svmqp.estimators.general import Classifier, Detector, Regressor
 from svmqp.estimators.linear import LinearSVC
 from svmqp.estimators.named import LSSVC, LSSVR, SVC, SVR, NuSVC, NuSVR, OneClassSVM
-from svmqp.estimators.single import BaseDetector, BaseRegressor, Detector, Regressor
+from svmqp.estimators.single import BaseDetector, BaseRegressor
 
 __all__ = [
     "LSSVC",

@@ -4,10 +4,11 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy import sparse
@@ -16,49 +17,43 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils.validation import validate_data
 
 from formulations import Formulation, InputError
-from formulations.contract import Array, Matrix
+from formulations.contract import Array
 from formulations.errors import require_positive
-from svmqp.estimators.expansion import Expansion
 from svmqp.estimators.parameters import named_kernel, nested_parameters, rebuilt
+from svmqp.estimators.problems import (
+    Part,
+    Sample,
+    Solved,
+    from_scratch,
+    sharing_points,
+    solve_part,
+    support_rows,
+    unstarted,
+)
 from svmqp.kernels.functions import Custom, Kernel, Precomputed
-from svmqp.kernels.gram import dense
-from svmqp.problems.validation import checked_extras, checked_matrix, checked_weights
+from svmqp.kernels.points import Points
+from svmqp.problems.validation import (
+    checked_extras,
+    checked_matrix,
+    checked_table,
+    checked_weights,
+    column_names,
+    require_same_columns,
+)
 from svmqp.runtime.parallel import parallel_map
 from svmqp.runtime.settings import require_memory
+from svmqp.solving.predictor import Predictor
 from svmqp.solving.solution import Solution
-from svmqp.solving.solve import solve
 
 Extras = Mapping[str, Any] | None
-Solved = TypeVar("Solved")
 
 THREADED_ROWS = 400
 """Smaller problems are mostly Python, and threads would only queue for the interpreter."""
 
 
-class Sample(NamedTuple):
-    """The validated arguments of `fit`."""
-
-    X: Matrix
-    weight: Array
-    extras: dict[str, Array]
-    kernel: Kernel
-    """With gamma resolved on the whole of X."""
-
-
-class Part(NamedTuple):
-    """One problem of a fit."""
-
-    rows: Array
-    y: Array | None
-    weight: Array
-    name: str = ""
-
-    def padded(self, n: int) -> "Part":
-        """The same problem on all n rows, the others with weight zero."""
-        assert self.y is not None
-        y, weight = np.resize(self.y, n), np.zeros(n)
-        y[self.rows], weight[self.rows] = self.y, self.weight
-        return Part(np.arange(n), y, weight, self.name)
+def given(extras: Extras) -> dict[str, Extras]:
+    """As a keyword, which is left out for the sake of a subclass whose `predict` takes X alone."""
+    return {} if extras is None else {"extras": extras}
 
 
 def _is_numeric_table(X: Any) -> bool:
@@ -69,42 +64,6 @@ def _is_numeric_table(X: Any) -> bool:
         return np.asarray(X, np.float64).ndim == 2
     except (TypeError, ValueError):
         return False
-
-
-def _from_scratch(part: Part) -> Callable[..., Solution]:
-    return solve
-
-
-def _solve_part(
-    solver: Callable[[Part], Callable[..., Solved]],
-    formulation: Formulation,
-    sample: Sample,
-    options: dict[str, Any],
-    deadline: float | None,
-    part: Part,
-) -> Solved:
-    X, rows, kernel = sample.X, part.rows, sample.kernel
-    if len(rows) < (n := X.shape[0]):
-        X = X[np.ix_(rows, rows)] if isinstance(kernel, Precomputed) else X[rows]
-    try:
-        return solver(part)(
-            formulation,
-            X,
-            part.y,
-            kernel,
-            sample_weight=part.weight,
-            extras={key: value[rows] for key, value in sample.extras.items()},
-            time_limit=None if deadline is None else max(deadline - time.time(), 1e-6),
-            **options,
-        )
-    except InputError as error:
-        if len(rows) < n and hasattr(error, "rows"):
-            # Posed with zero weights, the same failure names the caller's own row numbers.
-            _solve_part(_from_scratch, formulation, sample, options, deadline, part.padded(n))
-        if part.name:
-            error.args = (f"For the classes {part.name}: {error}",)
-            error.__suppress_context__ = True
-        raise
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -123,7 +82,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     indefinite: str = "error"
     verbose: int = False
 
-    _task: ClassVar[type[Formulation]]
+    _tasks: ClassVar[tuple[type[Formulation], ...]]
+    _keeps_support: ClassVar[bool] = False
 
     def make_formulation(self) -> Formulation:
         """The formulation that these parameters stand for."""
@@ -168,6 +128,14 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         tags.input_tags.pairwise = kernel in ("precomputed", Precomputed())
         tags.input_tags.sparse = True
         return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "predictor_"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "solutions_" in state:
+            self.predictor_ = self._joined(self.solutions_, self.rows_)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "solutions_" in vars(self)
@@ -216,12 +184,13 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         raise NotImplementedError
 
     def _sample(self, X: Any, y: Any, sample_weight: Any, extras: Extras) -> Sample:
-        kernel = self.make_kernel()
+        kernel, deadline = self.make_kernel(), self._deadline()
+        columns = column_names(X, extras)
         if isinstance(kernel, Custom) and not _is_numeric_table(X):
             require_memory(len(X), len(X), "A kernel on objects", "Give it numeric features")
-            self.objects_ = X
+            self.objects_ = copy(X)
             X, kernel = kernel.function(X, X), Precomputed()
-        matrix = checked_matrix(X)
+        matrix = checked_matrix(X, kernel=kernel)
         validate_data(self, X, y, skip_check_array=True)
         n, self.shape_fit_ = matrix.shape[0], matrix.shape
         if isinstance(kernel, Precomputed) and matrix.shape != (n, n):
@@ -230,60 +199,80 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             )
         weight = checked_weights(sample_weight, n)
         per_row = checked_extras(extras, n)
-        return Sample(matrix, weight, per_row, kernel.fitted(matrix, weight))
+        return Sample(matrix, weight, per_row, kernel.fitted(matrix, weight), columns, deadline)
 
-    _solver = staticmethod(_from_scratch)
+    def _deadline(self) -> float | None:
+        if self.time_limit is None:
+            return None
+        require_positive("time_limit", self.time_limit)
+        return time.time() + self.time_limit
+
+    _solver = staticmethod(from_scratch)
     """Gives the function that solves a part. A search puts one here that starts warm."""
 
     def _solve(self, sample: Sample, parts: Sequence[Part]) -> None:
-        self.solutions_: list[Solution] = self._solve_each(self._solver, sample, parts)
-        self.solutions_[0].require_intercept()
+        found = self._solve_each(self._solver, sample, parts)
+        blank = unstarted(self.make_formulation(), sample, self.tol)
+        self.solutions_ = [own or blank(part) for own, part in zip(found, parts, strict=True)]
+        self.solutions_[0].predictor.require_complete()
         self.rows_ = [part.rows for part in parts]
 
     def _solve_each(
         self, solver: Callable[[Part], Callable[..., Solved]], sample: Sample, parts: Sequence[Part]
-    ) -> list[Solved]:
+    ) -> list[Solved | None]:
         formulation = self.make_formulation()
-        if not isinstance(formulation, self._task):
+        if not isinstance(formulation, self._tasks):
+            tasks = " or ".join(f"svmqp.{task.__name__}" for task in self._tasks)
             raise InputError(
                 f"formulation is {formulation!r}, but {type(self).__name__} takes an instance of "
-                f"svmqp.{self._task.__name__}."
+                f"{tasks}."
             )
-        deadline = None
-        if self.time_limit is not None:
-            require_positive("time_limit", self.time_limit)
-            deadline = time.time() + self.time_limit
         options = {name: getattr(self, name) for name in ("side", "backend", "tol", "indefinite")}
         options["max_iter"] = self._iteration_limit()
-        work = partial(_solve_part, solver, formulation, sample, options, deadline)
+        work = partial(solve_part, solver, formulation, sample, options, parts[0].name)
         brief = max(len(part.rows) for part in parts) < THREADED_ROWS
         return parallel_map(work, parts, "binary problems", brief)
 
+    def _units(self, solutions: Sequence[Solution], sample: Sample) -> Array:
+        """What each solution's decision values are multiplied by, sign included."""
+        return np.ones(len(solutions))
+
     def _conclude(self, sample: Sample, groups: Array) -> None:
         """Set the attributes that follow from `solutions_`. `groups` is each row's class."""
-        raise NotImplementedError
+        support, solved = groups[:0], zip(self.solutions_, self.rows_, strict=True)
+        if self._keeps_support:
+            used = np.concatenate([rows[support_rows(solution)] for solution, rows in solved])
+            support = np.flatnonzero(np.bincount(used))
+            support = support[np.argsort(groups[support], kind="stable")]
+        self.solutions_, pool = sharing_points(self.solutions_, self.rows_, sample, support)
+        if self._keeps_support:
+            self.vectors_ = Points(pool, np.arange(len(support)), support)
+            self.n_support_ = np.bincount(groups[support], None, groups.max() + 1).astype(np.int32)
+        self.units_ = self._units(self.solutions_, sample)
+        self.predictor_ = self._joined(self.solutions_, self.rows_)
 
-    def _expand(self, X: Matrix, units: Array, groups: Array, functions: Array) -> None:
-        self.expansion_ = Expansion.of(self.solutions_, self.rows_, units, X, groups, functions)
+    def _joined(self, solutions: Sequence[Solution], rows: Sequence[Array]) -> Predictor:
+        predictors = [solution.predictor for solution in solutions]
+        return Predictor.side_by_side(predictors, rows, self.shape_fit_[0])
 
-    def _checked(self, X: Any) -> Matrix:
+    def _predictor(self) -> Predictor:
+        return self.predictor_
+
+    def _map(self, then: Callable[[Array], Array], X: Any, extras: Extras) -> Array:
+        """`then` of the decision values, which are columns in the estimator's units."""
         self._require_fit()
         if "objects_" in vars(self):
             X = self.kernel(X, self.objects_)
         # scikit-learn's checks would be most of the time of a small prediction.
         array = type(X) is np.ndarray or sparse.issparse(X)
-        plain = array and X.shape[1:] == (self.n_features_in_,)
-        matrix = checked_matrix(X)
-        if not plain or "feature_names_in_" in vars(self):
-            validate_data(self, X, reset=False, skip_check_array=True)
-        if sparse.issparse(matrix) and isinstance(self.solutions_[0].kernel, Precomputed):
-            return dense(matrix)
-        return matrix
-
-    def _decisions(self, X: Any) -> Array:
-        """A column for each solution, in the estimator's units."""
-        X = self._checked(X)
-        return self.expansion_(X)
+        if not (array and X.shape[1:] == (self.n_features_in_,)) or "feature_names_in_" in vars(
+            self
+        ):
+            named, X = X, checked_table(X)
+            validate_data(self, named, reset=False, skip_check_array=True)
+            require_same_columns(self.predictor_.columns, named)
+        units = self.units_
+        return self._predictor().map(lambda g: then(np.multiply(g, units, out=g)), X, extras)
 
     @property
     def kkt_(self) -> Any:

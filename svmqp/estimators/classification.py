@@ -1,53 +1,43 @@
 """Classifiers: any binary formulation, for any number of classes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
-from formulations import Classification, Fit, Formulation, InputError
+from formulations import Classification, InputError, MultiClassification, Ordinal
 from formulations.contract import Array
 from formulations.errors import require_positive
 from svmqp.certificate.report import KKTReport
 from svmqp.estimators import multiclass
-from svmqp.estimators.base import Estimator, Part, Sample
+from svmqp.estimators.base import Estimator, Extras, given
 from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.parameters import require_choice
-from svmqp.problems.validation import one_per_row
+from svmqp.estimators.problems import Part, Sample
+from svmqp.problems.validation import checked_labels, one_per_row, ordered_labels
 from svmqp.runtime.settings import require_memory
 from svmqp.solving.solution import Solution
 
 
-def _labels(y: Array) -> tuple[Array, Array]:
-    """The distinct labels, and each row's position among them."""
+def class_labels(y: Array, order: Array | None = None) -> tuple[Array, Array]:
+    """The distinct labels, and each row's position among them, by scikit-learn's rules."""
+    labels, codes = checked_labels(y, np.arange(len(y)), order)
     whole = y.dtype.kind == "f" and bool(((np.rint(y) == y) & (np.abs(y) < 2**53)).all())
-    plain = whole or y.dtype.kind in "biuU"
-    if not plain and (missing := np.flatnonzero(pandas.isna(y))).size:
-        raise InputError(f"y is NaN or missing in row {missing[0]}; give it a label or drop it.")
     try:
-        labels, codes = np.unique(y, return_inverse=True)
-        if not plain or 2 * len(labels) > len(y):  # It warns of that many classes.
-            check_classification_targets(labels[codes])
+        if not (whole or y.dtype.kind in "biuU") or 2 * len(labels) > len(y):  # It warns of that.
+            check_classification_targets(y)
     except (TypeError, ValueError) as error:
         raise InputError(f"y must be labels of one kind, whole numbers or text. {error}") from None
     return labels, codes
-
-
-def _margin(solution: Solution) -> float:
-    """The value of y·g on the margin; 1 if a solve stopped before it had one."""
-    s, formulation = solution, solution.formulation
-    assert isinstance(formulation, Classification)
-    on_margin = np.bincount(s.on_margin, minlength=len(s.values)) > 0
-    fit = Fit(s.values + s.b, s.b, s.norm2, s.pull, on_margin, s.variables, s.multipliers)
-    margin = formulation.margin(fit)
-    return margin if margin > 0 else 1.0
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -56,15 +46,17 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
     class_weight: Any = None
 
-    _task = Classification
+    _tasks = (Classification, MultiClassification, Ordinal)
+    __metadata_request__score: ClassVar = {"extras": True}  # They follow their rows unasked.
 
     def _encode(self, y: Any, weight: Array) -> tuple[Array, Array]:
         """Set `classes_` and `class_weight_`. Return each row's class number and sample weight.
 
         A class with no weight is left out, as if its rows were not there; they get class 0.
         """
+        order = ordered_labels(y) if isinstance(self.make_formulation(), Ordinal) else None
         y = one_per_row(column_or_1d(y, warn=True), len(weight), "y")
-        labels, codes = _labels(y)
+        labels, codes = class_labels(y, order)
         totals = np.bincount(codes, weight)
         factors = (totals > 0).astype(float)
         if isinstance(self.class_weight, dict):
@@ -96,31 +88,41 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         """What a row weighs as one of "the rest", given its weight without and with its class's."""
         return weighted
 
-    def _solve_classes(self, sample: Sample, y: Any, scheme: str) -> Array:
-        """Solve the binary problems, and return each row's class number."""
+    def _solve_classes(self, sample: Sample, y: Any, scheme: str) -> tuple[Array, Array]:
+        """Solve the problems, and return what `_encode` does."""
         codes, weight = self._encode(y, sample.weight)
-        self.multiclass_ = scheme
+        joint = isinstance(self.make_formulation(), MultiClassification | Ordinal)
+        self.multiclass_ = "joint" if joint else scheme
+        self._solve(sample, self._parts(codes, weight))
+        self._conclude(sample, codes)
+        return codes, weight
+
+    def _parts(self, codes: Array, weight: Array) -> list[Part]:
         k, everything = len(self.classes_), np.arange(len(codes))
         labels, weighted = self.classes_[codes], weight * self.class_weight_[codes]
-        if k == 2:
-            parts = [Part(everything, labels, weighted)]
-        elif scheme == "ovr":
+        if isinstance(self.make_formulation(), Ordinal):
+            labels = pandas.Categorical.from_codes(codes, self.classes_, ordered=True)
+        if k == 2 or self.multiclass_ == "joint":
+            return [Part(everything, labels, weighted)]
+        if self.multiclass_ == "ovr":
             rest = self._rest_weight(weight, weighted)
-            parts = [
+            return [
                 Part(everything, codes == own, np.where(codes == own, weighted, rest), name)
                 for own, name in enumerate(self._problem_names())
             ]
-        else:
-            remedy = 'Use multiclass="ovr" or, if y is a quantity, a regressor'
-            require_memory(k, k * (k - 1) // 2, f"Pairing {k:,} classes", remedy)
-            members = [np.flatnonzero((codes == own) & (weight > 0)) for own in range(k)]
-            pairs = [np.sort(np.concatenate(pair)) for pair in combinations(members, 2)]
-            parts = [
-                Part(rows, labels[rows], weighted[rows], name)
-                for rows, name in zip(pairs, self._problem_names(), strict=True)
-            ]
-        self._solve(sample, parts)
-        return codes
+        remedy = 'Use multiclass="ovr" or, if y is a quantity, a regressor'
+        require_memory(k, k * (k - 1) // 2, f"Pairing {k:,} classes", remedy)
+        members = [np.flatnonzero((codes == own) & (weight > 0)) for own in range(k)]
+        pairs = [np.sort(np.concatenate(pair)) for pair in combinations(members, 2)]
+        return [
+            Part(rows, labels[rows], weighted[rows], name)
+            for rows, name in zip(pairs, self._problem_names(), strict=True)
+        ]
+
+    def _units(self, solutions: Sequence[Solution], sample: Sample) -> Array:
+        units = np.array([1 / own.margin if own.margin > 0 else 1.0 for own in solutions])
+        # A pair's solution is positive for its later class, and scikit-learn's for the earlier.
+        return -units if len(solutions) > 1 and self.multiclass_ != "ovr" else units
 
     @property
     def kkt_(self) -> Any:
@@ -130,22 +132,33 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
             return reports[0]
         return KKTReport.of_parts(tuple(self._problem_names()), reports, self.rows_)
 
-    def _scores(self, X: Any) -> Array:
+    def _scores(self, decisions: Array) -> Array:
         """A column for each class or, for two classes, a vector that is positive for the second."""
-        decisions = self._decisions(X)
-        return decisions[:, 0] if len(self.classes_) == 2 else self._combine(decisions)
-
-    def _combine(self, decisions: Array) -> Array:
+        k = len(self.classes_)
+        if k == 2:
+            return decisions[:, 0] if decisions.shape[1] == 1 else decisions[:, 1] - decisions[:, 0]
+        if self.multiclass_ == "ovo":
+            return multiclass.vote_scores(decisions, k)
+        if self.multiclass_ == "dag":
+            return multiclass.dag_scores(decisions, self.order_)
         return decisions
 
-    def decision_function(self, X: Any) -> Array:
-        return self._scores(X)
+    def _winners(self, decisions: Array) -> Array:
+        if len(self.solutions_) == 1:
+            return self.predictor_.outputs(decisions)
+        return np.asarray(self.classes_[self._scores(decisions).argmax(axis=1)])
 
-    def predict(self, X: Any) -> Array:
-        """The class with the largest score."""
-        scores = self._scores(X)
-        best = (scores > 0).astype(np.intp) if scores.ndim == 1 else scores.argmax(axis=1)
-        return np.asarray(self.classes_[best])
+    def decision_function(self, X: Any, extras: Extras = None) -> Array:
+        return self._map(self._scores, X, extras)
+
+    def predict(self, X: Any, extras: Extras = None) -> Array:
+        """The class with the largest score; for an `Ordinal`, the rank."""
+        return self._map(self._winners, X, extras)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, extras: Extras = None) -> float:
+        """The accuracy."""
+        predictions = self.predict(X, **given(extras))
+        return float(accuracy_score(y, predictions, sample_weight=sample_weight))
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -156,27 +169,24 @@ class KernelClassifier(BaseClassifier, SupportLayout):
     dag_order: Any = None
     decision_function_shape: str = "ovr"
 
-    def _fit(self, sample: Sample, y: Any) -> None:
+    def _encode(self, y: Any, weight: Array) -> tuple[Array, Array]:
         require_choice("multiclass", self.multiclass, "ovo", "ovr", "dag")
         shapes = ("ovr",) if self.multiclass == "ovr" else ("ovr", "ovo")
         require_choice("decision_function_shape", self.decision_function_shape, *shapes)
-        self._conclude(sample, self._solve_classes(sample, y, self.multiclass))
-
-    def _conclude(self, sample: Sample, groups: Array) -> None:
-        k, count = len(self.classes_), len(self.solutions_)
-        units = 1 / np.array([_margin(solution) for solution in self.solutions_])
-        if k == 2 or self.multiclass_ == "ovr":
-            self._expand(sample.X, units, groups, np.tile(np.arange(count), (k, 1)))
-        else:  # A solution is positive for its later class, and scikit-learn's for the earlier.
-            self._expand(sample.X, -units, groups, multiclass.pairs_of_each_class(k))
-
-    def _encode(self, y: Any, weight: Array) -> tuple[Array, Array]:
+        formulation = self.make_formulation()
+        if isinstance(formulation, MultiClassification | Ordinal) and (
+            (self.multiclass, self.decision_function_shape) != ("ovo", "ovr")
+        ):
+            raise InputError(
+                f"{formulation} is one problem for all classes, so leave multiclass and "
+                "decision_function_shape at their defaults."
+            )
         encoded = super()._encode(y, weight)
         if self.multiclass == "dag":
             number = {label: code for code, label in enumerate(self.classes_.tolist())}
             # A fold may lack a class, so the order may name more than there are.
-            given = list(number) if self.dag_order is None else self.dag_order
-            order = [number[label] for label in np.array(given, object, ndmin=1) if label in number]
+            named = list(number) if self.dag_order is None else self.dag_order
+            order = [number[label] for label in np.array(named, object, ndmin=1) if label in number]
             if sorted(order) != list(number.values()):
                 raise InputError(
                     f"dag_order is {self.dag_order!r}; name each of {list(number)} once."
@@ -184,39 +194,23 @@ class KernelClassifier(BaseClassifier, SupportLayout):
             self.order_ = np.array(order)
         return encoded
 
-    def _combine(self, decisions: Array) -> Array:
-        if self.multiclass_ == "ovo":
-            return multiclass.vote_scores(decisions, len(self.classes_))
-        if self.multiclass_ == "dag":
-            return multiclass.dag_scores(decisions, self.order_)
-        return decisions
-
-    def decision_function(self, X: Any) -> Array:
+    def decision_function(self, X: Any, extras: Extras = None) -> Array:
         """Each class's score or, with `decision_function_shape="ovo"`, each pair's value."""
         self._require_fit()
-        if self.decision_function_shape == "ovo" and len(self.classes_) > 2:
-            return self._decisions(X)
-        return self._scores(X)
+        pairs = self.decision_function_shape == "ovo" and len(self.classes_) > 2
+        return self._map(np.asarray if pairs else self._scores, X, extras)
 
     @available_if(lambda self: getattr(self, "multiclass_", self.multiclass) == "dag")  # type: ignore[untyped-decorator]
-    def decision_path(self, X: Any) -> Array:
+    def decision_path(self, X: Any, extras: Extras = None) -> Array:
         """For each row and each node that it visits: the two labels that meet, and the winner."""
-        decisions = self._decisions(X)
-        for_first = -decisions if len(self.classes_) == 2 else decisions
-        return np.asarray(self.classes_[multiclass.dag_path(for_first, self.order_)])
+
+        def path(decisions: Array) -> Array:
+            for_first = -decisions if len(self.classes_) == 2 else decisions
+            return np.asarray(self.classes_[multiclass.dag_path(for_first, self.order_)])
+
+        return self._map(path, X, extras)
 
     @property
     def n_iter_(self) -> Array:
         """For each solution, the backend's iterations plus the steps of the exact finish."""
         return self._iterations()
-
-
-@dataclass(eq=False, repr=False)
-class Classifier(KernelClassifier):
-    """Any `Classification` formulation as a scikit-learn classifier."""
-
-    formulation: Formulation
-    kernel: Any = "linear"
-
-    def make_formulation(self) -> Formulation:
-        return self.formulation

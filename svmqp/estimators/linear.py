@@ -1,6 +1,6 @@
 """scikit-learn's `LinearSVC`."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -8,12 +8,13 @@ import numpy as np
 from formulations import Formulation, InputError, PenalisedIntercept
 from formulations.contract import Array, Matrix
 from formulations.errors import require_positive
-from svmqp.estimators.base import Sample
 from svmqp.estimators.classification import BaseClassifier
 from svmqp.estimators.layout import as_sklearn_sparse
 from svmqp.estimators.parameters import require_choice
+from svmqp.estimators.problems import Sample
 from svmqp.kernels.functions import Kernel, Linear
 from svmqp.kernels.gram import dense
+from svmqp.solving.predictor import Predictor
 
 
 @dataclass(eq=False, repr=False)
@@ -61,11 +62,14 @@ class LinearSVC(BaseClassifier):
 
     def _fit(self, sample: Sample, y: Any) -> None:
         self._solve_classes(sample, y, "ovr")
-        self.coef_: Matrix = np.array([solution.w for solution in self.solutions_])
-        self.intercept_ = np.array([solution.b for solution in self.solutions_])
+        self.coef_: Matrix = dense(self.predictor_.f.w).T.copy()
+        self.intercept_ = self.predictor_.f.b.copy()
 
-    def _decisions(self, X: Any) -> Array:
-        return np.asarray(dense(self._checked(X) @ self.coef_.T) + self.intercept_)
+    def _predictor(self) -> Predictor:
+        """As in scikit-learn, a change to `coef_` or `intercept_` changes the predictions."""
+        f = self.predictor_.f
+        b = np.broadcast_to(self.intercept_, f.b.shape)
+        return replace(self.predictor_, f=replace(f, w=self.coef_.T, b=b))
 
     def sparsify(self) -> Self:
         """Store `coef_` as a sparse matrix."""

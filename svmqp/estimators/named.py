@@ -1,8 +1,11 @@
 """The estimators that scikit-learn has, by its names and parameters, and the LS-SVMs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from formulations import (
     EpsilonTube,
@@ -16,11 +19,14 @@ from formulations import (
     SoftMargin,
     SquaredHinge,
 )
+from formulations.contract import Array
 from svmqp.estimators.base import Estimator
 from svmqp.estimators.parameters import named_kernel, require_choice
 from svmqp.estimators.probability import ProbabilityClassifier
+from svmqp.estimators.problems import Sample
 from svmqp.estimators.single import BaseDetector, BaseRegressor
 from svmqp.kernels.functions import Kernel
+from svmqp.solving.solution import Solution
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -40,7 +46,13 @@ class NamedKernel(Estimator):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class SVC(ProbabilityClassifier, NamedKernel):
+class _NamedClassifier(ProbabilityClassifier, NamedKernel):
+    break_ties: bool = False
+    """Accepted for scikit-learn's sake: ties always go by confidence."""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class SVC(_NamedClassifier):
     """`SoftMargin`; `SquaredHinge` with `loss="squared_hinge"`; `HardMargin` with `C=inf`."""
 
     C: float = 1.0
@@ -54,7 +66,7 @@ class SVC(ProbabilityClassifier, NamedKernel):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class NuSVC(ProbabilityClassifier, NamedKernel):
+class NuSVC(_NamedClassifier):
     """`NuMargin`, divided by ρ."""
 
     nu: float = 0.5
@@ -64,7 +76,7 @@ class NuSVC(ProbabilityClassifier, NamedKernel):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class LSSVC(ProbabilityClassifier, NamedKernel):
+class LSSVC(_NamedClassifier):
     """`LeastSquares`."""
 
     C: float = 1.0
@@ -114,7 +126,7 @@ class OneClassSVM(BaseDetector, NamedKernel):
     def make_formulation(self) -> Formulation:
         return OneClass(self.nu)
 
-    def _unit(self, total_weight: float) -> float:
-        formulation = self.solutions_[0].formulation
+    def _units(self, solutions: Sequence[Solution], sample: Sample) -> Array:
+        formulation = solutions[0].formulation
         assert isinstance(formulation, OneClass)
-        return formulation.nu * total_weight
+        return np.array([formulation.nu * sample.weight.sum()])

@@ -1,84 +1,69 @@
 """Estimators that solve one problem: regressors and novelty detectors."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.base import OutlierMixin, RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils.validation import column_or_1d
 
-from formulations import Formulation, NoveltyDetection, Regression
+from formulations import NoveltyDetection, Regression
 from formulations.contract import Array
-from svmqp.estimators.base import Part, Sample
+from svmqp.estimators.base import Extras, given
 from svmqp.estimators.layout import SupportLayout
+from svmqp.estimators.problems import Part, Sample
+from svmqp.problems.validation import checked_targets
 
 
 class _Single(SupportLayout):
-    def _fit_one(self, sample: Sample, y: Array | None) -> None:
+    def _fit(self, sample: Sample, y: Any) -> None:
         n = len(sample.weight)
-        self._solve(sample, [Part(np.arange(n), y, sample.weight)])
+        self._solve(sample, [Part(np.arange(n), self._targets(y, n), sample.weight)])
         self._conclude(sample, np.zeros(n, np.intp))
-
-    def _unit(self, total_weight: float) -> float:
-        return 1.0
-
-    def _conclude(self, sample: Sample, groups: Array) -> None:
-        units = np.array([self._unit(float(sample.weight.sum()))])
-        self._expand(sample.X, units, groups, np.zeros((1, 1), np.intp))
 
 
 class BaseRegressor(RegressorMixin, _Single):  # type: ignore[misc]
-    _task = Regression
+    _tasks = (Regression,)
+    __metadata_request__score: ClassVar = {"extras": True}  # They follow their rows unasked.
+    _takes_matrix_y: ClassVar[bool] = False
 
-    def _fit(self, sample: Sample, y: Any) -> None:
-        self._fit_one(sample, column_or_1d(y, warn=True))
+    def _targets(self, y: Any, n: int) -> Array:
+        several = self._takes_matrix_y and np.asarray(y).shape[1:] > (1,)
+        return checked_targets(y if several else column_or_1d(y, warn=True), n)
 
-    def predict(self, X: Any) -> Array:
-        return self._decisions(X)[:, 0]
+    def predict(self, X: Any, extras: Extras = None) -> Array:
+        return self._map(lambda g: g[:, 0] if g.shape[1] == 1 else g, X, extras)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, extras: Extras = None) -> float:
+        """R²."""
+        return float(r2_score(y, self.predict(X, **given(extras)), sample_weight=sample_weight))
 
 
 class BaseDetector(OutlierMixin, _Single):  # type: ignore[misc]
-    _task = NoveltyDetection
+    _tasks = (NoveltyDetection,)
 
-    def _fit(self, sample: Sample, y: Any) -> None:
-        self._fit_one(sample, None)
+    def _targets(self, y: Any, n: int) -> None:
+        return None
 
     @property
     def offset_(self) -> Array:
         return -self.intercept_
 
-    def decision_function(self, X: Any) -> Array:
-        """Positive inside the boundary, zero on it, and negative outside."""
-        scores = self._decisions(X)[:, 0]
+    def _snapped(self, decisions: Array) -> Array:
         # Rows on the boundary are inliers, whichever way rounding takes their decision values.
-        doubt = self.expansion_.predictors[0].doubt * self.expansion_.units[0]
-        return np.where(np.abs(scores) <= doubt, 0.0, scores)
+        scores, tolerance = decisions[:, 0], self.predictor_.boundary_tolerance * self.units_[0]
+        return np.where(np.abs(scores) <= tolerance, 0.0, scores)
 
-    def score_samples(self, X: Any) -> Array:
-        return np.asarray(self.decision_function(X) + self.offset_)
+    def decision_function(self, X: Any, extras: Extras = None) -> Array:
+        """Positive inside the boundary, zero on it, and negative outside."""
+        return self._map(self._snapped, X, extras)
 
-    def predict(self, X: Any) -> Array:
+    def score_samples(self, X: Any, extras: Extras = None) -> Array:
+        return self._map(lambda g: self._snapped(g) + self.offset_[0], X, extras)
+
+    def predict(self, X: Any, extras: Extras = None) -> Array:
         """+1 for an inlier and −1 for an outlier."""
-        return np.where(self.decision_function(X) >= 0, 1, -1)
+        return self._map(lambda g: np.where(self._snapped(g) >= 0, 1, -1), X, extras)
 
-
-@dataclass(eq=False, repr=False)
-class Regressor(BaseRegressor):
-    """Any `Regression` formulation as a scikit-learn regressor."""
-
-    formulation: Formulation
-    kernel: Any = "linear"
-
-    def make_formulation(self) -> Formulation:
-        return self.formulation
-
-
-@dataclass(eq=False, repr=False)
-class Detector(BaseDetector):
-    """Any `NoveltyDetection` formulation as a scikit-learn outlier detector, in its own units."""
-
-    formulation: Formulation
-    kernel: Any = "linear"
-
-    def make_formulation(self) -> Formulation:
-        return self.formulation
+    def fit_predict(self, X: Any, y: Any = None, **kwargs: Any) -> Array:
+        return self.fit(X, **kwargs).predict(X, **given(kwargs.get("extras")))

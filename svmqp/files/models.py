@@ -1,4 +1,4 @@
-"""Model files: a zip archive of one JSON document and NumPy arrays, with no pickle."""
+"""Model files: a zip archive of one JSON document and its arrays' bytes, with no pickle."""
 
 import io
 import json
@@ -18,9 +18,10 @@ from svmqp.files.dataset import Columns
 from svmqp.files.own_code import CodeNeeded, Describing, Supplying
 from svmqp.files.schema import RECORDS
 from svmqp.files.streams import FileError, Name, writing
-from svmqp.files.values import UnknownRecord, Writer, read_value
+from svmqp.files.values import UnknownRecord, Writer, read_bytes, read_value
+from svmqp.files.version_1 import migrating
 
-FORMAT, VERSION, DOCUMENT = "svmqp model", 1, "model.json"
+FORMAT, VERSION, DOCUMENT, ARRAYS = "svmqp model", 2, "model.json", "arrays.bin"
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, MemoryError),
     *(LookupError, ValueError, TypeError, AttributeError, OverflowError),
@@ -47,8 +48,9 @@ def load(file: Name, *, formulation: Any = None, kernel: Any = None, model: Any 
 
     Args:
         formulation: Your own class, or an instance. Prediction needs it only if it has its own
-            `decision`; solving again and auditing always do.
-        kernel: Your own function or kernel, if the model was fitted with one.
+            `evaluate` or `decision`; solving again and auditing always do.
+        kernel: Your own function or kernel, if the model was fitted with one. If there are
+            several, a dict of them by name.
         model: Likewise a `StructuredSVM`'s model, unless that is a `Chain` or `Multiclass`.
     """
     return read_model(file, Supplying(formulation, kernel, model)).model
@@ -66,10 +68,10 @@ def write_model(saved: Saved, file: Name) -> None:
         writing(file) as stream,
         zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
-        archive.writestr(DOCUMENT, json.dumps(document, allow_nan=False))
-        for number, array in enumerate(writer.arrays):
-            with archive.open(f"{number}.npy", "w", force_zip64=array.nbytes > 2**30) as member:
-                np.save(member, array, allow_pickle=False)
+        archive.writestr(DOCUMENT, json.dumps(document | {"arrays": writer.table}, allow_nan=False))
+        with archive.open(ARRAYS, "w", force_zip64=True) as member:
+            for array in writer.arrays:
+                member.write(array.ravel().view(np.uint8).data)
 
 
 def read_model(file: Name, supplying: Supplying) -> Saved:
@@ -102,7 +104,8 @@ def _read(archive: zipfile.ZipFile, file: Name, supplying: Supplying) -> Saved:
 
     @cache
     def array(number: int) -> Any:
-        # Read whole, so that its checksum is tested before it is parsed.
+        if document["version"] > 1:
+            return read_value(document["arrays"][number], readers)
         return np.load(io.BytesIO(archive.read(f"{number}.npy")), allow_pickle=False)
 
     readers: dict[str, Any] = {record.name: record.read for record in RECORDS} | {
@@ -111,4 +114,9 @@ def _read(archive: zipfile.ZipFile, file: Name, supplying: Supplying) -> Saved:
         "own kernel": partial(supplying.own, "kernel"),
         "own model": partial(supplying.own, "model"),
     }
+    # A member is read whole, so that its checksum is tested before it is parsed.
+    if document["version"] > 1:
+        readers["bytes"] = partial(read_bytes, archive.read(ARRAYS))
+    else:
+        readers = migrating(readers)
     return Saved(read_value(document["model"], readers), read_value(document["columns"], readers))

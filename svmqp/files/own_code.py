@@ -1,14 +1,19 @@
 """A user's classes and functions. A file holds their names; only the caller supplies their code."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
+
+import numpy as np
 
 from formulations import (
     Classification,
     Data,
     Formulation,
     InputError,
+    MultiClassification,
     NoveltyDetection,
+    Ordinal,
     Regression,
     Structured,
 )
@@ -35,6 +40,14 @@ class _AbsentClassification(_Absent, Classification):
     pass
 
 
+class _AbsentMultiClassification(_Absent, MultiClassification):
+    pass
+
+
+class _AbsentOrdinal(_Absent, Ordinal):
+    pass
+
+
 class _AbsentRegression(_Absent, Regression):
     pass
 
@@ -50,6 +63,8 @@ class _AbsentStructured(_Absent, Structured):
 
 _TASKS: dict[str, tuple[type, type[_Absent]]] = {
     "classification": (Classification, _AbsentClassification),
+    "multi-classification": (MultiClassification, _AbsentMultiClassification),
+    "ordinal": (Ordinal, _AbsentOrdinal),
     "regression": (Regression, _AbsentRegression),
     "novelty detection": (NoveltyDetection, _AbsentNoveltyDetection),
     "structured": (Structured, _AbsentStructured),
@@ -71,7 +86,7 @@ class Describing:
     """Describes what the schema has no record for, or refuses it."""
 
     def __init__(self) -> None:
-        self.kernel: Any = None
+        self.kernels: dict[str, Any] = {}
 
     def __call__(self, thing: Any) -> tuple[str, dict[str, Any]]:
         for task, (base, _) in _TASKS.items():
@@ -81,12 +96,11 @@ class Describing:
         if isinstance(thing, StructuredModel):
             return "own model", {"name": name}
         if isinstance(thing, Kernel) or callable(thing):
-            if self.kernel is not None and self.kernel != thing:
+            if self.kernels.setdefault(name, thing) != thing:
                 raise InputError(
-                    f"This model holds two functions of your own, {name} and another, and `load` "
-                    "takes one kernel. Combine them into one function, and fit with that."
+                    f"This model holds two functions of your own that are both named {name}, so "
+                    "`load` could not tell them apart. Define each once, under its own name."
                 )
-            self.kernel = thing
             return "own kernel", {"name": name}
         raise InputError(
             f"A {type(thing).__module__}.{name} cannot be saved without pickle. Save a Solution, "
@@ -104,7 +118,7 @@ def _described(formulation: Any) -> dict[str, Any]:
             field.name: getattr(formulation, field.name) for field in fields(kind) if field.init
         }
         parameters = found if all(map(_is_data, found.values())) else None
-    decides = kind.decision is not Formulation.decision
+    decides = formulation.declares("evaluate") or formulation.declares("decision")
     return {"name": kind.__name__, "parameters": parameters, "decides": decides}
 
 
@@ -113,6 +127,12 @@ def _is_data(value: Any) -> bool:
         return all(map(_is_data, value))
     numbers = hasattr(value, "flags") and value.dtype.kind in "biuf"
     return numbers or isinstance(value, str | int | float | None)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return bool(np.array_equal(a, b) or (np.any(a != a) and np.array_equal(a, b, equal_nan=True)))
 
 
 @dataclass
@@ -125,6 +145,7 @@ class Supplying:
 
     def __post_init__(self) -> None:
         self.unused = {name for name, code in vars(self).items() if code is not None}
+        self._names: dict[str, str] = {}
 
     def own_formulation(
         self, task: str, name: str, parameters: dict[str, Any] | None, decides: bool
@@ -140,6 +161,13 @@ class Supplying:
         if kind.__name__ != name or not issubclass(kind, base):
             raise CodeNeeded(f"The model was fitted with {name}, and not with {kind.__name__}.")
         if given is not kind:
+            own = _described(given)["parameters"] or {}
+            for key, value in (parameters or {}).items():
+                if key in own and not _same(own[key], value):
+                    raise CodeNeeded(
+                        f"The model was fitted with {key}={value!r}, and not with {own[key]!r}. "
+                        f"Give the class {name}, or an instance with the parameters of the fit."
+                    )
             return given
         try:
             return kind(**parameters)  # type: ignore[arg-type]
@@ -151,7 +179,15 @@ class Supplying:
 
     def own(self, part: str, name: str) -> Any:
         """The "kernel" or the structured "model"."""
-        if (code := getattr(self, part)) is None:
+        code = getattr(self, part)
+        if isinstance(code, Mapping):
+            code = code.get(name)
+        elif (first := self._names.setdefault(part, name)) != name:
+            raise CodeNeeded(
+                f"This model needs both {first} and {name}. Give them by name: "
+                f"svmqp.load(file, {part}={{{first!r}: ..., {name!r}: ...}})."
+            )
+        if code is None:
             raise CodeNeeded(
                 f"A model file holds no code, and this one needs the {part} {name}. Give it: "
                 f"svmqp.load(file, {part}=...)."

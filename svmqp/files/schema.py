@@ -5,41 +5,45 @@ when a class changes, its `write` and `read` translate.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from sklearn import preprocessing
 from sklearn.pipeline import Pipeline
 
 import formulations
-from formulations import InputError
+from formulations import Formulation, InputError
 from svmqp import estimators, incremental, structured
 from svmqp.certificate.report import Condition, KKTReport
-from svmqp.estimators.expansion import Expansion, GroupedWeights
 from svmqp.files.dataset import Columns
 from svmqp.files.values import Record, plain
 from svmqp.incremental.window import Held
 from svmqp.kernels import functions
+from svmqp.kernels.points import Points
 from svmqp.solvers.cvxpy_backend import Cvxpy
-from svmqp.solvers.finish.degeneracy import Tight
 from svmqp.solvers.protocol import RawPoint
+from svmqp.solving.functions import FittedFunction
 from svmqp.solving.predictor import Predictor
-from svmqp.solving.solution import Solution, Stats
+from svmqp.solving.solution import Settled, Solution, Stats
 
-_FORMULATIONS = {
-    "HardMargin": "",
-    "SoftMargin": "C",
-    "SquaredHinge": "C",
-    "NuMargin": "nu",
-    "LeastSquares": "C",
-    "PenalisedIntercept": "C intercept_scaling squared l1",
-    "EpsilonTube": "C epsilon",
-    "NuTube": "C nu",
-    "LeastSquaresRegression": "C",
-    "OneClass": "nu",
-    "SVDD": "nu",
-    "StructuredMargin": "C rescaling",
-}
+
+def _exported(module: Any, base: type) -> list[Any]:
+    found = [getattr(module, name) for name in module.__all__ if not name.startswith("Base")]
+    return [
+        kind
+        for kind in found
+        if is_dataclass(kind)
+        and isinstance(kind, type)
+        and issubclass(kind, base)
+        and kind is not base
+    ]
+
+
+FORMULATIONS = _exported(formulations, Formulation)
+ESTIMATORS = [
+    kind for module in (estimators, incremental) for kind in _exported(module, estimators.Estimator)
+]
+"""A new built-in formulation or estimator is stored by its public name and parameters."""
 _KERNELS = {
     "Linear": "",
     "RBF": "gamma",
@@ -60,21 +64,34 @@ _STRUCTURED = {
     "Support": "examples outputs multipliers exact",
     "Violation": "example output excess",
 }
+_SOLVED = (
+    "kkt w coef b_interval margin norm2 values pull support on_margin shared multipliers variables "
+    "summary strictly_convex finished side backend note raw stats"
+)
+
+
+def _write_solution(solution: Solution) -> Mapping[str, Any]:
+    members = {name: getattr(solution, name) for name in _SOLVED.split()}
+    return {"model": solution.predictor, "unique": solution.unique, **members}
+
+
+def _read_solution(model: Predictor, unique: bool, **members: Any) -> Solution:
+    return Solution(predictor=model, tight=Settled(not unique), **members)
+
+
 _SOLUTION = [
+    Record("Solution", Solution, _write_solution, _read_solution),
     plain(
-        "Solution",
-        Solution,
-        "predictor kkt w coef b_interval norm2 values pull support on_margin shared multipliers "
-        "variables summary strictly_convex finished side backend note raw stats tight",
+        "Model",
+        Predictor,
+        "formulation f functions variables classes columns boundary_tolerance refusal",
     ),
-    plain(
-        "Predictor", Predictor, "formulation kernel centres weights b classes diagonal rows doubt"
-    ),
+    plain("Function", FittedFunction, "kernel b weights rows n_rows points w on diagonal"),
+    plain("Points", Points, "pool places rows on"),
     plain("KKTReport", KKTReport, _REPORT),
     plain("Condition", Condition, "name subject residual floor rows violators"),
     plain("RawPoint", RawPoint, "x y status iterations"),
     plain("Stats", Stats, "iterations finish_steps seconds"),
-    plain("Tight", Tight, "points kernel live E side"),
 ]
 
 _INPUT = "n_features_in_ feature_names_in_"
@@ -85,14 +102,10 @@ _SCALERS = {
     "RobustScaler": "center_ scale_",
     "Normalizer": "",
 }
-_SOLVED = "solutions_ rows_ shape_fit_"
-_CLASSES = "classes_ class_weight_ multiclass_"
-_ESTIMATORS = {
-    "Classifier SVC NuSVC LSSVC": f"{_SOLVED} expansion_ {_CLASSES} order_ probA_ probB_",
-    "LinearSVC": f"{_SOLVED} {_CLASSES} coef_ intercept_",
-    "Regressor SVR NuSVR LSSVR Detector OneClassSVM": f"{_SOLVED} expansion_",
-}
-_INCREMENTAL = "SVC SVR OneClassSVM Classifier Regressor Detector"
+_FITTED = (
+    "solutions_ rows_ shape_fit_ units_ vectors_ n_support_ classes_ class_weight_ multiclass_ "
+    "order_ probA_ probB_ coef_ intercept_ held_ n_samples_seen_"
+)
 
 
 def fitted(kind: type, attributes: str) -> Record:
@@ -112,29 +125,15 @@ def fitted(kind: type, attributes: str) -> Record:
         for key in state:
             if key not in names:
                 raise KeyError(key)
-        if "expansion_" in state:
-            predictors = tuple(solution.predictor for solution in state["solutions_"])
-            state["expansion_"] = replace(state["expansion_"], predictors=predictors)
-        vars(model).update(state)
+        model.__setstate__(model.__getstate__() | state)
         return model
 
     return Record(kind.__name__, kind, write, read)
 
 
-def _write_expansion(expansion: Expansion) -> Mapping[str, Any]:
-    own = {name: getattr(expansion, name) for name in ("units", "support", "vectors")}
-    return own | {
-        name: getattr(expansion.weights, name) for name in ("entries", "sizes", "functions")
-    }
-
-
-def _read_expansion(units: Any, support: Any, vectors: Any, **weights: Any) -> Expansion:
-    return Expansion((), units, support, vectors, GroupedWeights(**weights))
-
-
 RECORDS = [
     plain("Columns", Columns, "count names target first_index"),
-    *(plain(name, getattr(formulations, name), own) for name, own in _FORMULATIONS.items()),
+    *(plain(kind.__name__, kind, " ".join(f.name for f in fields(kind))) for kind in FORMULATIONS),
     *(plain(name, getattr(functions, name), own) for name, own in _KERNELS.items()),
     *_SOLUTION,
     Record(
@@ -143,19 +142,8 @@ RECORDS = [
         lambda backend: {"solver": backend.solver, "options": backend.options},
         lambda solver, options: Cvxpy(solver, **options),
     ),
-    Record("Expansion", Expansion, _write_expansion, _read_expansion),
-    *(
-        fitted(getattr(estimators, name), own)
-        for names, own in _ESTIMATORS.items()
-        for name in names.split()
-    ),
-    plain("Held", Held, "X y weight extras arrival"),
-    *(
-        fitted(getattr(incremental, f"Incremental{name}"), f"{own} held_ n_samples_seen_")
-        for names, own in _ESTIMATORS.items()
-        for name in names.split()
-        if name in _INCREMENTAL.split()
-    ),
+    *(fitted(kind, _FITTED) for kind in ESTIMATORS),
+    plain("Held", Held, "X y weight extras arrival columns"),
     *(fitted(getattr(preprocessing, name), own) for name, own in _SCALERS.items()),
     *(plain(name, getattr(structured, name), own) for name, own in _STRUCTURED.items()),
     fitted(structured.StructuredSVM, "w_ kkt_ n_iter_ learner_ side_ backend_"),

@@ -52,8 +52,12 @@ class Writer:
     def __init__(self, records: Iterable[Record], other: Callable[[Any], tuple[str, Any]]) -> None:
         """`other` gives the type and members of any other object, or refuses it."""
         self.records, self.other = {record.kind: record for record in records}, other
+        self.table: list[Any] = []
+        """Each array and sparse matrix once, however often the model refers to it."""
         self.arrays: list[Array] = []
-        self._places: dict[int, int] = {}
+        """In the order of their bytes."""
+        self._size = 0
+        self._numbers: dict[int, tuple[int, Any]] = {}
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, np.generic) and value.dtype.kind in "biufU":
@@ -76,18 +80,30 @@ class Writer:
             return "tuple", {"items": list(value)}
         if isinstance(value, Mapping):
             return "mapping", {"keys": list(value), "values": list(value.values())}
-        if sparse.issparse(value):
-            layout, rows = "matrix" if sparse.isspmatrix(value) else "array", value.tocsr()
-            parts = {name: getattr(rows, name) for name in ("shape", "data", "indices", "indptr")}
-            return "sparse", {"layout": layout, **parts}
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            if id(value) not in self._places:
-                self._places[id(value)] = len(self.arrays)
-                self.arrays.append(value)
-            return "array", {"number": self._places[id(value)]}
+        if sparse.issparse(value) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
+            if id(value) not in self._numbers:
+                self.table.append(self._entry(value))
+                self._numbers[id(value)] = len(self.table) - 1, value  # Held, so the id stays its.
+            return "array", {"number": self._numbers[id(value)][0]}
         if isinstance(value, np.ndarray) and value.ndim == 1:
             return "objects", {"items": value.tolist()}
         return self.other(value)
+
+    def _entry(self, value: Any) -> dict[str, Any]:
+        if sparse.issparse(value):
+            layout, rows = "matrix" if sparse.isspmatrix(value) else "array", value.tocsr()
+            parts = {
+                key: self(getattr(rows, key)) for key in ("shape", "data", "indices", "indptr")
+            }
+            return {"type": "sparse", "layout": layout, **parts}
+        self.arrays.append(value)
+        start, self._size = self._size, self._size + value.nbytes
+        return {"type": "bytes", "dtype": value.dtype.str, "shape": value.shape, "start": start}
+
+
+def read_bytes(buffer: bytes, dtype: str, shape: list[int], start: int) -> Array:
+    """NumPy refuses a dtype that holds objects here."""
+    return np.frombuffer(buffer, dtype, math.prod(shape), start).reshape(shape).copy()
 
 
 class UnknownRecord(InputError):

@@ -12,25 +12,28 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import column_or_1d, validate_data
 
-from formulations import InputError
+from formulations import InputError, Ordinal
 from formulations.contract import Array
 from svmqp.estimators import SVC, SVR, Classifier, Detector, Estimator, OneClassSVM, Regressor
-from svmqp.estimators.base import Extras, Part, Sample
-from svmqp.estimators.classification import _labels
+from svmqp.estimators.base import Extras
+from svmqp.estimators.classification import class_labels
+from svmqp.estimators.problems import Part, Sample, unstarted
 from svmqp.incremental.steps import Step, take_step
 from svmqp.incremental.window import Held
 from svmqp.kernels.functions import Precomputed
 from svmqp.problems.validation import (
     checked_extras,
     checked_matrix,
-    checked_numbers,
     checked_weights,
+    column_names,
     one_per_row,
+    ordered_labels,
+    require_same_columns,
 )
 from svmqp.solving.warm_start import Earlier
 
 _STREAM = ("held_", "n_samples_seen_", "n_features_in_", "feature_names_in_")
-_DEFERRED = ("solutions_", "expansion_")
+_DEFERRED = ("solutions_", "vectors_", "n_support_", "units_", "predictor_")
 _reading = threading.RLock()
 """Several threads may be the first to read a model."""
 
@@ -49,7 +52,7 @@ class Incremental(Estimator):
         """Start a new stream with these rows, which must be enough for a model."""
         with self._refitting():
             self._refit(self._with(X, y, sample_weight, extras), {}, wait=False)
-            self._certify()
+            self.predictor_.require_complete()
         self._report()
         return self
 
@@ -75,17 +78,22 @@ class Incremental(Estimator):
             self._report()
         return self
 
-    def _targets(self, y: Any, n: int) -> Array | None:
-        return None
-
     def _with(self, X: Any, y: Any, sample_weight: Any, extras: Extras) -> Held:
         """The rows held, followed by these."""
-        matrix, held = checked_matrix(X), vars(self).get("held_")
+        matrix, held = checked_matrix(X, kernel=self.make_kernel()), vars(self).get("held_")
         validate_data(self, X, y, reset=held is None, skip_check_array=True)
+        require_same_columns(held.columns if held is not None else {}, X, extras)
         n, seen = matrix.shape[0], vars(self).get("n_samples_seen_", 0)
         per_row = checked_extras(extras, n)
         weight = checked_weights(sample_weight, n)
-        new = Held(matrix, self._targets(y, n), weight, per_row, seen + np.arange(n))
+        new = Held(
+            matrix,
+            self._targets(y, n),
+            weight,
+            per_row,
+            seen + np.arange(n),
+            column_names(X, extras),
+        )
         self.n_samples_seen_ = seen + n
         return held.followed_by(new) if held else new.taken(np.arange(n))
 
@@ -93,7 +101,7 @@ class Incremental(Estimator):
         return bool(held.weight.any())
 
     def _refit(self, held: Held, steps: dict[str, Step], wait: bool) -> None:
-        window, kernel = self.window, self.make_kernel()
+        window, kernel, deadline = self.window, self.make_kernel(), self._deadline()
         self.make_formulation()  # A bad parameter is refused even while there is nothing to fit.
         if window is not None and not (isinstance(window, Integral) and window >= 1):
             raise InputError(f"window is {window!r}; give a whole number above 0, or None.")
@@ -111,7 +119,7 @@ class Incremental(Estimator):
             return
         self.shape_fit_ = held.X.shape
         fitted = kernel.fitted(held.X, held.weight)
-        self._fit(Sample(held.X, held.weight, dict(held.extras), fitted), held.y)
+        self._fit(Sample(held.X, held.weight, held.extras, fitted, held.columns, deadline), held.y)
 
     def _last_steps(self) -> dict[str, Step]:
         if "_steps" in vars(self) or "solutions_" not in vars(self):
@@ -130,7 +138,11 @@ class Incremental(Estimator):
 
         with joblib.parallel_config(backend="threading"):  # A step is not worth its journey.
             steps = self._solve_each(solver, sample, parts)
-        self._steps = {part.name: step for part, step in zip(parts, steps, strict=True)}
+        blank = unstarted(self.make_formulation(), sample, self.tol)
+        self._steps = {
+            part.name: step or Step(arrival[part.rows], None, blank(part))
+            for part, step in zip(parts, steps, strict=True)
+        }
         self.rows_ = [part.rows for part in parts]
 
     def _conclude(self, sample: Sample, groups: Array) -> None:
@@ -179,8 +191,10 @@ class _Labelled(Incremental):
         return super().partial_fit(X, y, sample_weight, extras)
 
     def _targets(self, y: Any, n: int) -> Array:
+        if ordered_labels(y) is not None and isinstance(self.make_formulation(), Ordinal):
+            raise InputError("A stream ranks labels by sorting them; give y.cat.codes as y.")
         labels = one_per_row(column_or_1d(y, warn=True), n, "y")
-        _labels(labels)
+        class_labels(labels)
         return labels
 
     def _suffices(self, held: Held) -> bool:
@@ -189,18 +203,13 @@ class _Labelled(Incremental):
         return bool(len(labels) and (labels != labels[0]).any())
 
 
-class _Valued(Incremental):
-    def _targets(self, y: Any, n: int) -> Array:
-        return checked_numbers(column_or_1d(y, warn=True), n, "y")
-
-
 @dataclass(eq=False, repr=False, kw_only=True)
 class IncrementalSVC(_Labelled, SVC):
     """`SVC` with `partial_fit`, `forget` and a sliding `window`."""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class IncrementalSVR(_Valued, SVR):
+class IncrementalSVR(Incremental, SVR):
     """`SVR` with `partial_fit`, `forget` and a sliding `window`."""
 
 
@@ -215,7 +224,7 @@ class IncrementalClassifier(_Labelled, Classifier):
 
 
 @dataclass(eq=False, repr=False)
-class IncrementalRegressor(_Valued, Regressor):
+class IncrementalRegressor(Incremental, Regressor):
     """Any `Regression` formulation on a stream."""
 
 

@@ -1,7 +1,7 @@
 """The rows that an incremental estimator holds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,25 @@ from formulations.contract import Array, Matrix
 from svmqp.kernels.gram import dense
 
 
+def _stacked(old: Matrix, new: Matrix) -> Matrix:
+    """Integers that float64 would round, which a user's kernel is given whole, stay whole."""
+    if old.dtype != new.dtype and (whole := [m.dtype for m in (old, new) if m.dtype.kind in "iu"]):
+        with np.errstate(invalid="ignore"):
+            if any((part.astype(whole[0]) != part).sum() for part in (old, new)):
+                raise InputError(
+                    f"The rows held are {old.dtype} and the new ones {new.dtype}, and neither "
+                    "type holds both exactly. Give every row in one type."
+                )
+        old, new = old.astype(whole[0]), new.astype(whole[0])
+    if sparse.issparse(old):
+        return sparse.vstack([old, sparse.csr_array(new)], format="csr")
+    return np.vstack([old, dense(new)])
+
+
 def _joined(name: str, old: Array, new: Array) -> Array:
     """NumPy would turn numbers into text to join them to text."""
+    if sparse.issparse(old):
+        return _stacked(old, new)  # type: ignore[no-any-return]
     kinds = {part.dtype.kind in "SU" for part in (old, new) if part.dtype != object}
     if len(kinds) > 1 or old.shape[1:] != new.shape[1:]:
         raise InputError(
@@ -33,6 +50,8 @@ class Held:
     extras: Mapping[str, Array]
     arrival: Array
     """Each row's place in the whole stream, counted from 0."""
+    columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """`column_names` of the first rows."""
 
     def __len__(self) -> int:
         return len(self.weight)
@@ -41,7 +60,7 @@ class Held:
         """A copy of these rows."""
         y = None if self.y is None else self.y[rows]
         extras = {key: value[rows] for key, value in self.extras.items()}
-        return Held(self.X[rows], y, self.weight[rows], extras, self.arrival[rows])
+        return Held(self.X[rows], y, self.weight[rows], extras, self.arrival[rows], self.columns)
 
     def followed_by(self, new: "Held") -> "Held":
         if set(new.extras) != set(self.extras):
@@ -49,12 +68,8 @@ class Held:
                 f"extras has {list(new.extras)}, but the rows held have {list(self.extras)}; give "
                 "the same for every row."
             )
-        if sparse.issparse(self.X):
-            X = sparse.vstack([self.X, sparse.csr_array(new.X)], format="csr")
-        else:
-            X = np.vstack([self.X, dense(new.X)])
         return Held(
-            X,
+            _stacked(self.X, new.X),
             None if self.y is None or new.y is None else _joined("y", self.y, new.y),
             np.concatenate([self.weight, new.weight]),
             {
@@ -62,6 +77,7 @@ class Held:
                 for key, value in self.extras.items()
             },
             np.concatenate([self.arrival, new.arrival]),
+            self.columns,
         )
 
     def without(self, rows: Any) -> "Held":

@@ -180,7 +180,7 @@ class SharedKernel:
         return CachedGram(gram, cache, place[rows])
 
     def _whole(self, kernel: Any) -> tuple[KernelCache, Array]:
-        X = as_matrix(self.X)
+        X = as_matrix(self.X, kernel)
         copies = first_copies(X)
         first = np.arange(X.shape[0]) if copies is None else copies
         distinct, place = np.unique(first, return_inverse=True)

@@ -20,12 +20,18 @@ if TYPE_CHECKING:
     from svmqp.kernels.fused import FusedGram
 
 
-def as_matrix(X: Any) -> Matrix:
-    """Float64, as a row-major array or a canonical CSR array; the caller's X is never changed."""
+def as_matrix(X: Any, kernel: Any = None) -> Matrix:
+    """Float64, as a row-major array or a canonical CSR array; the caller's X is never changed.
+
+    Integers that float64 would round stay as they are, if a user's function is to compare them.
+    """
+    X = X if sparse.issparse(X) else np.asarray(X)
+    whole = kernel is not None and X.dtype.kind in "iu" and calls_function(kernel)
+    dtype = X.dtype if whole and max(int(X.max()), -int(X.min())) > 2**53 else np.float64
     if not sparse.issparse(X):
-        return np.ascontiguousarray(X, dtype=np.float64)
-    if not (type(X) is sparse.csr_array and X.dtype == np.float64):
-        X = sparse.csr_array(X, dtype=np.float64)
+        return np.ascontiguousarray(X, dtype=dtype)
+    if not (type(X) is sparse.csr_array and X.dtype == dtype):
+        X = sparse.csr_array(X, dtype=dtype)
     if not X.has_canonical_format:
         X = X.copy()
         X.sum_duplicates()
@@ -272,6 +278,13 @@ class Sum(_Pair):
 class Product(_Pair):
     def __call__(self, A: Matrix, B: Matrix) -> Array:
         return np.asarray(self.left(A, B) * self.right(A, B))
+
+
+def calls_function(kernel: Kernel) -> bool:
+    """Whether a user's own function or kernel class is part of it."""
+    if isinstance(kernel, _Pair):
+        return calls_function(kernel.left) or calls_function(kernel.right)
+    return isinstance(kernel, Custom) or not type(kernel).__module__.startswith("svmqp.")
 
 
 def as_kernel(kernel: Any) -> Kernel:

@@ -178,6 +178,10 @@ class PointGram(Gram):
 
         return CachedGram(self, KernelCache(self, np.float32), self.everything)
 
+    def against(self, new: Matrix) -> Array:
+        """k(new, X)."""
+        return self.kernel(new, self.X)
+
     def at(self, new: Matrix, weights: Array) -> Array:
         """k(new, X) @ weights, for one column of weights or several."""
         step = max(tuning.TILE // max(len(weights), 1), tuning.FEWEST_ROWS)

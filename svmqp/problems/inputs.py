@@ -1,13 +1,21 @@
 """The caller's arguments, validated, as one object."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from formulations import Classification, Data, Formulation, InputError, Regression
+from formulations import (
+    Classification,
+    Data,
+    Formulation,
+    InputError,
+    MultiClassification,
+    Ordinal,
+    Regression,
+)
 from formulations.contract import Array
 from svmqp.kernels.extended import ExtendedGram
 from svmqp.kernels.functions import Kernel, Linear, Precomputed, as_kernel
@@ -16,10 +24,13 @@ from svmqp.problems.validation import (
     LARGEST_VALUE,
     Extras,
     checked_extras,
+    checked_labels,
     checked_matrix,
-    checked_numbers,
+    checked_targets,
     checked_weights,
+    column_names,
     one_value_per_row,
+    ordered_labels,
 )
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import fits_memory, require_memory
@@ -36,13 +47,15 @@ class Inputs:
     shape: tuple[int, int]
     """Of the caller's X, rows of weight zero included."""
     classes: Array | None = None
-    """The labels that stand for −1 and +1."""
+    """The labels that stand for −1 and +1, or for 0 … k − 1."""
     rounding: float = EPS
     """The relative precision in which the kernel's entries were given."""
     spectrum: tuple[Array, Array] | None = None
     """If the kernel is repaired: the positive eigenvalues of √W·K·√W, and their eigenvectors."""
     extended: bool = False
     """Whether kernel products are computed in long double."""
+    columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """`column_names` of the caller's tables."""
 
     @cached_property
     def gram(self) -> Gram:
@@ -82,32 +95,23 @@ class Inputs:
         return full
 
 
-def _signs(labels: Array, rows: Array) -> tuple[Array, Array]:
-    if labels.dtype == object:
-        from pandas import isna
-
-        missing = isna(labels)
-    else:
-        missing = labels != labels
-    if missing.any():
-        raise InputError(
-            f"y is missing or NaN in row {rows[missing][0]}; label that row or drop it."
-        )
-    try:
-        classes = np.unique(labels)
-    except TypeError as error:
-        raise InputError(f"y mixes kinds of label ({error}); use one kind.") from None
+def _classes(formulation: Formulation, y: Any, n: int, rows: Array) -> tuple[Array, Array]:
+    """The classes, and `data.y`."""
+    order = ordered_labels(y) if isinstance(formulation, Ordinal) else None
+    classes, codes = checked_labels(one_value_per_row(y, n, "y")[rows], rows, order)
     if len(classes) == 1:
         raise InputError(
             f"Only one class, {classes.tolist()[0]!r}, has rows of positive weight. A classifier "
             "needs two; for one, use OneClass or SVDD."
         )
+    if not isinstance(formulation, Classification):
+        return classes, codes
     if len(classes) > 2:
         raise InputError(
             f"y has {len(classes)} classes, starting with {classes[:3].tolist()}, but one problem "
             "has two. Use svmqp.Classifier for more, or a regression formulation for real targets."
         )
-    return np.where(labels == classes[1], 1.0, -1.0), classes
+    return classes, 2.0 * codes - 1
 
 
 def _was_float32(values: Array) -> bool:
@@ -134,23 +138,22 @@ def prepare(
     """Validate the arguments, drop the rows of weight zero, and let the formulation check them."""
     require_formulation(formulation)
     kernel = Linear() if kernel is None else as_kernel(kernel)
-    if not isinstance(extras, Mapping | None):
-        raise InputError(f"extras is a {type(extras).__name__}; give a dict of per-row arrays.")
-    X = checked_matrix(X)
+    columns, X = column_names(X, extras), checked_matrix(X, kernel=kernel)
     n, shape = X.shape[0], X.shape
     weight = checked_weights(sample_weight, n)
     rows = np.flatnonzero(weight)
     kept = rows if len(rows) < n else slice(None)
 
     classes, rounding = None, EPS
-    if y is None and isinstance(formulation, Classification | Regression):
+    labelled = isinstance(formulation, Classification | MultiClassification | Ordinal)
+    if y is None and (labelled or isinstance(formulation, Regression)):
         raise InputError(
             f"y is None, but {type(formulation).__name__} needs a target for each row."
         )
-    if isinstance(formulation, Classification):
-        y, classes = _signs(one_value_per_row(y, n, "y")[kept], rows)
+    if labelled:
+        classes, y = _classes(formulation, y, n, rows)
     elif isinstance(formulation, Regression):
-        y = checked_numbers(y, n, "y")[kept]
+        y = checked_targets(y, n)[kept]
     else:
         y = np.ones(len(rows))
 
@@ -165,6 +168,7 @@ def prepare(
     elif len(rows) < n:
         X = X[rows]
     per_row = Extras({key: value[kept] for key, value in checked_extras(extras, n).items()})
-    data = Data(X, y, weight[kept], rows, per_row)
+    data = Data(X, y, weight[kept], rows, per_row, 0 if classes is None else len(classes))
     formulation.check(data)
-    return Inputs(formulation, data, kernel.fitted(X, data.weight), shape, classes, rounding)
+    kernel = kernel.fitted(X, data.weight)
+    return Inputs(formulation, data, kernel, shape, classes, rounding, columns=columns)

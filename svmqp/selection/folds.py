@@ -14,7 +14,7 @@ from sklearn.utils import _safe_indexing, get_tags
 from sklearn.utils.validation import has_fit_parameter
 
 from formulations.contract import Array
-from svmqp.estimators.base import Part
+from svmqp.estimators.problems import Part
 from svmqp.kernels.cache import SharedKernel
 from svmqp.runtime.settings import fits_memory
 from svmqp.runtime.threads import computing

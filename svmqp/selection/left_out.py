@@ -15,7 +15,7 @@ from svmqp.estimators.base import THREADED_ROWS
 from svmqp.kernels.cache import SharedKernel
 from svmqp.kernels.gram import dense
 from svmqp.problems.inputs import Inputs, prepare
-from svmqp.problems.validation import checked_matrix, checked_weights
+from svmqp.problems.validation import checked_extras, checked_matrix, checked_weights
 from svmqp.runtime.clock import Clock, showing_progress
 from svmqp.runtime.parallel import parallel_map
 from svmqp.runtime.settings import require_memory
@@ -124,8 +124,9 @@ def _refit(
             except InputError as error:
                 error.args = (f"Without row {row}: {error}",)
                 raise
-            point = problem.X[[row]]
-            found.append((solution.decision_function(point)[0], solution.predict(point)[0]))
+            extras = checked_extras(problem.extras, len(problem.weight))
+            point = problem.X[[row]], {key: value[[row]] for key, value in extras.items()}
+            found.append((solution.decision_function(*point)[0], solution.predict(*point)[0]))
     return found
 
 
@@ -147,9 +148,12 @@ def leave_one_out(
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
         model, data = Model.of(inputs), inputs.data
         solution, earlier = solve_from(None, model, Options(tol=tol))
-        weight, X = checked_weights(sample_weight, inputs.shape[0]), checked_matrix(X)
+        weight, X = (
+            checked_weights(sample_weight, inputs.shape[0]),
+            checked_matrix(X, kernel=inputs.kernel),
+        )
         problem = _Problem(formulation, X, y, inputs.kernel, weight, extras)
-        decisions, predictions = solution.decision_function(X), solution.predict(X).copy()
+        decisions, predictions = solution.decision_function(X, extras), solution.predict(X, extras)
         alone = rows_stand_alone(model)
         if closed_form := alone and _is_linear_system(model):
             residual = model.dual.unmerged.curvature * solution.pull[data.rows]

@@ -15,7 +15,7 @@ from svmqp.estimators.base import THREADED_ROWS
 from svmqp.estimators.parameters import rebuilt
 from svmqp.kernels.cache import SharedKernel
 from svmqp.problems.inputs import require_formulation
-from svmqp.problems.validation import checked_matrix
+from svmqp.problems.validation import checked_table
 from svmqp.runtime.parallel import parallel_map
 from svmqp.selection.grids import listed
 from svmqp.solvers.protocol import Backend
@@ -123,14 +123,14 @@ def path(
     ((name, given),) = parameter.items()
     values = tuple(listed(name, given))
     members = [rebuilt(formulation, {name: value}) for value in values]
-    points = checked_matrix(X)
+    points = checked_table(X)
     count = -(-len(members) // STRETCH)
     stretches = [
         members[len(members) * i // count : len(members) * (i + 1) // count] for i in range(count)
     ]
     shared = SharedKernel(points, solves=len(members) // count, users=count)
     options = {"side": side, "backend": backend, "tol": tol, "indefinite": indefinite}
-    work = partial(_follow, shared, (points, y, kernel, sample_weight, extras), options)
+    work = partial(_follow, shared, (X, y, kernel, sample_weight, extras), options)
     solutions: list[Solution] = []
     for found, error in parallel_map(work, stretches, "path", points.shape[0] < THREADED_ROWS):
         solutions += found

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from formulations import Fit
+from formulations import Classification, Fit
 from formulations.contract import Array
 from svmqp.certificate.checker import Checked
 from svmqp.problems.iterate import Iterate
 from svmqp.problems.problem import Block, named
 from svmqp.solvers.finish.degeneracy import Tight, centre_price
 from svmqp.solvers.protocol import RawPoint
+from svmqp.solving.functions import FittedFunction
 from svmqp.solving.model import Model
 from svmqp.solving.predictor import Predictor
 from svmqp.solving.solution import Solution, Stats
@@ -68,13 +69,40 @@ def assemble(
             for key, value in found.items()
         }
 
-    doubt = 4 * checked.level * max(checked.report.worst, checked.report.floor)
+    has_coef = program.ridge and program.n_values == data.n
+    coef = claim.coef if has_coef else None
+    if inputs.spectrum is not None:
+        # With these coefficients the original kernel gives what the repaired one did.
+        root, vectors = np.sqrt(data.weight), inputs.spectrum[1]
+        coef = root * (vectors @ (claim.coef / root @ vectors))
+    f = FittedFunction.of(
+        inputs.kernel,
+        data.X,
+        coef,
+        b,
+        rows=data.rows,
+        n_rows=inputs.shape[0],
+        w=claim.w,
+        rounding=inputs.rounding,
+    )
+    tolerance = 4 * checked.level * max(checked.report.worst, checked.report.floor)
+    own_variables = by_row(program.variables, variables, 0.0)
+    predictor = Predictor(
+        formulation,
+        f,
+        variables={**own_variables, "f.norm2": np.asarray(checked.norm2)},
+        classes=inputs.classes,
+        columns=inputs.columns,
+        boundary_tolerance=tolerance if checked.report.ok else 0.0,
+        refusal=program.stray_intercept,
+    )
     return Solution(
-        predictor=Predictor.of(inputs, claim.coef, claim.w, b, doubt if checked.report.ok else 0.0),
+        predictor=predictor,
         kkt=replace(checked.report, row_view=view),
         w=claim.w,
-        coef=inputs.spread(claim.coef) if program.ridge and program.n_values == data.n else None,
+        coef=inputs.spread(claim.coef) if has_coef else None,
         b_interval=(b + low, b + high),
+        margin=formulation.margin(fit) if isinstance(formulation, Classification) else np.nan,
         norm2=checked.norm2,
         values=inputs.spread(values, np.nan),
         pull=inputs.spread(pull),
@@ -82,12 +110,13 @@ def assemble(
         on_margin=data.rows[on_margin],
         shared=data.rows[shared],
         multipliers=by_row(program.constraints, multipliers, 0.0),
-        variables=by_row(program.variables, variables, 0.0),
+        variables=own_variables,
         summary=formulation.summary(data, fit),
         strictly_convex=program.ridge > 0,
         finished=finished,
-        tight=Tight.of(iterate, (dual.merge.merge(tight) > 0 if dual.merge else tight) & finished),
-        stray_intercept=program.stray_intercept,
+        tight=Tight.of(
+            iterate, (dual.merge.merge(tight) > 0 if dual.merge else tight) & finished, data
+        ),
         **vars(origin),
     )
 

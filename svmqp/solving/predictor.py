@@ -1,111 +1,203 @@
-"""The fitted function, with no more of the training data than it needs."""
+"""From new rows to predictions: the one route of solutions, estimators and loaded files."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from formulations import Classification, Formulation, InputError, NoveltyDetection
+from formulations import (
+    Classification,
+    Formulation,
+    InputError,
+    MultiClassification,
+    NewRows,
+    NoveltyDetection,
+    Ordinal,
+    Regression,
+)
 from formulations.contract import Array, Matrix
-from svmqp.kernels.functions import Kernel, Precomputed
-from svmqp.kernels.gram import PointGram
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.validation import checked_matrix
+from svmqp.errors import DeclarationError
+from svmqp.kernels.functions import Precomputed, as_matrix
+from svmqp.kernels.points import Points
+from svmqp.problems.validation import Extras, checked_extras, require_same_columns
 from svmqp.runtime.lazy import cached_property
-from svmqp.runtime.threads import computing
+from svmqp.solving.blocks import in_blocks
+from svmqp.solving.functions import FittedFunction
+
+
+class Named(Mapping[str, Any]):
+    """A model's variables or functions, each computed when it is first read."""
+
+    def __init__(self, kind: str, names: Mapping[str, Any], get: Callable[[str], Any]) -> None:
+        self.kind, self.names, self.get_one = kind, names, get
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.names:
+            raise InputError(
+                f"The model has no {self.kind} {name!r}; the declaration names {list(self.names)}."
+            )
+        return self.get_one(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
 
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """g(x) = Σ weightsᵢ·k(centresᵢ, x) + b or, with no centres, ⟨weights, x⟩ + b."""
+    """Decision values are `formulation.decision` of g, and g is `formulation.evaluate` of `f`."""
 
     formulation: Formulation
-    kernel: Kernel
-    centres: Matrix | None = field(repr=False)
-    weights: Array = field(repr=False)
-    b: float
+    f: FittedFunction
+    functions: Mapping[str, FittedFunction] = field(default_factory=dict)
+    """The further functions."""
+    variables: Mapping[str, Array] | None = field(default_factory=dict, repr=False)
+    """What `evaluate` reads as `new.variables`. None if there was no solve; g is then 0."""
     classes: Array | None = None
-    diagonal: float | None = None
-    """k(x, x) of a precomputed kernel, if it is the same for all training rows."""
-    rows: Array | None = field(default=None, repr=False)
-    """The caller's row number of each centre."""
-    doubt: float = 0.0
+    columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False)
+    """`column_names` of the training data."""
+    boundary_tolerance: float = 0.0
     """How far from zero rounding may put the decision value of a point on the boundary."""
+    refusal: str = ""
+    """Why g would be wrong at new rows, and the remedy. If set, every prediction raises it."""
+    parts: tuple["Predictor", ...] = field(default=(), repr=False)
+    """The problems that it was made of by `side_by_side`."""
 
     @classmethod
-    def of(
-        cls, inputs: Inputs, coef: Array, w: Array | None, b: float, doubt: float
+    def side_by_side(
+        cls, parts: Sequence["Predictor"], rows: Sequence[Array], n_rows: int
     ) -> "Predictor":
-        if inputs.spectrum is not None:
-            # With these coefficients the original kernel gives what the repaired one did.
-            root, vectors = np.sqrt(inputs.data.weight), inputs.spectrum[1]
-            coef = root * (vectors @ (coef / root @ vectors))
-        centres, diagonal, rows = None, None, None
-        if w is not None:
-            weights = w
-        elif isinstance(inputs.kernel, Precomputed):
-            weights, diag = inputs.spread(coef), inputs.data.X.diagonal()
-            diagonal = (
-                float(diag[0]) if np.ptp(diag) <= 4 * inputs.rounding * abs(diag[0]) else None
+        """The decision values of all these as columns, with each kernel value computed once."""
+        f = FittedFunction.side_by_side([part.f for part in parts], rows, n_rows)
+        refusal = max(part.refusal for part in parts)
+        return replace(parts[0], f=f, refusal=refusal, parts=tuple(parts))
+
+    def with_points(self, change: Callable[[Points], Points]) -> "Predictor":
+        functions = {name: own.with_points(change) for name, own in self.functions.items()}
+        return replace(self, f=self.f.with_points(change), functions=functions)
+
+    def require_complete(self) -> None:
+        if self.refusal:
+            name = type(self.formulation).__name__
+            raise DeclarationError(f"{name} cannot predict: {self.refusal}.")
+
+    def evaluate(
+        self, X: Matrix, extras: Mapping[str, Array], g: Array, functions: Callable[[str], Array]
+    ) -> Array:
+        """The model's g at these rows, from known values and so with no kernel work.
+
+        Args:
+            g: `f.values + f.b` there.
+            functions: Gives the same of a further function, by its name.
+        """
+
+        def on(rows: slice) -> Array:
+            new = NewRows(
+                g[rows],
+                as_matrix(X[rows], self.f.kernel),
+                Extras({key: value[rows] for key, value in extras.items()}),
+                Named("variable", variables, variables.__getitem__),
+                Named("function", self.functions, lambda name: known(name)[rows]),
             )
-        else:
-            used = np.flatnonzero(coef)
-            centres, weights, rows = inputs.data.X[used], coef[used], inputs.data.rows[used]
-        return cls(
-            inputs.formulation,
-            inputs.kernel,
-            centres,
-            weights,
-            b,
-            inputs.classes,
-            diagonal,
-            rows,
-            doubt,
-        )
+            return np.array(self.formulation.evaluate(new), np.float64)
 
-    @cached_property
-    def _gram(self) -> PointGram:
-        gram = self.kernel.gram(self.centres)
-        assert isinstance(gram, PointGram)
-        return gram
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_gram"}
+        variables, known, n = self.variables or {}, cache(functions), len(g)
+        found = on(slice(None)) if self.formulation.declares("evaluate") else g
+        wanted: tuple[int, ...] = (n,)
+        if isinstance(self.formulation, MultiClassification | Ordinal) and self.classes is not None:
+            wanted = (n, len(self.classes) - isinstance(self.formulation, Ordinal))
+            found = found[:, None] if (found.shape, 1) == ((n,), wanted[1]) else found
+        elif isinstance(self.formulation, Regression) and found.ndim == 2:
+            # Any number of columns may be meant, but not one for each row, which is a broadcast.
+            square = found is not g and found.shape == (n, n)
+            wanted = (n, *(on(slice(1)) if square else found).shape[1:])
+        if found.shape != wanted:
+            raise InputError(
+                f"{type(self.formulation).__name__}.evaluate gave g the shape {found.shape} on {n} "
+                f"rows, but its task needs {wanted}. Return that shape from `evaluate`, whose "
+                "default is f.values + f.b."
+            )
+        return found
 
     def _diag(self, X: Matrix) -> Array:
-        if not isinstance(self.kernel, Precomputed):
-            return self.kernel.diag(X)
-        if self.diagonal is None:
+        if not isinstance(self.f.kernel, Precomputed):
+            return self.f.kernel.diag(as_matrix(X, self.f.kernel))
+        if self.f.diagonal is None:
             raise InputError(
                 f"{type(self.formulation).__name__} needs k(x, x) for each new point, which this "
                 "precomputed kernel does not give. Normalise the kernel, or pass it as a function."
             )
-        return np.full(X.shape[0], self.diagonal)
+        return np.full(X.shape[0], self.f.diagonal)
 
-    def decision_function(self, X: Any) -> Array:
-        X = checked_matrix(X)
-        expected = len(self.weights) if self.centres is None else self.centres.shape[1]
-        if X.shape[1] != expected:
-            what = "training row" if isinstance(self.kernel, Precomputed) else "feature of the fit"
-            raise InputError(f"X has {X.shape[1]} columns; give {expected}, one for each {what}.")
-        if self.centres is None:
-            values = X @ self.weights
-        elif not len(self.weights):
-            values = np.zeros(X.shape[0])
-        else:
-            with computing():
-                values = self._gram.at(X, self.weights)
-        return self.formulation.decision(values + self.b, lambda: self._diag(X))
+    def _decide(self, X: Matrix, extras: Extras, g: Array, diag: Callable[[], Array]) -> Array:
+        def further(name: str) -> Array:
+            return self.functions[name].at(self.functions[name].argument(X, extras))
 
-    def predict(self, X: Any) -> Array:
-        return self.outputs(self.decision_function(X))
+        if self.variables is None:
+            return g
+        decisions = self.formulation.decision(self.evaluate(X, extras, g, further), diag)
+        if np.isnan(decisions).any():  # It would pass for the first class, or for an outlier.
+            raise InputError(
+                f"{type(self.formulation).__name__} gives NaN for a new row. Check that its "
+                "features and extras are finite, and on the scale of the training rows."
+            )
+        return decisions
 
-    def outputs(self, scores: Array) -> Array:
-        """The predictions that these decision values stand for."""
-        if isinstance(self.formulation, Classification) and self.classes is not None:
-            return np.asarray(self.classes[(scores > 0).astype(np.intp)])
-        return (
-            np.where(scores >= -self.doubt, 1, -1)
-            if isinstance(self.formulation, NoveltyDetection)
-            else scores
-        )
+    @cached_property
+    def _has_own_rule(self) -> bool:
+        return any(map(self.formulation.declares, ("evaluate", "decision")))
+
+    def _decisions(self, X: Matrix, extras: Extras) -> Array:
+        g = self.f.at(X)
+        if not self.parts:
+            return self._decide(X, extras, g, lambda: self._diag(X))
+        if len(self.parts) == g.shape[1] > 1 and not self._has_own_rule:
+            return g
+        columns, start, diag = [], 0, cache(lambda: self._diag(X))
+        for part in self.parts:
+            own = g[:, start : (start := start + np.size(part.f.b))]
+            columns.append(part._decide(X, extras, own.reshape(-1, *np.shape(part.f.b)), diag))
+        return np.column_stack(columns)
+
+    def map(self, then: Callable[[Array], Array], X: Any, extras: Any = None) -> Array:
+        """`then` of the decision values, which are only ever held for a block of rows."""
+        self.require_complete()
+        require_same_columns(self.columns, X, extras)
+        X = self.f.checked(X)
+        per_row, n = checked_extras(extras, X.shape[0]), X.shape[0]
+
+        def block(rows: slice) -> Array:
+            if rows.start is None and (rows.stop or n) >= n:  # Slicing sparse rows is slow.
+                return then(self._decisions(X, per_row))
+            return then(self._decisions(X[rows], Extras({k: v[rows] for k, v in per_row.items()})))
+
+        entries = max(own.entries_per_row(X) for own in (self.f, *self.functions.values()))
+        return in_blocks(block, n, entries)
+
+    def decision_function(self, X: Any, extras: Any = None) -> Array:
+        return self.map(np.asarray, X, extras)
+
+    def predict(self, X: Any, extras: Any = None) -> Array:
+        return self.map(self.outputs, X, extras)
+
+    def outputs(self, decisions: Array) -> Array:
+        """The predictions that one problem's decision values stand for."""
+        formulation = self.formulation
+        if isinstance(formulation, NoveltyDetection):
+            return np.where(decisions >= -self.boundary_tolerance, 1, -1)
+        if self.classes is None:
+            return decisions
+        if isinstance(formulation, Classification | Ordinal):
+            positive = (decisions > 0).reshape(len(decisions), -1)
+            return np.asarray(self.classes[positive.sum(axis=1)])
+        return np.asarray(self.classes[decisions.argmax(axis=1)])

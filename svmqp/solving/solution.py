@@ -1,20 +1,20 @@
 """What a solve returns."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from formulations import Formulation
 from formulations.contract import Array
-from svmqp.certificate.report import KKTReport
-from svmqp.errors import DeclarationError
-from svmqp.kernels.functions import Kernel
+from svmqp.certificate.report import Condition, KKTReport
+from svmqp.kernels.functions import Kernel, Linear, Precomputed
+from svmqp.kernels.points import Points
 from svmqp.runtime.lazy import cached_property
-from svmqp.solvers.finish.degeneracy import Tight
 from svmqp.solvers.protocol import RawPoint
-from svmqp.solving.predictor import Predictor
+from svmqp.solving.functions import FittedFunction
+from svmqp.solving.predictor import Named, Predictor
 from svmqp.tabular import Tabular
 
 
@@ -31,6 +31,28 @@ class Stats:
         return sum(self.seconds.values())
 
 
+class Trades(Protocol):
+    """What it takes to tell, when asked, whether other multipliers are optimal too."""
+
+    def tradable(self) -> bool: ...
+
+    def with_points(self, change: Callable[[Points], Points]) -> Self:
+        """A copy with `change` applied to each set of points that it keeps."""
+
+
+@dataclass(frozen=True)
+class Settled:
+    """`Trades` whose answer is known."""
+
+    answer: bool
+
+    def tradable(self) -> bool:
+        return self.answer
+
+    def with_points(self, change: Callable[[Points], Points]) -> Self:
+        return self
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Solution(Tabular):
     """Both sides of a solved problem, in textbook units and by the caller's row numbers."""
@@ -41,8 +63,10 @@ class Solution(Tabular):
     """None unless the kernel is linear."""
     coef: Array | None
     """g(x) = Σ coef[i]·k(xᵢ, x) + b. None if the formulation uses `f.w`."""
-    b_interval: tuple[float, float]
-    """Every intercept in it is optimal."""
+    b_interval: tuple[Any, Any]
+    """Every intercept in it is optimal. With several outputs, its ends are arrays."""
+    margin: float
+    """y·g on the margin; NaN if there is no single one."""
     norm2: float
     values: Array
     """⟨w, φ(xᵢ)⟩ for each row, without b; NaN for a row of weight zero."""
@@ -65,8 +89,55 @@ class Solution(Tabular):
     """Why `auto` did not take the native backend."""
     raw: RawPoint
     stats: Stats
-    tight: Tight
-    stray_intercept: str = ""
+    tight: Trades
+
+    @classmethod
+    def unstarted(
+        cls, formulation: Formulation, kernel: Kernel, shape: tuple[int, int], tol: float
+    ) -> "Solution":
+        """g = 0, uncertified, for a problem that the time limit left no time to read."""
+        (n, d), none = shape, np.arange(0)
+        zeros, w = np.zeros(n), np.zeros(d) if isinstance(kernel, Linear) else None
+        keeps_points = w is None and not isinstance(kernel, Precomputed)
+        points = Points(np.empty((0, d)), none, none) if keeps_points else None
+        f = FittedFunction(kernel, 0.0, zeros[:0], none, n, points, w)
+        unknown = Condition("gap", "a problem that was not started", np.inf, 0.0)
+        view = {"row": np.arange(n), "role": np.full(n, "unsolved")}
+        return cls(
+            predictor=Predictor(formulation, f, variables=None),
+            kkt=KKTReport((unknown,), tol, np.nan, np.nan, "assumed", view),
+            w=w,
+            coef=zeros,
+            b_interval=(0.0, 0.0),
+            margin=np.nan,
+            norm2=0.0,
+            values=zeros,
+            pull=zeros,
+            support=none,
+            on_margin=none,
+            shared=none,
+            multipliers={},
+            variables={},
+            summary={},
+            strictly_convex=False,
+            finished=False,
+            side="dual",
+            backend="none",
+            note="The time limit came before this problem was started.",
+            raw=RawPoint(None, None, "limit", 0),
+            stats=Stats(),
+            tight=Settled(True),
+        )
+
+    def with_predictor(self, **changes: Any) -> "Solution":
+        return replace(self, predictor=replace(self.predictor, **changes))
+
+    def with_points(self, change: Callable[[Points], Points]) -> "Solution":
+        """A copy with `change` applied to each set of points that it keeps, in a fixed order."""
+        if self.predictor.variables is None:
+            return self
+        predictor, tight = self.predictor.with_points(change), self.tight.with_points(change)
+        return replace(self, predictor=predictor, tight=tight)
 
     @property
     def formulation(self) -> Formulation:
@@ -74,11 +145,17 @@ class Solution(Tabular):
 
     @property
     def kernel(self) -> Kernel:
-        return self.predictor.kernel
+        return self.predictor.f.kernel
 
     @property
-    def b(self) -> float:
-        return self.predictor.b
+    def b(self) -> Any:
+        """A number or, with several outputs, an array."""
+        return self.predictor.f.b
+
+    @property
+    def functions(self) -> Mapping[str, FittedFunction]:
+        """The further functions, each with its `coef`, `b` and `decision_function`."""
+        return Named("function", self.predictor.functions, self.predictor.functions.__getitem__)
 
     @property
     def primal_objective(self) -> float:
@@ -94,7 +171,9 @@ class Solution(Tabular):
 
     @property
     def margin_width(self) -> float:
-        """2/‖w‖, times ρ where the margin is at y·g = ρ."""
+        """2/‖w‖, times ρ where the margin is at y·g = ρ. NaN if a classifier's is not known."""
+        if self.predictor.classes is not None:
+            return self.summary.get("margin width", np.nan)
         return self.summary.get("margin width", 2 / self.norm2**0.5 if self.norm2 > 0 else np.inf)
 
     @property
@@ -114,30 +193,27 @@ class Solution(Tabular):
         """Whether no other multipliers are optimal."""
         return not len(self.shared) and not self.tight.tradable()
 
-    def decision_function(self, X: Any) -> Array:
-        return self.predictor.decision_function(X)
+    def decision_function(self, X: Any, extras: Mapping[str, Any] | None = None) -> Array:
+        return self.predictor.decision_function(X, extras)
 
-    def require_intercept(self) -> None:
-        """Refuse to predict with a g whose intercept the declaration keeps somewhere else."""
-        if self.stray_intercept:
-            name = type(self.formulation).__name__
-            raise DeclarationError(f"{name} cannot predict: {self.stray_intercept}.")
-
-    def predict(self, X: Any) -> Array:
-        self.require_intercept()
-        return self.predictor.predict(X)
+    def predict(self, X: Any, extras: Mapping[str, Any] | None = None) -> Array:
+        return self.predictor.predict(X, extras)
 
     def heading(self) -> list[str]:
         lines = [f"{self.formulation} with {self.kernel}: {self.side} on {self.backend}"]
         return [*lines, *filter(None, [self.note]), *self.kkt.heading()]
 
     def records(self) -> list[dict[str, Any]]:
-        low, high = self.b_interval
+        intercepts: dict[str, Any] = {}
+        for j, (b, low, high) in enumerate(np.broadcast(self.b, *self.b_interval)):
+            name = f"b[{j}]" if np.ndim(self.b) else "b"
+            intercepts[name] = float(b)
+            if low < high:
+                intercepts[f"optimal {name}"] = f"[{low:.9g}, {high:.9g}]"
         figures = {
             "primal objective": self.primal_objective,
             "dual objective": self.dual_objective,
-            "b": self.b,
-            **({"optimal b": f"[{low:.9g}, {high:.9g}]"} if low < high else {}),
+            **intercepts,
             "support vectors": len(self.support),
             "on the margin": len(self.on_margin),
             **({"ties": len(self.ties)} if len(self.ties) else {}),

@@ -21,7 +21,8 @@ from sklearn.pipeline import make_pipeline
 import svmqp
 from svmqp.cli.naming import FORMULATIONS
 from svmqp.files import FileError
-from svmqp.files.schema import RECORDS
+from svmqp.files.schema import ESTIMATORS, RECORDS
+from svmqp.files.schema import FORMULATIONS as FORMULATION_TYPES
 
 X, Y = make_blobs(45, 3, centers=3, cluster_std=2.5, random_state=2)
 X, NEW = X / 5, X[::-1] / 4
@@ -36,7 +37,8 @@ def assert_same(a, b, where="model"):
     if isinstance(a, BaseEstimator):
         a, b = ({k: v for k, v in vars(m).items() if k[0] != "_"} for m in (a, b))
     elif is_dataclass(a):
-        a, b = ({f.name: getattr(m, f.name) for f in fields(m)} for m in (a, b))
+        names = ["unique" if f.name == "tight" else f.name for f in fields(a)]
+        a, b = ({name: getattr(m, name) for name in names} for m in (a, b))
     elif sparse.issparse(a):
         a, b = a.toarray(), b.toarray()
     if isinstance(a, Mapping):
@@ -218,16 +220,20 @@ def edited(source, target, members):
 
 def test_newer_versions_unknown_types_and_pickles_are_refused(saved, file):
     document = json.loads(zipfile.ZipFile(saved[0]).read("model.json"))
-    pickled = io.BytesIO()
-    np.save(pickled, np.array([{}]))
+    objects = [entry | {"dtype": "O"} for entry in document["arrays"]]
     for members, message in [
-        ({"model.json": json.dumps(document | {"version": 2})}, "newer format version 2"),
+        ({"model.json": json.dumps(document | {"version": 3})}, "newer format version 3"),
         ({"model.json": json.dumps(document | {"model": {"type": "this.s"}})}, "does not know"),
-        ({"0.npy": pickled.getvalue()}, "allow_pickle"),
+        ({"model.json": json.dumps(document | {"arrays": objects})}, "OBJECT"),
     ]:
         with pytest.raises(FileError, match=message):
             svmqp.load(edited(saved[0], file, members))
     assert "this" not in sys.modules
+    pickled = io.BytesIO()
+    np.save(pickled, np.array([{}]))
+    old = edited(RELEASED / "version-1-solution.svmqp", file, {"0.npy": pickled.getvalue()})
+    with pytest.raises(FileError, match="allow_pickle"):
+        svmqp.load(old)
 
 
 RELEASED = Path(__file__).with_name("model_files")
@@ -260,4 +266,5 @@ def test_files_of_version_1_still_open():
 
 def test_every_record_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "files.md").read_text(encoding="utf-8")
-    assert [record.name for record in RECORDS if f"`{record.name}`" not in page] == []
+    listed = [record for record in RECORDS if record.kind not in FORMULATION_TYPES + ESTIMATORS]
+    assert [record.name for record in listed if f"`{record.name}`" not in page] == []

@@ -135,7 +135,8 @@ def test_only_the_pairs_of_a_new_rows_class_are_solved_again():
     model = svmqp.IncrementalSVC(gamma=0.4).fit(X[:90], THREE[:90])
     before = model.solutions_
     model.partial_fit(X[[95]], [2])
-    assert [a is b for a, b in zip(before, model.solutions_, strict=True)] == [True, False, False]
+    kept = [a.kkt is b.kkt for a, b in zip(before, model.solutions_, strict=True)]
+    assert kept == [True, False, False]
 
 
 def test_a_stream_waits_for_a_second_class_and_loses_nothing():

@@ -36,7 +36,7 @@ def solve(**changes):
         ({"y": np.eye(4)}, r"\(4, 4\); give one value per row"),
         ({"y": [1, 1, 1, 1]}, "one class, 1.*OneClass"),
         ({"y": [0, 1, 2, 2]}, "3 classes.*Classifier"),
-        ({"y": [0, 1, np.nan, 1]}, "NaN in row 2"),
+        ({"y": [0, 1, np.nan, 1]}, "NaN or missing in row 2"),
         ({"y": pd.Series(["a", "b", None, "a"], dtype="string")}, "row 2"),
         ({"y": ["a", None, "a", None]}, "row 1"),
         ({"y": np.array(["a", 1, "a", 1], object)}, "mixes kinds"),

@@ -1,13 +1,15 @@
 """What an optimum leaves open: the range of the intercept, and trades among multipliers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.linalg
+from scipy import sparse
 
-from formulations.contract import Array, Matrix
+from formulations.contract import Array, Data, Matrix
 from svmqp.kernels.gram import EPS, PointGram, dense
+from svmqp.kernels.points import Points
 from svmqp.problems.iterate import Iterate
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory
@@ -78,7 +80,7 @@ def _furthest(direction: Array, slopes: Array, room: Array) -> Array | None:
 class Tight:
     """The variables at a kink of their loss: only their values can differ between optima."""
 
-    points: Matrix
+    held: Points | Matrix
     """Their rows of Φ or of X or, where there are none, their block of K."""
     kernel: Callable[[Matrix, Matrix], Array] | None
     """What turns rows of X into K."""
@@ -86,23 +88,42 @@ class Tight:
     E: Array
     side: Array
     """+1 on the lower bound, −1 on the upper, 0 between."""
+    centre: Array | None = None
+    """What the solver took from each row of X."""
 
     @classmethod
-    def of(cls, iterate: Iterate, at_kink: Array) -> "Tight":
+    def of(cls, iterate: Iterate, at_kink: Array, data: Data) -> "Tight":
         form, gram = iterate.form, iterate.form.gram
         idle, own = idle_equalities(iterate)
         tight = at_kink & (form.curvature == 0) & (form.lower < form.upper)
         tight[own] = False  # Each takes up any change in its own equality, which so binds nothing.
         chosen = np.flatnonzero(tight)
         point, x, kernel = form.point[chosen], iterate.x[chosen], None
-        if gram.features is not None:
+        points: Points | Matrix
+        centre = None
+        if gram.features is not None and gram.features.shape == data.X.shape:
+            points = Points.of(data.X, point, data.rows)
+            centre = dense(data.X[:1]) - dense(gram.features[:1])
+            centre = centre if centre.any() else None
+        elif gram.features is not None:
             points = gram.features[point]
         elif isinstance(gram, PointGram):
-            points, kernel = gram.X[point], gram.kernel
+            points, kernel = Points.of(gram.X, point, data.rows), gram.kernel
         else:
             points = form.block(chosen)
         side = 1.0 * (x == form.lower[chosen]) - (x == form.upper[chosen])
-        return cls(points, kernel, form.live[chosen], np.delete(form.E[:, chosen], idle, 0), side)
+        E = np.delete(form.E[:, chosen], idle, 0)
+        return cls(points, kernel, form.live[chosen], E, side, centre)
+
+    def with_points(self, change: Callable[[Points], Points]) -> "Tight":
+        return replace(self, held=change(self.held)) if isinstance(self.held, Points) else self
+
+    @property
+    def points(self) -> Matrix:
+        points = self.held.matrix() if isinstance(self.held, Points) else self.held
+        if self.centre is None:
+            return points
+        return points - sparse.csr_array(self.centre)[np.zeros(len(self.side), np.intp)]
 
     def _independent(self) -> bool:
         """Whether the points are clearly independent, which rules out any trade."""

@@ -1,0 +1,35 @@
+"""The estimators that take any formulation."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from formulations import Formulation
+from svmqp.estimators.probability import ProbabilityClassifier
+from svmqp.estimators.single import BaseDetector, BaseRegressor
+
+
+@dataclass(eq=False, repr=False)
+class _Given:
+    formulation: Formulation
+    kernel: Any = "linear"
+
+    def make_formulation(self) -> Formulation:
+        return self.formulation
+
+
+@dataclass(eq=False, repr=False)
+class Classifier(_Given, ProbabilityClassifier):
+    """A `Classification` formulation for any number of classes or, as one problem, a
+    `MultiClassification` or an `Ordinal`."""
+
+
+@dataclass(eq=False, repr=False)
+class Regressor(_Given, BaseRegressor):
+    """Any `Regression` formulation as a scikit-learn regressor."""
+
+    _takes_matrix_y = True
+
+
+@dataclass(eq=False, repr=False)
+class Detector(_Given, BaseDetector):
+    """Any `NoveltyDetection` formulation as a scikit-learn outlier detector, in its own units."""

@@ -1,0 +1,141 @@
+"""The problems of one fit: solving them within one time limit, and keeping their points once."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from scipy import sparse
+
+from formulations import Formulation, InputError
+from formulations.contract import Array, Matrix
+from svmqp.kernels.functions import Kernel, Precomputed
+from svmqp.kernels.points import Points, pooled
+from svmqp.solving.solution import Solution
+from svmqp.solving.solve import solve
+
+Solved = TypeVar("Solved")
+
+
+class Sample(NamedTuple):
+    """The validated arguments of `fit`."""
+
+    X: Matrix
+    weight: Array
+    extras: Mapping[str, Array]
+    kernel: Kernel
+    """With gamma resolved on the whole of X."""
+    columns: Mapping[str, tuple[str, ...]]
+    deadline: float | None
+    """By `time.time()`, which other processes share."""
+
+    @property
+    def out_of_time(self) -> bool:
+        return self.deadline is not None and time.time() >= self.deadline
+
+    def extras_of(self, rows: Array) -> dict[str, Array]:
+        return {key: value[rows] for key, value in self.extras.items()}
+
+
+class Part(NamedTuple):
+    """One problem of a fit."""
+
+    rows: Array
+    y: Any
+    weight: Array
+    name: str = ""
+
+    def padded(self, n: int) -> "Part":
+        """The same problem on all n rows, the others with weight zero."""
+        y, weight = np.resize(self.y, n), np.zeros(n)
+        y[self.rows], weight[self.rows] = self.y, self.weight
+        return Part(np.arange(n), y, weight, self.name)
+
+
+def from_scratch(part: Part) -> Callable[..., Solution]:
+    return solve
+
+
+def solve_part(
+    solver: Callable[[Part], Callable[..., Solved]],
+    formulation: Formulation,
+    sample: Sample,
+    options: dict[str, Any],
+    first: str,
+    part: Part,
+) -> Solved | None:
+    """None once time is up. The `first` is always read, so that bad input is always refused."""
+    if sample.out_of_time and part.name != first:
+        return None
+    X, rows, kernel, deadline = sample.X, part.rows, sample.kernel, sample.deadline
+    if len(rows) < (n := X.shape[0]):
+        X = X[np.ix_(rows, rows)] if isinstance(kernel, Precomputed) else X[rows]
+    try:
+        solved: Any = solver(part)(
+            formulation,
+            X,
+            part.y,
+            kernel,
+            sample_weight=part.weight,
+            extras=sample.extras_of(rows),
+            time_limit=None if deadline is None else max(deadline - time.time(), 1e-6),
+            **options,
+        )
+    except InputError as error:
+        if len(rows) < n and hasattr(error, "rows"):
+            # Posed with zero weights, the same failure names the caller's own row numbers.
+            solve_part(from_scratch, formulation, sample, options, part.name, part.padded(n))
+        if part.name:
+            error.args = (f"For the classes {part.name}: {error}",)
+            error.__suppress_context__ = True
+        raise
+    # Until they are pooled, the copies of all class pairs would add up to k times X.
+    many = part.name and isinstance(solved, Solution)
+    return solved.with_points(Points.released) if many else solved  # type: ignore[no-any-return]
+
+
+def unstarted(formulation: Formulation, sample: Sample, tol: float) -> Callable[[Part], Solution]:
+    """Makes the solution of a two-class problem that `solve_part` had no time for."""
+    by_size: dict[int, Solution] = {}
+
+    def make(part: Part) -> Solution:
+        if (n := len(part.rows)) not in by_size:
+            shape = n, sample.X.shape[1]
+            by_size[n] = Solution.unstarted(formulation, sample.kernel, shape, tol)
+        return by_size[n].with_predictor(classes=np.unique(part.y))
+
+    return make
+
+
+def support_rows(solution: Solution) -> Array:
+    """The training rows that its function is made of."""
+    f = solution.predictor.f
+    return solution.support if f.weights is None else f.rows[f.rows >= 0]
+
+
+def sharing_points(
+    solutions: Sequence[Solution], rows: Sequence[Array], sample: Sample, leading: Array
+) -> tuple[list[Solution], Matrix]:
+    """The solutions with their points as views of one pool, which starts with X[leading]."""
+    members: dict[str | None, list[tuple[Points, Array]]] = defaultdict(list)
+
+    def note(own: Array, points: Points) -> Points:
+        members[points.on].append((points, own))
+        return points
+
+    for solution, own in zip(solutions, rows, strict=True):
+        solution.with_points(partial(note, own))
+    pool = np.empty((0, 0))
+    views: dict[str | None, Iterator[Points]] = {}
+    if members[None] or not isinstance(sample.kernel, Precomputed):
+        pool, on_X = pooled(members[None], sample.X, leading)
+        views[None] = iter(on_X)
+    for on in filter(None, members):
+        source = sample.extras[on]
+        source = source if sparse.issparse(source) else source.reshape(len(source), -1)
+        source = source.astype(members[on][0][0].pool.dtype, copy=False)
+        views[on] = iter(pooled(members[on], source, leading[:0])[1])
+    shared = [solution.with_points(lambda points: next(views[points.on])) for solution in solutions]
+    return [s.with_predictor(columns=sample.columns) if sample.columns else s for s in shared], pool

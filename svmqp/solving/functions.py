@@ -1,0 +1,187 @@
+"""A fitted function, with no more of the training data than it needs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from formulations import InputError
+from formulations.contract import Array, Matrix
+from svmqp.kernels.functions import Kernel, Precomputed, as_matrix
+from svmqp.kernels.gram import EPS, PointGram, dense
+from svmqp.kernels.points import Points
+from svmqp.problems.validation import Extras, checked_extras, checked_table
+from svmqp.runtime.lazy import cached_property
+from svmqp.solving.blocks import in_blocks
+
+SPARSE_BELOW = 1 / 8
+"""The share of nonzero weights below which a sparse product beats BLAS."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FittedFunction:
+    """Σ weightsᵢ·k(pointᵢ, x) + b, which for the linear kernel is ⟨w, x⟩ + b.
+
+    With k outputs, `weights` and `w` have k columns and `b` has k entries.
+    """
+
+    kernel: Kernel
+    b: Any
+    weights: Matrix | None
+    """The nonzero coefficients; None if the declaration uses `f.w`, and so has none."""
+    rows: Array
+    """The caller's row number for each of them; −1 for a point that is no training row."""
+    n_rows: int
+    points: Points | None = None
+    """None if there is a `w`, or if the kernel is precomputed."""
+    w: Matrix | None = None
+    on: str | None = None
+    """The entry of `extras` that holds the function's argument; None for X."""
+    diagonal: float | None = None
+    """k(x, x) of a precomputed kernel, if it is the same for all training rows."""
+
+    @classmethod
+    def of(
+        cls,
+        kernel: Kernel,
+        points: Matrix,
+        coef: Array | None,
+        b: Any,
+        *,
+        rows: Array,
+        n_rows: int,
+        w: Array | None = None,
+        on: str | None = None,
+        rounding: float = EPS,
+    ) -> "FittedFunction":
+        """From a solve's plain arrays. Of `points` it keeps a copy of those with a coefficient.
+
+        Args:
+            points: All that the function is expanded on: its training rows, then any others. For
+                a precomputed kernel, the matrix, whose entries have this relative `rounding`.
+            coef: An entry, or a row of k, for each point. It may be None if there is a `w`.
+            rows: The caller's row number of each point, or −1.
+            n_rows: How many rows the caller gave, those of weight zero included.
+        """
+        used = rows[:0] if coef is None else np.flatnonzero(coef.reshape(len(coef), -1).any(axis=1))
+        weights, kept, diagonal = None if coef is None else coef[used], None, None
+        if isinstance(kernel, Precomputed):
+            diag = points.diagonal()
+            diagonal = float(diag[0]) if np.ptp(diag) <= 4 * rounding * abs(diag[0]) else None
+        elif w is None:
+            kept = Points.of(points, used, rows, on)
+        numbers = kept.rows if kept else rows[used]
+        return cls(kernel, b, weights, numbers, n_rows, kept, w, on, diagonal)
+
+    @classmethod
+    def side_by_side(
+        cls, functions: Sequence["FittedFunction"], rows: Sequence[Array], n_rows: int
+    ) -> "FittedFunction":
+        """One function with the outputs of all these, whose points share a pool.
+
+        `rows` has, for each, the number among all `n_rows` of each row of its own problem.
+        """
+        first, b = functions[0], np.hstack([f.b for f in functions])
+        diagonals = [f.diagonal for f in functions if len(f.rows)]
+        diagonal = None if None in diagonals else first.diagonal
+        joined = replace(first, b=b, weights=None, n_rows=n_rows, diagonal=diagonal)
+        if first.w is not None:
+            return replace(joined, w=np.column_stack([f.w for f in functions if f.w is not None]))
+        pool = max((f.points.pool for f in functions if f.points), key=np.shape, default=None)
+        everything = np.arange(n_rows if pool is None else pool.shape[0])
+        places, entries = [], []
+        for f, own in zip(functions, rows, strict=True):
+            outputs = np.atleast_2d(np.transpose(f.weights))  # type: ignore[arg-type]
+            places += [f.points.places if f.points else own[f.rows]] * len(outputs)
+            entries += list(outputs)
+        output = np.repeat(np.arange(len(b)), [len(own) for own in places])
+        shape, place, entry = (len(everything), len(b)), np.hstack(places), np.hstack(entries)
+        if len(b) > 1 and len(entry) < SPARSE_BELOW * shape[0] * shape[1]:
+            weights = sparse.csc_array((entry, (place, output)), shape)
+        else:
+            weights = np.zeros(shape)
+            np.add.at(weights, (place, output), entry)
+        points = None if pool is None else Points(pool, everything, everything)
+        return replace(joined, weights=weights, rows=everything, points=points)
+
+    def __repr__(self) -> str:
+        return f"FittedFunction({self.kernel}, {len(self.rows)} points, b={self.b})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def with_points(self, change: Callable[[Points], Points]) -> "FittedFunction":
+        return replace(self, points=change(self.points)) if self.points else self
+
+    @property
+    def coef(self) -> Array | None:
+        """An entry for each training row, by the caller's row numbers."""
+        if self.weights is None:
+            return None
+        coef = np.zeros((self.n_rows, *self.weights.shape[1:]))
+        coef[self.rows[self.rows >= 0]] = self.weights[self.rows >= 0]
+        return coef
+
+    @property
+    def n_features(self) -> int:
+        if self.w is not None:
+            return int(self.w.shape[0])
+        return int(self.points.pool.shape[1]) if self.points else self.n_rows
+
+    @cached_property
+    def _gram(self) -> PointGram:
+        assert self.points is not None
+        gram = self.kernel.gram(self.points.matrix())
+        assert isinstance(gram, PointGram)
+        return gram
+
+    @cached_property
+    def _by_output(self) -> Matrix:
+        return None if self.weights is None else self.weights.T
+
+    def checked(self, X: Any) -> Matrix:
+        name = "X" if self.on is None else f"extras[{self.on!r}]"
+        X = checked_table(X[:, None] if self.on and X.ndim == 1 else X, name)
+        if X.shape[1] != self.n_features:
+            what = "training row" if isinstance(self.kernel, Precomputed) else "feature of the fit"
+            raise InputError(
+                f"{name} has {X.shape[1]} columns; give {self.n_features}, one for each {what}."
+            )
+        return X
+
+    def entries_per_row(self, X: Matrix) -> int:
+        """How many numbers the largest temporary of `at` has for each row of X."""
+        densified = self.w is None and not (self.points and sparse.issparse(self.points.pool))
+        stored = X.nnz // X.shape[0] if sparse.issparse(X) and not densified else X.shape[1]
+        outputs = np.size(self.b)
+        return int(max(stored, outputs, len(self.rows) if self.w is None and outputs > 1 else 0))
+
+    def at(self, X: Matrix) -> Array:
+        """The values, intercept included, on a block of checked rows."""
+        if self.w is not None:
+            values = dense(as_matrix(X) @ self.w)
+        elif not len(self.rows):
+            values = np.zeros((X.shape[0], *np.shape(self.b)))
+        elif not self.points:
+            values = (self._by_output @ dense(as_matrix(X))[:, self.rows].T).T
+        elif np.size(self.b) == 1:
+            sums = self._gram.at(as_matrix(X, self.kernel), self._by_output.ravel())
+            values = sums.reshape(-1, *np.shape(self.b))
+        else:
+            values = (self._by_output @ self._gram.against(as_matrix(X, self.kernel)).T).T
+        values += self.b
+        return values
+
+    def argument(self, X: Matrix, extras: Extras) -> Matrix:
+        """What this function is evaluated on, of some new rows."""
+        return X if self.on is None else self.checked(extras[self.on])
+
+    def decision_function(self, X: Any, extras: Mapping[str, Any] | None = None) -> Array:
+        """⟨w, φ(x)⟩ + b. A function on an extra takes that from `extras`, or else in X's place."""
+        if self.on is not None:
+            given = np.asarray(X) if not sparse.issparse(X) else X
+            X = given if extras is None else checked_extras(extras, given.shape[0])[self.on]
+        X = self.checked(X)
+        return in_blocks(lambda rows: self.at(X[rows]), X.shape[0], self.entries_per_row(X))
