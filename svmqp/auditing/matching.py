@@ -1,5 +1,6 @@
 """Finds a foreign model's support vectors among the rows of the data."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 from formulations import InputError
-from formulations.contract import Array, Matrix
+from formulations.contract import Array, Data, Matrix
 from svmqp.auditing.foreign import ForeignFunction
 from svmqp.kernels.functions import as_matrix
 from svmqp.kernels.gram import dense, first_copies
@@ -15,8 +16,16 @@ from svmqp.problems.affine import scatter
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.validation import checked_matrix
 
+FILE_DIGITS = 8
+"""LIBSVM's model files hold features to this many digits."""
 PRECISION = 1e-7
-"""Model files hold features to eight digits, and float32 to about as many."""
+"""That, or float32, as a relative error."""
+SPREADS = 10
+"""Features that were scaled again also carry errors relative to their range, a few times over."""
+RESOLUTION = 1e-12
+"""Rows closer than this share of each feature's range cannot be told apart by a projection."""
+PROJECTIONS = 4
+"""Enough that different rows stay apart, and few enough for a tree to be quick."""
 REMEDY = "Give the data, scaled the same way, and the weights that the model was fitted with."
 
 
@@ -46,7 +55,7 @@ def coef_by_row(function: ForeignFunction, inputs: Inputs) -> Array:
             places = np.searchsorted(data.rows, rows)
             if not _differ(data.X, places, vectors).any():
                 return scatter(places, coef, data.n)
-        return _share_among_copies(inputs, _look_up(data.X, vectors), coef)
+        return _share_among_copies(data, *_look_up(data.X, vectors), coef)
     rows = np.arange(n) if rows is None else rows
     if len(absent := rows[(coef != 0) & ~np.isin(rows, data.rows)]):
         raise InputError(
@@ -65,27 +74,53 @@ def _differ(X: Matrix, places: Array, vectors: Matrix) -> Array:
     found = X[places]
     difference = sparse.coo_array(found - vectors)
     at = difference.row, difference.col
-    size = np.abs(found[at]) + 10 * _spread(X)[at[1]] if difference.nnz else 0.0
+    size = np.abs(found[at]) + SPREADS * _spread(X)[at[1]] if difference.nnz else 0.0
     return scatter(at[0], np.abs(difference.data) > PRECISION * size, len(places)) > 0
 
 
-def _look_up(X: Matrix, vectors: Matrix) -> Array:
-    # Equal rows have equal projections, and a tree is quick in so few dimensions.
+def _to_file_digits(values: Array) -> Array:
+    with np.errstate(all="ignore"):
+        scale = 10 ** (FILE_DIGITS - 1 - np.floor(np.log10(np.abs(values))))
+        return np.where(np.isfinite(scale), np.rint(values * scale) / scale, values)
+
+
+def _to_float32(values: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32).astype(np.float64)
+
+
+def _entries(X: Matrix) -> Array:
+    return np.asarray(X.data if sparse.issparse(X) else X)
+
+
+def _coarse(X: Matrix, rounded: Callable[[Array], Array], step: Array) -> Matrix:
+    """X, rounded and then in whole steps."""
+    X = X.copy()
+    steps = step[X.indices] if sparse.issparse(X) else step
+    _entries(X)[...] = np.rint(rounded(_entries(X)) / steps)
+    return X
+
+
+def _look_up(X: Matrix, vectors: Matrix) -> tuple[Array, Array | None]:
+    """A row for each vector; and for each row, the first that the model cannot tell from it."""
+    kept = _entries(vectors)
+    roundings: list[Callable[[Array], Array]] = [_to_file_digits, _to_float32, np.asarray]
+    rounded = next(r for r in roundings if np.allclose(r(kept), kept, rtol=RESOLUTION, atol=0))
     size = _spread(X)
-    probes = np.random.default_rng(0).normal(size=(X.shape[1], 4))
-    probes /= np.where(size > 0, size, np.inf)[:, None]
-    places: Array = KDTree(X @ probes).query(vectors @ probes)[1]
+    step = RESOLUTION * np.where(size > 0, size, np.inf)
+    rows, wanted = _coarse(X, rounded, step), _coarse(vectors, rounded, step)
+    probes = np.random.default_rng(0).normal(size=(X.shape[1], PROJECTIONS))
+    places: Array = KDTree(rows @ probes).query(wanted @ probes)[1]
     if len(missing := np.flatnonzero(_differ(X, places, vectors))):
         raise InputError(
             f"{len(missing)} of the model's {len(places)} support vectors, first number "
             f"{missing[0]}, are not rows of X with their class and a positive weight. {REMEDY}"
         )
-    return places
+    return places, first_copies(rows)
 
 
-def _share_among_copies(inputs: Inputs, places: Array, coef: Array) -> Array:
+def _share_among_copies(data: Data, places: Array, first: Array | None, coef: Array) -> Array:
     """Among rows with the same features, an optimal coef per unit of weight rises with y."""
-    data, first = inputs.data, first_copies(inputs.data.X)
     if first is None:
         return scatter(places, coef, data.n)
     ranked = np.lexsort((data.y * data.weight, data.y, first))

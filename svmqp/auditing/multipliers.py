@@ -4,13 +4,19 @@ import numpy as np
 from scipy import optimize, sparse
 
 from formulations.contract import Array
-from svmqp.auditing.units import PlainUnits
+from svmqp.auditing.units import LINKS, PlainUnits
 from svmqp.errors import BackendError
 from svmqp.problems.affine import scatter, scatter_max
 from svmqp.problems.problem import Problem
 
 CLEARLY_SLACK = 1e-3
 """A constraint with this much slack, and more than the tolerance, gets no multiplier."""
+LP_OPTIONS = {
+    # The tightest that HiGHS accepts.
+    "primal_feasibility_tolerance": 1e-10,
+    "dual_feasibility_tolerance": 1e-10,
+    "time_limit": 600,  # Seconds; HiGHS does not hear Ctrl-C.
+}
 
 
 def fit_multipliers(
@@ -40,7 +46,7 @@ def _settle_atoms(problem: Problem, multipliers: Array, unknown: Array) -> None:
     auxiliary = np.zeros(problem.width, bool)
     for block in problem.variables:
         auxiliary[block.span] = block.hidden
-    for _ in range(8):
+    for _ in range(LINKS):
         open_entries = unknown[rows] & auxiliary[columns]
         alone = scatter(columns, open_entries, problem.width) == 1
         if not (ready := open_entries & alone[columns]).any():
@@ -64,18 +70,14 @@ def _least_violation(
     if not len(touched):
         return np.zeros(terms.size)
     A = sparse.csc_array((effect / size[rows], (equation, rows)), (len(touched), terms.size))
-    give = sparse.eye_array(len(touched))
+    identity = sparse.eye_array(len(touched))
     lower = np.concatenate([problem.lower[unknown], np.zeros(2 * len(touched))])
     result = optimize.linprog(
         np.concatenate([slack[unknown] / size / units.objective, np.ones(2 * len(touched))]),
-        A_eq=sparse.hstack([A, give, -give]),
+        A_eq=sparse.hstack([A, identity, -identity]),
         b_eq=-(_gradient(problem, multipliers) / force)[touched],
         bounds=np.column_stack([lower, np.full(len(lower), np.inf)]),
-        options={
-            "primal_feasibility_tolerance": 1e-10,
-            "dual_feasibility_tolerance": 1e-10,
-            "time_limit": 600,
-        },
+        options=LP_OPTIONS,
     )
     if result.x is None:
         raise BackendError(

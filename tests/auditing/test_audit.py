@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from sklearn.preprocessing import StandardScaler
 
 import svmqp
 from svmqp.auditing import ForeignFunction, ForeignModel
+from svmqp.files import read_libsvm_model
 
 A, A_LABELS = np.array([[0.0], [1], [3], [4]]), np.array([-1, -1, 1, 1])
 X, Y = make_classification(80, 4, flip_y=0.1, weights=[0.6], random_state=0)
@@ -324,3 +326,28 @@ def test_bad_arguments_are_refused():
         svmqp.audit(soft, A, A_LABELS, alpha=[1, np.nan, 1, 1], b=0)
     with pytest.raises(svmqp.InputError, match="weight zero"):
         svmqp.audit(soft, A, A_LABELS, alpha=[1, 1, 1, 1], b=0, sample_weight=[0, 1, 1, 1])
+
+
+@pytest.mark.parametrize("storage", [np.array, sparse.csr_array])
+@pytest.mark.parametrize(
+    "twins", [(0.3, 0.1 + 0.2), (0.3 + 3e-9, 0.3 - 1e-9), (1 / 3, 1 / 3 + 1e-10), (0.0, 1e-17)]
+)
+@pytest.mark.parametrize("y", [[-1, -1, 1, 1], [-1, 1, 1, 1], [1, -1, -1, 1]])
+def test_rows_that_differ_beyond_a_model_file_s_digits(tmp_path, twins, y, storage):
+    svmutil = pytest.importorskip("libsvm.svmutil")
+    x = [*twins, 1.0, 0.9]
+    trained = svmutil.svm_train(y, [{1: value} for value in x], "-t 0 -e 1e-9 -q")
+    svmutil.svm_save_model(str(tmp_path / "model"), trained)
+    X = storage(np.array(x)[:, None])
+    model = read_libsvm_model(tmp_path / "model").described(X.shape, first_index=1, C=1.0)
+    assert svmqp.audit(model, X, y).ok
+    (function,) = model.functions
+    wrong = replace(model, functions=[replace(function, coef=function.coef / 2)])
+    assert not svmqp.audit(wrong, X, y).ok
+
+
+@pytest.mark.parametrize(("kept", "apart"), [(np.float32, 1e-9), (np.float64, 6e-17)])
+def test_rows_that_differ_beyond_a_model_s_precision(kept, apart):
+    X, y = np.array([[1 / 3], [1 / 3 + apart], [1.0], [0.9]]), [-1, -1, 1, 1]
+    function = svmqp.ForeignFunction(np.array(y, float), -0.8, vectors=X.astype(kept))
+    assert svmqp.audit(svmqp.ForeignModel(svmqp.SoftMargin(1), functions=[function]), X, y).ok

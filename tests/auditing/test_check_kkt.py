@@ -270,3 +270,48 @@ def test_problems_without_a_point_are_refused():
 def test_what_is_no_convex_qp_is_refused(build, message):
     with pytest.raises(svmqp.DeclarationError, match=message):
         svmqp.check_kkt(build(vector(value=COST)))
+
+
+def separate_scales(kind, u, scale):
+    """Two parts, 1e10 apart in the objective, with the optimum x = scale·u = (1, 1)."""
+    x, weight = cp.multiply(scale, u), np.array([1e6, 1e-4])
+    Q = np.diag(weight * scale**2)
+    return {
+        "form": lambda: minimise(cp.quad_form(u, Q) / 2 - weight @ x, x <= 3),
+        "free form": lambda: minimise(cp.quad_form(u, Q) / 2 - weight @ x),
+        "squares": lambda: minimise(weight @ cp.square(x - 1), x >= 0),
+        "abs": lambda: minimise(weight @ cp.abs(x - 1)),
+        "linear": lambda: minimise(weight @ x, x >= 1, x <= 3),
+        "penalised": lambda: minimise(cp.quad_form(u, Q) / 2 + weight @ (cp.abs(x) - 2 * x)),
+    }[kind]()
+
+
+@pytest.mark.parametrize("kind", ["form", "free form", "squares", "abs", "linear", "penalised"])
+@pytest.mark.parametrize("scale", [(1, 1), (1e-9, 1), (1e9, 1), (1, 1e-9), (1, 1e9)])
+def test_one_variable_s_scale_hides_no_error_in_another(kind, scale):
+    u, scale = cp.Variable(2), np.array(scale, float)
+    problem = separate_scales(kind, u, scale)
+    for x, right in ((1, 1), True), ((1, 1 + 1e-9), True), ((1, 2), False), ((1, 1.001), False):
+        u.value = x / scale
+        assert svmqp.check_kkt(problem).ok == right, x
+
+
+@given(st.integers(0, 999), st.integers(0, 4), st.integers(-9, 9), st.booleans())
+def test_rescaling_one_variable_changes_no_verdict(seed, entry, power, moved):
+    random = np.random.default_rng(seed)
+    size = 10.0 ** random.integers(-4, 5, 5)
+    Q = np.diag(size**2) if seed % 2 else P * size * size[:, None]
+    # The optimum has three free entries, and two that their bounds hold at zero.
+    x, force = np.array([1, 2, 0, 3, 0]) / size, np.array([0, 0, 1, 0, 2]) * size
+    cost = force - Q @ x
+    x += 1e-11 / size
+    x[random.integers(5)] += moved * 0.1 / size.min()
+    scale = np.where(np.arange(5) == entry, 10.0**power, 1)
+    u = cp.Variable(5, value=x / scale)
+    form = cp.quad_form(u, cp.psd_wrap(Q * scale * scale[:, None]))
+    assert svmqp.check_kkt(minimise(form / 2 + (cost * scale) @ u, u >= 0)).ok != moved
+
+
+def test_a_tiny_ridge_does_not_make_a_point_look_like_zero():
+    x = cp.Variable(2, value=[0.0, 0.5])
+    assert not svmqp.check_kkt(minimise(cp.sum(x) + 1e-12 * cp.sum_squares(x), x >= 0)).ok
