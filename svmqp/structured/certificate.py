@@ -15,6 +15,9 @@ from svmqp.kernels.gram import EPS
 from svmqp.structured.training import Point, Training
 from svmqp.tabular import Tabular
 
+ZERO_SLACK = 64
+"""A slack within so many rounding errors of zero is zero, or a large C would fail an optimum."""
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Support(Tabular):
@@ -98,13 +101,13 @@ class _Checker:
 
     def report(self) -> StructuredReport:
         training, point = self.training, self.point
-        verdict = self._of_restricted() if training.price is None else self._of_hinge()
+        verdict = self._of_restricted() if training.C is None else self._of_hinge()
         excess = np.where(training.weight > 0, np.maximum(self.slack - verdict.allowed, 0), 0)
         conditions = verdict.conditions
         # With no rescaling, every constraint was listed, and a violation has no meaning here.
         if training.formulation.rescaling is None:
             excess[:] = 0
-        elif point.exact or training.price is None:
+        elif point.exact or training.C is None:
             floor = self.rounding / self.level
             name = "primal feasibility"
             conditions.insert(0, self._condition(name, "all outputs", excess / self.level, floor))
@@ -163,14 +166,13 @@ class _Checker:
         if self.point.exact:
             # The true output takes what is left of C, and its violation is zero.
             apart = rows.largest(np.abs(allowed[owner] - self.violations), self.n)
-            idle = np.minimum(1 - spent / safe_caps, allowed / self.level)
-            residuals, floor = np.maximum(apart / self.level, idle), self.rounding / self.level
+            unspent = np.minimum(1 - spent / safe_caps, allowed / self.level)
+            residuals, floor = np.maximum(apart / self.level, unspent), self.rounding / self.level
             conditions.append(
                 self._condition("complementary slackness", "margin", residuals, floor)
             )
 
-        # A slack within rounding of zero counts as zero, or a large C would fail an optimum.
-        slack = np.where(self.slack > 64 * self.rounding, self.slack, 0.0)
+        slack = np.where(self.slack > ZERO_SLACK * self.rounding, self.slack, 0.0)
         primal = float(w @ w / 2 + caps @ slack)
         dual = float(alpha @ rows.loss - net @ net / 2)
         size = max(abs(primal), abs(dual), TINY)

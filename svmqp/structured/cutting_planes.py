@@ -7,12 +7,17 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
+from svmqp.certificate.conditions import TINY
 from svmqp.solving.solution import Solution
 from svmqp.solving.solve import solve
 from svmqp.structured.constraints import Constraints, objects
 from svmqp.structured.learner import Learner
 from svmqp.structured.training import NEGLIGIBLE, Point, Training
 
+RESTRICTED_TOL = 1e-8
+"""That of any solve: the multipliers decide which constraints stay."""
+SHORTEST_LIMIT = 1e-6
+"""Seconds for a solve once time is up, since a limit has to be positive."""
 IDLE_ROUNDS = 20
 """A constraint that has had no multiplier for so long is dropped."""
 
@@ -39,8 +44,8 @@ class _Restricted(Learner):
             backend=training.backend,
             sample_weight=weight[rows.owner],
             extras=rows.extras,
-            tol=min(training.tol, 1e-8),
-            time_limit=max(left, 1e-6) if left < np.inf else None,
+            tol=min(training.tol, RESTRICTED_TOL),
+            time_limit=max(left, SHORTEST_LIMIT) if left < np.inf else None,
         )
         assert solution.w is not None
         self.w = solution.w
@@ -49,7 +54,7 @@ class _Restricted(Learner):
         idle = np.append(self.idle[kept], np.zeros(len(new), int))
         # Dropping constraints while the objective stands still could go round in a circle, and
         # another objective may depend on which examples are present.
-        ageing = self.dual > before and training.price is not None
+        ageing = self.dual > before and training.C is not None
         self.idle = np.where(self.alpha != 0, 0, idle + ageing)
 
     @property
@@ -81,7 +86,7 @@ class Enumeration(_Restricted):
         rows = self.training.examples.enumerate()
         counted = self.training.weight[rows.owner] > 0
         # Where no wrong output has a loss, w = 0 meets every margin constraint.
-        if (counted & ((rows.loss > 0) | (self.training.price is None))).any():
+        if (counted & ((rows.loss > 0) | (self.training.C is None))).any():
             self.resolve(rows, self.training.weight)
         self.complete = True
         return True
@@ -95,7 +100,7 @@ class NSlack(_Restricted):
         self.complete = not len(self.new)
         if self.complete:
             return 0.0
-        return np.inf if self.training.price is None else self.gap(slack, self.dual)
+        return np.inf if self.training.C is None else self.gap(slack, self.dual)
 
     def improve(self) -> bool:
         if not self.complete:
@@ -112,7 +117,7 @@ class OneSlack(_Restricted):
         worst, slack = training.separate(self.w, np.zeros(training.examples.n))
         share = training.weight / training.weight.sum()
         loss = np.array([share @ worst.loss])
-        row = (share * formulation.scale(worst.loss)) @ worst.X / (formulation.scale(loss) + 1e-300)
+        row = (share * formulation.scale(worst.loss)) @ worst.X / (formulation.scale(loss) + TINY)
         outputs = objects([(worst.outputs, ~worst.trivial & (share > 0))])
         self.new = Constraints(sparse.csr_array(row[None]), np.zeros(1, np.intp), loss, outputs)
         known = self.rows.violations(formulation, self.w).max(initial=0)

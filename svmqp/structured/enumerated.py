@@ -8,6 +8,7 @@ import numpy as np
 
 from formulations import InputError
 from formulations.contract import Array
+from svmqp.kernels.tuning import CACHE_SHARE
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import settings
 from svmqp.structured.constraints import Constraints
@@ -52,7 +53,7 @@ class _ListedExamples(Examples):
 
     @cached_property
     def _listed(self) -> Constraints | None:
-        limit = int(settings.memory_limit / 4 / self.bytes_for(1))
+        limit = int(CACHE_SHARE * settings.memory_limit / self.bytes_for(1))
         return super().listing() if (self.count(limit) or 0) <= limit else None
 
     def listing(self) -> Constraints:

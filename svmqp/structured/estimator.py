@@ -1,9 +1,11 @@
 """The structured SVM as a scikit-learn estimator."""
 
+import warnings
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from formulations import InputError, Structured, StructuredMargin
@@ -35,14 +37,14 @@ class StructuredSVM(BaseEstimator):  # type: ignore[misc]
 
     Args:
         model: A `Chain`, `Multiclass`, `Enumerated`, or any other `StructuredModel`.
-        C: The price of slack, summed over the examples.
+        C: The cost of slack, summed over the examples.
         rescaling: "margin" or "slack".
         formulation: Any `Structured`, in place of `StructuredMargin(C, rescaling)`.
         learner: "enumerated", "n-slack", "1-slack", "block-coordinate", or "auto", which is the
             first for small problems and otherwise the last (n-slack, if that cannot be used).
         side, backend: As in `svmqp.solve`, for the problems that a learner hands to it.
         tol: The relative duality gap, over all outputs, at which a fit ends.
-        max_iter: In rounds of inference. A fit that reaches it ends with a truthful `kkt_`.
+        max_iter: In rounds of inference. A fit that reaches it warns, and has a truthful `kkt_`.
         time_limit: The same, in seconds.
 
     Attributes:
@@ -90,6 +92,14 @@ class StructuredSVM(BaseEstimator):  # type: ignore[misc]
             result = learn(LEARNERS[name](training), self.max_iter)
         self.w_, self.kkt_, self.n_iter_ = result.w, result.kkt, result.rounds
         self.learner_, self.side_, self.backend_ = name, result.side, result.backend
+        if not self.kkt_.ok:
+            warnings.warn(
+                f"StructuredSVM stopped at its limit (max_iter={self.max_iter}, time_limit="
+                f"{self.time_limit}) after {self.n_iter_:,} rounds, with a KKT residual of "
+                f"{self.kkt_.worst:.1e}, so the model is not certified. Raise or remove the limit.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
         return self
 
     @property

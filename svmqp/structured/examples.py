@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     from svmqp.structured.model import StructuredModel
 
 MOST_CONSTRAINTS = 200_000
+"""Each takes a call of Ψ, so a longer list takes minutes to build."""
+LONGEST_COUNT = 1e24
+"""A message gives a larger count in powers of ten."""
+ROW_BYTES, ENTRY_BYTES = 100, 24
+"""A constraint's own records, and two sparse entries for each nonzero of Ψ."""
 
 
 def items(values: Any, name: str) -> Sequence[Any]:
@@ -127,7 +132,7 @@ class Examples:
 
     def bytes_for(self, count: int) -> int:
         """An estimate of the memory that so many constraints take."""
-        return count * (100 + 24 * int(self._truth.nnz) // self.n)
+        return count * (ROW_BYTES + ENTRY_BYTES * int(self._truth.nnz) // self.n)
 
     def listing(self) -> Constraints:
         """The constraint of every pair, in the order of the examples, true outputs included."""
@@ -154,7 +159,7 @@ class Examples:
                 if count > max_constraints
                 else f"{settings.memory_limit / 1e9:.3g} GB of memory"
             )
-            figure = f"{count:,}" if count < 1e24 else f"{Decimal(count):.3e}"
+            figure = f"{count:,}" if count < LONGEST_COUNT else f"{Decimal(count):.3e}"
             bound = "at least " if count == max_constraints + 1 else ""
             raise TooLargeError(
                 f"The enumerated problem has {bound}{figure} "

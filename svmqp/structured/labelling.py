@@ -14,10 +14,12 @@ from formulations.contract import Array, Matrix
 from svmqp.problems.validation import checked_matrix
 from svmqp.runtime.settings import require_memory
 from svmqp.structured.constraints import Constraints, objects
-from svmqp.structured.examples import Examples, items, require_one_output_each
+from svmqp.structured.examples import ROW_BYTES, Examples, items, require_one_output_each
 from svmqp.structured.model import StructuredModel
 from svmqp.structured.viterbi import differences, slack_viterbi, viterbi
 
+POSITION_BYTES = 40
+"""For each nonzero feature of a position: two sparse entries, and room to build them."""
 _DECLARATION = (
     "joint_feature",
     "loss",
@@ -331,7 +333,7 @@ class _LabelledExamples(Examples):
         return sum(int(self.model.n_labels) ** length - 1 for length in lengths)
 
     def bytes_for(self, count: int) -> int:
-        return count * (100 + 40 * int(self._sparse.nnz) // self.n)
+        return count * (ROW_BYTES + POSITION_BYTES * int(self._sparse.nnz) // self.n)
 
     def listing(self) -> Constraints:
         lengths = np.diff(self._starts).tolist()

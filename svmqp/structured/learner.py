@@ -14,7 +14,8 @@ from svmqp.structured.certificate import StructuredReport, certify
 from svmqp.structured.training import Point, Training
 
 PATIENCE = 200
-"""A fit has stalled if so many rounds take less than a tenth off its smallest gap."""
+STALLED_SHARE = 0.9
+"""A fit has stalled if so many rounds leave this share of its smallest gap."""
 
 
 class Learner(ABC):
@@ -63,7 +64,7 @@ def learn(learner: Learner, max_iter: int | None) -> Result:
             if rounds == max_iter or (rounds and training.clock.seconds_left <= 0):
                 return _result(learner, rounds)
             smallest.append(min(smallest[-1], learner.absolute_gap))
-            stalled = np.inf > smallest[-1] >= 0.9 * smallest[0]
+            stalled = np.inf > smallest[-1] >= STALLED_SHARE * smallest[0]
             if stalled or not learner.improve():
                 break
             rounds += 1

@@ -13,7 +13,7 @@ from svmqp.runtime.lazy import cached_property
 from svmqp.structured.constraints import Constraints
 from svmqp.structured.examples import Examples
 
-INFERENCE_DOUBT = 1e-6
+INFERENCE_TOL = 1e-6
 """Relative to the scores; it leaves room for inference in float32."""
 NEGLIGIBLE = 1e-13
 """A violation this far above the known ones, relative to the loss, is no new constraint."""
@@ -50,14 +50,14 @@ class Training:
     clock: Clock
 
     @cached_property
-    def price(self) -> float | None:
+    def C(self) -> float | None:
         return self.formulation.slack_price()
 
     @cached_property
     def caps(self) -> Array:
         """What each example's multipliers may add up to."""
-        assert self.price is not None
-        return self.price * self.weight
+        assert self.C is not None
+        return self.C * self.weight
 
     def separate(self, w: Array, known: Array) -> tuple[Constraints, Array]:
         """Each example's most violated constraint, and the slack that it calls for.
@@ -85,9 +85,9 @@ class Training:
         self._require_best("inference", best, shortfall, w)
 
     def _require_best(self, method: str, found: Constraints, shortfall: Array, w: Array) -> None:
-        suspects = np.flatnonzero(shortfall > INFERENCE_DOUBT * (found.loss.max() or 1.0))
+        suspects = np.flatnonzero(shortfall > INFERENCE_TOL * (found.loss.max() or 1.0))
         sizes = found[suspects].term_sizes(self.formulation, w)
-        if (caught := suspects[shortfall[suspects] > INFERENCE_DOUBT * sizes]).size:
+        if (caught := suspects[shortfall[suspects] > INFERENCE_TOL * sizes]).size:
             i = int(caught[shortfall[caught].argmax()])
             raise InferenceError(
                 f"{type(self.examples.model).__name__}.{method} returned {found.outputs[i]!r} for "

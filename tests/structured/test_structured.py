@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer, load_iris, load_wine
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import scale
 from sklearn.svm import LinearSVC
@@ -158,7 +159,8 @@ def test_ocr_letters(data_file):
 
 @pytest.mark.parametrize("learner", LEARNERS[1:])
 def test_a_limit_gives_a_truthful_report_over_all_outputs(toy, rows, learner):
-    fitted = StructuredSVM(Chain(2), learner=learner, max_iter=1).fit(*toy)
+    with pytest.warns(ConvergenceWarning, match="max_iter=1"):
+        fitted = StructuredSVM(Chain(2), learner=learner, max_iter=1).fit(*toy)
     w, report = fitted.w_, fitted.kkt_
     slack = np.maximum((rows.loss - rows.X @ w).reshape(80, 7).max(axis=1), 0)
     assert not report.ok
@@ -169,7 +171,8 @@ def test_a_limit_gives_a_truthful_report_over_all_outputs(toy, rows, learner):
     worst = report.worst_constraint
     assert 0 < worst.excess <= slack[worst.example] + 1e-12
     assert "Approximate support" in str(report)
-    assert not StructuredSVM(Chain(2), learner=learner, time_limit=1e-9).fit(*toy).kkt_.ok
+    with pytest.warns(ConvergenceWarning, match="time_limit=1e-09"):
+        assert not StructuredSVM(Chain(2), learner=learner, time_limit=1e-9).fit(*toy).kkt_.ok
 
 
 def test_the_certificate_fails_a_spoilt_point(toy):
@@ -222,9 +225,10 @@ def test_a_formulation_of_ones_own(toy, rows, rescaling, learner):
 
 
 def test_a_formulation_of_ones_own_is_checked_on_all_outputs(toy):
-    stopped = StructuredSVM(
-        Chain(2), formulation=SquaredSlack("margin"), learner="n-slack", max_iter=1
-    ).fit(*toy)
+    with pytest.warns(ConvergenceWarning):
+        stopped = StructuredSVM(
+            Chain(2), formulation=SquaredSlack("margin"), learner="n-slack", max_iter=1
+        ).fit(*toy)
     assert [c.subject for c in stopped.kkt_.failures] == ["all outputs"]
 
 
@@ -284,5 +288,6 @@ def test_progress_shows_only_for_long_fits_on_a_terminal(toy, monkeypatch, termi
     stream.isatty = lambda: terminal
     monkeypatch.setattr("sys.stderr", stream)
     monkeypatch.setattr("svmqp.structured.learner.QUIET_SECONDS", delay)
-    StructuredSVM(Slow(2), learner="n-slack", max_iter=1).fit(*toy)
+    with pytest.warns(ConvergenceWarning):
+        StructuredSVM(Slow(2), learner="n-slack", max_iter=1).fit(*toy)
     assert ("gap" in stream.getvalue()) == shown
