@@ -3,7 +3,10 @@
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass, field
+from functools import partial, update_wrapper
+from inspect import signature
 from typing import Any, NamedTuple
 
 import joblib
@@ -20,6 +23,8 @@ from svmqp.runtime.settings import fits_memory
 from svmqp.runtime.threads import computing
 from svmqp.selection.grids import final_step
 from svmqp.solving.warm_solver import Succession
+
+PREDICTIONS = "predict", "decision_function", "predict_proba", "predict_log_proba", "score_samples"
 
 
 class Rows(NamedTuple):
@@ -74,6 +79,21 @@ def fitted(model: Any, rows: Rows) -> Any:
     return model
 
 
+def with_extras(model: Any, extras: Mapping[str, Any] | None) -> Any:
+    """The fitted model, predicting with these extras: scikit-learn's scorers pass it X alone."""
+    if not extras:
+        return model
+    model = copy(model)
+    if isinstance(model, Pipeline):
+        name, last = model.steps[-1]
+        model.steps = [*model.steps[:-1], (name, with_extras(last, extras))]
+        return model
+    for name in PREDICTIONS:
+        if (method := getattr(model, name, None)) and "extras" in signature(method).parameters:
+            setattr(model, name, update_wrapper(partial(method, extras=extras), method))
+    return model
+
+
 def _split(model: Any, rows: Rows, unit: Unit) -> tuple[Rows, Rows]:
     """Both sides of the fold, through transformers that have seen only its training rows."""
     train, test, model = rows.taken(unit.train), rows.taken(unit.test), clone(model)
@@ -87,7 +107,7 @@ def _split(model: Any, rows: Rows, unit: Unit) -> tuple[Rows, Rows]:
     return train, test
 
 
-class _Successions:
+class _WarmSolvers:
     """A warm solver for each of an estimator's binary problems."""
 
     def __init__(self, shared: SharedKernel, place: Array) -> None:
@@ -103,13 +123,13 @@ class _Successions:
         return self.solvers[key]
 
 
-def _trial(model: Any, solver: _Successions, train: Rows, test: Rows, scorer: Any) -> Trial:
+def _trial(model: Any, solver: _WarmSolvers, train: Rows, test: Rows, scorer: Any) -> Trial:
     estimator, started = clone(final_step(model)), time.perf_counter()
     estimator._solver = solver
     estimator.fit(*train)
     del estimator._solver
     solved = time.perf_counter()
-    found = scorer(estimator, test.X, test.y, **test.weighting)
+    found = scorer(with_extras(estimator, test.extras), test.X, test.y, **test.weighting)
     scores = found if isinstance(found, Mapping) else {"score": found}
     return Trial(
         {name: float(score) for name, score in scores.items()},
@@ -129,7 +149,7 @@ def run_unit(rows: Rows, scorer: Callable[..., Any], unit: Unit) -> list[Trial]:
     shared = unit.shared or SharedKernel(train.X, len(unit.models))
     # Class pairs stay on this worker, where their warm starts are.
     with computing(), shared, joblib.parallel_config(backend="threading"):
-        solver, trials = _Successions(shared, place), []
+        solver, trials = _WarmSolvers(shared, place), []
         for model in unit.models:
             try:
                 trials.append(_trial(model, solver, train, test, scorer))

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,19 +13,19 @@ from scipy.stats import rankdata
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import FitFailedWarning, NotFittedError
 from sklearn.metrics import check_scoring
-from sklearn.model_selection import check_cv
+from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, check_cv
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import get_tags, indexable
 
 from formulations import InputError
 from formulations.contract import Array
-from svmqp.estimators.base import THREADED_ROWS
+from svmqp.estimators.base import THREADED_ROWS, Extras
 from svmqp.estimators.parameters import nested_parameters
 from svmqp.kernels.cache import SharedKernel
 from svmqp.problems.validation import checked_extras, checked_weights
 from svmqp.runtime.parallel import parallel_map
-from svmqp.selection.folds import Rows, Trial, Unit, fitted, run_unit, transformers
+from svmqp.selection.folds import Rows, Trial, Unit, fitted, run_unit, transformers, with_extras
 from svmqp.selection.grids import Grid, as_estimator, by_kernel, candidates, final_step, full_name
 from svmqp.tabular import Tabular
 
@@ -66,14 +67,17 @@ class Search(Tabular):
             raise NotFittedError("This search had refit=False, so it has no fitted model.")
         return self.refitted
 
-    def predict(self, X: Any) -> Array:
-        return np.asarray(self.best_estimator_.predict(X))
+    def predict(self, X: Any, extras: Extras = None) -> Array:
+        return np.asarray(with_extras(self.best_estimator_, extras).predict(X))
 
-    def decision_function(self, X: Any) -> Array:
-        return np.asarray(self.best_estimator_.decision_function(X))
+    def decision_function(self, X: Any, extras: Extras = None) -> Array:
+        return np.asarray(with_extras(self.best_estimator_, extras).decision_function(X))
 
-    def score(self, X: Any, y: Any = None) -> float:
-        found = self.scorer_(self.best_estimator_, X, y)
+    def score(
+        self, X: Any, y: Any = None, sample_weight: Any = None, extras: Extras = None
+    ) -> float:
+        weighting = {} if sample_weight is None else {"sample_weight": sample_weight}
+        found = self.scorer_(with_extras(self.best_estimator_, extras), X, y, **weighting)
         return float(found[self.metric] if isinstance(found, Mapping) else found)
 
     def heading(self) -> list[str]:
@@ -134,6 +138,11 @@ def _same_on_every_fold(model: Any) -> bool:
 
 
 def _metric(scoring: Any, refit: bool | str) -> str:
+    if callable(refit):
+        raise InputError(
+            f"refit is {refit!r}; give True, False or a score's name. To choose by a rule of your "
+            "own, apply it to cv_results_."
+        )
     several = isinstance(scoring, list | tuple | set | Mapping)
     if several and refit not in scoring:
         raise InputError(
@@ -154,7 +163,7 @@ def search(
     scoring: Any = None,
     groups: Any = None,
     sample_weight: Any = None,
-    extras: Mapping[str, Any] | None = None,
+    extras: Extras = None,
     refit: bool | str = True,
     **lists: Any,
 ) -> Search:
@@ -166,6 +175,7 @@ def search(
         kernel: The kernel, or a list of kernels to try.
         scale: Standardise the features by each fold's training rows. Sparse X is not centred.
         cv: A number of folds, a scikit-learn splitter (given `groups`), or (train, test) pairs.
+        groups: Rows of one group stay in one fold, unless a splitter says otherwise.
         scoring: A scikit-learn scorer or its name. With several, `refit` names the main one.
         sample_weight: Weighs the fits, the scaling and the scores.
         refit: Whether to fit the best candidate on all rows.
@@ -187,6 +197,10 @@ def search(
     try:
         X, y, groups = indexable(X, y, groups)
         scorer = check_scoring(model, scoring)
+        if groups is not None and isinstance(cv, Integral | None):
+            # Plain folds would ignore the groups, and test on rows related to the training rows.
+            splitter = StratifiedGroupKFold if is_classifier(model) else GroupKFold
+            cv = splitter(check_cv(cv).n_splits)
         folds = list(check_cv(cv, y, classifier=is_classifier(model)).split(X, y, groups))
     except (TypeError, ValueError) as error:
         raise InputError(str(error)) from None

@@ -136,7 +136,7 @@ def path(
         solutions += found
         if error:
             error.args = (f"At {name} = {values[len(solutions)]!r}: {error}",)
-            vars(error)["path"] = Path(name, values[: len(solutions)], tuple(solutions))
+            error.path = Path(name, values[: len(solutions)], tuple(solutions))  # type: ignore[attr-defined]
             raise error
     return Path(name, values, tuple(solutions))
 

@@ -11,6 +11,7 @@ from scipy import sparse
 from sklearn import svm
 from sklearn.exceptions import FitFailedWarning, NotFittedError
 from sklearn.linear_model import RidgeCV
+from sklearn.metrics import r2_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
@@ -209,3 +210,43 @@ def test_leave_one_out_of_least_squares_is_that_of_ridge_regression():
 def test_leave_one_out_names_the_row_that_cannot_be_spared():
     with pytest.raises(svmqp.InputError, match="Without row 2"):
         svmqp.leave_one_out(svmqp.SoftMargin(), X[:5], [0, 0, 1, 0, 0])
+
+
+class WithOffset(svmqp.LSSVR):
+    def predict(self, X, extras=None):
+        return super().predict(X) + extras["offset"]
+
+
+@pytest.mark.parametrize("scale", [False, True])
+@pytest.mark.parametrize("scoring", [None, "r2"])
+def test_extras_and_weights_reach_the_scores(scale, scoring):
+    x, y, weight = X[:60], TARGET[:60], np.arange(60) % 3 + 1.0
+    extras, folds = {"offset": X[60:120, 0]}, [(np.arange(40), np.arange(40, 60))]
+    found = svmqp.search(
+        WithOffset(), x, y, C=[2], cv=folds, scale=scale, scoring=scoring, extras=extras
+    )
+
+    def plain(rows):
+        return make_pipeline(StandardScaler() if scale else None, svmqp.LSSVR(C=2)).fit(
+            x[rows], y[rows]
+        )
+
+    held_out = plain(slice(40)).predict(x[40:]) + extras["offset"][40:]
+    assert found.best_score_ == pytest.approx(r2_score(y[40:], held_out))
+    expected = plain(slice(60)).predict(x) + extras["offset"]
+    assert_allclose(found.predict(x, extras), expected)
+    score = r2_score(y, expected, sample_weight=weight)
+    assert found.score(x, y, weight, extras) == pytest.approx(score)
+
+
+def test_a_number_of_folds_keeps_groups_together():
+    # Each row comes three times with a random label, so only a leak can predict it.
+    groups, y = np.tile(np.arange(60), 3), np.random.default_rng(1).integers(2, size=60)
+    arguments = svmqp.SVC(gamma=50), X[groups], y[groups], {"C": [10]}
+    assert svmqp.search(*arguments, cv=3).best_score_ > 0.95
+    assert svmqp.search(*arguments, cv=3, groups=groups).best_score_ < 0.7
+
+
+def test_a_function_as_refit_is_refused():
+    with pytest.raises(svmqp.InputError, match="refit is <function"):
+        svmqp.search(svmqp.SVC(), X, TWO, C=[1, 2], refit=lambda results: 0)
