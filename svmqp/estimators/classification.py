@@ -146,6 +146,8 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     def _winners(self, decisions: Array) -> Array:
         if len(self.solutions_) == 1:
             return self.predictor_.outputs(decisions)
+        if self.multiclass_ == "ovo":
+            return np.asarray(self.classes_[multiclass.vote_winners(decisions, len(self.classes_))])
         return np.asarray(self.classes_[self._scores(decisions).argmax(axis=1)])
 
     def decision_function(self, X: Any, extras: Extras = None) -> Array:

@@ -21,17 +21,12 @@ def pair_numbers(k: int) -> Array:
     return table
 
 
-def pairs_of_each_class(k: int) -> Array:
-    """k × (k − 1): the positions of each class's pairs, in the order of its opponents."""
-    return np.asarray(pair_numbers(k)[~np.eye(k, dtype=bool)].reshape(k, k - 1))
-
-
 @lru_cache(maxsize=8)
-def _sides(k: int) -> Matrix:
+def _sides(k: int, dtype: type = np.float64) -> Matrix:
     """Classes × pairs: +1 where the class comes first, and −1 where it comes second."""
     first, second = np.triu_indices(k, 1)
-    identity = sparse.eye_array(k, format="csc")
-    return identity[:, first] - identity[:, second]
+    identity = sparse.eye_array(k, dtype=dtype, format="csc")
+    return (identity[:, first] - identity[:, second]).tocsr()
 
 
 def _confidence(decisions: Array, k: int) -> Array:
@@ -40,11 +35,23 @@ def _confidence(decisions: Array, k: int) -> Array:
     return np.asarray(total / (3 * (np.abs(total) + 1)))
 
 
+def _wins(decisions: Array, k: int) -> Array:
+    # Class j is the second of j pairs, and wins those that their first class does not.
+    first_wins = (decisions.T >= 0).astype(np.int16)
+    return np.asarray((_sides(k, np.int16) @ first_wins).T + np.arange(k))
+
+
 def vote_scores(decisions: Array, k: int) -> Array:
     """Each class's wins, with its confidence to break ties."""
-    # Class j is the second of j pairs, and wins those that their first class does not.
-    wins = (_sides(k) @ (decisions >= 0).T).T + np.arange(k)
-    return np.asarray(wins + _confidence(decisions, k))
+    return np.asarray(_wins(decisions, k) + _confidence(decisions, k))
+
+
+def vote_winners(decisions: Array, k: int) -> Array:
+    """The largest of `vote_scores`, whose confidence is only needed where there is a tie."""
+    wins = _wins(decisions, k)
+    if np.count_nonzero(wins == wins.max(axis=1, keepdims=True)) > len(wins):
+        wins = wins + _confidence(decisions, k)
+    return np.asarray(wins.argmax(axis=1))
 
 
 def dag_path(decisions: Array, order: Array) -> Array:

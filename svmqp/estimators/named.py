@@ -11,6 +11,7 @@ from formulations import (
     EpsilonTube,
     Formulation,
     HardMargin,
+    InputError,
     LeastSquares,
     LeastSquaresRegression,
     NuMargin,
@@ -42,6 +43,14 @@ class NamedKernel(Estimator):
     """This and `shrinking` tune LIBSVM, and have no effect here."""
 
     def make_kernel(self) -> Kernel:
+        for name in ("degree", "gamma", "coef0") if isinstance(self.kernel, Kernel) else ():
+            value = getattr(self, name)
+            harmless = getattr(NamedKernel, name), getattr(self.kernel, name, value)
+            if not any(np.array_equal(value, own) for own in harmless):
+                raise InputError(
+                    f"{name} is {value!r}, but the kernel {self.kernel} has its own. Give it in "
+                    f"the kernel, or as kernel__{name}."
+                )
         return named_kernel(self.kernel, self.degree, self.gamma, self.coef0)
 
 

@@ -16,6 +16,7 @@ from svmqp.estimators.base import Extras
 from svmqp.estimators.classification import KernelClassifier
 from svmqp.estimators.parameters import require_choice
 from svmqp.estimators.problems import Sample, from_scratch, sharing_points
+from svmqp.runtime.threads import computing
 from svmqp.solving.predictor import Predictor
 
 FOLDS = 5
@@ -112,7 +113,8 @@ class ProbabilityClassifier(KernelClassifier):
         if unscored.any():
             score(np.flatnonzero(unscored), self.predictor_, self.units_)
         columns = zip(range(k - scores.shape[1], k), scores.T, strict=True)
-        sigmoids = [platt_sigmoid(own, codes == code, weight) for code, own in columns]
+        with computing():
+            sigmoids = [platt_sigmoid(own, codes == code, weight) for code, own in columns]
         self.probA_, self.probB_ = np.array(sigmoids).T.copy()
 
     def _log_proba(self, decisions: Array) -> Array:

@@ -119,4 +119,6 @@ def _read(archive: zipfile.ZipFile, file: Name, supplying: Supplying) -> Saved:
         readers["bytes"] = partial(read_bytes, archive.read(ARRAYS))
     else:
         readers = migrating(readers)
+    solution = readers["Solution"]
+    readers["Solution"] = lambda **members: supplying.with_its_kernel(solution(**members))
     return Saved(read_value(document["model"], readers), read_value(document["columns"], readers))

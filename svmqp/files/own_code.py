@@ -17,8 +17,12 @@ from formulations import (
     Regression,
     Structured,
 )
-from svmqp.kernels.functions import Kernel
+from svmqp.kernels.functions import Kernel, calls_function
+from svmqp.solving.solution import Solution
 from svmqp.structured import StructuredModel
+
+TRIED_ROWS, KERNEL_TOL = 8, 1e-5
+"""A kernel that is given to `load` is tried on a few rows. It may well compute in float32."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -145,6 +149,7 @@ class Supplying:
 
     def __post_init__(self) -> None:
         self.unused = {name for name, code in vars(self).items() if code is not None}
+        self._kernel_tried = False
         self._names: dict[str, str] = {}
 
     def own_formulation(
@@ -176,6 +181,22 @@ class Supplying:
                 f"{name} cannot be built from the parameters in the file, {parameters}. Give an "
                 "instance of it, and not the class."
             ) from None
+
+    def with_its_kernel(self, solution: Solution) -> Solution:
+        """The solution, unless the kernel that the caller gave misses its stored values."""
+        f = solution.predictor.f
+        if self._kernel_tried or not (f.points and calls_function(f.kernel) and any(f.rows >= 0)):
+            return solution
+        self._kernel_tried, tried = True, np.flatnonzero(f.rows >= 0)[:TRIED_ROWS]
+        points, weights = f.points.matrix(), np.asarray(f.weights)
+        K = f.kernel(points[tried], points)
+        error = np.abs(K @ weights - solution.values[f.rows[tried]])
+        if (error > KERNEL_TOL * (np.abs(K) @ np.abs(weights)).max()).any():
+            raise CodeNeeded(
+                f"With the kernel given, g at the support vectors is off by {error.max():.3g}. "
+                "Give the function that the model was fitted with, with the same parameters."
+            )
+        return solution
 
     def own(self, part: str, name: str) -> Any:
         """The "kernel" or the structured "model"."""

@@ -49,10 +49,12 @@ class FusedGram(PointGram):
 
     def _prepare(self, X: Matrix) -> tiles.Points:
         n = X.shape[0]
-        if self.layout == tiles.GEMM or self.centre is not None:
+        few = not sparse.issparse(X) and X.size <= tuning.FEW_ENTRIES and self._shift is None
+        if self.layout == tiles.GEMM or self.centre is not None or few:
             raw = np.require(dense(X), np.float64, ["C", "W"])
             shifted = raw if self.centre is None else raw - self.centre
-            indices = np.tile(np.arange(self.d, dtype=np.uint32), n * (self.layout != tiles.GEMM))
+            copies = n * (self.layout != tiles.GEMM)
+            indices = np.arange(self.d, dtype=np.uint32)[None].repeat(copies, axis=0).ravel()
             data, indptr, norms = shifted.ravel(), np.arange(n + 1) * self.d, row_norms2(shifted)
             return data, indices, indptr, norms * (self.profile[0] / 2), raw.ravel()
         X = X if sparse.issparse(X) else _compressed(X, density=1.0)

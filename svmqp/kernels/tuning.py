@@ -71,6 +71,8 @@ SCATTER_SHARE = 0.05
 """Rows with more nonzeros than this never gain from meeting sparse columns."""
 COPIED_SHARE = 1 / 4
 """For more of the rows than this, multiplying all of them beats copying those wanted."""
+FEW_ENTRIES = 1024
+"""Among no more entries than this, finding the zeros takes longer than multiplying by them."""
 FULL_ROWS, FULL_COLUMN = 0.7, 0.9
 """With this share of nonzeros, a shift that fills in the rest costs little."""
 

@@ -4,14 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from formulations import Classification, InputError, NoveltyDetection, Regression
+from formulations import (
+    Classification,
+    InputError,
+    MultiClassification,
+    NoveltyDetection,
+    Ordinal,
+    Regression,
+)
 from formulations.contract import Array
-from svmqp.kernels.functions import Precomputed
 from svmqp.plot.style import BLUE, INK, ORANGE, axes, dot_size, dots, legend, literal, palette
 from svmqp.plot.subjects import Subject
 from svmqp.plot.views import view
@@ -21,38 +28,49 @@ Entries = list[tuple[Any, str]]
 MESH = 220
 
 
-def fitted(model: Any, X: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:
-    """`boundary`, `regions`, `tube` or `one_class`, whichever suits the model."""
-    subject = Subject(model)
-    if len(subject.solutions) > 1:
-        return regions(model, X, y, ax=ax)
-    if isinstance(subject.solution.formulation, Regression):
-        return tube(model, X, y, ax=ax)
-    if isinstance(subject.solution.formulation, NoveltyDetection):
-        return one_class(model, X, ax=ax)
-    return boundary(model, X, y, ax=ax)
+def fitted(
+    model: Any, X: Any, y: Any = None, *, extras: Any = None, ax: Axes | None = None
+) -> Axes:
+    """`boundary`, `regions`, `tube` or `one_class`, whichever suits the model.
+
+    `extras` are for a model whose predictions need them. They exist only at the rows, so the plot
+    is then the one for many features.
+    """
+    solutions = Subject(model).solutions
+    formulation = solutions[0].formulation
+    if isinstance(formulation, Regression):
+        return tube(model, X, y, extras=extras, ax=ax)
+    if isinstance(formulation, NoveltyDetection):
+        return one_class(model, X, extras=extras, ax=ax)
+    if isinstance(formulation, Classification) and len(solutions) == 1:
+        return boundary(model, X, y, extras=extras, ax=ax)
+    if extras is not None:
+        raise InputError("Regions lie between the rows, where there are no extras; give none.")
+    return regions(model, X, y, ax=ax)
 
 
-def boundary(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
+def boundary(model: Any, X: Any, y: Any, *, extras: Any = None, ax: Axes | None = None) -> Axes:
     """The boundary and margins of a two-class model, with its training rows marked by KKT role.
 
     With other than two features, the height of a row is g(x), its projection on w in feature
     space. The boundary and margins are then level lines, and every row is on its true side.
     """
-    subject = Subject(model).of_kind(Classification, X, y)
+    subject = Subject(model, extras).of_kind(Classification, X, y)
     solution, ax = subject.solution, axes(ax)
-    margin = solution.margin_width * np.sqrt(solution.norm2) / 2 if solution.norm2 > 0 else 1.0
-    points = _level_sets(ax, subject, X, [-margin, margin], (BLUE, ORANGE))
+    width, norm = solution.margin_width, np.sqrt(solution.norm2)
+    margin = solution.margin if np.isinf(width) else width * norm / 2
+    margins = [-margin, margin] if margin > 0 else []
+    points = _level_sets(ax, subject, X, margins, (BLUE, ORANGE))
     entries = _classes(ax, points, np.ravel(y), subject.classes)
     entries += _roles(ax, points, solution)
-    entries += [(_line("-"), "boundary"), (_line("--"), "margins")]
+    entries += [(_line("-"), "boundary"), *[(_line("--"), "margins")] * bool(margins)]
     legend(ax, entries)
     return ax
 
 
-def one_class(model: Any, X: Any, *, ax: Axes | None = None) -> Axes:
+def one_class(model: Any, X: Any, *, extras: Any = None, ax: Axes | None = None) -> Axes:
     """The region of a novelty detector, with its training rows marked by KKT role."""
-    subject, ax = Subject(model).of_kind(NoveltyDetection, X), axes(ax)
+    subject, ax = Subject(model, extras).of_kind(NoveltyDetection, X), axes(ax)
     points = _level_sets(ax, subject, X, [], ("white", BLUE))
     entries = [(dots(ax, points, len(points), color=BLUE), "training rows")]
     entries += _roles(ax, points, subject.solution)
@@ -60,23 +78,26 @@ def one_class(model: Any, X: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def tube(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
+def tube(model: Any, X: Any, y: Any, *, extras: Any = None, ax: Axes | None = None) -> Axes:
     """A regression's ε-tube: along the feature if there is one, or else along the prediction."""
-    subject, ax = Subject(model).of_kind(Regression, X, y), axes(ax)
+    subject, ax = Subject(model, extras).of_kind(Regression, X, y), axes(ax)
     solution, X = subject.solution, subject.laid_out(X, 1)
-    if np.shape(X)[1] == 1 and not isinstance(solution.kernel, Precomputed):
+    if np.shape(X)[1] == 1 and subject.has_plane:
         line = view(X, 1)
         across, label, (grid,) = line.points[:, 0], line.labels[0], line.grid(600)
         curve = line.evaluate(subject.decision, [grid])
     else:
         across, label = subject.decision(X), "prediction g(x)"
         grid = curve = np.array([across.min(), across.max()])
+    if across.ndim > 1 or np.size(y) > len(across):
+        raise InputError("A tube has one target and, unless X has one feature, one output.")
     points = np.column_stack([across, np.ravel(y)])
     entries = [(dots(ax, points, len(points), color=BLUE), "training rows")]
     entries += _roles(ax, points, solution)
     entries.append((ax.plot(grid, curve, color=INK, linewidth=1.4, zorder=5)[0], "g(x)"))
     if epsilon := solution.summary.get("epsilon", getattr(solution.formulation, "epsilon", 0)):
-        band = ax.fill_between(grid, curve - epsilon, curve + epsilon, color=(ORANGE, 0.2), lw=0)
+        for own in np.atleast_2d(curve.T):
+            band = ax.fill_between(grid, own - epsilon, own + epsilon, color=(ORANGE, 0.2), lw=0)
         entries.append((band, f"tube, ε = {epsilon:.3g}"))
     legend(ax, entries)
     ax.set(xlabel=label, ylabel=literal(getattr(y, "name", None) or "target y"))
@@ -89,9 +110,9 @@ def regions(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     Above two features, the regions are those of the plane of the first two principal components.
     The rows lie off that plane, so the crosses, and not the background, show which are wrong.
     """
-    subject, y = Subject(model).of_kind(Classification), np.ravel(y)
+    subject, y = Subject(model).of_kind(Classification | MultiClassification | Ordinal), np.ravel(y)
     X = subject.laid_out(X, 2)
-    if isinstance(subject.solutions[0].kernel, Precomputed):
+    if not subject.has_plane:
         raise InputError("A precomputed kernel has no feature space to draw; give the features.")
     if np.shape(X)[1] < 2 or y.shape != np.shape(X)[:1]:
         raise InputError(
@@ -100,7 +121,7 @@ def regions(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
         )
     ax, classes, plane = axes(ax), subject.classes, view(X, 2)
     grid = plane.grid(MESH if np.shape(X)[1] < 1000 else MESH // 4)
-    winner = plane.evaluate(lambda points: np.searchsorted(classes, subject.predict(points)), grid)
+    winner = plane.evaluate(lambda at: pandas.Index(classes).get_indexer(subject.predict(at)), grid)
     shades = ListedColormap(palette(len(classes)))
     top = len(classes) - 0.5
     ax.pcolormesh(*grid, winner, cmap=shades, vmin=-0.5, vmax=top, alpha=0.16, rasterized=True)
@@ -122,7 +143,7 @@ def _level_sets(
 ) -> Array:
     """Draws where the decision function is zero and at the margins; returns the rows' places."""
     X = subject.laid_out(X, 2)
-    if np.shape(X)[1] == 2 and not isinstance(subject.solution.kernel, Precomputed):
+    if np.shape(X)[1] == 2 and subject.has_plane:
         layout = view(X, 2)
         grid, points, labels = layout.grid(MESH), layout.points, layout.labels
         heights = layout.evaluate(subject.decision, grid)
@@ -159,14 +180,16 @@ def _classes(ax: Axes, points: Array, y: Array, classes: Array) -> Entries:
 
 
 def _roles(ax: Axes, points: Array, solution: Solution) -> Entries:
-    """Outlines each role that holds support vectors; a ring goes to the rows on the margin."""
+    """Outlines the support vectors by role, and rings the rows on the margin."""
     roles, n, entries = solution.roles, len(points), []
-    active = np.union1d(solution.support, solution.on_margin)
-    tight = set(roles[solution.on_margin])
-    shapes = iter("sD^vphP")
-    for role in sorted(set(roles[active]), key=lambda role: (role not in tight, role)):
-        own = points[roles == role]
-        ring = role in tight
+    ringed, shapes = solution.on_margin, iter("sD^vphP")
+    groups = [(True, ringed), (False, np.setdiff1d(solution.support, ringed))]
+    for ring, role, own in [
+        (ring, role, points[rows[roles[rows] == role]])
+        for ring, rows in groups
+        for role in sorted(set(roles[rows]))
+    ]:
+        both = ring and role in roles[groups[1][1]]
         mark = dots(
             ax,
             own,
@@ -178,5 +201,5 @@ def _roles(ax: Axes, points: Array, solution: Solution) -> Entries:
             linewidths=(1.1 if ring else 0.5) * (dot_size(n) / 30) ** 0.75,
             zorder=4 + ring,
         )
-        entries.append((mark, f"{literal(role)} ({len(own):,})"))
+        entries.append((mark, f"{literal(role)}{', on margin' * both} ({len(own):,})"))
     return entries

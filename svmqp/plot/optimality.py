@@ -53,14 +53,15 @@ def slackness(model: Any, *, ax: Axes | None = None) -> Axes:
 def primal_dual(primal: Any, dual: Any, *, ax: Axes | None = None) -> Axes:
     """One solution's g(xᵢ) against another's on the same rows. They agree on the diagonal."""
     solutions = Subject(primal).solution, Subject(dual).solution
-    if len({len(s.values) for s in solutions}) > 1:
+    if len({s.values.shape for s in solutions}) > 1:
         raise InputError(
-            f"The solutions have {len(solutions[0].values)} and {len(solutions[1].values)} rows; "
-            "solve both on the same data."
+            f"The solutions have values of shape {solutions[0].values.shape} and "
+            f"{solutions[1].values.shape}; solve both on the same rows."
         )
-    ax, points = axes(ax), np.column_stack([s.values + s.b for s in solutions])
+    ax, points = axes(ax), np.column_stack([np.ravel(s.values + s.b) for s in solutions])
     n = len(points)
-    votes = sum(np.isin(np.arange(n), s.support).astype(int) for s in solutions)
+    rows = np.arange(n) // np.size(solutions[0].b)
+    votes = sum(np.isin(rows, s.support).astype(int) for s in solutions)
     kinds = [("in neither support", GREY), ("in one support only", RED), ("in both supports", BLUE)]
     entries = [
         (dots(ax, points[votes == count], n, color=colour), f"{text} ({np.sum(votes == count):,})")

@@ -18,7 +18,7 @@ def path(solutions: Any, figure: str = "coef", *, ax: Axes | None = None) -> Axe
     values, first = np.asarray(solutions.values, np.float64), solutions[0]
     order = np.argsort(values)
     if figure in ("coef", "w") and getattr(first, figure) is not None:
-        ax, lines = axes(ax), np.array([getattr(s, figure) for s in solutions])[order].T
+        ax, lines = axes(ax), np.array([np.ravel(getattr(s, figure)) for s in solutions])[order].T
         lines = lines[lines.any(axis=1)]
         colours = np.where(lines.sum(axis=1) > 0, ORANGE, BLUE).tolist()
         points = np.stack(np.broadcast_arrays(values[order], lines), axis=-1)
@@ -87,8 +87,13 @@ def weights(
     subject = Subject(model)
     if (w := subject.solution.w) is None:
         raise InputError(f"Only the linear kernel has weights; this is {subject.solution.kernel}.")
+    if w.ndim > 1:
+        raise InputError(f"This plot is for one output, but w has {w.shape[1]} columns.")
     if names is None:
-        names = getattr(subject.last, "feature_names_in_", None)
+        columns = subject.solution.predictor.columns.get("X")
+        names = getattr(
+            subject.last, "feature_names_in_", None if subject.transformers else columns
+        )
     if names is None:
         for step in subject.transformers:
             names = step.get_feature_names_out(names)
@@ -104,7 +109,7 @@ def weights(
     bars = ax.barh(range(len(largest)), w[largest], color=[colours[int(p)] for p in positive])
     ax.set_yticks(range(len(largest)), [literal(labels[j]) for j in largest], fontsize="small")
     ax.axvline(0, color=GREY, linewidth=0.6)
-    if (classes := subject.solution.predictor.classes) is not None:
+    if (classes := subject.solution.predictor.classes) is not None and len(classes) == 2:
         sides = {int(side): bar for side, bar in zip(positive, bars, strict=True)}
         legend(ax, [(bar, f"for class {literal(classes[side])}") for side, bar in sides.items()])
     ax.set(xlabel="weight")

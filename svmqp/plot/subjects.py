@@ -1,16 +1,19 @@
 """A Solution, an estimator or a Pipeline, seen in one way."""
 
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 
 from formulations import InputError
 from formulations.contract import Array
+from svmqp.kernels.functions import Precomputed
+from svmqp.problems.validation import require_same_columns
 from svmqp.solving.solution import Solution
 
 
 class Subject:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, extras: Any = None) -> None:
+        self.extras = extras
         model = getattr(model, "best_estimator_", model)
         steps = [step for _, step in getattr(model, "steps", [("", model)])]
         self.last = steps[-1]
@@ -36,12 +39,18 @@ class Subject:
     def classes(self) -> Array:
         return np.asarray(getattr(self.last, "classes_", self.solutions[0].predictor.classes))
 
-    def of_kind(self, task: type, *training: Any) -> Self:
+    @property
+    def has_plane(self) -> bool:
+        """Whether g can be evaluated between the rows."""
+        return self.extras is None and not isinstance(self.solutions[0].kernel, Precomputed)
+
+    def of_kind(self, task: Any, *training: Any) -> Self:
         """Checks the task, and that these arrays have an entry for each training row."""
         formulation = self.solutions[0].formulation
         if not isinstance(formulation, task):
+            tasks = " or ".join(own.__name__ for own in get_args(task) or [task])
             raise InputError(
-                f"This plot is for {task.__name__}, which {formulation} is not; use plot.fitted."
+                f"This plot is for {tasks}, which {formulation} is not; use plot.fitted."
             )
         for array in training:
             size = array.shape[0] if hasattr(array, "shape") else 0 if array is None else len(array)
@@ -55,6 +64,10 @@ class Subject:
     def laid_out(self, X: Any, dimensions: int) -> Any:
         """X if it can be drawn as it is. Otherwise the features that the last step sees, which are
         the better ones to project; the subject then takes those."""
+        # A mesh has no names, so the model would not notice columns in another order.
+        names = getattr([*self.transformers, self.last][0], "feature_names_in_", None)
+        own = {} if self.transformers else self.solutions[0].predictor.columns
+        require_same_columns(own if names is None else {"X": tuple(names)}, X)
         if getattr(X, "shape", ())[1:] == (dimensions,):
             return X
         X, self.transformers = self._transformed(X), []
@@ -67,7 +80,7 @@ class Subject:
 
     def decision(self, X: Any) -> Array:
         """In the solution's own units."""
-        return self.solution.decision_function(self._transformed(X))
+        return self.solution.decision_function(self._transformed(X), self.extras)
 
     def predict(self, X: Any) -> Array:
         return np.asarray(self.last.predict(_named(self.last, self._transformed(X))))

@@ -36,7 +36,7 @@ class View:
             function(self.origin + flat[start : start + step] @ self.directions)
             for start in range(0, len(flat), step)
         ]
-        return np.concatenate(parts).reshape(grid[0].shape)
+        return np.concatenate(parts).reshape(*grid[0].shape, *parts[0].shape[1:])
 
 
 def view(X: Any, dimensions: int) -> View:

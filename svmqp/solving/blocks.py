@@ -1,6 +1,7 @@
 """Work on new rows, in memory that does not grow with their number."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,17 +13,30 @@ CACHED_ENTRIES = 2**16
 """A temporary of this size stays in a core's own cache."""
 LARGEST_ENTRIES = 2**21
 """16 MB, which no temporary exceeds unless one row does."""
-FEWEST_ROWS, MOST_ROWS = 192, 8192
-"""Fewer do not repay reading the support vectors, and more would keep Ctrl-C waiting."""
+FEWEST_ROWS = 64, 256
+"""To repay reading the support vectors, a block has a row for each feature, within this range."""
+MOST_ROWS = 8192
+"""More would keep Ctrl-C waiting."""
+UNTHREADED_PRODUCTS = 2**18
+"""BLAS starts no threads for fewer multiplications, which take less time than holding it back."""
 
 
-def in_blocks(work: Callable[[slice], Array], n: int, entries_per_row: int) -> Array:
+class Cost(NamedTuple):
+    """Of one row."""
+
+    entries: int
+    """In the largest temporary."""
+    products: int
+
+
+def in_blocks(work: Callable[[slice], Array], n: int, cost: Cost) -> Array:
     """The results of `work` on consecutive blocks of n rows, one below the other."""
-    entries = max(entries_per_row, 1)
-    if n * entries <= FEWEST_ROWS:  # No BLAS would start threads, and holding it takes longer.
-        return work(slice(None))
+    entries = max(cost.entries, 1)
     largest = int(min(LARGEST_ENTRIES, settings.memory_limit / 8)) // entries
-    step = max(min(max(CACHED_ENTRIES // entries, FEWEST_ROWS), MOST_ROWS, largest), 1)
+    fewest = min(max(cost.products // entries, FEWEST_ROWS[0]), FEWEST_ROWS[1])
+    step = max(min(max(CACHED_ENTRIES // entries, fewest), MOST_ROWS, largest), 1)
+    if n <= step and n * cost.products <= UNTHREADED_PRODUCTS:
+        return work(slice(step))
     with computing():
         first = work(slice(step))
         if n <= step:

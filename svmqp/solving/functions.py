@@ -14,7 +14,7 @@ from svmqp.kernels.gram import EPS, PointGram, dense
 from svmqp.kernels.points import Points
 from svmqp.problems.validation import Extras, checked_extras, checked_table
 from svmqp.runtime.lazy import cached_property
-from svmqp.solving.blocks import in_blocks
+from svmqp.solving.blocks import Cost, in_blocks
 
 SPARSE_BELOW = 1 / 8
 """The share of nonzero weights below which a sparse product beats BLAS."""
@@ -151,12 +151,14 @@ class FittedFunction:
             )
         return X
 
-    def entries_per_row(self, X: Matrix) -> int:
-        """How many numbers the largest temporary of `at` has for each row of X."""
+    def cost(self, X: Matrix) -> Cost:
+        """What `at` takes for each row of X."""
         densified = self.w is None and not (self.points and sparse.issparse(self.points.pool))
         stored = X.nnz // X.shape[0] if sparse.issparse(X) and not densified else X.shape[1]
-        outputs = np.size(self.b)
-        return int(max(stored, outputs, len(self.rows) if self.w is None and outputs > 1 else 0))
+        outputs, points = np.size(self.b), len(self.rows) * (self.w is None)
+        dense_outputs = 0 if sparse.issparse(self.weights) else outputs
+        products = points * (stored + dense_outputs) if points else stored * outputs
+        return Cost(max(stored, outputs, points * (outputs > 1)), products)
 
     def at(self, X: Matrix) -> Array:
         """The values, intercept included, on a block of checked rows."""
@@ -184,4 +186,4 @@ class FittedFunction:
             given = np.asarray(X) if not sparse.issparse(X) else X
             X = given if extras is None else checked_extras(extras, given.shape[0])[self.on]
         X = self.checked(X)
-        return in_blocks(lambda rows: self.at(X[rows]), X.shape[0], self.entries_per_row(X))
+        return in_blocks(lambda rows: self.at(X[rows]), X.shape[0], self.cost(X))

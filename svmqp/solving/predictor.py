@@ -88,8 +88,7 @@ class Predictor:
 
     def require_complete(self) -> None:
         if self.refusal:
-            name = type(self.formulation).__name__
-            raise DeclarationError(f"{name} cannot predict: {self.refusal}.")
+            raise DeclarationError(f"This model cannot predict: {self.refusal}.")
 
     def evaluate(
         self, X: Matrix, extras: Mapping[str, Array], g: Array, functions: Callable[[str], Array]
@@ -177,12 +176,11 @@ class Predictor:
         per_row, n = checked_extras(extras, X.shape[0]), X.shape[0]
 
         def block(rows: slice) -> Array:
-            if rows.start is None and (rows.stop or n) >= n:  # Slicing sparse rows is slow.
+            if rows.start is None and rows.stop >= n:  # Slicing sparse rows is slow.
                 return then(self._decisions(X, per_row))
             return then(self._decisions(X[rows], Extras({k: v[rows] for k, v in per_row.items()})))
 
-        entries = max(own.entries_per_row(X) for own in (self.f, *self.functions.values()))
-        return in_blocks(block, n, entries)
+        return in_blocks(block, n, max(own.cost(X) for own in (self.f, *self.functions.values())))
 
     def decision_function(self, X: Any, extras: Any = None) -> Array:
         return self.map(np.asarray, X, extras)

@@ -58,8 +58,9 @@ def both(name, X, y, weight=None, **parameters):
 @pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM", "LinearSVC"])
 def test_parameters_and_defaults(name):
     ours, theirs = getattr(svmqp, name)().get_params(), getattr(svm, name)().get_params()
-    different = {key for key in theirs if ours[key] != theirs[key]}
-    assert different - {"probability"} == {"tol"}
+    # scikit-learn's default for `probability` is False or, from 1.9 on, "deprecated".
+    departures = {"tol": 1e-8} | ({"probability": False} if name in ("SVC", "NuSVC") else {})
+    assert {key: ours[key] for key in theirs} == theirs | departures
 
 
 @pytest.mark.parametrize("weight", [None, WEIGHT], ids=["plain", "weighted"])
@@ -73,14 +74,21 @@ def test_decisions_and_attributes(case, kernel, weight):
     assert_allclose(scores(ours, shift(NEW)), scores(theirs, shift(NEW)), rtol=0, atol=1e-5)
     for attribute in ("support_", "support_vectors_", "n_support_", "shape_fit_", "fit_status_"):
         assert_array_equal(getattr(ours, attribute), getattr(theirs, attribute))
-    for attribute in ("intercept_", "coef_", "offset_", "class_weight_"):
-        assert hasattr(ours, attribute) == hasattr(theirs, attribute)
-        if hasattr(theirs, attribute):
-            expected = getattr(theirs, attribute)
-            assert_allclose(getattr(ours, attribute), expected, rtol=0, atol=1e-5, strict=True)
+    present = {
+        "intercept_": True,
+        "coef_": kernel == "linear",
+        "offset_": name == "OneClassSVM",
+        "class_weight_": name.endswith("SVC"),
+    }
+    assert {attribute: hasattr(ours, attribute) for attribute in present} == present
+    for attribute in filter(present.get, present):
+        expected = getattr(theirs, attribute)
+        assert_allclose(getattr(ours, attribute), expected, rtol=0, atol=1e-5, strict=True)
     # LIBSVM holds the kernel in float32, which its multipliers feel more than its decisions do.
     assert_allclose(ours.dual_coef_, theirs.dual_coef_, rtol=0, atol=1e-3, strict=True)
-    assert np.shape(ours.n_iter_) == np.shape(theirs.n_iter_)
+    steps = [s.stats.iterations + s.stats.finish_steps for s in ours.solutions_]
+    assert min(steps) > 0
+    assert_array_equal(ours.n_iter_, np.reshape(steps, np.shape(theirs.n_iter_)), strict=True)
 
 
 def test_an_open_intercept_is_centred():

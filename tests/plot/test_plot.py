@@ -165,3 +165,41 @@ def test_names_are_not_read_as_mathematics():
 def test_bad_input(draw, message):
     with pytest.raises(svmqp.InputError, match=message):
         draw(svmqp.solve(svmqp.SoftMargin(), X, Y, kernel=KERNEL))
+
+
+class OneRole(svmqp.SoftMargin):
+    def roles(self, data, fit):
+        return np.full(data.n, "row")
+
+    def summary(self, data, fit):
+        return {}
+
+
+def test_only_support_and_margin_rows_are_outlined_and_an_unknown_margin_is_not_drawn():
+    s = svmqp.solve(OneRole(5), X, Y, kernel=KERNEL)
+    ax = plot.boundary(s, X, Y)
+    np.testing.assert_array_equal(marked(ax, "row, on margin"), X[s.on_margin])
+    np.testing.assert_array_equal(marked(ax, "row ("), X[np.setdiff1d(s.support, s.on_margin)])
+    assert np.isnan(s.margin_width)
+    assert len(lines(ax)) == 1
+    assert "margins" not in [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def test_columns_in_another_order_are_not_drawn():
+    frame = pd.DataFrame(X, columns=["a", "b"])
+    pipeline = make_pipeline(StandardScaler(), svmqp.SVC()).fit(frame, Y)
+    for model in svmqp.solve(svmqp.SoftMargin(), frame, Y), svmqp.SVC().fit(frame, Y), pipeline:
+        with pytest.raises(svmqp.InputError, match="Column 0 of X is 'b'"):
+            plot.boundary(model, frame[["b", "a"]], Y)
+
+
+class Raised(svmqp.SoftMargin):
+    def evaluate(self, new):
+        return new.g + new.extras["lift"]
+
+
+def test_a_model_that_needs_extras_is_drawn_at_its_rows():
+    extras = {"lift": X[:, 0]}
+    s = svmqp.solve(Raised(), X, Y, extras=extras)
+    heights = marked(plot.fitted(s, X, Y, extras=extras), "class 1")[:, 1]
+    np.testing.assert_allclose(heights, (X @ s.w + s.b + X[:, 0])[Y == 1])

@@ -18,6 +18,8 @@ from svmqp.solvers.finish.basic_variables import idle_equalities
 
 LARGEST_SVD = 1500
 """About a second. One of 13,000 rows runs for many minutes, deaf to Ctrl-C."""
+QUICK_SVD = 64
+"""Beyond this a Cholesky test comes first, since `save` asks every problem of a model."""
 
 
 def centre_price(iterate: Iterate, index: int) -> tuple[float, float]:
@@ -152,6 +154,8 @@ class Tight:
         width = size if self.kernel else self.points.shape[1]
         if min(size, width) > LARGEST_SVD or not fits_memory(size, width):
             return not self._independent()
+        if size > QUICK_SVD and self._independent():
+            return False
         rows = self.kernel(self.points, self.points) if self.kernel else dense(self.points)
         A = np.vstack([rows.T * self.live, self.E])
         largest = np.abs(A).max(axis=1)
