@@ -1,5 +1,6 @@
 """Work on new rows, in memory that does not grow with their number."""
 
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ CACHED_ENTRIES = 2**16
 """A temporary of this size stays in a core's own cache."""
 LARGEST_ENTRIES = 2**21
 """16 MB, which no temporary exceeds unless one row does."""
-FEWEST_ROWS = 64, 256
+FEWEST_ROWS = 64, 384
 """To repay reading the support vectors, a block has a row for each feature, within this range."""
 MOST_ROWS = 8192
 """More would keep Ctrl-C waiting."""
@@ -25,28 +26,30 @@ class Cost(NamedTuple):
     """Of one row."""
 
     entries: int
-    """In the largest temporary."""
+    """In the largest temporary that is read again."""
+    stored: int
+    """In the row itself, which may be copied."""
+    features: int
     products: int
 
 
 def in_blocks(work: Callable[[slice], Array], n: int, cost: Cost) -> Array:
     """The results of `work` on consecutive blocks of n rows, one below the other."""
-    entries = max(cost.entries, 1)
-    largest = int(min(LARGEST_ENTRIES, settings.memory_limit / 8)) // entries
-    fewest = min(max(cost.products // entries, FEWEST_ROWS[0]), FEWEST_ROWS[1])
-    step = max(min(max(CACHED_ENTRIES // entries, fewest), MOST_ROWS, largest), 1)
+    fewest = min(max(cost.features, FEWEST_ROWS[0]), FEWEST_ROWS[1])
+    most = int(min(LARGEST_ENTRIES, settings.memory_limit / 8)) // max(cost.entries, cost.stored)
+    step = max(min(max(CACHED_ENTRIES // cost.entries, fewest), MOST_ROWS, most), 1)
     if n <= step and n * cost.products <= UNTHREADED_PRODUCTS:
-        return work(slice(step))
+        return work(slice(0, n))
+    result: list[Array] = []
+    lock = threading.Lock()
+
+    def fill(rows: slice) -> None:
+        block = work(rows)
+        with lock:  # Only a block tells the result's type and width.
+            if not result:
+                result.append(np.empty((n, *block.shape[1:]), block.dtype))
+        result[0][rows] = block
+
     with computing():
-        first = work(slice(step))
-        if n <= step:
-            return first
-        result = np.empty((n, *first.shape[1:]), first.dtype)
-        result[:step] = first
-
-        def fill(rest: slice) -> None:
-            rows = slice(rest.start + step, rest.stop + step)
-            result[rows] = work(rows)
-
-        map_slices(fill, n - step, step)
-    return result
+        map_slices(fill, n, step)
+    return result[0]

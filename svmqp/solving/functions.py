@@ -158,7 +158,7 @@ class FittedFunction:
         outputs, points = np.size(self.b), len(self.rows) * (self.w is None)
         dense_outputs = 0 if sparse.issparse(self.weights) else outputs
         products = points * (stored + dense_outputs) if points else stored * outputs
-        return Cost(max(stored, outputs, points * (outputs > 1)), products)
+        return Cost(max(outputs, points * (outputs > 1)), stored, X.shape[1], products)
 
     def at(self, X: Matrix) -> Array:
         """The values, intercept included, on a block of checked rows."""

@@ -176,7 +176,7 @@ class Predictor:
         per_row, n = checked_extras(extras, X.shape[0]), X.shape[0]
 
         def block(rows: slice) -> Array:
-            if rows.start is None and rows.stop >= n:  # Slicing sparse rows is slow.
+            if rows.stop - rows.start == n:  # Slicing sparse rows is slow.
                 return then(self._decisions(X, per_row))
             return then(self._decisions(X[rows], Extras({k: v[rows] for k, v in per_row.items()})))
 
