@@ -158,7 +158,7 @@ class FittedFunction:
         outputs, points = np.size(self.b), len(self.rows) * (self.w is None)
         dense_outputs = 0 if sparse.issparse(self.weights) else outputs
         products = points * (stored + dense_outputs) if points else stored * outputs
-        return Cost(max(outputs, points * (outputs > 1)), stored, X.shape[1], products)
+        return Cost(max(outputs, points * (not dense_outputs)), stored, X.shape[1], products)
 
     def at(self, X: Matrix) -> Array:
         """The values, intercept included, on a block of checked rows."""
@@ -168,11 +168,12 @@ class FittedFunction:
             values = np.zeros((X.shape[0], *np.shape(self.b)))
         elif not self.points:
             values = (self._by_output @ dense(as_matrix(X))[:, self.rows].T).T
-        elif np.size(self.b) == 1:
-            sums = self._gram.at(as_matrix(X, self.kernel), self._by_output.ravel())
-            values = sums.reshape(-1, *np.shape(self.b))
-        else:
+        elif sparse.issparse(self.weights):
             values = (self._by_output @ self._gram.against(as_matrix(X, self.kernel)).T).T
+        else:  # The sums for a vector of weights never leave the registers.
+            weights = np.ravel(self._by_output) if np.size(self.b) == 1 else self._by_output.T
+            sums = self._gram.at(as_matrix(X, self.kernel), weights)
+            values = sums.reshape(-1, *np.shape(self.b))
         values += self.b
         return values
 
