@@ -36,7 +36,7 @@ class Data:
 
     @property
     def n(self) -> int:
-        return len(self.weight)
+        return len(self.rows)
 
     @property
     def total(self) -> float:
@@ -67,16 +67,36 @@ class Function(Protocol):
     def w(self) -> cp.Expression:
         """The weights themselves; linear kernel only."""
 
+    def at(self, Z: Matrix) -> cp.Expression:
+        """⟨w, φ(z)⟩ at points that are not training rows."""
+
+    def outputs(self, k: int) -> "Function":
+        """k functions on this kernel, which take this one's place: `values` is n × k, `b` has k
+        entries, `w` is d × k, and `norm2` is the sum."""
+
+    def another(self, name: str, kernel: Any = None, on: str | None = None) -> "Function":
+        """A further function, by default with the solve's kernel on X. `on` names the entry of
+        `extras` that holds its points."""
+
 
 class KernelMatrix(Protocol):
     """The kernel matrix of a dual."""
 
     def quad(self, coef: cp.Expression) -> cp.Expression:
-        """coefᵀK·coef. The argument is the solution's `coef`, sign included."""
+        """coefᵀK·coef. The argument is the solution's `coef`, sign included.
+
+        With a column for each of several outputs, it is the sum over them.
+        """
 
     @property
     def diag(self) -> Array:
         """k(xᵢ, xᵢ) for each row."""
+
+    def at(self, Z: Matrix) -> "KernelMatrix":
+        """Appends these points to the matrix, so that `coef` has entries for them too."""
+
+    def another(self, name: str, kernel: Any = None, on: str | None = None) -> "KernelMatrix":
+        """The kernel matrix of a further function."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +120,8 @@ class Fit:
 
     g: Array
     """g(xᵢ), intercept included."""
-    b: float
+    b: Any
+    """A number or, with several outputs, a vector."""
     norm2: float
     pull: Array
     """What each row's own constraints add to its `coef`; zero outside the support."""
@@ -108,6 +129,13 @@ class Fit:
     """Whether each row sits exactly at a kink of its loss."""
     variables: Mapping[str, Array]
     multipliers: Mapping[str, Array]
+    margin: float = float("nan")
+    """The value of y·g at the kink of every row's loss; NaN if there is no single one."""
+
+    @property
+    def active(self) -> Array:
+        """Whether each row has any `pull`."""
+        return np.asarray(self.pull.reshape(len(self.pull), -1).any(axis=1))
 
 
 @dataclass(frozen=True)
@@ -153,7 +181,7 @@ class Formulation:
 
     def roles(self, data: Data, fit: Fit) -> Array:
         """A word or two for each row's place in the solution."""
-        return np.where(fit.pull != 0, "support", "inactive")
+        return np.where(fit.active, "support", "inactive")
 
     def columns(self, data: Data, fit: Fit) -> dict[str, Array]:
         """Further columns of the per-row view."""

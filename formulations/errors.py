@@ -13,10 +13,13 @@ class InputError(ValueError):
     """
 
     best: Any = None
+    path: Any = None
+    """Along a path, the solutions before this one."""
 
     def __init__(self, message: str, **evidence: Any) -> None:
         super().__init__(message)
-        vars(self).update(evidence)
+        for name, value in evidence.items():
+            setattr(self, name, value)
 
 
 class NoSolutionError(InputError):

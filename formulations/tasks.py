@@ -11,12 +11,16 @@ class Classification(Formulation):
     """Two classes, y = ±1, predicted by the sign of g."""
 
     def margin(self, fit: Fit) -> float:
-        """The value of y·g on the margin."""
-        return 1.0
+        """The value of y·g on the margin; NaN if there is no single one."""
+        return fit.margin
 
     def roles(self, data: Data, fit: Fit) -> Array:
         return np.select(
-            [fit.on_margin, data.y * fit.g <= 0, data.y * fit.pull > 0],
+            [
+                fit.on_margin,
+                data.y * fit.g <= 0,
+                data.y * fit.pull.reshape(data.n, -1).sum(axis=1) > 0,
+            ],
             ["on margin", "misclassified", "inside margin"],
             "outside margin",
         )
@@ -25,7 +29,7 @@ class Classification(Formulation):
         functional = data.y * fit.g
         norm = np.sqrt(fit.norm2) if fit.norm2 > 0 else np.nan
         return {
-            "alpha": data.y * fit.pull + 0.0,
+            "alpha": (data.y * fit.pull.T).T + 0.0,
             "functional margin": functional,
             "geometric margin": functional / norm,
             "slack": np.where(fit.on_margin, 0.0, np.maximum(self.margin(fit) - functional, 0.0)),
@@ -33,15 +37,43 @@ class Classification(Formulation):
 
     def summary(self, data: Data, fit: Fit) -> dict[str, float]:
         width = 2 * self.margin(fit) / np.sqrt(fit.norm2) if fit.norm2 > 0 else np.inf
-        return {"margin width": float(width)}
+        return {} if np.isnan(self.margin(fit)) else {"margin width": float(width)}
 
 
-class MultiClassification(Formulation):
+class _SeveralClasses(Formulation):
+    def functional_margin(self, data: Data, fit: Fit) -> Array:
+        """How far each row is from being given another class."""
+        raise NotImplementedError
+
+    def roles(self, data: Data, fit: Fit) -> Array:
+        return np.select(
+            [self.functional_margin(data, fit) <= 0, fit.on_margin, fit.active],
+            ["misclassified", "on margin", "inside margin"],
+            "outside margin",
+        )
+
+    def columns(self, data: Data, fit: Fit) -> dict[str, Array]:
+        return {
+            "alpha": np.abs(fit.pull).reshape(data.n, -1).max(axis=1),
+            "functional margin": self.functional_margin(data, fit),
+        }
+
+
+class MultiClassification(_SeveralClasses):
     """Classes y = 0 … k − 1, predicted by the largest of g's k columns."""
 
+    def functional_margin(self, data: Data, fit: Fit) -> Array:
+        own = np.arange(data.k) == data.y[:, None]
+        return np.asarray(fit.g[own] - fit.g.max(axis=1, where=~own, initial=-np.inf))
 
-class Ordinal(Formulation):
+
+class Ordinal(_SeveralClasses):
     """Ranks y = 0 … k − 1, predicted by how many of g's k − 1 columns are positive."""
+
+    def functional_margin(self, data: Data, fit: Fit) -> Array:
+        return np.asarray(
+            np.where(np.arange(data.k - 1) < data.y[:, None], fit.g, -fit.g).min(axis=1)
+        )
 
 
 class Regression(Formulation):
@@ -49,27 +81,28 @@ class Regression(Formulation):
 
     def level(self, data: Data, variables: Mapping[str, Array], norm2: float) -> float | None:
         if not np.ptp(data.y):
-            return abs(float(data.y[0])) or 1.0
+            return abs(float(data.y.flat[0])) or 1.0
         # Unweighted, so that one huge weight does not shrink the spread to nothing.
-        return float(data.y.std())
+        return float(data.y.std(axis=0).max() or data.y.std())
 
     def roles(self, data: Data, fit: Fit) -> Array:
-        return np.select([fit.on_margin, fit.pull != 0], ["on tube", "outside tube"], "inside tube")
+        return np.select([fit.on_margin, fit.active], ["on tube", "outside tube"], "inside tube")
 
     def columns(self, data: Data, fit: Fit) -> dict[str, Array]:
-        return {"coef": fit.pull, "g": fit.g, "residual": data.y - fit.g}
+        residual = data.y - fit.g if data.y.shape == fit.g.shape else data.y[:, None] - fit.g
+        return super().columns(data, fit) | {"residual": residual}
 
 
 class NoveltyDetection(Formulation):
     """No labels; a point is an inlier where the decision function is nonnegative."""
 
     def roles(self, data: Data, fit: Fit) -> Array:
-        return np.select([fit.on_margin, fit.pull != 0], ["boundary", "outlier"], "inlier")
+        return np.select([fit.on_margin, fit.active], ["boundary", "outlier"], "inlier")
 
 
 def nu_property(data: Data, fit: Fit) -> dict[str, float]:
     """The two weighted fractions that ν lies between."""
-    support = fit.pull != 0
+    support = fit.active
     return {
         "margin error fraction": float(data.weight @ (support & ~fit.on_margin)) / data.total,
         "support fraction": float(data.weight @ support) / data.total,

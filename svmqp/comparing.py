@@ -13,7 +13,6 @@ from svmqp.errors import BackendError, DualMismatchError
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.runtime.threads import computing
 from svmqp.solvers.protocol import Backend
-from svmqp.solving.model import Model
 from svmqp.solving.options import Options
 from svmqp.solving.run import Run
 from svmqp.solving.solution import Solution
@@ -36,6 +35,8 @@ class Attempt:
     raw_residual: float | None = None
     seconds: float | None = None
     error: Exception | None = None
+    solved: str | None = None
+    """What the backend was given: "declared primal", "declared dual" or "derived dual"."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -95,6 +96,7 @@ class Comparison(Tabular):
             {
                 "side": a.side,
                 "backend": a.backend,
+                "solved": a.solved,
                 "status": a.status,
                 **(
                     _figures(self.solutions[0], a.solution) if a.solution and self.solutions else {}
@@ -115,9 +117,9 @@ class Comparison(Tabular):
 
 def _differences(first: Solution, other: Solution) -> dict[str, float]:
     """Relative ones."""
-    size = max(np.nanmax(np.abs(first.values)), abs(first.b)) or 1.0
+    size = max(np.nanmax(np.abs(first.values)), np.abs(first.b).max()) or 1.0
     objective = max(abs(first.primal_objective), first.norm2) or 1.0
-    ends = zip(first.b_interval, other.b_interval, strict=True)
+    ends = zip(np.ravel(first.b_interval), np.ravel(other.b_interval), strict=True)
     found = {"objective": abs(first.primal_objective - other.primal_objective) / objective}
     # Without a ‖w‖² term the optimal w need not be unique, and the objective is all there is.
     if first.strictly_convex:
@@ -134,24 +136,32 @@ def _figures(first: Solution, other: Solution) -> dict[str, Any]:
     if first.w is not None and other.w is not None:
         figures["Δw"] = float(np.abs(first.w - other.w).max())
     return figures | {
-        "Δb": abs(first.b - other.b),
+        "Δb": float(np.abs(first.b - other.b).max()),
         "Δg": float(np.nanmax(np.abs(first.values + first.b - other.values - other.b))),
         "support": len(other.support),
         "Δsupport": len(np.setxor1d(first.support, other.support)),
     }
 
 
-def _attempt(inputs: Inputs, options: Options, indefinite: str) -> Attempt:
+def _attempt(inputs: Inputs, options: Options) -> Attempt:
     backend = options.backend
     attempt = Attempt(options.side, backend if isinstance(backend, str) else backend.name, "failed")
-    if not isinstance(backend, str) and not inputs.linear and inputs.data.n > LARGEST_EXPLICIT:
+    if (
+        not isinstance(backend, str)
+        and not inputs.embedding.linear
+        and inputs.data.n > LARGEST_EXPLICIT
+    ):
         why = f"not tried, as a dense QP of {inputs.data.n:,} rows would take minutes or more."
         return replace(attempt, status="too slow", error=TimeoutError(why))
     started = time.perf_counter()
     try:
         with computing():
-            run = Run(Model.of(inputs, indefinite), options, started)
-            usable, paused = run.start.usable, time.perf_counter()
+            run = Run(inputs, options, started)
+            declared = run.solved.declaration.side == run.solver.side
+            attempt = replace(
+                attempt, solved=f"{'declared' if declared else 'derived'} {run.solver.side}"
+            )
+            usable, paused = run.approximation.iterate, time.perf_counter()
             attempt = replace(attempt, raw_residual=run.raw_report().worst if usable else None)
             started += time.perf_counter() - paused
             solution = run.solution()
@@ -186,15 +196,14 @@ def compare(
         raise InputError('backends is empty; give names such as ("clarabel", "native").')
     with computing():
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
-        Model.of(inputs, indefinite)  # A fault of the problem is an error, and no row of the table.
+        plan = Options(backend="auto", tol=tol, time_limit=time_limit, indefinite=indefinite)
+        Run(inputs, plan)  # A fault of the problem is an error, and no row of the table.
     sides = ("primal", "dual") if formulation.declares("primal") else ("dual",)
-    plans = [
-        Options(side, backend, tol, time_limit=time_limit) for backend in backends for side in sides
-    ]
+    plans = [replace(plan, side=side, backend=backend) for backend in backends for side in sides]
     if inputs.data.n <= LARGEST_EXPLICIT:  # Or the first rows' times would include loading code.
-        _attempt(inputs, Options(backend="native", time_limit=time_limit), indefinite)
+        _attempt(inputs, replace(plan, backend="native"))
     attempts = joblib.Parallel(prefer="threads")(
-        joblib.delayed(_attempt)(inputs, plan, indefinite) for plan in plans
+        joblib.delayed(_attempt)(inputs, own) for own in plans
     )
     unsolvable = [a.error for a in attempts if isinstance(a.error, NoSolutionError)]
     if unsolvable and not any(a.solution for a in attempts):

@@ -11,11 +11,13 @@ from formulations.contract import Array
 from formulations.errors import InputError, require_positive
 from svmqp.auditing.multipliers import fit_multipliers
 from svmqp.auditing.units import PlainUnits
-from svmqp.certificate.conditions import Check, Point, Values
+from svmqp.certificate.conditions import Check, Values
+from svmqp.certificate.independent import misreadings
 from svmqp.certificate.report import KKTReport
 from svmqp.kernels.gram import dense
 from svmqp.problems.problem import named
 from svmqp.problems.reader import Reader
+from svmqp.problems.reading import Reading
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -39,27 +41,27 @@ def check_kkt(problem: cp.Problem, tol: float = 1e-6) -> ProblemReport:
             "model, use svmqp.audit."
         )
     require_positive("tol", tol)
-    reader = Reader(problem)
-    reading = reader.program()
-    z = _point(problem, reader)
-    multipliers = np.full(reading.terms.size, np.nan)
+    reading = Reader(problem).reading()
+    read, z = reading.problem, _point(reading)
+    multipliers = np.full(read.terms.size, np.nan)
     for constraint in problem.constraints:
         if (dual_value := constraint.dual_value) is not None:
-            multipliers[reader.rows[constraint.id].span] = _finite(dual_value, "A multiplier")
+            multipliers[reading.rows[constraint.id].span] = _finite(dual_value, "A multiplier")
 
     # A constant added to the objective must not shrink the relative gap.
-    constant, reading = reading.constant, replace(reading, constant=0.0)
+    constant, read = read.constant, replace(read, constant=0.0)
     with np.errstate(all="ignore"):
-        units = PlainUnits(reading, z)
-        multipliers = fit_multipliers(reading, z, multipliers, units, tol)
+        units = PlainUnits(read, z)
+        multipliers = fit_multipliers(read, z, multipliers, units, tol)
         no_kernel = Values(np.empty(0), np.empty(0), 0.0, 0.0)
-        check = Check(reading, Point(z, multipliers), no_kernel, 0.0, units.given(multipliers))
+        check = Check(read, z, multipliers, no_kernel, 0.0, units=units.given(multipliers))
         primal, dual, gap = check.objectives()
         found = [*check.constraints(None), *check.stationarity(None), gap]
+    found += misreadings(reading, z)
 
     # An atom's own conditions are listed only where they matter.
-    atoms = {block.name for block in reading.variables + reading.constraints if block.hidden}
-    atoms -= {block.name for block in reading.variables + reading.constraints if not block.hidden}
+    atoms = {block.name for block in read.variables + read.constraints if block.hidden}
+    atoms -= {block.name for block in read.variables + read.constraints if not block.hidden}
     worst = max(found, key=lambda c: c.residual)
     found = [c for c in found if c.subject not in atoms or c.residual > tol or c is worst]
     sign = -1.0 if isinstance(problem.objective, cp.Maximize) else 1.0
@@ -69,12 +71,12 @@ def check_kkt(problem: cp.Problem, tol: float = 1e-6) -> ProblemReport:
         sign * (primal + constant) + 0.0,
         sign * (dual + constant) + 0.0,
         "by construction",
-        multipliers=named(reading.constraints, multipliers),
+        multipliers=named(read.constraints, multipliers),
     )
 
 
-def _point(problem: cp.Problem, reader: Reader) -> Array:
-    z = np.zeros(reader.width)
+def _point(reading: Reading) -> Array:
+    problem, z = reading.declared, np.zeros(reading.problem.width)
     for variable in problem.variables():
         value = variable.value if variable.sparse_idx is None else variable.value_sparse
         if value is None:
@@ -83,11 +85,9 @@ def _point(problem: cp.Problem, reader: Reader) -> Array:
                 f"The variable {variable.name()} has no value to check: the problem {state}. "
                 "Solve it, or set every variable's value."
             )
-        if variable.id in reader.columns:
-            z[reader.columns[variable.id].span] = _finite(value, f"The variable {variable.name()}")
-    for block, rule in reader.definitions:
-        z[block.span] = rule(z)
-    return z
+        if variable.id in reading.columns:
+            z[reading.columns[variable.id].span] = _finite(value, f"The variable {variable.name()}")
+    return reading.with_atoms(z)
 
 
 def _finite(value: Any, what: str) -> Array:

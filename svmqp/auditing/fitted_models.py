@@ -13,16 +13,17 @@ from svmqp.auditing.foreign import ForeignFunction, ForeignModel
 from svmqp.auditing.matching import REMEDY, checked_vector, coef_by_row
 from svmqp.auditing.report import AuditReport
 from svmqp.auditing.sources import describe, from_numbers
-from svmqp.certificate.checker import Checked, Claim
-from svmqp.certificate.conditions import Check, Point, Values
+from svmqp.certificate.checker import Checked, Checker
+from svmqp.certificate.conditions import Check, Values
 from svmqp.kernels.functions import as_matrix
 from svmqp.problems.affine import scatter
 from svmqp.problems.inputs import Inputs, prepare
-from svmqp.problems.problem import named
+from svmqp.problems.problem import Point, Problem, named
 from svmqp.problems.validation import checked_matrix, checked_weights
+from svmqp.reductions.chain import Reduction
 from svmqp.runtime.threads import computing
-from svmqp.solving.model import Model
 from svmqp.solving.options import Options
+from svmqp.solving.restating import by_name, iterate_with
 from svmqp.solving.run import Run
 from svmqp.solving.solution import Solution
 
@@ -74,7 +75,7 @@ def audit(
             name, targets, weights, sign = _subproblem(function, y, labels, weight)
             inputs = prepare(foreign.formulation, X, targets, foreign.kernel, weights, extras)
             function = foreign.in_textbook_units(_checked(function, inputs, sign), inputs.data)
-            parts[name] = _audit_function(Model.of(inputs, "stationary"), function, tol)
+            parts[name] = _audit_function(inputs, function, tol)
     if len(parts) != len(foreign.functions):
         raise InputError("Two of this model's functions answer the same problem; give classes.")
     if len(parts) > 1:
@@ -128,12 +129,12 @@ def _checked(function: ForeignFunction, inputs: Inputs, sign: float) -> ForeignF
         raise InputError("This function has neither coef nor w; give one.")
     if coef is not None:
         coef = checked_vector(coef, "coef")
-        if w is None and inputs.linear and function.vectors is not None:
+        if w is None and inputs.embedding.linear and function.vectors is not None:
             w = coef @ as_matrix(function.vectors) if len(coef) else None
         coef = coef_by_row(replace(function, coef=sign * coef), inputs)
     if w is not None:
         w = sign * checked_vector(w, "w")
-        if not inputs.linear:
+        if not inputs.embedding.linear:
             raise InputError(f"w goes with the linear kernel, not {inputs.kernel}; give coef.")
         if len(w) != inputs.shape[1]:
             raise InputError(f"X has {inputs.shape[1]} features, but w has {len(w)}. {REMEDY}")
@@ -143,14 +144,14 @@ def _checked(function: ForeignFunction, inputs: Inputs, sign: float) -> ForeignF
     return ForeignFunction(coef, sign * float(b[0]), w, variables=function.variables)
 
 
-def _audit_function(model: Model, function: ForeignFunction, tol: float) -> AuditReport:
-    program, data = model.program, model.inputs.data
-    if program.intercept is None and function.b:
-        raise InputError(f"b is {function.b}, but {model.inputs.formulation} has no intercept.")
-    if function.coef is not None and (program.n_values > data.n or not program.ridge):
-        raise InputError(f"{model.inputs.formulation} has no coef to audit; give w alone.")
-
-    run = Run(model, Options())
+def _audit_function(inputs: Inputs, function: ForeignFunction, tol: float) -> AuditReport:
+    run, data = Run(inputs, Options(indefinite="stationary")), inputs.data
+    reduction, formulation = run.reduction, inputs.formulation
+    problem, model = reduction.declaration.problem, reduction.simplified.functions[0]
+    if not len(model.intercept) and function.b:
+        raise InputError(f"b is {function.b}, but {formulation} has no intercept.")
+    if function.coef is not None and (len(model.weights) or not model.ridge):
+        raise InputError(f"{formulation} has no coef to audit; give w alone.")
     optimum, notes = None, []
     try:
         optimum = run.solution()
@@ -158,79 +159,92 @@ def _audit_function(model: Model, function: ForeignFunction, tol: float) -> Audi
         if error.best is None:
             raise
         notes = [f"No optimum to compare with. {error}"]
-    best = model.claim(run.iterate, exact=False)
-    claim = _claim(model, function, best)
-    with np.errstate(all="ignore"):
-        checked = model.check(claim, tol)
-    g = checked.z[: data.n] + function.b
+
+    @np.errstate(all="ignore")
+    def check(point: Point) -> tuple[Checked, list[float]]:
+        checker = Checker(reduction.declaration, point, run.convexity)
+        declared = reduction.declared_point(checker.with_values(point), exact=False)
+        return checker.check(declared, tol, exact=False), checker.norms
+
+    best = run.solved.simplified_point(run.iterate)
+    checked, norms = check(_as_point(reduction, function, best))
+    point = checked.point
+    g = point.z[: data.n] + function.b
     view = {"row": data.rows, "g": g}
     if function.coef is not None:
         view["coef"] = function.coef
-    if (pull := _pull(model, function)) is not None:
-        names = named(program.variables, checked.z), named(program.constraints, claim.multipliers)
-        fit = Fit(g, function.b, checked.norm2, pull, np.zeros(data.n, bool), *names)
-        view |= model.inputs.formulation.columns(data, fit)
+    if (pull := _pull(reduction.simplified, function)) is not None:
+        names = named(problem.variables, point.z), named(problem.constraints, point.multipliers)
+        margin = optimum.margin if optimum else np.nan
+        fit = Fit(g, function.b, norms[0], pull, np.zeros(data.n, bool), *names, margin)
+        view |= formulation.columns(data, fit)
     report = replace(AuditReport(**vars(checked.report)), row_view=view, notes=notes)
-    report = replace(report, primal_objective=_objective(model, claim, checked))
-    support = _support(model, function, checked, tol)
+    report = replace(report, primal_objective=_objective(problem, point, norms))
+    support = _support(reduction.simplified, function, checked, tol)
     # A wrong model's own margin, such as ρ = 0, is no unit to measure it in.
-    level = model.check(best, tol).level if optimum else checked.level
+    level = check(best)[0].level if optimum else checked.level
     return _compared(report, data.rows, optimum, support, level)
 
 
-def _claim(model: Model, function: ForeignFunction, best: Claim) -> Claim:
-    """The function as a point of the problem.
+def _as_point(reduction: Reduction, function: ForeignFunction, best: Point) -> Point:
+    """The function as a point of the simplified problem.
 
     What a model does not keep (ε, or every multiplier if it has only w) comes from the optimum.
     That cannot hide a fault: the conditions prove optimality whoever supplies the multipliers.
     """
-    program, coef, claim = model.program, function.coef, best
-    variables = named(program.variables, best.z) | dict(function.variables)
-    if coef is not None:
-        multipliers = named(program.constraints, best.multipliers)
-        claim = model.claim(model.iterate_at(coef, function.w, variables, multipliers), False)
+    model, point, w = reduction.simplified.functions[0], best, function.w
+    if function.coef is not None:
+        variables, multipliers = by_name(reduction, best)
+        coef, known = function.coef[:, None], variables | dict(function.variables)
+        iterate = iterate_with(
+            reduction, {model.name: coef}, {}, known, multipliers, best.multipliers
+        )
+        point = reduction.simplified_point(iterate)
         # Repeated rows may trade their coefficients, but g has to stay the model's own.
-        copies = model.inputs.gram.copies
-        lost = coef - claim.coef
-        lost = lost if copies is None else scatter(copies, lost, len(coef))
-        claim = replace(claim, coef=claim.coef + lost)
-    z, w = claim.z.copy(), function.w
-    if w is None and coef is not None and (features := model.inputs.gram.features) is not None:
-        w = coef @ features
-    if program.intercept is not None:
-        z[program.intercept] = function.b
-    return replace(claim, z=z, w=w)
+        lost, copies = function.coef - point.coef[: len(coef)], model.embedding.gram.copies
+        point.coef[: len(coef)] += lost if copies is None else scatter(copies, lost, len(coef))
+        if w is None and model.embedding.linear:
+            w = function.coef @ model.embedding.gram.features
+    z = point.z.copy()
+    z[model.intercept] = function.b
+    return replace(point, z=z, w=(None if w is None else w[:, None], *point.w[1:]))
 
 
-def _objective(model: Model, claim: Claim, checked: Checked) -> float:
+@np.errstate(all="ignore")
+def _objective(problem: Problem, point: Point, norms: list[float]) -> float:
     """The model's true cost. The report's own forgives each loss its error within tol."""
-    program = model.program
-    values = Values(np.ones(program.n_values), np.zeros(program.n_values), checked.norm2, 0.0)
-    with np.errstate(all="ignore"):
-        return Check(program, Point(checked.z, claim.multipliers), values, 0.0).objectives()[0]
+    penalty = sum(f.ridge / 2 * norm2 for f, norm2 in zip(problem.functions, norms, strict=True))
+    values = Values(np.ones(problem.n_values), np.zeros(problem.n_values), penalty, 0.0)
+    return Check(problem, point.z, point.multipliers, values, 0.0).objectives()[0]
 
 
-def _pull(model: Model, function: ForeignFunction) -> Array | None:
+def _pull(problem: Problem, function: ForeignFunction) -> Array | None:
     """Each row's own multiplier, which is its coef unless a constraint couples rows."""
-    coupled = (model.dual.row < 0) & (model.dual.unmerged.live > 0)
-    return None if coupled.any() else function.coef
+    return None if (problem.term_rows[problem.value_terms.rows] < 0).any() else function.coef
 
 
 def _support(
-    model: Model, function: ForeignFunction, checked: Checked, tol: float
+    problem: Problem, function: ForeignFunction, checked: Checked, tol: float
 ) -> tuple[Array, Array]:
     """The rows that surely are in the model's support, and those that may be."""
-    dual, n = model.dual, model.inputs.data.n
-    if (pull := _pull(model, function)) is not None:
-        return pull != 0, pull != 0
+    if function.coef is not None:
+        return function.coef != 0, function.coef != 0
     # Without its own multipliers, a row is in the support where its loss has a slope.
-    program, own = dual.reduced, dual.row >= 0
-    residual, doubt = program.terms(checked.z), tol * checked.level * np.abs(dual.scale)
+    terms, values, entries, _ = problem.value_terms
+    rows, residual = problem.value_rows[values], problem.terms(checked.point.z)[terms]
     left, right = (
-        np.clip(np.sign(residual + side * doubt), program.lower, program.upper) for side in (-1, 1)
+        np.clip(
+            np.sign(residual + side * tol * checked.level * np.abs(entries)),
+            problem.lower[terms],
+            problem.upper[terms],
+        )
+        for side in (-1, 1)
     )
-    sure, possible = left * right > 0, (left != 0) | (right != 0)
-    return scatter(dual.row[own], sure[own], n) > 0, scatter(dual.row[own], possible[own], n) > 0
+    sure, possible = (
+        scatter(rows[rows >= 0], which[rows >= 0], problem.n_rows) > 0
+        for which in (left * right > 0, (left != 0) | (right != 0))
+    )
+    return sure, possible
 
 
 def _compared(

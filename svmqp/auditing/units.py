@@ -10,9 +10,10 @@ from collections.abc import Callable
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.certificate.conditions import TINY, Units, largest_forces
+from svmqp.certificate.conditions import Units, largest_forces
 from svmqp.problems.affine import scatter, scatter_max
 from svmqp.problems.problem import Problem
+from svmqp.problems.tolerances import TINY
 
 CANCELLATION = 100.0
 """Large terms that cancel can raise a constraint's unit to this multiple of its constants."""

@@ -1,102 +1,98 @@
-"""Checks a model against its data and declaration, with g computed afresh from the kernel."""
+"""Checks a point against its data and declaration, with g computed afresh from the kernel."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.certificate.conditions import MARGIN, TINY, Check, Point, Values, condition
+from svmqp.certificate import independent
+from svmqp.certificate.conditions import Check, Values, condition, weights_condition
+from svmqp.certificate.level import level_of
 from svmqp.certificate.report import HIGHEST_FLOOR, Condition, KKTReport
+from svmqp.certificate.tolerances import CANCELLING_SUM, MARGIN, NEGLIGIBLE_ROUNDING
 from svmqp.kernels.extended import ATTAINABLE, LONG_EPS
-from svmqp.kernels.gram import EPS, dense
-from svmqp.problems.affine import scatter
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.problem import Problem, named
-
-
-@dataclass(frozen=True)
-class Claim:
-    """A model, and the multipliers that are said to make it optimal."""
-
-    coef: Array
-    w: Array | None
-    """For the linear kernel; the values then come from it, and not from coef."""
-    z: Array
-    """The declaration's variables. The checker overwrites the values in it."""
-    multipliers: Array
-    exact: bool = False
-    complete: Callable[[Array], None] | None = None
-    """Sets the slacks in z once the values are known. Its work is checked like the rest."""
+from svmqp.kernels.gram import EPS
+from svmqp.problems.declaration import Declaration
+from svmqp.problems.problem import Function, Point
+from svmqp.problems.tolerances import TINY
 
 
 @dataclass(frozen=True)
 class Checked:
     report: KKTReport
-    z: Array
-    norm2: float
+    point: Point
     level: float
-    rounding: Array
-    """Of each value."""
+    """The size of g that the residuals were measured against."""
 
 
-def check_model(
-    inputs: Inputs, problem: Problem, claim: Claim, tol: float, convexity: str
-) -> Checked:
-    data, gram, w = inputs.data, inputs.gram, claim.w
-    n, z = data.n, claim.z.copy()
-    if w is None:
-        z[:n] = gram.times(claim.coef)
-        norm2 = float(claim.coef @ z[:n])
-    else:
-        z[: problem.n_values] = np.concatenate([gram.features @ w, w])[: problem.n_values]
-        norm2 = float(w @ w)
-    if claim.complete:
-        claim.complete(z)
+class Checker:
+    """Takes the functions' coef and w, and trusts nothing else that a solver has computed."""
 
-    level = inputs.formulation.level(data, named(problem.variables, z), norm2)
-    if level is None:
-        level = _level(problem, z, n)
-        # At w = 0 the kinks may all be at zero, and their spread is then only rounding error.
-        if level < 1e-9 * np.abs(problem.terms.offset).max():
-            constant = _least_constant(problem, claim.multipliers)
-            level = constant if level < 1e-9 * constant else level
-    level = max(level, 1e-150)
-    unit = np.full(problem.n_values, level)
-    rounding = np.zeros(problem.n_values)
-    rounding[:n] = gram.rounding(claim.coef if w is None else w, tol * level / 16)
-    if inputs.extended:
-        rounding /= ATTAINABLE
-    if problem.n_values > n:
-        assert gram.features is not None
-        size = dense(abs(gram.features).max(axis=0)).ravel()
-        unit[n:] /= np.where(size > 0, size, 1.0)
+    def __init__(self, declaration: Declaration, point: Point, convexity: str) -> None:
+        self.declaration, self.problem, self.convexity = declaration, declaration.problem, convexity
+        self._coef, self._w = point.coef, point.w
+        self._values = values = np.zeros(self.problem.n_values)
+        self.norms: list[float] = []
+        """‖w‖² of each function."""
+        for function, w in zip(self.problem.functions, point.w, strict=True):
+            gram, coef = function.embedding.gram, point.coef[function.values]
+            if w is None:
+                values[function.values] = gram.times(
+                    coef if function.shape else coef[:, 0]
+                ).reshape(coef.shape)
+                self.norms.append(float(np.vdot(coef, values[function.values])))
+            else:
+                values[function.values] = gram.features @ w
+                values[function.weights] = w[: len(function.weights)]
+                self.norms.append(float(np.vdot(w, w)))
 
-    pull = problem.pull(claim.multipliers)
-    gross = problem.value_terms().magnitudes().adjoint(np.abs(claim.multipliers), problem.n_values)
-    gross += np.abs(problem.cost[: problem.n_values])
-    found = []
-    if problem.ridge:
-        mismatch = np.abs(problem.ridge * claim.coef - pull[:n]) / (gross[:n].max() + TINY)
-        found.append(condition("stationarity", "coef", mismatch, MARGIN * EPS, data.rows))
-    if w is None:
-        values = Values(unit, rounding, norm2, norm2)
-    else:
-        in_w, dual_norm2, vanishes = _stationarity_in_w(inputs, problem, w, pull, gross)
-        found.append(in_w)
-        values = Values(unit, rounding, norm2, dual_norm2)
-    # With no constant in any constraint, w sets the level. If w is rounding error, so is that.
-    if (not norm2 if w is None else vanishes) and not problem.terms.offset.any():
-        rounding += unit
+    def with_values(self, point: Point) -> Point:
+        z = np.concatenate([self._values, point.z[len(self._values) :]])
+        return Point(z, point.multipliers, self._coef, self._w)
 
-    check = Check(problem, Point(z, claim.multipliers, claim.exact), values, tol)
-    primal, dual, gap = check.objectives()
-    found = [*check.constraints(data.rows), *found, *check.stationarity(data.rows), gap]
-    if inputs.extended:
-        found = _measured(found, 2 * EPS * float(np.abs(z[:n]).max()) / level)
-    return Checked(
-        KKTReport(tuple(found), tol, primal, dual, convexity), z, norm2, level, rounding[:n]
-    )
+    def check(self, point: Point, tol: float, exact: bool) -> Checked:
+        """`exact` says that a multiplier which is off its bound at all claims a tight term."""
+        point, problem = self.with_values(point), self.problem
+        data = self.declaration.inputs.data
+        level = level_of(self.declaration, point, self.norms[0])
+        unit, rounding = np.full(problem.n_values, level), np.zeros(problem.n_values)
+        net, gross = problem.forces(point.multipliers)
+        found, penalty, dual_penalty, vanishes = [], 0.0, 0.0, True
+        for function, w, norm2 in zip(problem.functions, point.w, self.norms, strict=True):
+            coef, gram = point.coef[function.values], function.embedding.gram
+            for values, own in zip(function.values.T, (coef if w is None else w).T, strict=True):
+                rounding[values] = gram.rounding(own, NEGLIGIBLE_ROUNDING * tol * level)
+            if function.embedding.extended:
+                rounding[function.values] /= ATTAINABLE
+            if len(function.weights):
+                unit[function.weights] /= function.feature_sizes()[:, None]
+            prefix = "" if function is problem.functions[0] else f"{function.name}."
+            if function.ridge:
+                error = np.abs(function.ridge * coef - net[function.values]).max(axis=1)
+                error /= gross[function.values].max() + TINY
+                found.append(
+                    condition("stationarity", f"{prefix}coef", error, MARGIN * EPS, data.rows)
+                )
+            dual_norm2, zero = norm2, not norm2
+            if w is not None:
+                in_w, dual_norm2, zero = _stationarity_in_w(function, w, net, gross)
+                found.append(in_w._replace(subject=f"{prefix}w"))
+            penalty += function.ridge / 2 * norm2
+            dual_penalty += function.ridge / 2 * dual_norm2
+            vanishes &= zero
+        # With no constant in any constraint, w sets the level. If w is rounding error, so is that.
+        if vanishes and data.y.any() and not problem.terms.offset.any():
+            rounding += unit
+
+        values = Values(unit, rounding, penalty, dual_penalty)
+        check = Check(problem, point.z, point.multipliers, values, tol, exact)
+        primal, dual, gap = check.objectives()
+        found = [*check.constraints(data.rows), *found, *check.stationarity(data.rows), gap]
+        if any(function.embedding.extended for function in problem.functions):
+            found = _measured(found, 2 * EPS * float(np.abs(self._values).max()) / level)
+        found += independent.kernel_faults(problem, point, level)
+        found += independent.reading_faults(self.declaration, point, self.norms, dual)
+        return Checked(KKTReport(tuple(found), tol, primal, dual, self.convexity), point, level)
 
 
 def _measured(found: list[Condition], storage_error: float) -> list[Condition]:
@@ -109,59 +105,22 @@ def _measured(found: list[Condition], storage_error: float) -> list[Condition]:
     return capped if max(c.residual for c in found) <= HIGHEST_FLOOR - error else found
 
 
-def weights_condition(w: Array, net: Array, size: Array, count: int) -> tuple[Condition, Array]:
-    """w = net, where net is a sum of `count` terms whose magnitudes add up to `size`.
-
-    Also returns what each feature was measured against.
-    """
-    # A feature that is absent from the support is measured against the others.
-    absent = size <= EPS * size.max()
-    size = np.maximum(size, np.abs(w))
-    size = np.where(absent, size.max(), size) + TINY
-    error = MARGIN * EPS * np.sqrt(1 + count)
-    return condition("stationarity", "w", np.abs(w - net) / size, error, None), size
-
-
 def _stationarity_in_w(
-    inputs: Inputs, problem: Problem, w: Array, pull: Array, gross: Array
+    function: Function, w: Array, net: Array, gross: Array
 ) -> tuple[Condition, float, bool]:
-    """ridge·w = Σ pullᵢxᵢ, feature by feature; the dual's ‖w‖²; and whether w may as well be 0."""
-    n, used = inputs.data.n, np.flatnonzero(gross[: inputs.data.n])
-    assert inputs.gram.features is not None
-    rows = inputs.gram.features[used]
-    net, size = pull[used] @ rows, gross[used] @ abs(rows)
-    if problem.n_values > n:
-        net, size = net + pull[n:], size + gross[n:]
-    found, size = weights_condition(problem.ridge * w, net, size, len(used))
-    if not problem.ridge:
+    """ridge·w = Σ netᵢxᵢ, feature by feature; the dual's ‖w‖²; and whether w may as well be 0."""
+    features, ridge = function.embedding.gram.features, function.ridge
+    assert features is not None
+    used = np.flatnonzero(gross[function.values].any(axis=1))
+    rows, values = features[used], function.values[used]
+    total, size = rows.T @ net[values], abs(rows).T @ gross[values]
+    if len(function.weights):
+        total, size = total + net[function.weights], size + gross[function.weights]
+    w, total = w.ravel(), total.ravel()
+    found, size = weights_condition(ridge * w, total, size.ravel(), len(used))
+    if not ridge:
         return found, 0.0, False
     # Where the sum cancels, the w within its rounding error is as good a value of it as any.
-    doubt = 128 * EPS * size / problem.ridge
-    nearest = np.clip(w, net / problem.ridge - doubt, net / problem.ridge + doubt)
-    return found, float(nearest @ nearest), bool((np.abs(w) <= doubt).all())
-
-
-def _level(problem: Problem, z: Array, n: int) -> float:
-    """Half the range of the values at which the rows' own constraints become tight."""
-    terms, shared = problem.terms, np.where(problem.private(), 0.0, z)
-    shared[: problem.n_values] = 0
-    on_rows = terms.entries(terms.columns < n)
-    own = np.bincount(on_rows.rows, minlength=terms.size) == 1
-    if not own.any():
-        return float(np.abs(z[:n]).max()) or 1.0
-    slope = scatter(on_rows.rows, on_rows.values, terms.size)[own]
-    with_intercept = terms(shared)[own] / slope
-    if problem.intercept is not None:
-        shared[problem.intercept] = 0
-    kinks = terms(shared)[own] / slope
-    if (spread := float(np.ptp(kinks)) / 2) > 1e-12 * np.abs(kinks).max():
-        return spread
-    return float(np.abs(with_intercept).max()) or 1.0
-
-
-def _least_constant(problem: Problem, multipliers: Array) -> float:
-    """Among the terms with a multiplier, per unit of their coefficients; 0 if they have none."""
-    rows, _, entries, offset = problem.terms.magnitudes()
-    slope = scatter(rows, entries, len(offset))
-    binding = (multipliers != 0) & (offset > 0) & (slope > 0)
-    return float((offset[binding] / slope[binding]).min()) if binding.any() else 0.0
+    error = CANCELLING_SUM * size / ridge
+    nearest = np.clip(w, total / ridge - error, total / ridge + error)
+    return found, float(nearest @ nearest), bool((np.abs(w) <= error).all())

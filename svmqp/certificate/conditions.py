@@ -10,21 +10,11 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.certificate.report import HIGHEST_FLOOR, Condition
+from svmqp.certificate.tolerances import AT_KINK, MARGIN
 from svmqp.kernels.gram import EPS
 from svmqp.problems.affine import Affine, scatter, scatter_max
 from svmqp.problems.problem import Block, Problem
-
-TINY = 1e-300
-MARGIN = 2.0
-"""The floor, as a multiple of one rounding error in every term of a sum."""
-
-
-@dataclass(frozen=True)
-class Point:
-    z: Array
-    multipliers: Array
-    exact: bool = False
-    """Whether a multiplier that is off its bound at all claims a tight constraint."""
+from svmqp.problems.tolerances import TINY
 
 
 @dataclass(frozen=True)
@@ -33,10 +23,10 @@ class Values:
 
     unit: Array
     rounding: Array
-    norm2: float
-    """‖w‖² of the primal point."""
-    dual_norm2: float
-    """coefᵀK·coef."""
+    penalty: float
+    """Σ ½·ridge·‖w‖² at the primal point."""
+    dual_penalty: float
+    """The same from the multipliers."""
 
 
 def condition(
@@ -70,6 +60,26 @@ def condition(
     )
 
 
+def weights_condition(w: Array, net: Array, size: Array, count: int) -> tuple[Condition, Array]:
+    """w = net, where net is a sum of `count` terms whose magnitudes add up to `size`.
+
+    Also returns what each feature was measured against.
+    """
+    # A feature that is absent from the support is measured against the others.
+    absent = size <= EPS * size.max()
+    size = np.maximum(size, np.abs(w))
+    size = np.where(absent, size.max(), size) + TINY
+    error = MARGIN * EPS * np.sqrt(1 + count)
+    return condition("stationarity", "w", np.abs(w - net) / size, error, None), size
+
+
+def _by_row(block: Block, residuals: Array, rows: Array | None) -> Array:
+    """The block's residuals or, if it has several for each row, the worst of each row's."""
+    if rows is None or len(block.shape) < 2 or block.shape[0] != len(rows):
+        return residuals[block.span]
+    return np.asarray(residuals[block.span].reshape(-1, len(rows)).max(axis=0))
+
+
 @dataclass(frozen=True)
 class Units:
     """What each kind of residual is measured against."""
@@ -93,21 +103,32 @@ def largest_forces(problem: Problem, multipliers: Array) -> Array:
 
 class Check:
     def __init__(
-        self, problem: Problem, point: Point, values: Values, tol: float, units: Units | None = None
+        self,
+        problem: Problem,
+        z: Array,
+        multipliers: Array,
+        values: Values,
+        tol: float,
+        exact: bool = False,
+        units: Units | None = None,
     ) -> None:
-        """The units follow from those of the values, unless they are given."""
-        self.problem, self.point, self.values, self.tol = problem, point, values, tol
+        """`exact` says that a multiplier which is off its bound at all claims a tight term. The
+        units follow from those of the values, unless they are given."""
+        self.problem, self.z, self.multipliers = problem, z, multipliers
+        self.values, self.tol, self.exact = values, tol, exact
         self.sizes = sizes = problem.terms.magnitudes()
-        self.residual = problem.terms(point.z)
-        error = EPS * np.abs(point.z)
+        self.residual = problem.terms(z)
+        error = EPS * np.abs(z)
         error[: problem.n_values] += values.rounding
-        soft = problem.curvature * point.multipliers
-        self.rounding = MARGIN * (sizes._replace(offset=EPS * (sizes.offset + np.abs(soft))))(error)
-        self.excess = self.residual - soft
-        self.units = units or _units(problem, sizes, point, values.unit)
+        curved = problem.curvature * multipliers
+        self.rounding = MARGIN * (sizes._replace(offset=EPS * (sizes.offset + np.abs(curved))))(
+            error
+        )
+        self.excess = self.residual - curved
+        self.units = units or _units(problem, sizes, z, multipliers, values.unit)
 
     def constraints(self, rows: Array | None) -> list[Condition]:
-        problem, multipliers = self.problem, self.point.multipliers
+        problem, multipliers = self.problem, self.multipliers
         excess, floor = self.excess / self.units.residual, self.rounding / self.units.residual
         positive, negative = np.maximum(excess, 0), np.maximum(-excess, 0)
         no_lower, no_upper = np.isinf(problem.lower), np.isinf(problem.upper)
@@ -116,7 +137,7 @@ class Check:
             above = (multipliers - problem.lower) / self.units.multiplier
             below = (problem.upper - multipliers) / self.units.multiplier
         outside = -np.minimum(above, below)
-        if self.point.exact:
+        if self.exact:
             above, below = np.where(above > 0, np.inf, 0), np.where(below > 0, np.inf, 0)
         off = self.excess / self.units.slack
         slack = np.maximum(
@@ -132,7 +153,7 @@ class Check:
                 tests += [("dual feasibility", outside, EPS)]  # type: ignore[list-item]
                 tests += [("complementary slackness", slack, floor[span])]
             found += [
-                condition(name, block.name, residuals[span], floors, rows, self.tol)
+                condition(name, block.name, _by_row(block, residuals, rows), floors, rows, self.tol)
                 for name, residuals, floors in tests
                 if block.size
             ]
@@ -141,54 +162,49 @@ class Check:
     def stationarity(self, rows: Array | None) -> list[Condition]:
         """In every variable but the values, whose stationarity defines coef."""
         problem, terms = self.problem, self.problem.terms
-        forces = terms.values * self.point.multipliers[terms.rows]
+        forces = terms.values * self.multipliers[terms.rows]
         net = np.abs(problem.cost + scatter(terms.columns, forces, problem.width))
         gross = np.abs(problem.cost) + scatter(terms.columns, np.abs(forces), problem.width)
         count = np.bincount(terms.columns, minlength=problem.width)
-        floor = MARGIN * EPS * gross * np.sqrt(1 + count)
+        net, floor = (
+            net / self.units.force,
+            MARGIN * EPS * gross * np.sqrt(1 + count) / self.units.force,
+        )
 
         def of(block: Block) -> Condition:
-            span, scale = block.span, self.units.force[block.span]
-            return condition(
-                "stationarity", block.name, net[span] / scale, floor[span] / scale, rows, self.tol
-            )
+            own = _by_row(block, net, rows)
+            return condition("stationarity", block.name, own, floor[block.span], rows, self.tol)
 
-        in_use = (count > 0) | (problem.cost != 0)
+        in_use = problem.in_use
         return [
             of(b) for b in problem.variables if b.start >= problem.n_values and in_use[b.span].any()
         ]
 
     def objectives(self) -> tuple[float, float, Condition]:
         """The primal and dual objectives, and their relative gap."""
-        problem, (z, multipliers), values = (
-            self.problem,
-            (self.point.z, self.point.multipliers),
-            self.values,
-        )
-        # This close to its kink a loss counts as zero, or a large C would fail an optimum.
-        close = min(self.tol, 1e-8) * self.units.residual
+        problem, z, multipliers, values = self.problem, self.z, self.multipliers, self.values
+        close = min(self.tol, AT_KINK) * self.units.residual
         at_kink = np.abs(self.excess) <= np.maximum(self.rounding, close)
         residual = np.where(at_kink, problem.curvature * multipliers, self.residual)
         best = problem.best_response(residual, np.zeros(len(residual)))
         loss = float(best @ (residual - problem.curvature * best / 2))
-        penalty = problem.ridge / 2 * values.norm2
-        primal = penalty + float(problem.cost @ z) + loss + problem.constant
+        primal = values.penalty + float(problem.cost @ z) + loss + problem.constant
         gain = multipliers @ (problem.terms.offset - problem.curvature * multipliers / 2)
-        dual = float(gain) - problem.ridge / 2 * values.dual_norm2 + problem.constant
-        scale = max(abs(primal), abs(dual), abs(penalty), self.units.objective, TINY)
+        dual = float(gain) - values.dual_penalty + problem.constant
+        scale = max(abs(primal), abs(dual), abs(values.penalty), self.units.objective, TINY)
         rounding = np.abs(multipliers) @ self.rounding
         rounding += MARGIN * EPS * (np.abs(problem.cost) @ np.abs(z) + abs(problem.constant))
         gap = np.array([abs(primal - dual) / scale])
         return primal, dual, condition("gap", "objective", gap, rounding / scale, None)
 
 
-def _units(problem: Problem, sizes: Affine, point: Point, known: Array) -> Units:
-    unit, variable_unit, anchored = _spread_units(problem, sizes, point.z, known)
+def _units(problem: Problem, sizes: Affine, z: Array, multipliers: Array, known: Array) -> Units:
+    unit, variable_unit, anchored = _spread_units(problem, sizes, z, known)
     # λ·unit is in units of the objective, so it can be compared between constraints.
-    work = np.abs(point.multipliers) * unit
+    work = np.abs(multipliers) * unit
     reference = float(work.max(where=anchored, initial=0))
     largest_work = np.maximum(_by_block(problem.constraints, work), max(reference, TINY))
-    largest_force = _by_block(problem.variables, largest_forces(problem, point.multipliers))
+    largest_force = _by_block(problem.variables, largest_forces(problem, multipliers))
     force = np.maximum(reference / variable_unit, largest_force + TINY)
     return Units(unit, unit, np.maximum(largest_work / unit, TINY), force, reference)
 

@@ -1,51 +1,68 @@
 """How it is known that the problem is convex, without which KKT does not prove optimality."""
 
-from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import scipy.linalg
 
 from formulations.contract import Array
 from formulations.errors import InputError
+from svmqp.certificate.tolerances import EIGENVALUE_SAMPLE
 from svmqp.errors import IndefiniteKernelError
-from svmqp.kernels.gram import Gram
-from svmqp.problems.inputs import VERIFIED_ROWS, Inputs
+from svmqp.kernels.gram import EPS, Gram
+from svmqp.problems.embedding import VERIFIED_ROWS, Embedding
+from svmqp.problems.inputs import Inputs
+from svmqp.problems.problem import Problem
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory
 from svmqp.runtime.waiting import interruptibly
 
-SAMPLE = 1000
-"""Rows on which a larger matrix is first given the chance to fail, quickly."""
+_WEAKEST_FIRST = ["assumed", "repaired", "verified", "by construction"]
+FORMULA_ERRORS = 1000
+"""Rounding errors allowed in one entry that a kernel has computed in float64."""
+_tested: WeakKeyDictionary[Gram, dict[bool, str]] = WeakKeyDictionary()
+"""By whether the matrix was centred. A path or search tests its matrix once."""
 
 
-def convexity(inputs: Inputs, gram: Gram) -> str:
-    """`gram` is centred if the dual fixes Σcoef, so that only its own directions count."""
-    if inputs.spectrum is not None:
-        return "repaired"
-    if inputs.kernel.positive:
+def convexity(inputs: Inputs, declared: Problem, centred: Problem) -> str:
+    """Only the directions that the dual allows count, so the matrices are those of `centred`."""
+    found = [
+        _convexity(inputs, function.embedding, other.embedding.gram)
+        for function, other in zip(declared.functions, centred.functions, strict=True)
+    ]
+    return min(found, key=_WEAKEST_FIRST.index)
+
+
+def _convexity(inputs: Inputs, embedding: Embedding, gram: Gram) -> str:
+    if embedding.kernel.positive:
         return "by construction"
-    n = inputs.data.n
-    if n > SAMPLE:
-        _require_convex(inputs, gram, np.sort(np.random.default_rng(0).choice(n, SAMPLE, False)))
-        if n > VERIFIED_ROWS or not fits_memory(n, n):
-            return "assumed"
-    _require_convex(inputs, gram, np.arange(n))
-    return "verified"
+    if embedding.repaired:
+        return "repaired"
+    known, n = _tested.setdefault(embedding.gram, {}), len(gram.diag)
+    if (centred := gram is not embedding.gram) not in known:
+        if n > EIGENVALUE_SAMPLE:
+            sample = np.sort(np.random.default_rng(0).choice(n, EIGENVALUE_SAMPLE, False))
+            _require_convex(inputs, embedding, gram, sample)
+        whole = n <= EIGENVALUE_SAMPLE or (n <= VERIFIED_ROWS and fits_memory(n, n))
+        if whole:
+            _require_convex(inputs, embedding, gram, np.arange(n))
+        known[centred] = "verified" if whole else "assumed"
+    return known[centred]
 
 
-def _require_convex(inputs: Inputs, gram: Gram, rows: Array) -> None:
-    whole = len(rows) == inputs.data.n
-    given = inputs.gram.block(rows, rows)
-    rounding = (
-        inputs.rounding * (len(rows) + 1000 * (inputs.rounding < 1e-10)) * np.abs(given).max()
-    )
-    skew = np.abs(given - given.T)
+def _require_convex(inputs: Inputs, embedding: Embedding, gram: Gram, rows: Array) -> None:
+    whole, given = len(rows) == len(gram.diag), embedding.gram.block(rows, rows)
+    # Points that are not training rows are numbered on from the caller's last.
+    others = inputs.shape[0] + np.arange(len(gram.diag) - inputs.data.n)
+    numbers = np.append(inputs.data.rows, others)[rows]
+    errors = len(rows) + FORMULA_ERRORS * (embedding.rounding == EPS)
+    rounding, skew = embedding.rounding * errors * np.abs(given).max(), np.abs(given - given.T)
     if skew.max() > rounding:
         i, j = np.unravel_index(skew.argmax(), skew.shape)
-        first, second = inputs.data.rows[rows[[i, j]]]
         raise InputError(
-            f"The kernel is not symmetric: k = {given[i, j]} for rows {first} and {second}, but "
-            f"{given[j, i]} for rows {second} and {first}. Use (K + K.T) / 2."
+            f"The kernel is not symmetric: k = {given[i, j]} for rows {numbers[i]} and "
+            f"{numbers[j]}, but {given[j, i]} for rows {numbers[j]} and {numbers[i]}. "
+            "Use (K + K.T) / 2."
         )
     K = gram.block(rows, rows)
     if not whole:  # A sample says nothing of the other rows' share of Σcoef.
@@ -55,9 +72,9 @@ def _require_convex(inputs: Inputs, gram: Gram, rows: Array) -> None:
     if not scipy.linalg.lapack.dpotrf(shifted.T, lower=True, overwrite_a=True)[1]:
         return
     values, vectors = interruptibly(lambda: np.linalg.eigh(K), Clock(), len(K) ** 3)
-    part = "it" if whole else f"a sample of {SAMPLE:,} rows"
-    direction = np.zeros(inputs.shape[0])
-    direction[inputs.data.rows[rows]] = vectors[:, 0]
+    part = "it" if whole else f"a sample of {EIGENVALUE_SAMPLE:,} rows"
+    direction = np.zeros(inputs.shape[0] + len(others))
+    direction[numbers] = vectors[:, 0]
     raise IndefiniteKernelError(
         f"The kernel matrix is indefinite: {part} has the negative eigenvalue {values[0]:.6g} on "
         "the directions that the dual allows, so the problem is not convex. Use another kernel, "
@@ -66,12 +83,3 @@ def _require_convex(inputs: Inputs, gram: Gram, rows: Array) -> None:
         eigenvalue=float(values[0]),
         direction=direction,
     )
-
-
-def clip_spectrum(inputs: Inputs) -> Inputs:
-    """The inputs on the nearest positive semidefinite matrix, with a weight counted as repeats."""
-    root = np.sqrt(inputs.data.weight)
-    K = inputs.gram.matrix("Repairing a kernel") * root * root[:, None]
-    values, vectors = interruptibly(lambda: np.linalg.eigh(K), Clock(), len(K) ** 3)
-    keep = values > inputs.rounding * len(values) * np.abs(values).max()
-    return replace(inputs, spectrum=(values[keep], vectors[:, keep]))

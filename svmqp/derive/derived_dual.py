@@ -10,9 +10,9 @@ from formulations import Formulation
 from svmqp.derive.lagrangian import Lagrangian
 from svmqp.derive.notation import words
 from svmqp.derive.statement import Line, Statement
-from svmqp.problems.explicit import ExplicitKernel
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.runtime.threads import computing
+from svmqp.solving.explicit import convex_grams
 from svmqp.tabular import for_console, printable
 
 
@@ -31,11 +31,8 @@ class DerivedDual:
     def problem(self) -> cp.Problem:
         """Its variables are named after the primal's constraints, and its equalities are labelled
         with the primal's variables, whose values are their multipliers."""
-        from svmqp.solving.model import Model
-
-        inputs = self._dual.inputs
         with computing():
-            return self._dual.problem(ExplicitKernel(inputs, Model.of(inputs).explicit_gram()))
+            return self._dual.problem(convex_grams(self._dual.declaration))
 
     @cached_property
     def _lines(self) -> list[Line]:

@@ -95,7 +95,7 @@ class Recogniser:
                 formulation=replace(formulation, **changes) if changes else formulation,
                 data=self.data if weight is None else replace(self.data, weight=weight),
             )
-            if "gram" in vars(inputs):
+            if self.dual.declaration.placeholders[0].reads_diag:
                 other = other.with_gram(inputs.gram)
             probe = Lagrangian(other)
         except Exception:  # The user's code may need a whole number; it then stays a number.
@@ -183,7 +183,7 @@ class Recogniser:
     def _known_vectors(self) -> Iterator[_Shape]:
         """Those that a reader knows by name, from the ones to the least simple."""
         named: list[tuple[Factors, Callable[[Inputs], Any]]] = [((), lambda inputs: 1.0)]
-        if "gram" in vars(self.dual.inputs):  # The primal has asked for f.diag.
+        if self.dual.declaration.placeholders[0].reads_diag:
             named.append(
                 (((Math("k(xᵢ, xᵢ)", "k(x_i, x_i)"), 1),), lambda inputs: inputs.gram.diag)
             )

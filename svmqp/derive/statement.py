@@ -87,7 +87,7 @@ class Statement:
         dual = self.dual
         constraints = [(self._box(place), g.name) for place, g in enumerate(dual.multipliers)]
         constraints += [(self._equality(place), g.name) for place, g in enumerate(dual.equalities)]
-        if not dual.program.ridge:
+        if not dual.penalised:
             constraints.append((self._w().within("@ = 0"), "w"))
         objective = self._objective()
         definitions = []
@@ -128,7 +128,7 @@ class Statement:
             square = unknown.within("@²", "@^2")
             squares += self._terms(partial(_entries, "square", place), index, square, index)
         terms = _gathered(linear)
-        if dual.program.ridge:
+        if dual.penalised:
             factor = self.known.constant(lambda d: d.ridge / 2).unsigned()
             first, second = self.coef.sub("i"), self.coef.sub("j")
             pairs = joined([first, second], "").within("@ k(xᵢ, xⱼ)", r"@\, k(x_i, x_j)")
@@ -136,7 +136,7 @@ class Statement:
             body = _summed(pairs, "ij") if len(dual.values) == 1 else norm
             terms.append((-1.0, body if factor.text == "1" else joined([factor, body], " ")))
         terms += _gathered(squares)
-        terms += _gathered(self._terms(lambda d: np.array([d.program.constant]), "", None))
+        terms += _gathered(self._terms(lambda d: np.array([d.simplified.constant]), "", None))
         return added(terms)
 
     def _w(self) -> Math:
@@ -199,11 +199,11 @@ class Statement:
 
 
 def _entries(what: str, place: int, dual: Lagrangian) -> Array:
-    program = dual.program
+    simplified = dual.simplified
     vectors = {
-        "offset": program.terms.offset,
-        "square": -program.curvature / 2,
-        "lower": program.lower,
-        "upper": program.upper,
+        "offset": simplified.terms.offset,
+        "square": -simplified.curvature / 2,
+        "lower": simplified.lower,
+        "upper": simplified.upper,
     }
     return np.asarray(vectors[what][dual.multipliers[place].members])

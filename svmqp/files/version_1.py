@@ -6,16 +6,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from formulations import Classification, NoveltyDetection
 from formulations.contract import Array
 from svmqp.files.schema import ESTIMATORS, FORMULATIONS
-from svmqp.kernels.functions import Precomputed
+from svmqp.kernels.functions import Linear, Precomputed
 from svmqp.kernels.points import Points
-from svmqp.solvers.finish.degeneracy import Tight
+from svmqp.problems.affine import Affine
 from svmqp.solving.functions import FittedFunction
 from svmqp.solving.predictor import Predictor
 from svmqp.solving.solution import Solution
+from svmqp.solving.uniqueness import Kinks, Touched
 
 AGREEMENT = 1e-6
 """Relative; two figures of a certified solution that are equal in theory are closer than this."""
@@ -33,8 +35,16 @@ def migrating(readers: Mapping[str, Callable[..., Any]]) -> dict[str, Callable[.
     return {**readers, **estimators, **changed}
 
 
-def _tight(points: Any, kernel: Any, live: Array, E: Array, side: Array) -> Tight:
-    return Tight(points, kernel, live, E, side)
+def _tight(points: Any, kernel: Any, live: Array, E: Array, side: Array) -> Kinks:
+    """Each multiplier had a point of its own, and a column of the equalities."""
+    own, entries = (
+        np.arange(len(side)),
+        sparse.coo_array(sparse.hstack([sparse.diags_array(live), E.T])),
+    )
+    terms = Affine(entries.row, entries.col, entries.data, np.zeros(len(side)))
+    kept = Points(points, own, np.full(len(side), -1))
+    function = Touched(kernel or Linear(), kept, own[:, None], np.empty((0, 1), np.intp))
+    return Kinks(terms, side, (function,), len(side))
 
 
 def _function(old: dict[str, Any], coef: Array | None, w: Array | None, n: int) -> FittedFunction:
@@ -104,7 +114,7 @@ def _estimator(read: Callable[..., Any], expansion_: Any = None, **state: Any) -
             return replace(points, pool=pool, places=place[rows[points.rows]])
 
         state["solutions_"] = [
-            solution.with_points(partial(view, rows))
+            solution.with_predictor(f=solution.predictor.f.with_points(partial(view, rows)))
             for solution, rows in zip(state["solutions_"], state["rows_"], strict=True)
         ]
     return read(**state)

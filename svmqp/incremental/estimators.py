@@ -30,7 +30,7 @@ from svmqp.problems.validation import (
     ordered_labels,
     require_same_columns,
 )
-from svmqp.solving.warm_start import Earlier
+from svmqp.solving.warm_start import WarmStart
 
 _STREAM = ("held_", "n_samples_seen_", "n_features_in_", "feature_names_in_")
 _DEFERRED = ("solutions_", "vectors_", "n_support_", "units_", "predictor_")
@@ -126,7 +126,7 @@ class Incremental(Estimator):
             return vars(self).get("_steps", {})  # type: ignore[no-any-return]
         names = self._problem_names() if len(self.solutions_) > 1 else [""]
         return {  # A model from a file has only its solutions.
-            name: Step(self.held_.arrival[rows], Earlier.of(solution), solution)
+            name: Step(self.held_.arrival[rows], WarmStart.of(solution), solution)
             for name, rows, solution in zip(names, self.rows_, self.solutions_, strict=True)
         }
 

@@ -1,7 +1,7 @@
 """The kernel matrix of a set of points, as an operator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,15 @@ EPS = float(np.finfo(np.float64).eps)
 
 def dense(matrix: Matrix) -> Array:
     return np.asarray(matrix.toarray() if sparse.issparse(matrix) else matrix)
+
+
+def stacked(blocks: Sequence[Matrix]) -> Matrix:
+    """One above the other, and sparse if the first is."""
+    if sparse.issparse(blocks[0]):
+        return sparse.vstack([sparse.csr_array(block) for block in blocks], format="csr")
+    rows, width = sum(block.shape[0] for block in blocks), blocks[0].shape[1]
+    require_memory(rows, width, "This formulation", "Pass sparse X")
+    return np.vstack([dense(block) for block in blocks])
 
 
 def row_norms2(X: Matrix) -> Array:
@@ -73,6 +82,20 @@ class Gram(ABC):
     ) -> Array:
         """K[rows][:, columns] @ weights, for one column of weights or several, tile by tile."""
         return self._tiled(lambda tile: tile @ weights, rows, columns, dtype)
+
+    def entries(self, rows: Array, columns: Array) -> Array:
+        """K[i, j] for each pair of a row and a column."""
+        pieces = [
+            slice(start, start + tuning.FEWEST_ROWS * 8)
+            for start in range(0, len(rows), tuning.FEWEST_ROWS * 8)
+        ]
+        return np.concatenate([self.block(rows[s], columns[s]).diagonal() for s in pieces])
+
+    def explicit(self, points: Array) -> Matrix:
+        """K on these points, sorted, as a sparse array for a general backend."""
+        remedy = 'Use backend="native", which never forms it'
+        require_memory(len(points), len(points), "An explicit kernel QP", remedy)
+        return sparse.csr_array(self.block(points, points))
 
     def magnitude(self, columns: Array, weights: Array) -> Array:
         """|K[:, columns]| @ |weights|: what the rounding error of a product is proportional to."""
@@ -225,40 +248,3 @@ class MatrixGram(Gram):
         largest = np.maximum(self.K.max(axis=1), -self.K.min(axis=1))
         bounded = (largest <= tuning.DIAGONAL_SLACK * own * own.max()).all()
         return np.asarray(own if bounded else np.sqrt(largest))
-
-
-class CombinedGram(Gram):
-    """The points of `base`, followed by linear combinations of them."""
-
-    def __init__(self, base: Gram, combinations: Matrix) -> None:
-        self.base, self.n = base, len(base.diag)
-        self.entry_cost = base.entry_cost + 2
-        require_memory(
-            self.n + combinations.shape[0],
-            combinations.shape[0],
-            "A kernel formulation whose constraints each couple several rows",
-            "Use the linear kernel or fewer such constraints",
-        )
-        side = base._tiled(
-            lambda tile: tile @ combinations.T, base.everything, base.everything, np.float64
-        )
-        self.border = np.vstack([side, combinations @ side])
-        super().__init__(np.concatenate([base.diag, self.border[self.n :].diagonal()]))
-
-    def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
-        result = self.base.block(rows * (rows < self.n), columns * (columns < self.n), dtype)
-        result[:, columns >= self.n] = self.border[
-            np.ix_(rows, columns[columns >= self.n] - self.n)
-        ]
-        result[rows >= self.n] = self.border[np.ix_(columns, rows[rows >= self.n] - self.n)].T
-        return result
-
-    def product(
-        self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
-    ) -> Array:
-        plain, extra = columns < self.n, rows >= self.n
-        result = self.base.product(rows * ~extra, columns[plain], weights[plain], dtype)
-        result[extra] = weights[plain] @ self.border[np.ix_(columns[plain], rows[extra] - self.n)]
-        return np.asarray(
-            result + self.border[np.ix_(rows, columns[~plain] - self.n)] @ weights[~plain]
-        )

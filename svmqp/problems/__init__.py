@@ -1,1 +1,1 @@
-"""From the caller's arrays and a cvxpy declaration to a `Problem`."""
+"""From arrays and a cvxpy declaration to a `Problem`; and the `Dual` that is solved."""

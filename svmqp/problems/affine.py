@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.linalg import lsqr
 
 from formulations.contract import Array, Matrix
+from svmqp.problems.tolerances import CANCELLED, JOINED, SINGULAR
 
 _NO_INDICES, _NO_VALUES = np.empty(0, np.intp), np.empty(0)
 
@@ -25,6 +27,12 @@ def scatter_max(indices: Array, values: Array, length: int) -> Array:
     largest = np.zeros(length)
     np.maximum.at(largest, indices, values)
     return largest
+
+
+def exact_solution(A: Matrix, b: Array) -> Array | None:
+    """The shortest x with Ax = b; None if there is none, or it does not come quickly."""
+    x, _, _, missed, *_ = lsqr(A, b, atol=SINGULAR, btol=SINGULAR, iter_lim=200)
+    return np.asarray(x) if missed <= JOINED * np.linalg.norm(b) else None
 
 
 class Affine(NamedTuple):
@@ -127,8 +135,7 @@ class Affine(NamedTuple):
             first = np.flatnonzero(np.concatenate([[True], ~repeated]))
             size = np.add.reduceat(np.abs(values), first)
             order, values = order[first], np.add.reduceat(values, first)
-            # Σ(zᵢ − z̄)·b must not leave a coefficient of 1e-16 on b.
-            values[np.abs(values) < 1e-15 * size] = 0
+            values[np.abs(values) < CANCELLED * size] = 0
         return Affine(self.rows[order], self.columns[order], values, self.offset).entries(
             values != 0
         )

@@ -1,143 +1,163 @@
 """The one form that the native methods and the finish work on."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
-from svmqp.kernels.gram import Gram
-from svmqp.problems.affine import scatter
+from svmqp.kernels.gram import Gram, dense
+from svmqp.problems.coefficient_map import CoefficientMap
+from svmqp.problems.tolerances import NEGLIGIBLE
 from svmqp.runtime.lazy import cached_property
 
 FEW_EQUALITIES = 16
-"""Up to here, descent methods can treat the equalities as a correction to a box."""
+"""Up to here, E is held as a dense array, which is no larger than a few vectors."""
+DENSE = 0.25
+"""And so it is if this share of it is filled."""
 
 
-@dataclass(frozen=True)
-class Form:
-    """min ½cᵀKc + ½Σ curvature·x² − targetᵀx  subject to  Ex = e,  lower ≤ x ≤ upper.
+def compact(E: Matrix) -> Matrix:
+    """A dense array or a CSC array, whichever suits."""
+    filled = E.nnz if sparse.issparse(E) else np.count_nonzero(E)
+    if E.shape[0] <= FEW_EQUALITIES or filled >= DENSE * E.shape[0] * E.shape[1]:
+        return np.ascontiguousarray(dense(E))
+    return sparse.csc_array(E)
 
-    Variable j adds xⱼ to the coefficient c[point[j]], or to none if it is not `live`, and c starts
-    from `base`. So x is in the units of coef, the Hessian is K itself, and the gradient is in the
-    units of g. The multipliers y of the equalities are the primal's scalars, such as b and ρ.
+
+def columns(E: Matrix, variables: Array) -> Matrix:
+    return E[:, variables] if sparse.issparse(E) else E.take(variables, axis=1)
+
+
+class Level(NamedTuple):
+    """The size of g: the spread of the values at which the terms have their kinks.
+
+    Those are target − Eᵀy. Where the targets vary, or the equalities are many, y is left out.
+    """
+
+    mean: Array
+    covariance: Array
+
+    @classmethod
+    def of(cls, target: Array, E: Matrix, in_kernel: Array) -> "Level":
+        own = in_kernel if in_kernel.any() else slice(None)
+        table = target[None, own]
+        if table.std() <= NEGLIGIBLE * abs(table[0, 0]) and E.shape[0] <= FEW_EQUALITIES:
+            table = np.vstack([table, -E[:, own]])
+        mean = table.mean(axis=1)
+        table = table - mean[:, None]
+        return cls(mean, table @ table.T / table.shape[1])
+
+    def __call__(self, y: Array) -> float:
+        weights = np.append(1.0, y[: len(self.mean) - 1])
+        centre, spread = (
+            abs(weights @ self.mean),
+            max(weights @ self.covariance @ weights, 0) ** 0.5,
+        )
+        size = spread if spread > NEGLIGIBLE * centre else centre
+        return float(size or np.abs(y[len(self.mean) - 1 :]).max(initial=0))
+
+
+@dataclass(frozen=True, eq=False)
+class Dual:
+    """min ½cᵀKc + ½Σ curvature·x² − targetᵀx  subject to  c = Mx + m,  Ex = e,  lower ≤ x ≤ upper.
+
+    x is in the units of coef, and the gradient in those of g. Several functions are one here, whose
+    K is block diagonal. The multipliers y of the equalities are the primal's free variables, such
+    as b and ρ.
     """
 
     gram: Gram
-    point: Array
-    live: Array
-    """1.0 or 0.0."""
+    M: CoefficientMap
+    m: Array
+    E: Matrix
+    """Sparse, unless it has few rows or few zeros."""
+    e: Array
     target: Array
     curvature: Array
     lower: Array
     upper: Array
-    E: Array
-    e: Array
-    base: Array
+    kernel_diagonal: Array
+    """Of MᵀKM."""
+    level: Level
+
+    @classmethod
+    def of(
+        cls, gram: Gram, M: CoefficientMap, m: Array, E: Matrix, e: Array, **own: Array
+    ) -> "Dual":
+        """`own` has each variable's target, curvature and bounds."""
+        E, diagonal = compact(E), np.abs(M.diagonal(gram))
+        level = Level.of(own["target"], E, M.in_kernel)
+        return cls(gram, M, m, E, e, **own, kernel_diagonal=diagonal, level=level)
 
     @property
     def size(self) -> int:
-        return len(self.point)
+        return len(self.target)
 
     @cached_property
-    def diag(self) -> Array:
-        return np.asarray(self.live * np.abs(self.gram.diag[self.point]) + self.curvature)
+    def diagonal(self) -> Array:
+        """Of the Hessian."""
+        return np.asarray(self.kernel_diagonal + self.curvature)
 
     @cached_property
-    def typical_curvature(self) -> float:
-        """A typical entry of the Hessian's diagonal."""
-        positive = np.sort(self.diag[self.diag > 0])
-        return float(positive[len(positive) // 2]) if len(positive) else 1.0
+    def typical_diagonal(self) -> float:
+        positive = self.diagonal[self.diagonal > 0]
+        return float(np.sort(positive)[len(positive) // 2]) if len(positive) else 1.0
 
     @cached_property
     def equation_sizes(self) -> Array:
         """The largest coefficient of each equality."""
-        largest = np.abs(self.E).max(axis=1, initial=0)
+        largest = dense(abs(self.E).max(axis=1)).ravel()
         return np.where(largest > 0, largest, 1.0)
 
     @cached_property
-    def _moments(self) -> tuple[Array, Array]:
-        """Mean and covariance of (target, −E) over live variables; of target alone if it varies."""
-        rows = self.live > 0 if self.live.any() else slice(None)
-        table = self.target[None, rows]
-        if table.std() <= 1e-12 * abs(table[0, 0]):
-            table = np.vstack([table, -self.E[:, rows]])
-        mean = table.mean(axis=1)
-        table = table - mean[:, None]
-        return mean, table @ table.T / table.shape[1]
+    def bounded(self) -> bool:
+        return bool(np.isfinite(self.lower).any() or np.isfinite(self.upper).any())
 
-    def level(self, y: Array) -> float:
-        """The size of g: the spread of the values at which the terms have their kinks."""
-        mean, covariance = self._moments
-        if len(mean) == 1 and covariance[0, 0] > (1e-12 * mean[0]) ** 2:
-            return float(covariance[0, 0] ** 0.5)
-        weights = np.append(1.0, y)
-        centre, spread = abs(weights @ mean), max(weights @ covariance @ weights, 0) ** 0.5
-        return float(spread if spread > 1e-12 * centre else centre)
+    @cached_property
+    def essential(self) -> Array:
+        """Those that serve only equalities, if they are few: every block should hold them."""
+        outside = ~self.M.in_kernel
+        return np.asarray(outside & (np.count_nonzero(outside) <= 4 * FEW_EQUALITIES))
 
-    def subset(self, variables: Array, x: Array | None = None) -> "Form":
+    @cached_property
+    def local_equalities(self) -> Array:
+        """Those that are the shortest of each of their variables, and so share none: simplices."""
+        rows, own = sparse.coo_array(self.E).coords
+        length = np.bincount(rows, minlength=len(self.e)) + np.arange(len(self.e)) / len(self.e)
+        shortest = np.full(self.size, np.inf)
+        np.minimum.at(shortest, own, length[rows])
+        return np.asarray(np.bincount(rows, length[rows] > shortest[own], len(self.e)) == 0)
+
+    def subset(self, variables: Array, x: Array | None = None) -> "Dual":
         """The problem in some variables. Given x, the others stay at their values in it."""
-        e, base = self.e, self.base
+        e, m = self.e, self.m
         if x is not None:
             others = x.copy()
             others[variables] = 0
-            e, base = e - self.E @ others, self.coefficients(others)
-        own = (self.point, self.live, self.target, self.curvature, self.lower, self.upper)
-        point, live, target, curvature, lower, upper = (part[variables] for part in own)
-        E = self.E.take(variables, axis=1)
-        form = Form(self.gram, point, live, target, curvature, lower, upper, E, e, base)
-        vars(form)["_moments"] = self._moments  # The level belongs to the whole problem.
-        return form
+            e, m = e - self.E @ others, self.coefficients(others)
+        own = self.target, self.curvature, self.lower, self.upper, self.kernel_diagonal
+        target, curvature, lower, upper, diagonal = (part[variables] for part in own)
+        M, E = self.M.take(variables), columns(self.E, variables)
+        return Dual(self.gram, M, m, E, e, target, curvature, lower, upper, diagonal, self.level)
 
     def coefficients(self, x: Array) -> Array:
-        return self.base + scatter(self.point, x * self.live, len(self.base))
+        return np.asarray(self.m + self.M @ x)
 
-    def block(self, variables: Array, dtype: Any = np.float64) -> Array:
-        """K on these variables, without the curvature."""
-        K = self.gram.block(self.point[variables], self.point[variables], dtype)
-        if len(self._dead) and len(dead := np.flatnonzero(self.live[variables] == 0)):
-            K[dead] = K[:, dead] = 0
-        return K
+    def block(
+        self, variables: Array, dtype: Any = np.float64, others: Array | None = None
+    ) -> Array:
+        """MᵀKM for these variables against `others`, or against themselves."""
+        own = self.M.take(variables)
+        return own.block(self.gram, own if others is None else self.M.take(others), dtype)
 
     def features(self) -> Matrix:
-        """Each variable's row of Φ; linear kernel only."""
-        Phi = self.gram.features
-        assert Phi is not None
-        if self.live.all():
-            return Phi if np.array_equal(self.point, self.gram.everything) else Phi[self.point]
-        rows = Phi[self.point] * self.live[:, None]
-        return rows.tocsr() if sparse.issparse(rows) else rows
+        """MᵀΦ; linear kernel only."""
+        return self.M.rows_of(self.gram.features)
 
-    def essential(self) -> Array:
-        """Which variables every block should hold: the few, if few, that serve only equalities."""
-        return np.asarray((self.live == 0) & (len(self._dead) <= 4 * FEW_EQUALITIES))
-
-    @cached_property
-    def _dead(self) -> Array:
-        return np.flatnonzero(self.live == 0)
-
-    @cached_property
-    def _sites(self) -> tuple[Array, Array | slice]:
-        """The points in use, each once, and each variable's place among them."""
-        used = np.zeros(len(self.base), bool)
-        used[self.point] = True
-        if np.count_nonzero(used) == self.size:
-            return self.point, slice(None)
-        return np.flatnonzero(used), (np.cumsum(used) - 1)[self.point]
-
-    def at_variables(self, at_points: Callable[[Array], Array]) -> Array:
-        """Evaluate something once per point, and give each live variable its point's value."""
-        sites, place = self._sites
-        values = at_points(sites)[place]
-        values[self._dead] = 0
-        return values
-
-    def product(self, points: Array, weights: Array, dtype: Any = np.float64) -> Array:
-        """Σ weights·k(points, ·) at each variable."""
-        used = np.flatnonzero(weights)
-        points, weights = points[used], weights[used]
-        if not len(points):
+    def values(self, coef: Array, dtype: Any = np.float64) -> Array:
+        """MᵀK·coef."""
+        if not len(used := np.flatnonzero(coef)):
             return np.zeros(self.size)
-        return self.at_variables(lambda sites: self.gram.product(sites, points, weights, dtype))
+        return self.M.adjoint(lambda sites: self.gram.product(sites, used, coef[used], dtype))

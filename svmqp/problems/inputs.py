@@ -17,11 +17,10 @@ from formulations import (
     Regression,
 )
 from formulations.contract import Array
-from svmqp.kernels.extended import ExtendedGram
 from svmqp.kernels.functions import Kernel, Linear, Precomputed, as_kernel
-from svmqp.kernels.gram import EPS, Gram, MatrixGram, dense, first_copies
+from svmqp.kernels.gram import EPS, Gram, dense
+from svmqp.problems.embedding import Embedding, Treatment
 from svmqp.problems.validation import (
-    LARGEST_VALUE,
     Extras,
     checked_extras,
     checked_labels,
@@ -33,10 +32,7 @@ from svmqp.problems.validation import (
     ordered_labels,
 )
 from svmqp.runtime.lazy import cached_property
-from svmqp.runtime.settings import fits_memory, require_memory
-
-VERIFIED_ROWS = 4000
-"""Up to here, a kernel that may be indefinite is held whole and tested."""
+from svmqp.runtime.settings import require_memory
 
 
 @dataclass(frozen=True)
@@ -50,41 +46,32 @@ class Inputs:
     """The labels that stand for −1 and +1, or for 0 … k − 1."""
     rounding: float = EPS
     """The relative precision in which the kernel's entries were given."""
-    spectrum: tuple[Array, Array] | None = None
-    """If the kernel is repaired: the positive eigenvalues of √W·K·√W, and their eigenvectors."""
-    extended: bool = False
-    """Whether kernel products are computed in long double."""
     columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """`column_names` of the caller's tables."""
+    treatment: Treatment = "plain"
+    known_gram: Gram | None = None
 
     @cached_property
-    def gram(self) -> Gram:
-        if self.extended:
-            return ExtendedGram(self.kernel, self.data.X)
-        if self.spectrum is not None:
-            factor = self.spectrum[1] * np.sqrt(self.spectrum[0] / self.data.weight[:, None])
-            return MatrixGram(factor @ factor.T, first_copies(self.data.X))
-        with np.errstate(over="ignore"):
-            gram = self.kernel.gram(self.data.X)
-        if not np.abs(gram.diag).max() < LARGEST_VALUE**2.5:
-            raise InputError(
-                f"{self.kernel} overflows on these features: k(x, x) reaches "
-                f"{gram.diag.max():.3g}. Scale the features, or lower gamma or the degree."
-            )
-        n = self.data.n
-        if self.kernel.positive or n > VERIFIED_ROWS or not fits_memory(n, n):
-            return gram
-        return gram if isinstance(gram, MatrixGram) else MatrixGram(gram.matrix(), gram.copies)
-
-    def with_gram(self, gram: Gram) -> "Inputs":
-        """The same inputs, with an operator for its kernel matrix that is already at hand."""
-        inputs = replace(self)
-        vars(inputs)["gram"] = gram
-        return inputs
+    def embedding(self) -> Embedding:
+        """The rows, under the kernel."""
+        X, weight = self.data.X, self.data.weight
+        return Embedding(self.kernel, X, weight, self.rounding, self.treatment, self.known_gram)
 
     @property
-    def linear(self) -> bool:
-        return isinstance(self.kernel, Linear)
+    def gram(self) -> Gram:
+        return self.embedding.gram
+
+    def with_gram(self, gram: Gram) -> "Inputs":
+        """The same, with an operator for the kernel matrix that is already at hand."""
+        return replace(self, known_gram=gram)
+
+    def on_rows(self, rows: Array) -> "Inputs":
+        """The same, on these of the rows of `data`."""
+        data = self.data
+        X = data.X[np.ix_(rows, rows)] if isinstance(self.kernel, Precomputed) else data.X[rows]
+        extras = Extras({key: value[rows] for key, value in data.extras.items()})
+        some = Data(X, data.y[rows], data.weight[rows], data.rows[rows], extras, data.k)
+        return replace(self, data=some, known_gram=None)
 
     def spread(self, per_row: Array, fill: Any = 0) -> Array:
         """From the rows of `data` to the caller's rows."""

@@ -5,8 +5,7 @@ some solvers, and takes longer than a small solve. This is the one module that k
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import cvxpy as cp
@@ -23,16 +22,22 @@ from cvxpy.atoms.elementwise.power import Power
 from cvxpy.atoms.pnorm import Pnorm
 from cvxpy.atoms.quad_form import QuadForm
 from cvxpy.constraints import Equality, Inequality, NonNeg, NonPos, Zero
-from cvxpy.utilities.linalg import sparse_cholesky
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
 from svmqp.errors import DeclarationError
-from svmqp.kernels.gram import EPS, dense
+from svmqp.kernels.gram import dense, row_norms2
 from svmqp.problems.affine import Affine
+from svmqp.problems.placeholders import FunctionPlaceholder
 from svmqp.problems.problem import Block, Problem
+from svmqp.problems.reading import Reading
+from svmqp.problems.roots import root
+from svmqp.problems.tolerances import CANCELLED
 from svmqp.runtime.settings import require_memory
 
+LARGE_EXPRESSION, WORDS_PER_ENTRY = 1_000_000, 16
+"""Past this many entries, the numbers that reading takes for each are held to the memory limit."""
+_SHRINK = "Check that no column is broadcast against a row, use fewer pairs"
 _LINEAR_ATTRIBUTES = {"nonneg", "nonpos", "pos", "neg", "bounds", "symmetric", "diag", "sparsity"}
 
 
@@ -60,26 +65,6 @@ def _positions(shape: tuple[int, ...]) -> Array:
     return np.arange(int(np.prod(shape))).reshape(shape, order="F")
 
 
-def _root(form: Any, P: Matrix) -> Matrix:
-    """R with RᵀR = P. cvxpy's own factor drops small pivots, and `psd_wrap` tests nothing."""
-    if sparse.issparse(P):
-        with suppress(ValueError):  # It is singular or indefinite.
-            sign, lower, order = sparse_cholesky(P)
-            if sign > 0:
-                return lower[order, :].T
-        require_memory(
-            P.shape[0], P.shape[1], "A singular quadratic form", "Write it with cp.sum_squares"
-        )
-    P = np.atleast_2d(dense(P)).astype(np.float64)
-    size = np.sqrt(np.abs(P.diagonal()))
-    size[size == 0] = 1
-    values, vectors = np.linalg.eigh((P + P.T) / 2 / size / size[:, None])
-    if values[0] < -1e-7 * np.abs(values).max():
-        _refuse(form, "has an indefinite matrix, so it is not convex")
-    keep = values > EPS * np.abs(values).max()
-    return (vectors[:, keep] * np.sqrt(values[keep])).T * size
-
-
 def _unique(blocks: list[Block]) -> tuple[Block, ...]:
     seen: Counter[str] = Counter()
     result = []
@@ -90,24 +75,28 @@ def _unique(blocks: list[Block]) -> tuple[Block, ...]:
     return tuple(result)
 
 
-class Reader:
-    """Collects the columns and terms of one problem. `values` take the first columns."""
+def _row_factors(A: Matrix, X: Matrix) -> Array | None:
+    """The factors that turn each row of X into that of A, if there are any."""
+    if A.shape != X.shape or sparse.issparse(A) != sparse.issparse(X):
+        return None
+    A = sparse.csr_array(A) if sparse.issparse(A) else A
+    lengths = row_norms2(X)
+    factors = np.divide((A * X).sum(axis=1), lengths, out=np.ones(len(lengths)), where=lengths > 0)
+    excess = abs(A - X * factors[:, None]) - CANCELLED * abs(A)
+    return np.asarray(factors) if excess.max() <= 0 else None
 
-    def __init__(
-        self,
-        problem: cp.Problem,
-        values: Sequence[cp.Variable] = (),
-        lengths: Mapping[int, cp.Variable] | None = None,
-    ) -> None:
-        """`lengths` has, by a variable's id, the placeholder that stands for its sum of squares."""
-        self.problem, self._lengths = problem, lengths or {}
-        self.width = 0
-        self.columns: dict[int, Block] = {}
-        """By the id of the cvxpy variable."""
-        self.rows: dict[int, Block] = {}
-        """By the id of the cvxpy constraint."""
-        self.definitions: list[tuple[Block, Callable[[Array], Array]]] = []
-        """How each atom's auxiliary variable follows from the earlier entries of z."""
+
+class Reader:
+    """Collects the columns and terms of one problem. The functions' values come first."""
+
+    def __init__(self, declared: cp.Problem, functions: Sequence[FunctionPlaceholder] = ()) -> None:
+        self._declared, self._functions = declared, functions
+        self._by_weights = {f.weights.id: f for f in functions if f.weights is not None}
+        self._width = 0
+        self._columns: dict[int, Block] = {}
+        self._rows: dict[int, Block] = {}
+        self._domains: dict[int, list[Block]] = {}
+        self._rules: list[tuple[Block, Callable[[Array], Array]]] = []
         self._variables: list[Block] = []
         self._constraints: list[Block] = []
         self._terms: list[Affine] = []
@@ -115,27 +104,29 @@ class Reader:
         self._squares: list[tuple[Block, Block]] = []
         self._seen: dict[int, tuple[Any, Affine]] = {}
         self._has_atoms = False
-        for variable in values:
-            self.read(variable)
-        self.n_values = self.width
+        self._hidden = {part.id for f in functions for part in (*f.at_points, f.norm2)}
+        for f in functions:
+            for variable in f.in_feature_space:
+                self.read(variable)
 
-    def program(self, norm2: cp.Variable | None = None) -> Problem:
-        """The problem as a minimisation, with the cost of `norm2` as its ridge."""
-        objective = self.read(self.problem.objective.expr)
-        if isinstance(self.problem.objective, cp.Maximize):
+    def reading(self, norms: Sequence[cp.Variable] = ()) -> Reading:
+        """As a minimisation. `norms` stand for a ‖w‖² each, beside those of the functions."""
+        declared = self._declared
+        objective = self.read(declared.objective.expr)
+        if isinstance(declared.objective, cp.Maximize):
             objective = objective.times(-1.0)
-        for position, constraint in enumerate(self.problem.constraints):
+        for position, constraint in enumerate(declared.constraints):
             self._constraint(constraint, constraint.label or f"constraint {position}")
         if self._has_atoms:
-            for part in (self.problem.objective, *self.problem.constraints):
+            for part in (declared.objective, *declared.constraints):
                 if not part.is_dcp():
                     _refuse(part, "is not convex by cvxpy's rules")
 
         terms = Affine.stack(self._terms).canonical()
-        cost = objective.adjoint(np.ones(1), self.width)
+        cost = objective.adjoint(np.ones(1), self._width)
         sizes = [block.size for block in self._constraints]
         lower, upper = np.repeat(self._lower, sizes), np.full(terms.size, np.inf)
-        curvature, in_terms = np.zeros(terms.size), np.bincount(terms.columns, minlength=self.width)
+        curvature, in_terms = np.zeros(terms.size), np.bincount(terms.columns, minlength=len(cost))
 
         def take_weight(block: Block) -> Array:
             weight = cost[block.span].copy()
@@ -150,18 +141,24 @@ class Reader:
             weight = take_weight(square)
             curvature[term.span] = 0.5 / np.where(weight > 0, weight, 1.0)
             lower[term.span][weight == 0] = upper[term.span][weight == 0] = 0
-        ridge = 0.0
-        if norm2 is not None and norm2.id in self.columns:
-            ridge = 2 * float(take_weight(self.columns[norm2.id])[0])
-        if not all(np.isfinite(part).all() for part in (terms.values, cost, ridge, curvature)):
+        ridges = {
+            norm2.id: 2 * float(take_weight(self._columns[norm2.id])[0])
+            for norm2 in (*norms, *(f.norm2 for f in self._functions))
+            if norm2.id in self._columns
+        }
+        if not all(
+            np.isfinite(part).all()
+            for part in (terms.values, cost, curvature, np.array([*ridges.values()]))
+        ):
             _refuse("A coefficient", "is NaN or infinite")
         vacuous = (terms.offset == -np.inf) & (lower == 0)
         upper[vacuous] = terms.offset[vacuous] = 0
         if not np.isfinite(terms.offset).all():
             _refuse("A constant", "is NaN or infinite")
         names = _unique(self._variables), _unique(self._constraints), np.arange(terms.size)
-        constant = float(objective.offset[0])
-        return Problem(terms, lower, upper, curvature, cost, constant, ridge, self.n_values, *names)
+        problem = Problem(terms, lower, upper, curvature, cost, float(objective.offset[0]), *names)
+        places = self._columns, self._rows, self._domains
+        return Reading(declared, problem, *places, ridges, tuple(self._rules))
 
     def read(self, expression: Any) -> Affine:
         """The entries of an expression, in column-major order."""
@@ -172,8 +169,10 @@ class Reader:
 
     def _read(self, e: Any) -> Affine:
         kind = type(e)
-        if kind is cp.Variable:
+        if isinstance(e, cp.Variable):
             return self._variable(e)
+        if e.size > LARGE_EXPRESSION and not e.is_constant():
+            require_memory(e.size, WORDS_PER_ENTRY, f"An expression of shape {e.shape}", _SHRINK)
         if e.is_constant():
             return Affine.constant(_flat(_number(e), e.shape))
         if kind is AddExpression:
@@ -198,6 +197,10 @@ class Reader:
             value = _number(factor)
             if kind is cp.multiply:
                 return self._broadcast(other, e.shape).times(_flat(value, e.shape))
+            # X·w is the values, which are n entries and not n × d.
+            f = self._function_of(other) if on_left and factor.ndim == 2 else None
+            if f and (factors := _row_factors(value, f.rows.points)) is not None:
+                return self.read(f.values).times(np.resize(factors, e.size))
             if other.ndim == 1 and factor.ndim == 1:
                 return self.read(other).times(_flat(value, other.shape)).total()
             if other.ndim == 1 and factor.ndim == 2:
@@ -215,9 +218,13 @@ class Reader:
         return self._atom(e)
 
     def _length_in(self, e: Any) -> cp.Variable | None:
-        """The placeholder for the sum of e, if e is the square of a variable that has one."""
-        squared = isinstance(e, Power) and type(e.args[0]) is cp.Variable and _number(e.p) == 2
-        return self._lengths.get(e.args[0].id) if squared else None
+        """The placeholder for the sum of e, if e is the square of a function's weights."""
+        f = self._function_of(e.args[0]) if isinstance(e, Power) and _number(e.p) == 2 else None
+        return f.norm2 if f else None
+
+    def _function_of(self, e: Any) -> FunctionPlaceholder | None:
+        """The function whose weights e is, if it is any."""
+        return self._by_weights.get(e.id) if isinstance(e, cp.Variable) else None
 
     def _any_linear_atom(self, e: Any) -> Affine:
         """Ask cvxpy for the Jacobian."""
@@ -251,7 +258,7 @@ class Reader:
             piece = self.read(x).times(sign)
             kept = np.sum(np.zeros(x.shape), axis=e.axis, keepdims=True).shape
             owner = np.broadcast_to(_positions(kept), x.shape).ravel(order="F")
-            top = self._auxiliary(name, e.shape, lambda z: _largest(owner, piece(z), e.size))
+            top = self._new_columns(name, e.shape)
             self._term(name, x.shape, piece.minus(top.take(owner)), 0.0, hidden=True)
             return top.times(sign)
         if isinstance(e, cp.norm1 | cp.norm_inf):
@@ -279,7 +286,9 @@ class Reader:
             return self.read(squares / e.args[1])
         if isinstance(e, QuadForm) and e.args[1].is_constant():
             sign = 1.0 if e.is_atom_convex() else -1.0
-            roots = self.read(x).after(_root(e, sign * _number(e.args[1])))
+            if (R := root(sign * _number(e.args[1]))) is None:
+                _refuse(e, "has an indefinite matrix, so it is not convex")
+            roots = self.read(x).after(R)
             return self._square(roots, (roots.size,)).total().times(sign)
         _refuse(e, f"uses {name.removesuffix('Approx')}, which cannot be read as part of a QP")
 
@@ -291,10 +300,10 @@ class Reader:
             return affine.take(np.zeros(int(np.prod(shape)), np.intp))
         return affine.take(np.broadcast_to(_positions(expression.shape), shape).ravel(order="F"))
 
-    def _new_columns(self, name: str, shape: tuple[int, ...], hidden: bool) -> Affine:
-        block = Block(name, self.width, shape, hidden)
+    def _new_columns(self, name: str, shape: tuple[int, ...], hidden: bool = True) -> Affine:
+        block = Block(name, self._width, shape, hidden)
         self._variables.append(block)
-        self.width += block.size
+        self._width += block.size
         return Affine.select(block.start, block.size)
 
     def _variable(self, variable: Any) -> Affine:
@@ -302,8 +311,8 @@ class Reader:
         attributes = {key for key, value in variable.attributes.items() if value}
         if attributes - _LINEAR_ATTRIBUTES:
             _refuse(f"The variable {name}", f"is {', '.join(sorted(attributes))}")
-        own = self._new_columns(name, shape, hidden=False)
-        self.columns[variable.id] = self._variables[-1]
+        own = self._new_columns(name, shape, hidden=variable.id in self._hidden)
+        self._columns[variable.id], first = self._variables[-1], len(self._constraints)
         if attributes & {"nonneg", "pos"}:
             self._term(f"{name} >= 0", shape, own.times(-1.0), 0.0)
         if attributes & {"nonpos", "neg"}:
@@ -325,17 +334,19 @@ class Reader:
                 self._term(
                     f"{name} {side} bound", shape, own._replace(offset=-limit).times(sign), 0.0
                 )
+        if domain := [block for block in self._constraints[first:] if not block.hidden]:
+            self._domains[variable.id] = domain
         return own
 
     def _auxiliary(
         self, name: str, shape: tuple[int, ...], rule: Callable[[Array], Array]
     ) -> Affine:
-        own = self._new_columns(name, shape, hidden=True)
-        self.definitions.append((self._variables[-1], rule))
+        own = self._new_columns(name, shape)
+        self._rules.append((self._variables[-1], rule))
         return own
 
     def _maximum(self, name: str, shape: tuple[int, ...], pieces: list[Affine]) -> Affine:
-        top = self._auxiliary(name, shape, lambda z: np.max([piece(z) for piece in pieces], axis=0))
+        top = self._new_columns(name, shape)
         for piece in pieces:
             self._term(name, shape, piece.minus(top), 0.0, hidden=True)
         return top
@@ -345,7 +356,7 @@ class Reader:
         pieces = [self.read(part.args[0] if type(part) is Promote else part) for part in x.args]
         if isinstance(x, cp.abs):
             pieces.append(pieces[0].times(-1.0))
-        top = self._auxiliary("max", shape, lambda z: Affine.stack(pieces)(z).max(keepdims=True))
+        top = self._new_columns("max", shape)
         for piece in pieces:
             excess = piece.minus(top.take(np.zeros(piece.size, np.intp)))
             self._term("max", (piece.size,), excess, 0.0, hidden=True)
@@ -356,7 +367,7 @@ class Reader:
 
     def _square(self, inner: Affine, shape: tuple[int, ...]) -> Affine:
         """A stand-in whose cost, once the objective is read, becomes the term's curvature."""
-        own = self._new_columns("A square", shape, hidden=True)
+        own = self._new_columns("A square", shape)
         self._squares.append(
             (self._variables[-1], self._term("square", shape, inner, -np.inf, True))
         )
@@ -382,10 +393,4 @@ class Reader:
         residual = self.read(constraint.expr)
         residual = residual.times(-1.0) if isinstance(constraint, NonNeg) else residual
         lower = -np.inf if isinstance(constraint, Equality | Zero) else 0.0
-        self.rows[constraint.id] = self._term(name, constraint.shape, residual, lower)
-
-
-def _largest(owner: Array, values: Array, size: int) -> Array:
-    largest = np.full(size, -np.inf)
-    np.maximum.at(largest, owner, values)
-    return largest
+        self._rows[constraint.id] = self._term(name, constraint.shape, residual, lower)

@@ -1,4 +1,4 @@
-"""From a `Problem` to the one dual form that is solved, and back.
+"""From a `Problem` to the `Dual` that is solved, and back, in exact steps.
 
-Each reduction stands beside its inverse.
+Each step has `apply` beside `invert`. Only `chain` is for use outside this package.
 """

@@ -14,8 +14,9 @@ from scipy.sparse.csgraph import connected_components
 
 from formulations.contract import Array
 from svmqp.problems.affine import Affine
-from svmqp.problems.problem import Block, Problem
-from svmqp.reductions.subgradients import NEGLIGIBLE, Losses, Path, trace
+from svmqp.problems.problem import Block, Point, Problem
+from svmqp.problems.tolerances import NEGLIGIBLE, SAME, TINY
+from svmqp.reductions.subgradients import Losses, Path, trace
 
 MAX_TERMS, MAX_VARIABLES = 64, 16
 """Anything larger ties many rows together, and is no loss of one row."""
@@ -38,6 +39,23 @@ class LossConjugation:
     """Piece k of a loss is anchored at the end nearest to slope zero, so that a variable is exactly
     zero while the loss has not reached its piece."""
 
+    @classmethod
+    def apply(cls, problem: Problem) -> list["LossConjugation"]:
+        steps: list[LossConjugation] = []
+        place = np.arange(problem.terms.size)
+        for where, losses in _gather(problem):
+            for path in trace(losses):
+                some = _Gathered(*(part[path.which] for part in where))
+                some = some._replace(terms=place[some.terms], leader=place[some.leader])
+                step = cls(
+                    steps[-1].reduced if steps else problem, some, losses.at(path.which), path
+                )
+                # A loss with no kink and no curvature leaves no term, and a dual needs a variable.
+                if step.reduced.terms.size:
+                    steps.append(step)
+                    place = np.maximum(np.cumsum(step.survives) - 1, 0)[place]
+        return steps
+
     def __init__(self, problem: Problem, where: _Gathered, losses: Losses, path: Path) -> None:
         self.where, self.losses = where, losses
         self.bounds = problem.lower[where.terms], problem.upper[where.terms]
@@ -47,8 +65,8 @@ class LossConjugation:
         self.boxed = self.rise > 0
         self._per_rise = 1 / np.where(self.boxed, self.rise, np.inf)
         # π = θ − s is zero at this θ.
-        level = path.start[..., 0] * self._per_rise
-        anchor = np.clip(level, path.breaks[:, :-1], path.breaks[:, 1:])
+        flat = path.start[..., 0] * self._per_rise
+        anchor = np.clip(flat, path.breaks[:, :-1], path.breaks[:, 1:])
         self.at = path.start + anchor[..., None] * path.rate
         slopes = anchor - self.at[..., 0]
         self.span = path.breaks[:, :-1] - anchor, path.breaks[:, 1:] - anchor
@@ -70,7 +88,7 @@ class LossConjugation:
         s_unit, unit = where.argument_unit, where.slope_unit
         pieces = pieces._replace(offset=pieces.offset - s_unit[loss] * self.at[loss, piece, 0])
 
-        base = slopes[home] * unit
+        self.base = base = slopes[home] * unit
         cost = np.where(own, 0.0, problem.cost) + self.argument.adjoint(base, problem.width)
         multipliers = self.at[home][:, 1 + k :]
         value = (multipliers * (losses.h - losses.curvature * multipliers / 2)).sum(axis=1)
@@ -108,55 +126,54 @@ class LossConjugation:
         outside = np.abs(position - np.clip(position, *self.box))
         return position * self._per_rise, outside, size
 
-    def multipliers(self, reduced: Array) -> Array:
+    def invert(self, point: Point) -> Point:
+        multipliers, z = self._multipliers(point.multipliers), point.z.copy()
+        z[self.where.columns] = self._variables(point.z, point.multipliers)
+        return replace(point, z=z, multipliers=multipliers)
+
+    def restrict(self, point: Point) -> Point:
+        """The pieces take up the loss's slope in turn."""
+        where = self.where
+        slope = (self.losses.a * point.multipliers[where.terms] / where.multiplier_unit).sum(axis=1)
+        pieces = np.clip((slope - self.base / where.slope_unit)[:, None] - self.slopes, *self.box)
+        added = pieces[self.pieces] * where.slope_unit[self.pieces[0]]
+        return replace(point, multipliers=np.append(point.multipliers[self.survives], added))
+
+    def _multipliers(self, reduced: Array) -> Array:
         theta, outside, size = self._locate(reduced)
         # Past the ends of the path, a box piece extrapolates, so that a wrong multiplier shows.
-        preference = outside + ~self.boxed * (outside + 1e-300)
+        preference = outside + ~self.boxed * (outside + TINY)
         on = np.arange(len(theta)), preference.argmin(axis=1)
         first = 1 + self.losses.B.shape[2]
         at, rate = self.at[on][:, first:], self.rate[on][:, first:]
         scaled = at + theta[on][:, None] * rate
-        doubt = 1e-13 * (np.abs(at) + np.abs(rate) * (size * self._per_rise)[on][:, None])
+        rounding = SAME * (np.abs(at) + np.abs(rate) * (size * self._per_rise)[on][:, None])
         values = scaled * self.where.multiplier_unit
         for bound, exact in zip((self.losses.lower, self.losses.upper), self.bounds, strict=True):
-            values = np.where(np.abs(scaled - bound) <= doubt, exact, values)
+            values = np.where(np.abs(scaled - bound) <= rounding, exact, values)
         full = np.zeros(len(self.survives))
         full[self.survives] = reduced[: np.count_nonzero(self.survives)]
         full[self.where.terms] = values
         return full
 
-    def complete(self, z: Array, reduced: Array, multipliers: Array) -> None:
+    def _variables(self, z: Array, reduced: Array) -> Array:
         """Of the points on the path that have the loss's slope, take the nearest in s."""
         theta, outside, size = self._locate(reduced)
         ahead = (self.argument(z) / self.where.argument_unit)[:, None] - self.at[..., 0]
         theta = np.clip(np.where(self.boxed, theta, ahead), *self.span)
-        consistent = outside <= outside.min(axis=1, keepdims=True) + 1e-13 * size
+        consistent = outside <= outside.min(axis=1, keepdims=True) + SAME * size
         miss = np.where(consistent, np.abs(ahead - theta * self.run), np.inf)
         on = np.arange(len(theta)), miss.argmin(axis=1)
         own = slice(1, 1 + self.losses.B.shape[2])
         scaled = self.at[on][:, own] + theta[on][:, None] * self.rate[on][:, own]
-        z[self.where.columns] = scaled * self.where.variable_unit
-
-
-def conjugate_losses(problem: Problem) -> list[LossConjugation]:
-    steps: list[LossConjugation] = []
-    place = np.arange(problem.terms.size)
-    for where, losses in _gather(problem):
-        for path in trace(losses):
-            if len(path.which):
-                some = _Gathered(*(part[path.which] for part in where))
-                some = some._replace(terms=place[some.terms], leader=place[some.leader])
-                current = steps[-1].reduced if steps else problem
-                steps.append(LossConjugation(current, some, losses.at(path.which), path))
-                place = np.maximum(np.cumsum(steps[-1].survives) - 1, 0)[place]
-    return steps
+        return np.asarray(scaled * self.where.variable_unit)
 
 
 def _gather(problem: Problem) -> Iterator[tuple[_Gathered, Losses]]:
     """The groups of terms that share variables of their own and have one argument between them."""
     terms = problem.terms
     degree = np.bincount(terms.columns, minlength=problem.width)
-    own = problem.private() & (degree > 0) & (degree <= MAX_TERMS)
+    own = problem.slacks() & (degree > 0) & (degree <= MAX_TERMS)
     if not own.any():
         return
     inner, outer = terms.entries(own[terms.columns]), terms.entries(~own[terms.columns])
@@ -180,8 +197,8 @@ def _gather(problem: Problem) -> Iterator[tuple[_Gathered, Losses]]:
         )
         leader = rows[np.arange(len(rows)), (size[rows] > 0).argmax(axis=1)]
         lead = probes[:, leader, None]
-        a = (probes[:, rows] * lead).sum(axis=0) / np.maximum((lead**2).sum(axis=0), 1e-300)
-        single = (np.abs(probes[:, rows] - a * lead) <= 1e-13 * size[rows]).all(axis=(0, 2))
+        a = (probes[:, rows] * lead).sum(axis=0) / np.maximum((lead**2).sum(axis=0), TINY)
+        single = (np.abs(probes[:, rows] - a * lead) <= SAME * size[rows]).all(axis=(0, 2))
         single &= size[leader] > 0
         if single.any():
             rows, columns = rows[single], columns[single]
@@ -204,10 +221,10 @@ def _in_units(
 
     sizes = np.abs(np.concatenate([cost, lower, upper], axis=1))
     unit = sizes.max(axis=1, where=np.isfinite(sizes), initial=0, keepdims=True)
-    soft = curvature.max(axis=1, keepdims=True)
+    curved = curvature.max(axis=1, keepdims=True)
     s_unit = np.abs(h).max(axis=1, keepdims=True)
-    s_unit = np.where(s_unit > 0, s_unit, np.where(soft * unit > 0, soft * unit, 1.0))
-    unit = np.where(unit > 0, unit, s_unit / np.where(soft > 0, soft, s_unit))
+    s_unit = np.where(s_unit > 0, s_unit, np.where(curved * unit > 0, curved * unit, 1.0))
+    unit = np.where(unit > 0, unit, s_unit / np.where(curved > 0, curved, s_unit))
     return (
         _Gathered(rows, columns, leader, s_unit[:, 0], unit[:, 0], s_unit / height, unit / length),
         Losses(

@@ -3,61 +3,71 @@
 from dataclasses import replace
 
 import numpy as np
+from scipy import sparse
 
 from formulations.contract import Array
 from svmqp.kernels.gram import first_copies
 from svmqp.problems.affine import scatter
-from svmqp.problems.dual import Form
+from svmqp.problems.coefficient_map import Selection
+from svmqp.problems.dual import Dual
+from svmqp.problems.iterate import Iterate
 
 
-class DuplicateMerge:
+class RepeatMerge:
     """Copies share their merged value in proportion to their boxes, whatever the backend did."""
 
-    def __init__(self, form: Form, first: Array) -> None:
-        leaders = first == np.arange(form.size)
-        self.form, self.group = form, (np.cumsum(leaders) - 1)[first]
+    @classmethod
+    def apply(cls, dual: Dual) -> list["RepeatMerge"]:
+        M, copies = dual.M, dual.gram.copies
+        if copies is None or not isinstance(M, Selection):
+            return []
+        M = Selection(copies[M.point], M.in_kernel, M.n_points)
+        bounds = np.column_stack([dual.lower, dual.upper])
+        finite = np.isfinite(bounds)
+        # Curved copies stay in proportion only if their boxes shrink as their curvature grows.
+        reach = np.where(finite, bounds, 0) * dual.curvature[:, None]
+        apart = ~M.in_kernel | (dual.lower > 0) | (dual.upper < 0)
+        kind = np.column_stack([finite, bounds == 0, dual.curvature > 0]) @ 2.0 ** np.arange(5)
+        identity = np.where(apart, -1 - np.arange(dual.size), M.point)
+        key = np.column_stack([identity, kind, dual.target, reach])
+        join = sparse.hstack if sparse.issparse(dual.E) else np.hstack
+        key = join([key, dual.E.T])
+        first = first_copies(sparse.csr_array(key) if sparse.issparse(key) else key)
+        return [
+            cls(
+                dual,
+                replace(dual, M=M, m=scatter(copies, dual.m, len(copies))),
+                np.arange(dual.size) if first is None else first,
+            )
+        ]
+
+    def __init__(self, dual: Dual, on_first_copies: Dual, first: Array) -> None:
+        leaders = first == np.arange(dual.size)
+        self.dual, self.group = dual, (np.cumsum(leaders) - 1)[first]
         self.count = int(leaders.sum())
-        soft = form.curvature > 0
-        give = np.divide(1, form.curvature, out=np.ones(form.size), where=soft)
+        curved = dual.curvature > 0
+        give = np.divide(1, dual.curvature, out=np.ones(dual.size), where=curved)
         self.reduced = replace(
-            form.subset(np.flatnonzero(leaders)),
-            lower=self.merge(form.lower),
-            upper=self.merge(form.upper),
-            curvature=soft[leaders] / self.merge(give),
+            on_first_copies.subset(np.flatnonzero(leaders)),
+            lower=self._merge(dual.lower),
+            upper=self._merge(dual.upper),
+            curvature=curved[leaders] / self._merge(give),
         )
         self._shares = [
-            share / self.merge(share)[self.group]
-            for bound in (form.lower, form.upper)
+            share / self._merge(share)[self.group]
+            for bound in (dual.lower, dual.upper)
             for share in [np.where(np.isfinite(bound) & (bound != 0), np.abs(bound), give)]
         ]
 
-    def merge(self, x: Array) -> Array:
+    def _merge(self, x: Array) -> Array:
         return scatter(self.group, x, self.count)
 
-    def split(self, merged: Array) -> Array:
-        total = merged[self.group]
+    def invert(self, iterate: Iterate) -> Iterate:
+        total = iterate.x[self.group]
         x = total * np.where(total < 0, *self._shares)
-        x = np.where(total == self.reduced.lower[self.group], self.form.lower, x)
-        return np.where(total == self.reduced.upper[self.group], self.form.upper, x)
+        x = np.where(total == self.reduced.lower[self.group], self.dual.lower, x)
+        x = np.where(total == self.reduced.upper[self.group], self.dual.upper, x)
+        return Iterate(self.dual, x, iterate.y, iterate.w)
 
-    def ambiguous(self, merged: Array) -> Array:
-        """Which of the original variables could trade value with a copy."""
-        reduced = self.reduced
-        inside = (reduced.lower < merged) & (merged < reduced.upper) & (reduced.curvature == 0)
-        return np.asarray((inside & (np.bincount(self.group) > 1))[self.group])
-
-
-def merge_duplicates(form: Form, copies: Array) -> DuplicateMerge:
-    """`copies` gives, for each of the first points, the first one equal to it."""
-    alias = np.concatenate([copies, form.gram.everything[len(copies) :]])
-    form = replace(form, point=alias[form.point])
-    bounds = np.column_stack([form.lower, form.upper])
-    finite = np.isfinite(bounds)
-    # Soft copies stay in proportion only if their boxes shrink as their curvature grows.
-    reach = np.where(finite, bounds, 0) * form.curvature[:, None]
-    apart = (form.live == 0) | (form.lower > 0) | (form.upper < 0)
-    kind = np.column_stack([finite, bounds == 0, form.curvature > 0]) @ 2.0 ** np.arange(5)
-    identity = np.where(apart, -1 - np.arange(form.size), form.point)
-    key = np.column_stack([identity, kind, form.target, reach, form.E.T])
-    first = first_copies(key)
-    return DuplicateMerge(form, np.arange(form.size) if first is None else first)
+    def restrict(self, iterate: Iterate) -> Iterate:
+        return Iterate(self.reduced, self._merge(iterate.x), iterate.y, iterate.w)

@@ -7,11 +7,35 @@ import numpy as np
 from formulations.contract import Array
 from formulations.errors import NoSolutionError
 from svmqp.problems.affine import Affine
-from svmqp.problems.problem import Block, Problem
+from svmqp.problems.problem import Block, Point, Problem
 
 
 class SlackElimination:
     """Stationarity in the variable gives the dropped multiplier as shift + slope × the kept one."""
+
+    @classmethod
+    def apply(cls, problem: Problem) -> list["SlackElimination"]:
+        steps: list[SlackElimination] = []
+        slacks = problem.slacks()
+        waiting = [block for block in problem.variables if block.size and slacks[block.start]]
+        while True:
+            degree = np.bincount(problem.terms.columns, minlength=problem.width)
+            # Later variables first: an atom's own comes after those of its argument.
+            block = next((b for b in reversed(waiting) if (degree[b.span] == 2).any()), None)
+            if block is None:
+                return steps
+            waiting.remove(block)
+            rows, columns = problem.terms.rows, problem.terms.columns
+            inside = (block.start <= columns) & (columns < block.span.stop)
+            places = np.flatnonzero(inside & (degree[columns] == 2))
+            pairs = places[np.argsort(columns[places], kind="stable")].reshape(-1, 2)
+            # Variables that share a term would have to be eliminated one after another.
+            pairs = pairs[(np.bincount(rows[places])[rows[pairs]] == 1).all(axis=1)]
+            if len(pairs):
+                length = np.bincount(rows)[rows[pairs]]
+                kept, dropped = np.where(length[:, 0] >= length[:, 1], pairs.T, pairs.T[::-1])
+                steps.append(cls(problem, block, kept, dropped))
+                problem = steps[-1].reduced
 
     def __init__(self, problem: Problem, block: Block, kept: Array, dropped: Array) -> None:
         """`kept` and `dropped` are the places of each variable's two entries in `problem.terms`."""
@@ -39,8 +63,8 @@ class SlackElimination:
                 f"The primal is unbounded: its objective falls without limit along {block.name}. "
                 "Check the sign of its cost and of the constraints on it."
             )
-        soft = curvature[self.dropped]
-        curvature[self.kept] += soft * self.slope**2
+        curved = curvature[self.dropped]
+        curvature[self.kept] += curved * self.slope**2
 
         # The dropped term joins the kept one, times slope, and the objective, times shift.
         others = np.ones(len(terms.rows), bool)
@@ -55,7 +79,7 @@ class SlackElimination:
         cost = problem.cost + rest.adjoint(shift, problem.width)
         cost[self.columns] = 0
         offset = terms.offset.copy()
-        offset[self.kept] += self.slope * (offset[self.dropped] - soft * self.shift)
+        offset[self.kept] += self.slope * (offset[self.dropped] - curved * self.shift)
         moved = Affine(into[rest.rows], rest.columns, rest.values * slope[rest.rows], offset)
         merged = moved.only(self.survives)
         self.reduced = replace(
@@ -65,49 +89,36 @@ class SlackElimination:
             upper=upper[self.survives],
             curvature=curvature[self.survives],
             cost=cost,
-            constant=problem.constant + float(shift @ terms.offset - soft @ self.shift**2 / 2),
+            constant=problem.constant + float(shift @ terms.offset - curved @ self.shift**2 / 2),
             origin=problem.origin[self.survives],
         )
 
-    def multipliers(self, reduced: Array) -> Array:
-        full = np.zeros(len(self.survives))
-        full[self.survives] = reduced
-        own = full[self.kept]
+    def invert(self, point: Point) -> Point:
+        problem, multipliers = self.problem, np.zeros(len(self.survives))
+        multipliers[self.survives] = point.multipliers
+        own = multipliers[self.kept]
         other = self.shift + self.slope * own
         for end, limit in zip(self.ends, self.limits, strict=True):
             other = np.where(own == end, limit, other)  # Exactly on the bound, despite rounding.
-        full[self.dropped] = other
-        return full
+        multipliers[self.dropped] = other
 
-    def complete(self, z: Array, reduced: Array, multipliers: Array) -> None:
-        """Set the variable so that the term whose multiplier is off its bounds is tight."""
-        other = multipliers[self.dropped]
-        free = (self.limits[0] < other) & (other < self.limits[1])
-        row = np.where(free, self.dropped, self.kept)
+        # The variable makes a term tight: the one whose multiplier is off its bounds.
+        z = point.z.copy()
         z[self.columns] = 0
-        missing = self.problem.curvature[row] * multipliers[row] - self.problem.terms(z)[row]
-        z[self.columns] = missing / np.where(free, self.entries[1], self.entries[0]) + 0.0
+        missing = problem.curvature * multipliers - problem.terms(z)
+        by_kept, by_dropped = (
+            missing[self.kept] / self.entries[0],
+            missing[self.dropped] / self.entries[1],
+        )
+        can_fall, can_rise = self.limits[0] < other, other < self.limits[1]
+        # With no cost both are on a bound, and the choice must leave the other term satisfied.
+        excess = (by_kept - by_dropped) * self.entries[1]
+        pinned = (self.reduced.lower == self.reduced.upper)[
+            (np.cumsum(self.survives) - 1)[self.kept]
+        ]
+        broken = pinned & np.where(excess > 0, can_rise, can_fall)
+        z[self.columns] = np.where((can_fall & can_rise) | broken, by_dropped, by_kept) + 0.0
+        return replace(point, z=z, multipliers=multipliers)
 
-
-def eliminate_slacks(problem: Problem) -> list[SlackElimination]:
-    steps: list[SlackElimination] = []
-    private = problem.private()
-    waiting = [block for block in problem.variables if block.size and private[block.start]]
-    while True:
-        degree = np.bincount(problem.terms.columns, minlength=problem.width)
-        # Later variables first: an atom's own comes after those of its argument.
-        block = next((b for b in reversed(waiting) if (degree[b.span] == 2).any()), None)
-        if block is None:
-            return steps
-        waiting.remove(block)
-        rows, columns = problem.terms.rows, problem.terms.columns
-        inside = (block.start <= columns) & (columns < block.span.stop)
-        places = np.flatnonzero(inside & (degree[columns] == 2))
-        pairs = places[np.argsort(columns[places], kind="stable")].reshape(-1, 2)
-        # Variables that share a term would have to be eliminated one after another.
-        pairs = pairs[(np.bincount(rows[places])[rows[pairs]] == 1).all(axis=1)]
-        if len(pairs):
-            length = np.bincount(rows)[rows[pairs]]
-            kept, dropped = np.where(length[:, 0] >= length[:, 1], pairs.T, pairs.T[::-1])
-            steps.append(SlackElimination(problem, block, kept, dropped))
-            problem = steps[-1].reduced
+    def restrict(self, point: Point) -> Point:
+        return replace(point, multipliers=point.multipliers[self.survives])

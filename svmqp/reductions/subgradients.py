@@ -13,11 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from formulations.contract import Array
+from svmqp.problems.tolerances import JOINED, NEGLIGIBLE, SINGULAR
 
 LOWER, BETWEEN, UPPER = -1, 0, 1
 MAX_STATES = 50_000
-NEGLIGIBLE = 1e-12
-"""The problems are scaled so that their numbers are near 1."""
+"""A loss with more is left as it is, to a general backend."""
+MAX_FAILURES = 3
+"""After so many losses with no path, the others of their shape are not tried."""
 
 
 class Losses(NamedTuple):
@@ -50,7 +52,7 @@ def trace(losses: Losses) -> Iterator[Path]:
     The sequence is searched for on one loss, and then verified on all the others together.
     """
     waiting, failures = np.arange(len(losses.a)), 0
-    while len(waiting) and failures < 3:
+    while len(waiting) and failures < MAX_FAILURES:
         states = _sequence(losses.at(waiting[:1]))
         if states is None:
             waiting, failures = waiting[1:], failures + 1
@@ -58,11 +60,12 @@ def trace(losses: Losses) -> Iterator[Path]:
         batch = losses.at(waiting)
         pieces = [_piece(batch, np.broadcast_to(state, batch.a.shape)) for state in states]
         start, rate, low, high = (np.stack(part, axis=1) for part in zip(*pieces, strict=True))
-        slack = 1e-10 * (1 + np.abs(np.nan_to_num(high[:, :-1], posinf=0, neginf=0)))
+        slack = JOINED * (1 + np.abs(np.nan_to_num(high[:, :-1], posinf=0, neginf=0)))
         joined = (low[:, 1:] <= high[:, :-1] + slack) & (high[:, :-1] < high[:, 1:])
         whole = joined.all(axis=1) & (low[:, 0] == -np.inf) & (high[:, -1] == np.inf)
         breaks = np.column_stack([low[:, 0], high])
-        yield Path(waiting[whole], start[whole], rate[whole], breaks[whole])
+        if whole.any():
+            yield Path(waiting[whole], start[whole], rate[whole], breaks[whole])
         waiting = waiting[1:][~whole[1:]]
 
 
@@ -70,8 +73,8 @@ def _states(loss: Losses) -> Iterator[list[int]]:
     lower, upper, curvature = loss.lower[0], loss.upper[0], loss.curvature[0]
     ends = [
         [state for state, bound in ((LOWER, low), (UPPER, high)) if np.isfinite(bound)]
-        + [BETWEEN] * int(soft > 0)
-        for low, high, soft in zip(lower, upper, curvature, strict=True)
+        + [BETWEEN] * int(curved > 0)
+        for low, high, curved in zip(lower, upper, curvature, strict=True)
     ]
     # More tight hard terms than unknowns (s, u) would make the state's equations singular.
     for count in range(loss.B.shape[2] + 2):
@@ -88,7 +91,7 @@ def _sequence(loss: Losses) -> list[Array] | None:
     _, _, low, high = _piece(loss.at(np.zeros(len(states), np.intp)), states)
     sequence, reached = [], -np.inf
     while reached < np.inf:
-        slack = 0 if np.isinf(reached) else 1e-10 * (1 + abs(reached))
+        slack = 0 if np.isinf(reached) else JOINED * (1 + abs(reached))
         reach = np.where(low <= reached + slack, high, -np.inf)
         if not reach.max() > reached + slack:
             return None
@@ -111,7 +114,7 @@ def _piece(losses: Losses, states: Array) -> tuple[Array, Array, Array, Array]:
     system[:, 1 + k :] = np.where(between[..., None], excess, np.eye(m, 1 + k + m, 1 + k))
     bound = np.where(states == LOWER, losses.lower, losses.upper)
     known[:, 1 + k :, 0] = np.where(between, -losses.h, bound)
-    usable = (np.abs(np.linalg.det(system)) > 1e-14) & np.isfinite(known).all(axis=(1, 2))
+    usable = (np.abs(np.linalg.det(system)) > SINGULAR) & np.isfinite(known).all(axis=(1, 2))
     system[~usable], known[~usable] = np.eye(1 + k + m), 0
     solution = np.linalg.solve(system, known)
     solution[np.abs(solution) < NEGLIGIBLE] = 0
@@ -124,11 +127,11 @@ def _piece(losses: Losses, states: Array) -> tuple[Array, Array, Array, Array]:
     conditions[:, :m, 0] -= losses.lower
     conditions[:, m : 2 * m, 0] += losses.upper
     value, slope = conditions[..., 0], conditions[..., 1]
-    level = np.abs(slope) < NEGLIGIBLE
-    crossing = -value / np.where(level, 1, slope)
-    usable &= (value > -NEGLIGIBLE).all(axis=1, where=level)
-    low = crossing.max(axis=1, where=~level & (slope > 0), initial=-np.inf)
-    high = crossing.min(axis=1, where=~level & (slope < 0), initial=np.inf)
+    constant = np.abs(slope) < NEGLIGIBLE
+    crossing = -value / np.where(constant, 1, slope)
+    usable &= (value > -NEGLIGIBLE).all(axis=1, where=constant)
+    low = crossing.max(axis=1, where=~constant & (slope > 0), initial=-np.inf)
+    high = crossing.min(axis=1, where=~constant & (slope < 0), initial=np.inf)
     usable &= low < high
     low, high = np.where(usable, low, np.inf), np.where(usable, high, -np.inf)
     return solution[..., 0], solution[..., 1], low, high

@@ -22,7 +22,7 @@ from svmqp.kernels.cache import SharedKernel
 from svmqp.runtime.settings import fits_memory
 from svmqp.runtime.threads import computing
 from svmqp.selection.grids import final_step
-from svmqp.solving.warm_solver import Succession
+from svmqp.solving.warm_solver import WarmSolver
 
 PREDICTIONS = "predict", "decision_function", "predict_proba", "predict_log_proba", "score_samples"
 
@@ -112,14 +112,14 @@ class _WarmSolvers:
 
     def __init__(self, shared: SharedKernel, place: Array) -> None:
         self.shared, self.place = shared, place
-        self.solvers: dict[tuple[str, bytes], Succession] = {}
+        self.solvers: dict[tuple[str, bytes], WarmSolver] = {}
 
-    def __call__(self, part: Part) -> Succession:
+    def __call__(self, part: Part) -> WarmSolver:
         key, n = (part.name, part.rows.tobytes()), len(self.place)
         if key not in self.solvers:
             # Each operator may hold its matrix, and those of many problems would add up.
             keeps = not part.name or fits_memory(n, len(part.rows) * (len(self.solvers) + 1))
-            self.solvers[key] = Succession(self.shared, self.place[part.rows], keeps)
+            self.solvers[key] = WarmSolver(self.shared, self.place[part.rows], keeps)
         return self.solvers[key]
 
 

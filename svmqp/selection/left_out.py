@@ -16,17 +16,18 @@ from svmqp.kernels.cache import SharedKernel
 from svmqp.kernels.gram import dense
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.problems.validation import checked_extras, checked_matrix, checked_weights
+from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock, showing_progress
 from svmqp.runtime.parallel import parallel_map
 from svmqp.runtime.settings import require_memory
 from svmqp.runtime.threads import computing
 from svmqp.solvers.finish.cholesky import factorise
 from svmqp.solving.locality import rows_stand_alone
-from svmqp.solving.model import Model
 from svmqp.solving.options import Options
+from svmqp.solving.run import Run
 from svmqp.solving.solution import Solution
-from svmqp.solving.warm_solver import solve_from
-from svmqp.solving.warm_start import Earlier
+from svmqp.solving.warm_solver import conclude
+from svmqp.solving.warm_start import WarmStart
 from svmqp.tabular import Tabular
 
 BATCH = 32
@@ -57,7 +58,7 @@ class LeaveOneOut(Tabular):
 
 
 @dataclass(frozen=True)
-class _Problem:
+class _Arguments:
     """The caller's arguments, with the kernel's parameters fixed on all rows."""
 
     formulation: Formulation
@@ -73,54 +74,59 @@ class _Problem:
         return prepare(self.formulation, self.X, self.y, self.kernel, weight, self.extras)
 
 
-def _is_linear_system(model: Model) -> bool:
+def _is_linear_system(reduction: Reduction) -> bool:
     """Whether each row has one squared residual of g, and there is nothing else."""
-    form, dual = model.dual.unmerged, model.dual
+    problem = reduction.simplified
+    losses, free = problem.row_losses, problem.free_columns
     return bool(
-        np.array_equal(dual.row, np.arange(model.inputs.data.n))
-        and np.isinf([form.lower, form.upper]).all()
-        and form.curvature.all()
-        and set(dual.columns) <= {model.program.intercept}
-        and (form.E == 1).all()
+        np.array_equal(losses.values, np.arange(problem.n_rows))
+        and np.isinf([losses.lower, losses.upper]).all()
+        and losses.curvature.all()
+        and set(free) <= set(problem.functions[0].intercept.ravel())
+        and (reduction.dual.E == 1).all()
+        and not reduction.inputs.formulation.declares("evaluate")
     )
 
 
-def _own_shares(model: Model) -> Array:
+def _own_shares(reduction: Reduction) -> Array:
     """1 − the leverage of each row: the share of a change in its target that its residual keeps."""
-    form = model.dual.unmerged
-    root, features = np.sqrt(form.curvature), form.gram.features
-    if features is not None and features.shape[1] < form.size / 2:
-        d = features.shape[1]
-        require_memory(form.size + d, d + 1, "Leave-one-out in closed form", "Use svmqp.search")
-        design = np.hstack([dense(features), form.E.T]) / root[:, None]
-        Q = np.linalg.qr(np.vstack([design, np.eye(d, design.shape[1])]))[0][: form.size]
+    gram, curvature = (
+        reduction.centred.functions[0].embedding.gram,
+        reduction.simplified.row_losses.curvature,
+    )
+    n, features = len(curvature), gram.features
+    E = np.ones((len(reduction.dual.e), n))
+    if features is not None and (d := features.shape[1]) < n / 2:
+        require_memory(n + d, d + 1, "Leave-one-out in closed form", "Use svmqp.search")
+        design = np.hstack([dense(features), E.T]) / np.sqrt(curvature)[:, None]
+        Q = np.linalg.qr(np.vstack([design, np.eye(d, design.shape[1])]))[0][:n]
         return np.asarray(1 - np.einsum("ij,ij->i", Q, Q))
-    require_memory(form.size, form.size, "Leave-one-out in closed form", "Use svmqp.search")
-    H = model.dual.gram.matrix()
-    H[np.diag_indices(form.size)] += form.curvature
+    require_memory(n, n, "Leave-one-out in closed form", "Use svmqp.search")
+    H = gram.matrix()
+    H[np.diag_indices(n)] += curvature
     if not factorise(H, Clock()):
         raise InputError("The system is singular to within rounding; regularise more.")
     # With H = RᵀR, the diagonal of H⁻¹ is the squared length of each row of R⁻¹.
     inverse = np.triu(scipy.linalg.lapack.dtrtri(H.T, lower=True, overwrite_c=True)[0].T)
     diagonal = np.einsum("ij,ij->i", inverse, inverse)
-    for half in form.E @ inverse:
+    for half in E @ inverse:
         diagonal -= (inverse @ half) ** 2 / (half @ half)
-    return np.asarray(diagonal * form.curvature)
+    return np.asarray(diagonal * curvature)
 
 
 def _refit(
-    problem: _Problem, table: SharedKernel, earlier: Earlier | None, tol: float, rows: Array
+    problem: _Arguments, shared: SharedKernel, optimum: WarmStart | None, tol: float, rows: Array
 ) -> list[tuple[float, Any]]:
     """Each row's decision value and prediction, from a certified solve without it."""
     found = []
-    with computing(), table:
+    with computing(), shared:
         whole = problem.without([])
         for row in rows:
             try:
                 inputs = problem.without(row)
-                inputs = inputs.with_gram(table.serving(inputs.gram, inputs.data.rows))
-                start = earlier and earlier.kept(whole, inputs.data.rows)
-                solution = solve_from(start, Model.of(inputs), Options(tol=tol))[0]
+                inputs = inputs.with_gram(shared.serving(inputs.gram, inputs.data.rows))
+                start = optimum and optimum.kept(whole, inputs.data.rows)
+                solution = conclude(Run(inputs, Options(tol=tol), warm_start=start))[0]
             except InputError as error:
                 error.args = (f"Without row {row}: {error}",)
                 raise
@@ -146,18 +152,21 @@ def leave_one_out(
     """
     with computing(), showing_progress():
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
-        model, data = Model.of(inputs), inputs.data
-        solution, earlier = solve_from(None, model, Options(tol=tol))
+        run, data = Run(inputs, Options(tol=tol)), inputs.data
+        alone = rows_stand_alone(run.reduction)
+        closed_form = alone and _is_linear_system(run.reduction)
+        # Before the solve, so that a matrix that is too large is refused at once.
+        shares = _own_shares(run.reduction) if closed_form else 1.0
+        solution, optimum = conclude(run)
         weight, X = (
             checked_weights(sample_weight, inputs.shape[0]),
             checked_matrix(X, kernel=inputs.kernel),
         )
-        problem = _Problem(formulation, X, y, inputs.kernel, weight, extras)
+        problem = _Arguments(formulation, X, y, inputs.kernel, weight, extras)
         decisions, predictions = solution.decision_function(X, extras), solution.predict(X, extras)
-        alone = rows_stand_alone(model)
-        if closed_form := alone and _is_linear_system(model):
-            residual = model.dual.unmerged.curvature * solution.pull[data.rows]
-            g = solution.values[data.rows] + solution.b + residual * (1 - 1 / _own_shares(model))
+        if closed_form:
+            residual = run.reduction.simplified.row_losses.curvature * solution.pull[data.rows]
+            g = solution.values[data.rows] + solution.b + residual * (1 - 1 / shares)
             decisions[data.rows] = formulation.decision(g, lambda: inputs.gram.diag)
             predictions, refitted = solution.predictor.outputs(decisions), data.rows[:0]
         elif alone and solution.b_interval[0] == solution.b_interval[1]:
@@ -166,8 +175,8 @@ def leave_one_out(
             refitted = data.rows
     if len(refitted):
         batches = np.array_split(refitted, -(-len(refitted) // BATCH))
-        table = SharedKernel(X, len(batches[0]), len(batches))
-        work = partial(_refit, problem, table, earlier, tol)
+        shared = SharedKernel(X, len(batches[0]), len(batches))
+        work = partial(_refit, problem, shared, optimum, tol)
         done = parallel_map(work, batches, "leave-one-out", data.n < THREADED_ROWS)
         decisions[refitted], predictions[refitted] = zip(*chain(*done), strict=True)
 

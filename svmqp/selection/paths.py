@@ -20,7 +20,7 @@ from svmqp.runtime.parallel import parallel_map
 from svmqp.selection.grids import listed
 from svmqp.solvers.protocol import Backend
 from svmqp.solving.solution import Solution
-from svmqp.solving.warm_solver import Succession
+from svmqp.solving.warm_solver import WarmSolver
 from svmqp.tabular import Tabular
 
 STRETCH = 13
@@ -136,7 +136,7 @@ def path(
         solutions += found
         if error:
             error.args = (f"At {name} = {values[len(solutions)]!r}: {error}",)
-            error.path = Path(name, values[: len(solutions)], tuple(solutions))  # type: ignore[attr-defined]
+            error.path = Path(name, values[: len(solutions)], tuple(solutions))
             raise error
     return Path(name, values, tuple(solutions))
 
@@ -148,7 +148,7 @@ def _follow(
     members: list[Formulation],
 ) -> tuple[list[Solution], InputError | None]:
     """The solutions up to the first failure, and that failure."""
-    solve, solutions = Succession(shared, np.arange(shared.X.shape[0])), []
+    solve, solutions = WarmSolver(shared, np.arange(shared.X.shape[0])), []
     with shared:
         for member in members:
             try:

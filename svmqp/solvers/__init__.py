@@ -1,1 +1,1 @@
-"""Solvers behind one protocol."""
+"""Solvers behind one protocol, and the finish that makes any solver's point exact."""

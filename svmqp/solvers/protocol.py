@@ -1,10 +1,13 @@
 """What a backend is given, and what it gives back."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, Protocol, runtime_checkable
 
 from formulations.contract import Array, Matrix
 
+NO_TIME = 1e-6
+"""Seconds. Some solvers take a limit of zero for none."""
 Status = Literal["solved", "inaccurate", "limit", "infeasible", "unbounded", "failed"]
 
 
@@ -29,6 +32,18 @@ class Limits:
 
     time_limit: float | None = None
     max_iter: int | None = None
+
+    def after(self, seconds: float) -> "Limits":
+        """What is left of them."""
+        left = None if self.time_limit is None else max(self.time_limit - seconds, NO_TIME)
+        return Limits(left, self.max_iter)
+
+    def reached(self, raw: "RawPoint", seconds: float) -> bool:
+        """Whether one of these, and not the backend's default limit, ended its run."""
+        counted = self.max_iter is not None and (
+            raw.status == "limit" or raw.iterations >= self.max_iter
+        )
+        return raw.status != "solved" and (counted or seconds >= (self.time_limit or math.inf))
 
 
 @dataclass(frozen=True, eq=False)

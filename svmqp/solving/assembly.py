@@ -1,133 +1,191 @@
-"""Turns an iterate into a checked `Solution`."""
+"""Turns a checked point into a `Solution`, by the caller's row numbers."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from formulations import Classification, Fit
 from formulations.contract import Array
-from svmqp.certificate.checker import Checked
-from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Block, named
-from svmqp.solvers.finish.degeneracy import Tight, centre_price
-from svmqp.solvers.protocol import RawPoint
+from svmqp.problems.affine import scatter
+from svmqp.problems.inputs import Inputs
+from svmqp.problems.model_variables import unpredicted_variable
+from svmqp.problems.problem import Block, Function, Point, Problem, named
+from svmqp.problems.tolerances import PROPORTIONAL, SAME
+from svmqp.solving.certifying import Outcome
 from svmqp.solving.functions import FittedFunction
-from svmqp.solving.model import Model
 from svmqp.solving.predictor import Predictor
-from svmqp.solving.solution import Solution, Stats
+from svmqp.solving.solution import Solution
+from svmqp.solving.uniqueness import Kinks
+
+WIDEST_KINK = 1e-4
+"""However rough the point, a row further than this from its kink is not on the margin."""
 
 
-@dataclass(frozen=True)
-class Origin:
-    """Where a point came from."""
+def assemble(outcome: Outcome, **origin: Any) -> Solution:
+    """`origin` has the solution's `side`, `backend`, `note`, `raw` and `stats`."""
+    declaration, simplified = outcome.reduction.declaration, outcome.reduction.simplified
+    inputs, problem, point = declaration.inputs, declaration.problem, outcome.declared
+    data, formulation, model = inputs.data, declaration.described_by, problem.functions[0]
+    variables = named(problem.variables, point.z)
+    multipliers = named(problem.constraints, point.multipliers)
+    own_variables = _by_row(inputs, problem, problem.variables, variables)
+    predictor = _predictor(outcome, own_variables)
 
-    side: str
-    backend: str
-    raw: RawPoint
-    note: str = ""
-    stats: Stats = field(default_factory=Stats)
+    def at_rows(vector: Array, function: Function = model) -> Array:
+        return np.asarray(vector[function.values[: data.n]].reshape(data.n, *function.shape))
 
+    def further(name: str) -> Array:
+        function = next(own for own in problem.functions if own.name == name)
+        return np.asarray(at_rows(point.z, function) + predictor.functions[name].b)
 
-def assemble(
-    model: Model, iterate: Iterate, origin: Origin, tol: float, finished: bool
-) -> Solution:
-    inputs, program, dual = model.inputs, model.program, model.dual
-    data, formulation = inputs.data, inputs.formulation
-    low = high = 0.0
-    has_intercept = program.intercept in dual.columns
-    if finished and has_intercept:
-        low, high = centre_price(iterate, int(np.flatnonzero(dual.columns == program.intercept)[0]))
-    claim = model.claim(iterate, finished)
-    checked = model.check(claim, tol)
-    b = float(checked.z[program.intercept]) + 0.0 if has_intercept else 0.0
-
-    reduced = dual.reduced_multipliers(iterate.x)
-    own, rows = dual.row >= 0, dual.row[dual.row >= 0]
-    pull = dual.reduced.pull(reduced * own)[: data.n] / dual.ridge
-    tight = _at_kink(model, reduced, checked, finished)
-    on_margin = np.bincount(rows, tight[own], data.n) > 0
-    shared = np.zeros(data.n, bool)
-    if dual.merge and finished:
-        shared[rows[dual.merge.ambiguous(iterate.x)[own]]] = True
-
-    variables, multipliers = (
-        named(program.variables, checked.z),
-        named(program.constraints, claim.multipliers),
+    values, coef, b = at_rows(point.z), at_rows(point.coef), predictor.f.b
+    at_kink = _at_kink(simplified, outcome)
+    pull, on_margin = _own_parts(simplified, outcome.simplified, at_kink)
+    g = values + b
+    if formulation is inputs.formulation:
+        g = predictor.evaluate(data.X, data.extras, g, further)
+    margin = (
+        _margin(simplified, point, data.y) if isinstance(formulation, Classification) else np.nan
     )
-    values = checked.z[: data.n]
-    fit = Fit(values + b, b, checked.norm2, pull, on_margin, variables, multipliers)
+    fit = Fit(g, b, outcome.norms[0], at_rows(pull), on_margin, variables, multipliers, margin)
     view = {
         "row": data.rows,
         **formulation.columns(data, fit),
         "role": formulation.roles(data, fit),
     }
-
-    def by_row(blocks: tuple[Block, ...], found: dict[str, Array], fill: float) -> dict[str, Array]:
-        per_row = {block.name for block in blocks if block.shape[:1] == (data.n,)} - {"w"}
-        return {
-            key: inputs.spread(value, fill) if key in per_row else value[()]
-            for key, value in found.items()
-        }
-
-    has_coef = program.ridge and program.n_values == data.n
-    coef = claim.coef if has_coef else None
-    if inputs.spectrum is not None:
-        # With these coefficients the original kernel gives what the repaired one did.
-        root, vectors = np.sqrt(data.weight), inputs.spectrum[1]
-        coef = root * (vectors @ (claim.coef / root @ vectors))
-    f = FittedFunction.of(
-        inputs.kernel,
-        data.X,
-        coef,
-        b,
-        rows=data.rows,
-        n_rows=inputs.shape[0],
-        w=claim.w,
-        rounding=inputs.rounding,
-    )
-    tolerance = 4 * checked.level * max(checked.report.worst, checked.report.floor)
-    own_variables = by_row(program.variables, variables, 0.0)
-    predictor = Predictor(
-        formulation,
-        f,
-        variables={**own_variables, "f.norm2": np.asarray(checked.norm2)},
-        classes=inputs.classes,
-        columns=inputs.columns,
-        boundary_tolerance=tolerance if checked.report.ok else 0.0,
-        refusal=program.stray_intercept,
-    )
+    low, high = (_shaped(model, end) for end in outcome.b_interval)
     return Solution(
         predictor=predictor,
-        kkt=replace(checked.report, row_view=view),
-        w=claim.w,
-        coef=inputs.spread(claim.coef) if has_coef else None,
-        b_interval=(b + low, b + high),
+        kkt=replace(outcome.report, row_view=view),
+        w=predictor.f.w,
+        coef=inputs.spread(coef) if _has_coef(model) else None,
+        b_interval=(low, high),
         margin=formulation.margin(fit) if isinstance(formulation, Classification) else np.nan,
-        norm2=checked.norm2,
+        norm2=fit.norm2,
         values=inputs.spread(values, np.nan),
-        pull=inputs.spread(pull),
-        support=data.rows[pull != 0],
+        pull=inputs.spread(fit.pull),
+        support=data.rows[coef.reshape(data.n, -1).any(axis=1)],
         on_margin=data.rows[on_margin],
-        shared=data.rows[shared],
-        multipliers=by_row(program.constraints, multipliers, 0.0),
+        shared=data.rows[_shared(simplified, outcome)],
+        multipliers=_by_row(inputs, problem, problem.constraints, multipliers),
         variables=own_variables,
         summary=formulation.summary(data, fit),
-        strictly_convex=program.ridge > 0,
-        finished=finished,
-        tight=Tight.of(
-            iterate, (dual.merge.merge(tight) > 0 if dual.merge else tight) & finished, data
-        ),
-        **vars(origin),
+        strictly_convex=all(function.ridge for function in problem.functions),
+        finished=outcome.finished,
+        tight=Kinks.of(simplified, outcome.simplified, at_kink & outcome.finished, data.rows),
+        **origin,
     )
 
 
-def _at_kink(model: Model, multipliers: Array, checked: Checked, finished: bool) -> Array:
-    """Which terms of the reduced program have no residual."""
-    program, report = model.dual.reduced, checked.report
-    distance = np.abs(program.terms(checked.z) / model.dual.scale) / checked.level
+def _has_coef(function: Function) -> bool:
+    return bool(function.ridge and not len(function.weights))
+
+
+def _shaped(function: Function, intercept: Array) -> Any:
+    """A number, or a vector for several outputs; zero if the declaration has no intercept."""
+    vector = intercept.ravel() + 0.0 if intercept.size else np.zeros(function.values.shape[1])
+    return vector if function.shape else float(vector[0])
+
+
+def _predictor(outcome: Outcome, variables: dict[str, Array]) -> Predictor:
+    declaration, point, report = outcome.reduction.declaration, outcome.declared, outcome.report
+    inputs, problem, fitted = declaration.inputs, declaration.problem, {}
+    for function, w in zip(problem.functions, point.w, strict=True):
+        embedding, coef = (
+            function.embedding,
+            function.embedding.unrepaired(point.coef[function.values]),
+        )
+        fitted[function.name] = FittedFunction.of(
+            embedding.kernel,
+            embedding.points,
+            coef.reshape(-1, *function.shape) if _has_coef(function) else None,
+            _shaped(function, point.z[function.intercept]),
+            rows=function.numbered(inputs.data.rows),
+            n_rows=inputs.shape[0],
+            w=None if w is None else w.reshape(-1, *function.shape),
+            on=function.on,
+            rounding=embedding.rounding,
+        )
+    norms = {
+        f"{name}.norm2": np.asarray(own) for name, own in zip(fitted, outcome.norms, strict=True)
+    }
+    refusal = (
+        "" if inputs.formulation.declares("evaluate") else declaration.refusal
+    ) or unpredicted_variable(inputs, problem, outcome.reduction.simplified)
+    return Predictor(
+        inputs.formulation,
+        fitted.pop(problem.functions[0].name),
+        fitted,
+        variables | norms,
+        inputs.classes,
+        inputs.columns,
+        4 * outcome.level * max(report.worst, report.floor) if report.ok else 0.0,
+        refusal,
+    )
+
+
+def _by_row(
+    inputs: Inputs, problem: Problem, blocks: tuple[Block, ...], found: dict[str, Array]
+) -> dict[str, Array]:
+    """With the caller's rows of weight zero put back in what has an entry for each row."""
+    per_row = {block.name for block in blocks if block.shape[:1] == (problem.n_rows,)}
+    per_row -= {name for name in per_row if name.rpartition(".")[2] in ("w", "b")}
+    return {key: inputs.spread(own) if key in per_row else own[()] for key, own in found.items()}
+
+
+def _at_kink(problem: Problem, outcome: Outcome) -> Array:
+    """Which terms have no residual."""
+    point, report, terms = outcome.simplified, outcome.report, problem.terms
+    slope = scatter(problem.value_terms.rows, np.abs(problem.value_terms.values), terms.size)
+    if not slope.all():
+        slope = np.where(slope > 0, slope, scatter(terms.rows, np.abs(terms.values), terms.size))
     # A finished point is far more exact than `tol`, and its ties can be told more sharply.
-    doubt = max(4 * report.worst, report.floor, 1e-13) if finished else report.tol
-    between = (
-        (program.lower < multipliers) & (multipliers < program.upper) & (program.curvature == 0)
-    )
-    return np.asarray((distance <= min(doubt, 1e-4)) | (between & finished))
+    width = max(4 * report.worst, report.floor, SAME) if outcome.finished else report.tol
+    near = np.abs(terms(point.z)) <= min(width, WIDEST_KINK) * outcome.level * slope
+    held = problem.between(point.multipliers) & (problem.curvature == 0) & outcome.finished
+    return np.asarray((near & (problem.lower < problem.upper)) | held)
+
+
+def _own_parts(problem: Problem, point: Point, at_kink: Array) -> tuple[Array, Array]:
+    """What the rows' own terms add to each coef, and which rows are at a kink of one. For a row
+    that has none, the terms that couple it to others count."""
+    terms, columns, _, _ = problem.value_terms
+    on_model = np.zeros(problem.n_values, bool)
+    on_model[problem.functions[0].values[: problem.n_rows]] = True
+    terms, rows = terms[on_model[columns]], problem.value_rows[columns[on_model[columns]]]
+    own = problem.term_rows[terms] >= 0
+    has_own = np.bincount(rows[own], minlength=problem.n_rows) > 0
+    on_margin = np.bincount(rows, at_kink[terms] & (own | ~has_own[rows]), problem.n_rows) > 0
+    if own.all():
+        return point.coef, on_margin
+    pull = problem.coef(point.multipliers * (problem.term_rows >= 0))
+    return np.where(has_own[problem.value_rows], pull, point.coef), on_margin
+
+
+def _margin(problem: Problem, point: Point, y: Array) -> float:
+    """y·g at the kink of the rows' losses. Of several kinks, only one at 1 is taken for it."""
+    model, losses, z = problem.functions[0], problem.row_losses, point.z.copy()
+    z[: problem.n_values] = z[model.intercept] = 0
+    rows = problem.value_rows[losses.values]
+    kinks = (-problem.terms(z)[losses.terms] / losses.slope * y[rows])[losses.values < len(y)]
+    if not len(kinks):
+        return np.nan
+    at_one = np.abs(kinks - 1) <= PROPORTIONAL
+    if at_one.any() and (at_one.all() or np.bincount(rows[losses.values < len(y)], at_one).all()):
+        return 1.0
+    return float(kinks[0]) if np.ptp(kinks) <= PROPORTIONAL * abs(kinks[0]) else np.nan
+
+
+def _shared(problem: Problem, outcome: Outcome) -> Array:
+    """Which rows have a free multiplier, as a copy of them has too."""
+    model, shared = problem.functions[0], np.zeros(problem.n_rows, bool)
+    if outcome.finished and model.ridge and (copies := model.embedding.gram.copies) is not None:
+        losses = problem.row_losses
+        free = (problem.between(outcome.simplified.multipliers) & (problem.curvature == 0))[
+            losses.terms
+        ]
+        for values in model.values[: problem.n_rows].T:
+            rows = np.flatnonzero(np.isin(values, losses.values[free]))
+            shared[rows[np.bincount(copies[rows], minlength=1)[copies[rows]] > 1]] = True
+    return shared

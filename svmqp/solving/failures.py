@@ -1,72 +1,89 @@
-"""Names the cause of a solve that ended without a certificate."""
+"""Names the cause of a solve that ended without a certificate. The formulation goes first."""
 
 import numpy as np
 
 from formulations import Failure
 from formulations.contract import Array, Matrix
 from formulations.errors import InputError, NoSolutionError
+from svmqp.certificate.independent import KERNEL, READING
+from svmqp.certificate.interval import INTERVAL
 from svmqp.certificate.report import HIGHEST_FLOOR, KKTReport
 from svmqp.errors import NotCertifiedError
+from svmqp.problems.embedding import VERIFIED_ROWS
+from svmqp.problems.iterate import Iterate
+from svmqp.reductions.chain import Reduction
 from svmqp.runtime.settings import fits_memory
-from svmqp.solving.model import Model
+from svmqp.solvers.finish.active_set import Infeasible, Unbounded
+
+NO_SCALE = 0.1
+"""With no constants, a rounding floor this high means that w itself is rounding error."""
+_OWN_FAULTS = {
+    READING: "its reading of the declaration differs from cvxpy's evaluation, in {}. Write that "
+    "part with other atoms",
+    KERNEL: "its kernel products for {} differ from the kernel's formula. See that a kernel of "
+    "your own always gives the same values, or pass the matrix with svmqp.Precomputed()",
+    INTERVAL: "the range that it found for {} is not the optimal one. Use polish=False",
+}
 
 
-def cause(model: Model, report: KKTReport | None, ray: Array | None) -> InputError:
-    """From the report of the best point, or from a ray of the dual. The formulation goes first."""
-    inputs = model.inputs
-    if ray is not None:
-        x = model.dual.merge.split(ray) if model.dual.merge else ray
-        ray = model.dual.reduced.value_terms().adjoint(x / model.dual.scale, model.program.n_values)
-        ray = ray[: inputs.data.n]
-    error = own_explanation(model, ray)
-    if error is None and report is None:
-        assert ray is not None
-        rows = inputs.data.rows[np.flatnonzero(ray)]
-        which = f"on rows {np.array2string(rows, threshold=12)}" if len(rows) else "on its scalars"
-        error = NoSolutionError(
-            f"The primal is infeasible, to within rounding: the constraints {which} "
-            "cannot all hold. Give them slacks.",
-            rows=rows,
-        )
-    elif error is None and report and report.floor > 0.1 and not model.program.terms.offset.any():
-        error = NotCertifiedError(
-            "The solution cannot be certified: w = 0 to within rounding, and no constraint has a "
-            "constant that would set a scale. Reward the margin more, or use a richer kernel. "
-            "The best point found is this error's `best`."
-        )
-    elif error is None:
-        assert report is not None
-        error = NotCertifiedError(_why_not_certified(report))
-    return error
-
-
-def own_explanation(model: Model, ray: Array | None) -> InputError | None:
+def own_explanation(reduction: Reduction, ray: Array | None) -> InputError | None:
     """The formulation's, if it has one and the features that it may ask for are affordable."""
-    inputs = model.inputs
+    inputs, n = reduction.inputs, reduction.inputs.data.n
 
     def features() -> Matrix:
         """Equal rows get equal features, which a factorisation gives only to within rounding."""
         factor, copies = inputs.gram.factor(), inputs.gram.copies
         return factor if copies is None else factor[copies]
 
-    if (
-        inputs.linear
-        or ray is not None
-        or (inputs.data.n <= 4000 and fits_memory(inputs.data.n, inputs.data.n))
-    ):
-        return inputs.formulation.explain(inputs.data, Failure(ray, features, inputs.linear))
+    linear = inputs.embedding.linear
+    if linear or ray is not None or (n <= VERIFIED_ROWS and fits_memory(n, n)):
+        return reduction.declaration.described_by.explain(
+            inputs.data, Failure(ray, features, linear)
+        )
     return None
 
 
-def _why_not_certified(report: KKTReport) -> str:
-    worst = report.worst_condition
-    reason = (
-        f"rounding in float64 alone can reach {report.floor:.1e} of the margin here, because the "
-        "terms of g(x) are so much larger than their sum"
-        if report.floor > HIGHEST_FLOOR
-        else f"{worst.name} of {worst.subject} stays at {worst.residual:.1e}"
+def no_optimum(reduction: Reduction, failure: Unbounded | Infeasible) -> InputError:
+    if isinstance(failure, Infeasible):
+        return NoSolutionError(
+            "The dual is infeasible: no multipliers within their bounds meet its equalities, so "
+            "the primal is unbounded. Check the costs of its free variables, and that each slack "
+            "has a sign, as in xi >= 0."
+        )
+    dual, model, data = reduction.dual, reduction.simplified.functions[0], reduction.inputs.data
+    far, origin = (
+        reduction.simplified_point(Iterate(dual, x, np.zeros(len(dual.e)))).coef
+        for x in (failure.ray, 0 * failure.ray)
     )
-    return (
-        f"The solution cannot be certified: {reason}. Standardise the features, or regularise more "
-        "(a smaller C, a larger nu). The best point found is this error's `best`."
+    ray = (far - origin)[model.values[: data.n]]
+    rows = data.rows[ray.any(axis=1)]
+    which = f"on rows {np.array2string(rows, threshold=12)}" if len(rows) else "on its scalars"
+    return own_explanation(reduction, ray.reshape(-1, *model.shape)) or NoSolutionError(
+        f"The primal is infeasible, to within rounding: the constraints {which} cannot all hold. "
+        "Give them slacks.",
+        rows=rows,
+    )
+
+
+def not_certified(reduction: Reduction, report: KKTReport) -> InputError:
+    worst = report.worst_condition
+    remedy = "Standardise the features, or regularise more (a smaller C, a larger nu)"
+    if own := next((c for c in report.failures if c.name in _OWN_FAULTS), None):
+        reason = "svmqp found a fault in its own work: " + _OWN_FAULTS[own.name].format(own.subject)
+    elif error := own_explanation(reduction, None):
+        return error
+    elif report.floor > NO_SCALE and not reduction.declaration.problem.terms.offset.any():
+        reason = (
+            "w = 0 to within rounding, and no constraint has a constant that would set a scale. "
+            "Reward the margin more, or use a richer kernel"
+        )
+    elif report.floor > HIGHEST_FLOOR:
+        reason = (
+            f"rounding in float64 alone can reach {report.floor:.1e} of the margin here, because "
+            f"the terms of g(x) are so much larger than their sum. {remedy}"
+        )
+    else:
+        reason = f"{worst.name} of {worst.subject} stays at {worst.residual:.1e}. {remedy}"
+    return NotCertifiedError(
+        f"The solution cannot be certified: {reason}. The best point found is this error's `best`."
     )

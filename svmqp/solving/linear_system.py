@@ -7,11 +7,14 @@ import numpy as np
 
 from formulations import Formulation
 from formulations.contract import Array
+from svmqp.certificate.convexity import convexity
 from svmqp.errors import DeclarationError
+from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import prepare
+from svmqp.problems.problem import Problem
+from svmqp.reductions.chain import centring, simplification
 from svmqp.runtime.settings import require_memory
 from svmqp.runtime.threads import computing
-from svmqp.solving.model import Model
 
 
 class LinearSystem(NamedTuple):
@@ -38,23 +41,25 @@ def linear_system(
     """
     with computing():
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
-        dual = Model.of(inputs).dual
-        program, n = dual.reduced, inputs.data.n
-        if (
-            np.isfinite([program.lower, program.upper]).any()
-            or program.n_values != n
-            or not program.ridge
+        problem: Problem = simplification(declare(inputs).problem).reduced
+        functions, free = problem.functions, problem.free_columns
+        if np.isfinite([problem.lower, problem.upper]).any() or any(
+            len(f.weights) or not f.ridge for f in functions
         ):
             raise DeclarationError(
                 f"{type(formulation).__name__} has an inequality, uses f.w or lacks f.norm2, so it "
                 "has no bordered system in K. svmqp.problem gives its QP."
             )
-        size = len(dual.columns) + program.terms.size
+        convexity(inputs, problem, centring(problem).reduced)
+        size = len(free) + problem.terms.size
         require_memory(size, size, "The bordered system", "Use svmqp.solve, which does without it")
-        A = program.terms.matrix(program.width)
-        on_values, border = A[:, :n], -A[:, dual.columns].toarray()
-        KA = (on_values @ inputs.gram.matrix()).T / program.ridge
-        corner = on_values @ KA + np.diag(program.curvature)
-    matrix = np.block([[np.zeros((len(dual.columns),) * 2), border.T], [border, corner]])
-    rhs = np.concatenate([program.cost[dual.columns], program.terms.offset - program.cost[:n] @ KA])
-    return LinearSystem(matrix, rhs)
+        A, corner = problem.terms.matrix(problem.width), np.diag(problem.curvature)
+        border, rhs = -A[:, free].toarray(), problem.terms.offset.copy()
+        for function in functions:
+            K = function.embedding.gram.matrix() / function.ridge
+            for values in function.values.T:
+                KA = (A[:, values] @ K).T
+                corner += A[:, values] @ KA
+                rhs -= problem.cost[values] @ KA
+    matrix = np.block([[np.zeros((len(free),) * 2), border.T], [border, corner]])
+    return LinearSystem(matrix, np.concatenate([problem.cost[free], rhs]))

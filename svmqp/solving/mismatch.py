@@ -3,89 +3,101 @@
 import numpy as np
 
 from formulations.contract import Array
-from formulations.errors import InputError
 from svmqp.errors import DualMismatchError
-from svmqp.problems.affine import scatter
-from svmqp.solving.model import Model
-from svmqp.solving.solution import Solution
+from svmqp.problems.affine import scatter, scatter_max
+from svmqp.problems.problem import Problem
+from svmqp.problems.tolerances import JOINED, PROPORTIONAL
+from svmqp.solving.certifying import Outcome
+
+LENIENCE = 1000
+"""Two optima may differ by this multiple of their residuals."""
 
 
-def require_same_optimum(
-    primal: Model, solution: Solution, dual: Model, declared: Solution | InputError
-) -> None:
-    """`declared` is the outcome of solving the hand-written dual by itself."""
-    if isinstance(declared, InputError):
-        if not (differences := _differences(primal, dual)):
-            return  # The same problem, which rounding let one reading certify and not the other.
+def mismatch(primal: Outcome, problem: Problem, dual: Outcome | None) -> DualMismatchError | None:
+    """`dual` is the optimum of the hand-written dual, whose simplified `problem` this is."""
+    inputs = primal.reduction.inputs
+    differences = _differences(primal.reduction.simplified, problem, inputs.data.rows)
+    if dual is None:
+        if not differences:
+            return (
+                None  # The same problem, which rounding let one reading certify and not the other.
+            )
         effect = "the primal has an optimum, but the dual has none"
     else:
-        slack = 1000 * max(
-            solution.kkt.worst, solution.kkt.floor, declared.kkt.worst, declared.kkt.floor, 1e-10
-        )
-        mine, theirs = solution.primal_objective, declared.dual_objective
-        size = max(abs(mine), abs(theirs), solution.norm2)
-        drift = np.nanmax(np.abs(solution.values - declared.values))
-        if abs(mine - theirs) > slack * size:
+        slack = LENIENCE * max(max(o.report.worst, o.report.floor, JOINED) for o in (primal, dual))
+        mine, theirs = primal.report.primal_objective, dual.report.dual_objective
+        values, others = (_values(outcome) for outcome in (primal, dual))
+        drift = np.abs(values - others).max() if values.shape == others.shape else np.inf
+        b = primal.declared.z[primal.reduction.simplified.functions[0].intercept]
+        if abs(mine - theirs) > slack * max(abs(mine), abs(theirs), primal.norms[0]):
             effect = f"the primal's optimum is {mine:.9g}, and the dual's is {theirs:.9g}"
-        elif drift > slack**0.5 * max(np.nanmax(np.abs(solution.values)), abs(solution.b)):
+        elif drift > slack**0.5 * np.abs(np.append(values, b)).max():
             effect = f"their optima are equal, but their values of g differ by {drift:.3g}"
         else:
-            return
-        differences = _differences(primal, dual)
-    error = DualMismatchError(
-        f"The declared dual of {type(primal.inputs.formulation).__name__} is not the dual of its "
-        f"primal: {effect}. {''.join(f'{line} ' for line in differences)}"
+            return None
+    return DualMismatchError(
+        f"The declared dual of {type(inputs.formulation).__name__} is not the dual of its primal: "
+        f"{effect}. {''.join(f'{line} ' for line in differences)}"
         "svmqp.derive_dual shows the primal's own dual.",
         differences=differences,
     )
-    error.best = solution
-    raise error
 
 
-def _profile(model: Model) -> dict[str, Array]:
+def _values(outcome: Outcome) -> Array:
+    problem = outcome.reduction.simplified
+    return np.asarray(outcome.declared.z[problem.functions[0].values[: problem.n_rows]])
+
+
+def _profile(problem: Problem) -> dict[str, Array]:
     """What a dual says about each row, in terms that do not depend on how it was spelt."""
-    dual, n = model.dual, model.inputs.data.n
-    form, own = dual.unmerged, dual.row >= 0
-    rows = dual.row[own]
-    base = -dual.reduced.cost[:n] / dual.ridge
-    count = np.maximum(np.bincount(rows, minlength=n), 1)
+    losses, n = problem.row_losses, problem.n_rows
+    base = problem.coef(np.zeros(problem.terms.size))[:n]
+    count = np.maximum(np.bincount(losses.values, minlength=n), 1)
     return {
-        "the lowest coef allowed": base + scatter(rows, form.lower[own], n),
-        "the highest coef allowed": base + scatter(rows, form.upper[own], n),
-        "the linear term, per unit of coef,": scatter(
-            rows, (-dual.reduced.terms.offset / dual.scale)[own], n
-        )
-        / count,
-        "the term added to K's diagonal": scatter(rows, form.curvature[own], n) / count,
+        "the lowest coef allowed": base + scatter(losses.values, losses.lower, n),
+        "the highest coef allowed": base + scatter(losses.values, losses.upper, n),
+        "the linear term, per unit of coef,": scatter(losses.values, losses.kink, n) / count,
+        "the term added to K's diagonal": scatter(losses.values, losses.curvature, n) / count,
     }
 
 
-def _differences(primal: Model, dual: Model) -> list[str]:
-    found = []
-    if not np.isclose(primal.program.ridge, dual.program.ridge, rtol=1e-9, atol=0):
+def _constants(problem: Problem) -> Array:
+    """Of the equalities, each divided by its largest factor on a coef."""
+    slope = scatter(
+        problem.value_terms.rows, np.abs(problem.value_terms.values), problem.terms.size
+    )
+    rows, columns, entries, _ = problem.terms.entries((slope > 0)[problem.terms.rows])
+    size = scatter_max(columns, np.abs(entries) / slope[rows], problem.width)[problem.free_columns]
+    costs = np.abs(problem.cost[problem.free_columns]) / problem.functions[0].ridge
+    return np.sort(costs / np.where(size > 0, size, 1.0))
+
+
+def _differences(primal: Problem, dual: Problem, rows: Array) -> list[str]:
+    mine, theirs = ({f.name: f for f in problem.functions} for problem in (primal, dual))
+    shapes = [{name: f.values.shape for name, f in own.items()} for own in (mine, theirs)]
+    if shapes[0] != shapes[1]:
+        return [f"Its coefficients have the shapes {shapes[1]}, but should have {shapes[0]}."]
+    found = [
+        f"K.quad has the factor {theirs[name].ridge / 2:g}, but {name}.norm2 has {f.ridge / 2:g}."
+        for name, f in mine.items()
+        if not np.isclose(f.ridge, theirs[name].ridge, rtol=PROPORTIONAL, atol=0)
+    ]
+    # With coupled values, one dual has too many spellings for a comparison row by row.
+    if primal.n_values != primal.n_rows or not primal.functions[0].ridge:
+        return found
+    expected, declared = _constants(primal), _constants(dual)
+    if len(expected) != len(declared):
+        names = [v.name for v in primal.variables if v.start in primal.free_columns]
         found.append(
-            f"K.quad has the factor {dual.program.ridge / 2:g}, "
-            f"but f.norm2 has {primal.program.ridge / 2:g}."
+            f"It has {len(declared)} constraints beyond bounds, but the primal's free variables "
+            f"({', '.join(names) or 'none'}) call for {len(expected)}."
         )
-    expected, declared = primal.form, dual.form
-    if len(expected.e) != len(declared.e):
-        names = [v.name for v in primal.program.variables if v.start in primal.dual.columns]
-        found.append(
-            f"It has {len(declared.e)} constraints beyond bounds, but the primal's free variables "
-            f"({', '.join(names) or 'none'}) call for {len(expected.e)}."
-        )
-    else:
-        sides = [np.sort(np.abs(form.e) / form.equation_sizes) for form in (expected, declared)]
-        if not np.allclose(sides[0], sides[1], rtol=1e-9, atol=0):
+    elif not np.allclose(expected, declared, rtol=PROPORTIONAL, atol=0):
+        found.append(f"Its equalities have the constants {declared}, but should have {expected}.")
+    for (name, own), other in zip(_profile(primal).items(), _profile(dual).values(), strict=True):
+        if len(wrong := np.flatnonzero(~np.isclose(own, other, rtol=PROPORTIONAL, atol=0))):
             found.append(
-                f"Its equalities have the constants {sides[1]}, but should have {sides[0]}."
-            )
-    theirs = _profile(dual)
-    for name, mine in _profile(primal).items():
-        if len(wrong := np.flatnonzero(~np.isclose(mine, theirs[name], rtol=1e-9, atol=0))):
-            i = wrong[0]
-            found.append(
-                f"On {len(wrong)} rows, {name} differs: on row {primal.inputs.data.rows[i]} it is "
-                f"{theirs[name][i] + 0.0:.6g}, but the primal gives {mine[i] + 0.0:.6g}."
+                f"On {len(wrong)} rows, {name} differs: on row {rows[wrong[0]]} it is "
+                f"{other[wrong[0]] + 0.0:.6g}, but the primal gives {own[wrong[0]] + 0.0:.6g}."
             )
     return found

@@ -5,7 +5,6 @@ from numbers import Integral
 from typing import Any
 
 from formulations.errors import InputError, require_positive
-from svmqp.problems.iterate import Iterate
 from svmqp.solvers.cvxpy_backend import Cvxpy
 from svmqp.solvers.protocol import Backend
 from svmqp.solving.solution import Solution
@@ -20,11 +19,16 @@ class Options:
     polish: bool = True
     time_limit: float | None = None
     max_iter: int | None = None
-    warm_start: Solution | Iterate | None = None
+    warm_start: Solution | None = None
+    indefinite: str = "error"
 
     def __post_init__(self) -> None:
         if self.side not in ("auto", "primal", "dual"):
             raise InputError(f'side is {self.side!r}; give "auto", "primal" or "dual".')
+        if self.indefinite not in ("error", "clip", "stationary"):
+            raise InputError(
+                f'indefinite is {self.indefinite!r}; give "error", "clip" or "stationary".'
+            )
         backend: Any = self.backend
         if isinstance(backend, str):
             own = backend.lower() in ("auto", "native")
@@ -43,5 +47,5 @@ class Options:
                 f"max_iter is {self.max_iter!r}; give a whole number above 0, or None."
             )
         start: Any = self.warm_start
-        if not isinstance(start, Solution | Iterate | None):
+        if not isinstance(start, Solution | None):
             raise InputError(f"warm_start is a {type(start).__name__}; give an earlier Solution.")

@@ -10,7 +10,6 @@ from typing import Any
 import cvxpy as cp
 
 from formulations import Formulation
-from svmqp.problems.explicit import explicit_problem
 from svmqp.problems.inputs import prepare
 from svmqp.runtime.clock import showing_progress
 from svmqp.runtime.threads import computing
@@ -51,14 +50,13 @@ def solve(
         indefinite: For an indefinite kernel, "error", "clip" (drop the negative eigenvalues) or
             "stationary" (accept a stationary point).
     """
-    from svmqp.solving.model import Model
     from svmqp.solving.run import Run
 
     started = time.perf_counter()
-    options = Options(side, backend, tol, polish, time_limit, max_iter, warm_start)
+    options = Options(side, backend, tol, polish, time_limit, max_iter, warm_start, indefinite)
     with computing(), showing_progress():
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
-        return Run(Model.of(inputs, indefinite), options, started).solution()
+        return Run(inputs, options, started).solution()
 
 
 def problem(
@@ -74,12 +72,9 @@ def problem(
 
     A kernel primal is written on a factor of K. "auto" is the primal, if there is one.
     """
-    from svmqp.solving.model import Model
+    from svmqp.problems.declaration import declare
+    from svmqp.solving.explicit import explicit_problem
 
     with computing():
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
-        side = Options(side).side
-        model = Model.of(inputs)
-        return explicit_problem(
-            inputs, model.side if side == "auto" else side, model.explicit_gram()
-        )
+        return explicit_problem(declare(inputs, Options(side).side))

@@ -8,152 +8,141 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.kernels.gram import EPS
 from svmqp.problems.affine import scatter
+from svmqp.problems.coefficient_map import Selection
 from svmqp.problems.inputs import Inputs
-from svmqp.problems.iterate import Iterate, violation
-from svmqp.problems.problem import named
-from svmqp.solvers.native.solver import suits_interior_point
-from svmqp.solving.model import Model
+from svmqp.problems.iterate import Iterate
+from svmqp.problems.problem import Problem
+from svmqp.problems.tolerances import SAME
+from svmqp.reductions.chain import Reduction
+from svmqp.solving.restating import by_name, iterate_with
 from svmqp.solving.solution import Solution
 
-FEW_WRONG = 60
-"""With more variables on the wrong bound, a fresh interior-point run beats the active set."""
+OVERGROWN = 0.6
+"""A point whose best multiple is less than this is further from the optimum than zero is."""
 
 
 @dataclass(frozen=True)
-class Earlier:
-    """What an optimum passes on, by the caller's row numbers."""
+class WarmStart:
+    """What an optimum passes on. Its arrays are the caller's rows × outputs."""
 
     coef: Array
     variables: Mapping[str, Array]
     multipliers: Mapping[str, Array]
     end: Array
     """+1 or −1 where coef is as large or as small as its bounds allow, and not zero."""
+    simplified: Array | None = None
+    """The multipliers of the simplified problem, while the rows stay the same."""
     values: Array | None = None
     """K·coef, if the kernel is to stay the same; NaN where it is not known."""
     travel: float = 0.0
     """Σ|Δcoef| since the values were last computed afresh."""
 
     @classmethod
-    def of(cls, solution: Solution) -> "Earlier":
+    def of(cls, solution: Solution) -> "WarmStart":
         coef = solution.pull if solution.coef is None else solution.coef
-        return cls(coef, solution.variables, solution.multipliers, np.zeros(len(coef)))
+        coef = coef.reshape(len(coef), -1)
+        return cls(coef, solution.variables, solution.multipliers, np.zeros(coef.shape))
 
     @classmethod
-    def at(cls, model: Model, iterate: Iterate) -> "Earlier":
-        claim, program, spread = (
-            model.claim(iterate, exact=False),
-            model.program,
-            model.inputs.spread,
-        )
-        coef, (least, most) = claim.coef, _coef_range(model)
-        slack = 1e-13 * np.abs(coef)
-        end = (1.0 * (coef >= most - slack) - (coef <= least + slack)) * (coef != 0)
-        variables = named(program.variables, claim.z)
-        if program.intercept is not None:
-            variables["b"] = claim.z[program.intercept]
-        values = None
-        if "values" in vars(iterate) and _carries_values(model):
-            form, values = iterate.form, np.full(len(coef), np.nan)
-            values[form.point[form.live > 0]] = iterate.values[form.live > 0]
-            copies = model.inputs.gram.copies
+    def at(cls, reduction: Reduction, iterate: Iterate, values: Array | None = None) -> "WarmStart":
+        """`values` are those that a checker has computed; otherwise the iterate's own serve."""
+        problem, spread = reduction.simplified, reduction.inputs.spread
+        point, travel = reduction.simplified_point(iterate), iterate.travel * (values is None)
+        coef, (least, most) = point.coef[_rows(problem)], _coef_range(problem)
+        end = 1.0 * (coef >= most - SAME * np.abs(coef)) - (coef <= least + SAME * np.abs(coef))
+        if not (M := _plain_selection(reduction)):
+            values = None
+        elif values is None and iterate.known_values is not None:
+            values, copies = np.full(len(coef), np.nan), reduction.inputs.gram.copies
+            values[M.point[M.in_kernel]] = iterate.values[M.in_kernel]
             values = spread(values if copies is None else values[copies], np.nan)
-        multipliers = named(program.constraints, claim.multipliers)
-        return cls(spread(coef), variables, multipliers, spread(end), values, iterate.travel)
-
-    def taken(self, rows: Array) -> "Earlier":
-        """For a problem whose rows were these; −1 stands for a new row."""
-        return replace(
-            self,
-            coef=np.append(self.coef, 0.0)[rows],
-            end=np.append(self.end, 0.0)[rows],
-            values=None if self.values is None else np.append(self.values, np.nan)[rows],
+        names = by_name(reduction, point)
+        return cls(
+            spread(coef), *names, spread(end * (coef != 0)), point.multipliers, values, travel
         )
 
-    def kept(self, inputs: Inputs, rows: Array) -> "Earlier":
-        """With no coef outside these rows, and values to match. `inputs` is the problem it solved."""
-        leaving = (self.coef != 0) & ~np.isin(np.arange(len(self.coef)), rows)
+    def taken(self, rows: Array) -> "WarmStart":
+        """For a problem whose rows were these; −1 stands for a new row."""
+        if np.array_equal(rows, np.arange(len(self.coef))):
+            return self
+        coef, end = (np.vstack([part, 0 * part[:1]])[rows] for part in (self.coef, self.end))
+        values = None if self.values is None else np.append(self.values, np.nan)[rows]
+        return replace(self, coef=coef, end=end, simplified=None, values=values)
+
+    def kept(self, inputs: Inputs, rows: Array) -> "WarmStart":
+        """With no coef outside these rows, and values to match. It is the optimum of `inputs`."""
+        leaving = self.coef.any(axis=1) & ~np.isin(np.arange(len(self.coef)), rows)
         if not leaving.any():
             return self
         gram, gone, values = inputs.gram, np.flatnonzero(leaving[inputs.data.rows]), self.values
         if values is not None:
-            values = values - inputs.spread(gram.product(gram.everything, gone, self.coef[leaving]))
+            values = values - inputs.spread(
+                gram.product(gram.everything, gone, self.coef[leaving, 0])
+            )
+        coef, end = (part * ~leaving[:, None] for part in (self.coef, self.end))
         travel = self.travel + float(np.abs(self.coef[leaving]).sum())
-        return replace(
-            self, coef=self.coef * ~leaving, end=self.end * ~leaving, values=values, travel=travel
+        return replace(self, coef=coef, end=end, simplified=None, values=values, travel=travel)
+
+    def iterate(self, reduction: Reduction) -> Iterate | None:
+        """A point near this optimum, or None if a cold start will be quicker.
+
+        Coefficients on a bound follow it, and the others grow in proportion, because they are what
+        cancels the first ones' sum.
+        """
+        problem, dual, inputs = reduction.simplified, reduction.dual, reduction.inputs
+        everyone, rows = np.arange(inputs.shape[0]), inputs.data.rows
+        start = self.taken(np.where(everyone < len(self.coef), everyone, -1))
+        before, end, (least, most) = start.coef[rows], start.end[rows], _coef_range(problem)
+        if before.shape != least.shape:
+            return None
+        bound = np.where(end > 0, most, least)
+        follows = (end != 0) & np.isfinite(bound) & (bound * before > 0)
+        growth = float(np.median(bound[follows] / before[follows])) if follows.any() else 1.0
+        growth = 1.0 if abs(growth - 1) < SAME else growth
+        coefs = {problem.functions[0].name: np.where(follows, bound, growth * before)}
+        multipliers = {name: growth * own for name, own in start.multipliers.items()}
+        simplified = None if start.simplified is None else growth * start.simplified
+        iterate = iterate_with(reduction, coefs, {}, start.variables, multipliers, simplified)
+        iterate.clip()
+        if start.values is not None and (M := _plain_selection(reduction)):
+            _carry(iterate, M, growth * before[:, 0], growth * start.values[rows])
+            iterate.travel += growth * start.travel
+        overgrown = growth > 2 and dual.target @ iterate.x < OVERGROWN * (
+            iterate.values @ iterate.x
         )
-
-    def resized(self, n: int) -> "Earlier":
-        rows = np.arange(n)
-        return self.taken(np.where(rows < len(self.coef), rows, -1))
+        return None if overgrown else iterate
 
 
-def _coef_range(model: Model) -> tuple[Array, Array]:
+def _rows(problem: Problem) -> Array:
+    return problem.functions[0].values[: problem.n_rows]
+
+
+def _coef_range(problem: Problem) -> tuple[Array, Array]:
     """The least and the greatest coef that each row's own terms allow."""
-    form, row, n = model.dual.unmerged, model.dual.row, model.inputs.data.n
-    own = row >= 0
-    least, most = (scatter(row[own], bound[own], n) for bound in (form.lower, form.upper))
-    if not model.program.ridge:
-        return least, most
-    return least + form.base[:n], most + form.base[:n]
+    losses, base = problem.row_losses, problem.coef(np.zeros(problem.terms.size))
+    ends = losses.lower, losses.upper
+    least, most = (base + scatter(losses.values, end, problem.n_values) for end in ends)
+    return least[_rows(problem)], most[_rows(problem)]
 
 
-def _carries_values(model: Model) -> bool:
-    """Whether the form's values are those of the inputs's own kernel, and costly to compute."""
-    form = model.form
-    plain = (
-        not (model.dual.shift or model.inputs.spectrum) and len(form.base) == model.inputs.data.n
-    )
-    return plain and form.gram.features is None
+def _plain_selection(reduction: Reduction) -> Selection | None:
+    """M, if the dual's values are those of the kernel on the rows, and are costly to compute."""
+    dual, n = reduction.dual, reduction.inputs.data.n
+    plain = reduction.centred is reduction.simplified and reduction.inputs.treatment != "repaired"
+    plain &= len(dual.m) == n == reduction.simplified.n_values and dual.gram.features is None
+    return dual.M if plain and isinstance(dual.M, Selection) else None
 
 
-def warm_iterate(model: Model, earlier: Earlier) -> Iterate | None:
-    """A point near the earlier optimum, or None if a cold start will be quicker.
-
-    Coefficients on a bound follow it, and the others grow in proportion, because they are what
-    cancels the first ones' sum.
-    """
-    rows, form = model.inputs.data.rows, model.form
-    before, end = earlier.coef[rows], earlier.end[rows]
-    least, most = _coef_range(model)
-    bound = np.where(end > 0, most, least)
-    follows = np.flatnonzero((end != 0) & np.isfinite(bound) & (bound * before > 0))
-    growth = float(np.median(bound[follows] / before[follows])) if len(follows) else 1.0
-    growth = 1.0 if abs(growth - 1) < 1e-13 else growth
-    coef = growth * before
-    coef[follows] = bound[follows]
-
-    multipliers = {name: growth * value for name, value in earlier.multipliers.items()}
-    iterate = model.iterate_at(coef, None, earlier.variables, multipliers)
-    x = np.clip(iterate.x, form.lower, form.upper)
-    if iterate.w is not None and (x != iterate.x).any():
-        iterate.w = None
-    iterate.jump(x, iterate.y)
-    if earlier.values is not None and _carries_values(model):
-        _carry(model, iterate, growth * before, growth * earlier.values[rows])
-        iterate.travel += growth * earlier.travel
-    # Grown far past the best multiple of itself, a point is further from the optimum than 0 is.
-    if growth > 2 and form.target @ x < 0.6 * (iterate.values @ x):
-        return None
-    return None if suits_interior_point(form) and wrongly_bound(iterate) > FEW_WRONG else iterate
-
-
-def wrongly_bound(iterate: Iterate) -> int:
-    """How many variables the gradient would take off their bounds."""
-    form = iterate.form
-    steep = violation(iterate.gradient(), iterate.x, form.lower, form.upper)
-    return int(np.count_nonzero((steep > 1e-9 * form.level(iterate.y)) & ~iterate.free()))
-
-
-def _carry(model: Model, iterate: Iterate, coef: Array, values: Array) -> None:
+def _carry(iterate: Iterate, M: Selection, coef: Array, values: Array) -> None:
     """Set the iterate's values from `values` = K·coef, with kernel work only for what differs."""
-    form, copies = iterate.form, model.inputs.gram.copies
-    now = form.coefficients(iterate.x)
-    change = now - (coef if copies is None else scatter(copies, coef, len(coef)))
-    changed = np.flatnonzero(np.abs(change) > 4 * EPS * np.abs(now))
-    if 2 * len(changed) > np.count_nonzero(now):
+    dual, now = iterate.dual, iterate.dual.coefficients(iterate.x)
+    change = now - (
+        coef if dual.gram.copies is None else scatter(dual.gram.copies, coef, len(coef))
+    )
+    change[np.abs(change) <= 4 * EPS * np.abs(now)] = 0
+    if 2 * np.count_nonzero(change) > np.count_nonzero(now):
         return
-    at = np.where(form.live > 0, values[form.point], 0.0)
-    at += form.product(changed, change[changed])
-    if len(unknown := np.flatnonzero(np.isnan(at))):
-        at[unknown] = form.subset(unknown).product(form.gram.everything, now)
-    iterate.values, iterate.travel = at, float(np.abs(change).sum() + np.abs(now).sum())
+    known = np.where(M.in_kernel, values[M.point], 0.0) + dual.values(change)
+    if len(unknown := np.flatnonzero(np.isnan(known))):
+        known[unknown] = dual.subset(unknown).values(now)
+    iterate.known_values, iterate.travel = known, float(np.abs(change).sum() + np.abs(now).sum())

@@ -8,10 +8,11 @@ import numpy as np
 
 from formulations import InputError
 from formulations.contract import Array
-from svmqp.certificate.checker import weights_condition
-from svmqp.certificate.conditions import MARGIN, TINY, condition
+from svmqp.certificate.conditions import condition, weights_condition
 from svmqp.certificate.report import Condition, KKTReport
+from svmqp.certificate.tolerances import MARGIN
 from svmqp.kernels.gram import EPS
+from svmqp.problems.tolerances import TINY
 from svmqp.structured.training import Point, Training
 from svmqp.tabular import Tabular
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
-from svmqp.certificate.conditions import TINY
+from svmqp.problems.tolerances import TINY
 from svmqp.solving.solution import Solution
 from svmqp.solving.solve import solve
 from svmqp.structured.constraints import Constraints, objects

@@ -8,10 +8,10 @@ from sklearn.datasets import make_moons
 
 import svmqp
 from benchmarks.stress.problems import FORMULATIONS
-from svmqp.certificate.checker import Claim
+from svmqp.certificate.checker import Checker
+from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import prepare
-from svmqp.problems.problem import named
-from svmqp.solving.model import Model
+from svmqp.problems.problem import Point, named
 
 X, LABELS = make_moons(40, noise=0.25, random_state=0)
 Y, C = 2.0 * LABELS - 1, 2.0
@@ -23,7 +23,7 @@ class Optimum:
     def __init__(self, formulation, kernel):
         rows, labels, weight = np.vstack([[9, 9], X + 2]), np.append(1, Y), np.append(0, Y**2)
         self.solution = s = svmqp.solve(formulation, rows, labels, kernel, sample_weight=weight)
-        self.model = Model.of(prepare(formulation, rows, labels, kernel, weight))
+        self.declaration = declare(prepare(formulation, rows, labels, kernel, weight))
         self.y, self.coef, self.w = labels, s.coef.copy(), s.w
         self.variables = {name: np.array(value) for name, value in s.variables.items()}
         self.multipliers = {name: np.array(value) for name, value in s.multipliers.items()}
@@ -37,11 +37,11 @@ class Optimum:
         self.coef[row] = self.y[row] * alpha
 
     def report(self):
-        program = self.model.program
-        z, multipliers = np.zeros(program.width), np.zeros(program.terms.size)
+        problem = self.declaration.problem
+        z, multipliers = np.zeros(problem.width), np.zeros(problem.terms.size)
         for blocks, vector, parts in (
-            (program.variables, z, self.variables),
-            (program.constraints, multipliers, self.multipliers),
+            (problem.variables, z, self.variables),
+            (problem.constraints, multipliers, self.multipliers),
         ):
             for block in blocks:
                 if block.name in named(blocks, vector):
@@ -49,10 +49,14 @@ class Optimum:
                     vector[block.span] = part[1:] if part.ndim else part
         # The multiplier of a square is its derivative.
         multipliers = np.where(
-            program.curvature > 0, program.best_response(program.terms(z), multipliers), multipliers
+            problem.curvature > 0, problem.best_response(problem.terms(z), multipliers), multipliers
         )
-        claim = Claim(self.coef[1:], self.w, z, multipliers, exact=True)
-        return self.model.check(claim, 1e-8).report
+        point = Point(z, multipliers, self.coef[1:], (None if self.w is None else self.w[:, None],))
+        return (
+            Checker(self.declaration, point, "by construction")
+            .check(point, 1e-8, exact=True)
+            .report
+        )
 
     def failures(self):
         report = self.report()

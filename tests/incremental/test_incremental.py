@@ -124,9 +124,9 @@ def test_a_stream_agrees_with_libsvm():
 def test_a_row_outside_the_margin_needs_no_solve_until_the_model_is_read(monkeypatch):
     model = svmqp.IncrementalSVC(C=10, gamma=0.4).fit(X[:300], TWO[:300])
     easy = 300 + np.argmax(scores(model, X[300:]) * (TWO[300:] == "yes"))
-    monkeypatch.setattr(steps, "Model", reading := Mock(wraps=steps.Model))
+    monkeypatch.setattr(steps, "Run", reading := Mock(wraps=steps.Run))
     model.partial_fit(X[[easy]], TWO[[easy]]).forget(-1).partial_fit(X[[easy]], TWO[[easy]])
-    assert not reading.of.called
+    assert not reading.called
     assert model.n_iter_ == [0]
     assert len(model.kkt_.row_view["row"]) == 301
 
@@ -187,7 +187,7 @@ def test_an_interrupted_step_changes_nothing(monkeypatch):
 
     model = svmqp.IncrementalSVR().fit(X[:40], SIGNAL[:40])
     with monkeypatch.context() as patch:
-        patch.setattr(steps, "finish", interrupt)
+        patch.setattr("svmqp.solving.run.finish", interrupt)
         with pytest.raises(KeyboardInterrupt):
             model.partial_fit(X[[40]], [100.0])
     assert_same_model(model.forget([]), svmqp.SVR().fit(X[:40], SIGNAL[:40]))

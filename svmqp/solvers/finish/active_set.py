@@ -8,6 +8,8 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.kernels.gram import EPS
 from svmqp.problems.iterate import violation
+from svmqp.problems.tolerances import TINY
+from svmqp.solvers import tuning
 from svmqp.solvers.finish.faces import Face
 
 
@@ -23,25 +25,25 @@ class Infeasible(Exception):
 
 
 class ActiveSet:
-    """Solves the face's form from x, whose gradient is g. `noise` is g's rounding error."""
+    """Solves the face's dual from x, whose gradient is g. `noise` is g's rounding error."""
 
     def __init__(self, face: Face, x: Array, g: Array, noise: Array, reach: Array) -> None:
         """`reach` is |E||x| + |e| over the whole problem: the scale of the equalities' rounding."""
-        self.face, self.form = face, face.form
-        x = np.where(np.abs(x) < 1e-290, 0.0, x)  # Steps from a denormal number have no digits.
+        self.face, self.dual = face, face.dual
+        x = np.where(np.abs(x) < tuning.DENORMAL, 0.0, x)
         self.x, self.g, self.noise = x, g.copy(), noise
-        self.free = (self.form.lower < x) & (x < self.form.upper)
-        self.dy = np.zeros(len(self.form.e))
+        self.free = (self.dual.lower < x) & (x < self.dual.upper)
+        self.dy = np.zeros(len(self.dual.e))
         self.moved = np.zeros(len(x))
         """The steps' sum before rounding into x, less the parts that leave w as it is."""
         self.steps = 0
-        self._others = np.maximum(reach - np.abs(self.form.E) @ np.abs(x), 0)
+        self._others = np.maximum(reach - abs(self.dual.E) @ np.abs(x), 0)
 
     def run(self, level: float, limit: int) -> None:
-        form, face = self.form, self.face
-        if not form.target.any() and level < 1e-26 * form.diag @ np.abs(self.x):
-            return  # With no targets, w sets the level. It is 0 beyond all doubt.
-        barred = np.zeros(form.size, bool)
+        dual, face = self.dual, self.face
+        if not dual.target.any() and level < tuning.VANISHED_LEVEL * dual.diagonal @ np.abs(self.x):
+            return
+        barred = np.zeros(dual.size, bool)
         entered, residual, stalls, idle = np.empty(0, np.intp), np.inf, 0, 0
         shuffle = np.random.default_rng(0)
         while self.steps < limit:
@@ -60,7 +62,7 @@ class ActiveSet:
                 self.free[self._cheapest_remedy(unmet)] = True
                 continue
 
-            excess = violation(self.g, self.x, form.lower, form.upper) - self.noise
+            excess = violation(self.g, self.x, dual.lower, dual.upper) - self.noise
             before, residual = residual, float(excess.max(where=self.free, initial=0))
             excess[self.free | barred] = 0
             worst = float(excess.max(initial=0))
@@ -82,48 +84,50 @@ class ActiveSet:
     def _step(self) -> tuple[float, Array, Array]:
         """One Newton step: its length, the variables that block it, and the part of the equalities'
         residual that this face cannot mend."""
-        form, face, x, free = self.form, self.face, self.x, self.free
-        rounding = 4 * EPS * (np.abs(form.E) @ np.abs(x) + self._others) * face.equation_scale
-        r = (form.E @ x - form.e) * face.equation_scale
+        dual, face, x, free = self.dual, self.face, self.x, self.free
+        rounding = 4 * EPS * (abs(dual.E) @ np.abs(x) + self._others) * face.equation_scale
+        r = (dual.E @ x - dual.e) * face.equation_scale
         r[np.abs(r) <= rounding / 4] = 0
         E = face.E * free
         basis = _range(E[:, free])
         unmet = r - basis @ (r @ basis)
-        if np.linalg.norm(unmet) <= np.linalg.norm(rounding) + 1e-12 * np.linalg.norm(r):
+        if np.linalg.norm(unmet) <= np.linalg.norm(rounding) + tuning.RANK * np.linalg.norm(r):
             unmet = unmet[:0]
         if not free.any():
             return 0.0, np.empty(0, np.intp), unmet
 
         E, r = basis.T @ E, r @ basis
         solved, flat = face.solve(free, np.vstack([self.g * free, E]), self.noise)
-        plain, per_price = solved[0], solved[1:]
-        prices = np.linalg.lstsq(E @ per_price.T, r - E @ plain, rcond=1e-300)[0] if len(r) else r
-        curved = -plain - prices @ per_price
+        plain, per_multiplier = solved[0], solved[1:]
+        multipliers = (
+            np.linalg.lstsq(E @ per_multiplier.T, r - E @ plain, rcond=TINY)[0] if len(r) else r
+        )
+        curved = -plain - multipliers @ per_multiplier
         step = curved if flat is None else curved - flat
         # Where the equalities pin a variable, its step is rounding error and must not block.
-        doubt = 1e-13 * (np.abs(plain) + np.abs(prices) @ np.abs(per_price))
-        moving = np.flatnonzero(np.abs(step) > doubt)
-        bound = np.where(step[moving] > 0, form.upper[moving], form.lower[moving])
+        error = tuning.STEP_ERROR * (np.abs(plain) + np.abs(multipliers) @ np.abs(per_multiplier))
+        moving = np.flatnonzero(np.abs(step) > error)
+        bound = np.where(step[moving] > 0, dual.upper[moving], dual.lower[moving])
         with np.errstate(over="ignore"):
             room = (bound - x[moving]) / step[moving]
         length = float(room.min(initial=1.0))
-        hit = room <= length * (1 + 1e-12)
+        hit = room <= length * (1 + tuning.RANK)
 
-        dy = basis @ (prices - r) * length
-        self.x = np.clip(x + length * step, form.lower, form.upper)
+        dy = basis @ (multipliers - r) * length
+        self.x = np.clip(x + length * step, dual.lower, dual.upper)
         self.x[moving[hit]] = bound[hit]
         if length > 0:
-            self.g += length * (face.apply(curved) + form.curvature * step) + dy @ face.E
+            self.g += length * (face.apply(curved) + dual.curvature * step) + dy @ face.E
             self.dy += dy * face.equation_scale
             self.moved += length * curved
         return length * bool(len(moving)), moving[hit], unmet
 
     def _cheapest_remedy(self, unmet: Array) -> int:
         """The dual ratio test: the first variable to leave its bound as y moves along `unmet`."""
-        form, slope = self.form, unmet @ self.face.E
-        least = 1e-11 * np.linalg.norm(unmet) * np.sqrt(form.typical_curvature)
-        helps = ((slope < -least) & (self.x < form.upper)) | (
-            (slope > least) & (self.x > form.lower)
+        dual, slope = self.dual, unmet @ self.face.E
+        least = tuning.SETTLING * np.linalg.norm(unmet) * np.sqrt(dual.typical_diagonal)
+        helps = ((slope < -least) & (self.x < dual.upper)) | (
+            (slope > least) & (self.x > dual.lower)
         )
         candidates = np.flatnonzero(helps & ~self.free)
         if not len(candidates):
@@ -131,18 +135,18 @@ class ActiveSet:
         return int(candidates[np.argmin(-self.g[candidates] / slope[candidates])])
 
     def _require_bounded(self, level: float) -> None:
-        form, x = self.form, self.x
-        endless = np.isinf(np.where(x > 0, form.upper, form.lower)) & (form.curvature == 0)
+        dual, x = self.dual, self.x
+        endless = np.isinf(np.where(x > 0, dual.upper, dual.lower)) & (dual.curvature == 0)
         held_by_ridge = endless & (
-            np.minimum(self.face.ridge, 1e-12 * self.face.diag) * np.abs(x) > 0.01 * level
+            np.minimum(self.face.ridge, tuning.RANK * self.face.diag) * np.abs(x) > 0.01 * level
         )
         if not held_by_ridge.any():
             return
         # A point may be far out for other reasons. A ray leaves w and the equalities as they are.
-        ray = x * endless * (np.abs(x) > 1e-9 * np.abs(x).max(where=endless, initial=0))
+        ray = x * endless * (np.abs(x) > tuning.RAY_SHARE * np.abs(x).max(where=endless, initial=0))
         unit = ray / np.abs(ray).max()
         bend = unit @ self.face.apply(unit) + np.sum((self.face.E @ unit) ** 2)
-        if bend <= 1e-12 * (np.abs(unit) @ np.sqrt(self.face.diag)) ** 2:
+        if bend <= tuning.RANK * (np.abs(unit) @ np.sqrt(self.face.diag)) ** 2:
             raise Unbounded(ray)
 
 
@@ -151,4 +155,4 @@ def _range(E: Array) -> Array:
     if len(E) <= 1 or not E.size:
         return np.ones((len(E), int(E.any())))
     U, values, _ = np.linalg.svd(E, full_matrices=False)
-    return np.asarray(U[:, values > 1e-12 * values[0]])
+    return np.asarray(U[:, values > tuning.RANK * values[0]])

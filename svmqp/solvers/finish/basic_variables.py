@@ -1,52 +1,76 @@
-"""Equalities that are really slack inequalities, such as |Σαᵢyᵢxᵢⱼ| < 1 for each weight that an L1
-penalty holds at zero. Setting them aside leaves a dense system of the size of the model."""
+"""Sets equalities aside by solving each for one of its free variables, as the simplex method does.
 
-from dataclasses import replace
+A row's simplex, or the bound |Σαᵢyᵢxᵢⱼ| < 1 on a weight that an L1 penalty holds at zero, then
+costs nothing. What is left has few equalities, or as many as the model has parameters.
+"""
 
 import numpy as np
+from scipy import sparse
 
 from formulations.contract import Array
-from svmqp.problems.dual import FEW_EQUALITIES
+from svmqp.problems.coefficient_map import SparseMap
+from svmqp.problems.dual import Dual, columns
 from svmqp.problems.iterate import Iterate
 
 
-def idle_equalities(iterate: Iterate, allowed: Array | bool = True) -> tuple[Array, Array]:
-    """The equalities that have a free variable all to themselves, and those variables."""
-    form = iterate.form
-    if len(form.e) <= FEW_EQUALITIES:
-        return np.empty(0, np.intp), np.empty(0, np.intp)
-    candidates = np.flatnonzero(iterate.free() & (form.live == 0) & (form.curvature == 0) & allowed)
-    present = (form.E != 0)[:, candidates]
-    alone = present.sum(axis=0) == 1
-    rows, first = np.unique(present.argmax(axis=0)[alone], return_index=True)
-    return rows, candidates[alone][first]
+def basic_variables(iterate: Iterate, allowed: Array) -> tuple[Array, Array]:
+    """Some of the `allowed` equalities, and for each a free variable that is in no other of them.
+
+    Of several, it is the one furthest from its bounds.
+    """
+    dual, x = iterate.dual, iterate.x
+    candidates = np.flatnonzero(iterate.free() & (dual.curvature == 0))
+    entries = sparse.coo_array(columns(dual.E, candidates))
+    alone = np.bincount(entries.col, minlength=len(candidates))[entries.col] == 1
+    # A variable of the kernel that is solved for passes its column to all others of its equality.
+    lone = alone & ~dual.M.in_kernel[candidates[entries.col]]
+    usable = allowed[entries.row] & (lone | dual.local_equalities[entries.row])
+    rows, own = entries.row[usable], candidates[entries.col[usable]]
+    in_one = np.bincount(entries.col, np.isin(entries.row, rows), len(candidates)) == 1
+    rows, own = rows[in_one[entries.col[usable]]], own[in_one[entries.col[usable]]]
+    order = np.argsort(-np.minimum(x - dual.lower, dual.upper - x)[own], kind="stable")
+    rows, first = np.unique(rows[order], return_index=True)
+    return rows, own[order][first]
 
 
-class WithoutIdle:
-    """`inner` is the problem without them; their multipliers follow from their own variables."""
+class Pivoting:
+    """x[basic] = start + follow·x[kept]. The basic variables' bounds are left out of `inner`."""
 
-    def __init__(self, iterate: Iterate, rows: Array, own: Array) -> None:
-        form = iterate.form
-        self.outer, self.rows, self.own = iterate, rows, own
-        self.kept = np.setdiff1d(np.arange(form.size), own)
-        self.equalities = np.setdiff1d(np.arange(len(form.e)), rows)
-        self.y = np.zeros(len(form.e))
-        self.y[rows] = form.target[own] / form.E[rows, own]
-        rest = replace(
-            form,
-            target=form.target - self.y @ form.E,
-            E=form.E[self.equalities],
-            e=form.e[self.equalities],
+    def __init__(self, iterate: Iterate, rows: Array, basic: Array) -> None:
+        dual, E = iterate.dual, sparse.csr_array(iterate.dual.E)
+        self.outer, self.rows, self.basic = iterate, rows, basic
+        self.kept = kept = np.delete(np.arange(dual.size), basic)
+        self.others = np.delete(np.arange(len(dual.e)), rows)
+        self.pivots, rest = E[rows, basic], E[self.others]
+        self.start = dual.e[rows] / self.pivots
+        self.follow = follow = sparse.diags_array(-1 / self.pivots) @ E[rows][:, kept]
+        M, own = dual.M.take(kept), dual.M.take(basic)
+        if own.in_kernel.any():
+            M = SparseMap(sparse.csr_array(M.transposed() + follow.T @ own.transposed()))
+        inner = Dual.of(
+            dual.gram,
+            M,
+            dual.m + own @ self.start,
+            rest[:, kept] + rest[:, basic] @ follow,
+            dual.e[self.others] - rest[:, basic] @ self.start,
+            target=dual.target[kept] + dual.target[basic] @ follow,
+            curvature=dual.curvature[kept],
+            lower=dual.lower[kept],
+            upper=dual.upper[kept],
         )
-        x, y = iterate.x[self.kept], iterate.y[self.equalities]
-        self.inner = Iterate(rest.subset(self.kept), x, y, iterate.w)
+        self.inner = Iterate(inner, iterate.x[kept], iterate.y[self.others], iterate.w)
+        if iterate.w is not None:  # Meeting the equalities exactly has moved it.
+            self.inner.refresh()
 
-    def restore(self) -> Array:
-        """Carry the inner point over. Returns the variables whose equality was not idle."""
-        form, x = self.outer.form, np.zeros(self.outer.form.size)
-        x[self.kept], self.y[self.equalities] = self.inner.x, self.inner.y
-        wanted = (form.e - form.E @ x)[self.rows] / form.E[self.rows, self.own]
-        x[self.own] = np.clip(wanted, form.lower[self.own], form.upper[self.own])
-        self.outer.w = self.inner.w
-        self.outer.jump(x, self.y)
-        return np.asarray(self.own[x[self.own] != wanted])
+    def invert(self) -> Array:
+        """Carry the inner point over. Returns the equalities whose variable has left its box."""
+        outer, dual, basic = self.outer, self.outer.dual, self.basic
+        x, y = np.zeros(dual.size), np.zeros(len(dual.e))
+        x[self.kept], y[self.others] = self.inner.x, self.inner.y
+        x[basic] = wanted = self.start + self.follow @ self.inner.x
+        own = Iterate(dual.subset(basic, x), wanted, y, self.inner.w)
+        y[self.rows] = -own.gradient() / self.pivots
+        x[basic] = np.clip(wanted, dual.lower[basic], dual.upper[basic])
+        outer.w = self.inner.w
+        outer.jump(x, y)
+        return np.asarray(self.rows[x[basic] != wanted])

@@ -14,27 +14,31 @@ from scipy.sparse.linalg import LinearOperator, cg
 
 from formulations.contract import Array
 from svmqp.kernels.gram import EPS, dense
-from svmqp.problems.dual import Form
+from svmqp.problems.dual import Dual
 from svmqp.runtime.clock import Clock
-from svmqp.runtime.settings import settings
+from svmqp.runtime.settings import fits_memory, require_memory, settings
 from svmqp.runtime.waiting import interruptibly
+from svmqp.solvers import tuning
 from svmqp.solvers.finish import cholesky
 
 
 class Face(ABC):
-    """Vectors have an entry for every variable of the form, zero where it is not free."""
+    """Vectors have an entry for every variable of the dual, zero where it is not free."""
 
     ridge: Array
 
-    def __init__(self, form: Form, clock: Clock) -> None:
-        self.form, self.clock = form, clock
+    def __init__(self, dual: Dual, clock: Clock) -> None:
+        self.dual, self.clock = dual, clock
         # Beside a narrow box K may be all but zero, and a step that it scales would have no digits.
-        width = float((form.upper - form.lower).max(where=form.live > 0, initial=0)) or np.inf
-        stiffness = max(form.typical_curvature, 1e-8 * float(np.abs(form.target).max()) / width)
-        self.equation_scale = np.sqrt(stiffness) / form.equation_sizes
-        self.E = form.E * self.equation_scale[:, None]
-        diag = form.diag + np.einsum("kj,kj->j", self.E, self.E)
-        self.diag = np.where(diag > 0, diag, form.typical_curvature)
+        width = float((dual.upper - dual.lower).max(where=dual.M.in_kernel, initial=0)) or np.inf
+        stiffness = max(
+            dual.typical_diagonal, tuning.LEAST_STIFFNESS * float(np.abs(dual.target).max()) / width
+        )
+        self.equation_scale = np.sqrt(stiffness) / dual.equation_sizes
+        require_memory(len(dual.e), dual.size, "The exact finish's equalities", "Use fewer rows")
+        self.E = dense(dual.E) * self.equation_scale[:, None]
+        diag = dual.diagonal + np.einsum("kj,kj->j", self.E, self.E)
+        self.diag = np.where(diag > 0, diag, dual.typical_diagonal)
 
     @abstractmethod
     def solve(self, free: Array, B: Array, noise: Array) -> tuple[Array, Array | None]:
@@ -46,13 +50,28 @@ class Face(ABC):
         """K·step."""
 
 
+def face_for(dual: Dual, free: int, narrow: bool, attempt: int, clock: Clock) -> Face:
+    """`free` variables are off their bounds, and `attempt` faces have been tried before."""
+    features, fits = dual.gram.features, fits_memory(dual.size, dual.size)
+    if features is not None and fits_memory(free, features.shape[1] + len(dual.e)):
+        # K is quicker for a large face, but not once it has failed to deliver.
+        large = not narrow or tuning.FEW_FEATURES < free <= 4 * features.shape[1]
+        if not (fits and large and attempt < 3) and (narrow or free <= tuning.NARROW):
+            return FactorFace(dual, clock)
+    if not fits and dual.curvature.all() and not dual.bounded:
+        return IterativeFace(dual, clock)
+    purpose = f"The exact finish on {free:,} free support vectors"
+    require_memory(dual.size, dual.size, purpose, "Use a smaller C or a smoother kernel")
+    return CholeskyFace(dual, clock)
+
+
 class CholeskyFace(Face):
     """For any kernel: O(m²) for each change of the face."""
 
-    def __init__(self, form: Form, clock: Clock) -> None:
-        super().__init__(form, clock)
-        self.K = form.block(np.arange(form.size))
-        self.ridge = EPS * (4 + np.sqrt(form.size)) * self.diag
+    def __init__(self, dual: Dual, clock: Clock) -> None:
+        super().__init__(dual, clock)
+        self.K = dual.block(np.arange(dual.size))
+        self.ridge = EPS * (4 + np.sqrt(dual.size)) * self.diag
         self.R = np.empty((0, 0))
         self.order = np.empty(0, np.intp)
         self.attached = np.empty(0, bool)
@@ -64,7 +83,7 @@ class CholeskyFace(Face):
         self.R = np.zeros((size + 64 + size // 16,) * 2)
         H = self.R[:size, :size]
         while True:
-            cholesky.assemble(self.K, order, E, (self.form.curvature + self.ridge)[order], self.R)
+            cholesky.assemble(self.K, order, E, (self.dual.curvature + self.ridge)[order], self.R)
             if cholesky.factorise(H, self.clock):
                 return
             # Rounding has made K indefinite, or the caller accepts an indefinite one.
@@ -74,7 +93,7 @@ class CholeskyFace(Face):
         size, order = len(self.order), self.order
         column = ((self.K[j, order] + self.E[:, j] @ self.E[:, order]) * self.attached)[None]
         cholesky.forward(self.R, column)
-        own = self.K[j, j] + self.form.curvature[j] + self.E[:, j] @ self.E[:, j] + self.ridge[j]
+        own = self.K[j, j] + self.dual.curvature[j] + self.E[:, j] @ self.E[:, j] + self.ridge[j]
         pivot = own - column[0] @ column[0]
         if not pivot > self.ridge[j] / 4:
             return False
@@ -114,22 +133,21 @@ class CholeskyFace(Face):
 class FactorFace(Face):
     """For the linear kernel: an SVD of [Φ, Eᵀ] keeps the digits that forming ΦΦᵀ would lose."""
 
-    def __init__(self, form: Form, clock: Clock) -> None:
-        super().__init__(form, clock)
-        self.Phi = form.features()
-        soft = form.curvature[form.curvature > 0]
-        # Rows are scaled by the root of curvature + ridge, which the SVD can span only so far.
+    def __init__(self, dual: Dual, clock: Clock) -> None:
+        super().__init__(dual, clock)
+        self.Phi = dual.features()
+        curved = dual.curvature[dual.curvature > 0]
         size = (
-            1e-10 * min(soft.min(), form.typical_curvature)
-            if len(soft)
-            else 1e-27 * form.typical_curvature
+            tuning.CURVED_RIDGE * min(curved.min(), dual.typical_diagonal)
+            if len(curved)
+            else tuning.FLAT_RIDGE * dual.typical_diagonal
         )
-        self.ridge = np.where(form.curvature > 0, 0.0, size)
+        self.ridge = np.where(dual.curvature > 0, 0.0, size)
         self._free = np.empty(0, bool)
 
     def solve(self, free: Array, B: Array, noise: Array) -> tuple[Array, Array | None]:
         chosen = np.flatnonzero(free)
-        scale = 1 / np.sqrt(self.form.curvature[chosen] + self.ridge[chosen])
+        scale = 1 / np.sqrt(self.dual.curvature[chosen] + self.ridge[chosen])
         if not np.array_equal(free, self._free):
             self._free = free.copy()
             A = np.hstack([dense(self.Phi[chosen]), self.E[:, chosen].T])
@@ -158,17 +176,23 @@ class FactorFace(Face):
 
 
 class IterativeFace(Face):
-    """For a soft problem with no bounds and too many rows for K: conjugate gradients, with a
+    """For a curved problem with no bounds and too many rows for K: conjugate gradients, with a
     low-rank approximation as the preconditioner."""
 
-    def __init__(self, form: Form, clock: Clock) -> None:
-        super().__init__(form, clock)
-        self.ridge = np.zeros(form.size)
-        rank = int(np.clip(settings.memory_limit / 32 / form.size, 1, min(form.size, 2000)))
-        Phi = _low_rank_factor(form, rank, clock)
+    def __init__(self, dual: Dual, clock: Clock) -> None:
+        super().__init__(dual, clock)
+        self.ridge = np.zeros(dual.size)
+        rank = int(
+            np.clip(
+                settings.memory_limit / 32 / dual.size,
+                1,
+                min(dual.size, tuning.PRECONDITIONER_RANK),
+            )
+        )
+        Phi = _low_rank_factor(dual, rank, clock)
         # What the approximation misses of the diagonal goes back in.
         self._scale = (
-            np.maximum(form.diag - np.einsum("ij,ij->i", Phi, Phi), form.curvature) ** -0.5
+            np.maximum(dual.diagonal - np.einsum("ij,ij->i", Phi, Phi), dual.curvature) ** -0.5
         )
         self._A = np.hstack([Phi, self.E.T]) * self._scale[:, None]
         values, self._V = scipy.linalg.eigh(self._A.T @ self._A)
@@ -183,33 +207,35 @@ class IterativeFace(Face):
 
     def _hessian(self, step: Array) -> Array:
         self.clock.tick()
-        return np.asarray(self.apply(step) + self.form.curvature * step + (self.E @ step) @ self.E)
+        return np.asarray(self.apply(step) + self.dual.curvature * step + (self.E @ step) @ self.E)
 
     def solve(self, free: Array, B: Array, noise: Array) -> tuple[Array, None]:
-        shape = (self.form.size,) * 2
+        shape = (self.dual.size,) * 2
         H = LinearOperator(shape, self._hessian, dtype=float)
         M = LinearOperator(shape, self._precondition, dtype=float)
         for b in B:  # The rows of E come again with every step.
             if b.tobytes() not in self._solved:
-                self._solved[b.tobytes()] = cg(H, b, rtol=1e-6, maxiter=2000, M=M)[0]
+                self._solved[b.tobytes()] = cg(
+                    H, b, rtol=tuning.CG_ACCURACY, maxiter=tuning.CG_STEPS, M=M
+                )[0]
         return np.array([self._solved[b.tobytes()] for b in B]), None
 
     def apply(self, step: Array) -> Array:
-        return self.form.product(self.form.point, step * self.form.live)
+        return self.dual.values(self.dual.M @ step)
 
 
-def _low_rank_factor(form: Form, rank: int, clock: Clock) -> Array:
+def _low_rank_factor(dual: Dual, rank: int, clock: Clock) -> Array:
     """Randomly pivoted Cholesky in blocks: pivots are drawn where K is least well explained."""
-    columns, used = np.empty((rank, form.size)), 0
-    left, draw = form.diag - form.curvature, np.random.default_rng(0)
+    columns, used = np.empty((rank, dual.size)), 0
+    left, draw = dual.kernel_diagonal, np.random.default_rng(0)
     # Once what is left is below the curvature, further columns no longer speed anything up.
-    while used < rank and left.sum() > form.curvature.min():
+    while used < rank and left.sum() > dual.curvature.min():
         clock.tick()
-        pivots = np.unique(draw.choice(form.size, min(200, rank - used), p=left / left.sum()))
-        rest = form.gram.block(form.point[pivots], form.point) * form.live
+        pivots = np.unique(draw.choice(dual.size, min(200, rank - used), p=left / left.sum()))
+        rest = dual.block(pivots, others=np.arange(dual.size))
         rest -= columns[:used, pivots].T @ columns[:used]
         values, vectors = scipy.linalg.eigh(rest[:, pivots])
-        if not (keep := values > 1e-12 * form.diag.max()).any():
+        if not (keep := values > tuning.RANK * dual.diagonal.max()).any():
             break
         new = columns[used : used + np.count_nonzero(keep)]
         new[:] = (vectors[:, keep] / np.sqrt(values[keep])).T @ rest

@@ -1,171 +1,190 @@
 """Drives the finish: chooses the variables that matter, solves for them, and checks the rest."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from formulations.contract import Array
 from svmqp.kernels.gram import EPS
-from svmqp.problems.dual import FEW_EQUALITIES, Form
+from svmqp.problems.dual import FEW_EQUALITIES
 from svmqp.problems.iterate import Iterate, violation
+from svmqp.problems.tolerances import TINY
 from svmqp.runtime.clock import Clock
-from svmqp.runtime.settings import fits_memory, require_memory
+from svmqp.runtime.settings import fits_memory
+from svmqp.solvers import tuning
 from svmqp.solvers.finish.active_set import ActiveSet, Infeasible, Unbounded
-from svmqp.solvers.finish.basic_variables import WithoutIdle, idle_equalities
-from svmqp.solvers.finish.faces import CholeskyFace, Face, FactorFace, IterativeFace
+from svmqp.solvers.finish.basic_variables import Pivoting, basic_variables
+from svmqp.solvers.finish.faces import face_for
 from svmqp.solvers.native.descent import refine
-from svmqp.solvers.native.dominant_columns import WithoutHeavy, heavy_columns
-from svmqp.solvers.native.working_set import DEPTH
-
-NARROW = 2000
-"""Up to this many features, the linear kernel is handled through them and not through K."""
-MAX_ROUNDS = 60
+from svmqp.solvers.native.dominant_columns import DominantColumns, dominant_columns
 
 
-def finish(iterate: Iterate, accuracy: float, clock: Clock) -> int:
+class Finished(NamedTuple):
+    steps: int
+    """Of the active-set method."""
+    clear: bool
+    """Whether the accuracy was met on all variables, with rounding far too small to matter."""
+
+
+def finish(iterate: Iterate, accuracy: float, clock: Clock) -> Finished:
     """Bring the violation under `accuracy` times the level, or down to rounding.
 
-    Returns the number of active-set steps. Raises `Unbounded` or `Infeasible` with no optimum.
+    Raises `Unbounded` or `Infeasible` if there is no optimum.
     """
-    wide = iterate.w is not None and len(iterate.w) > NARROW
-    if wide and len(columns := heavy_columns(iterate.form)):
-        split = WithoutHeavy(iterate, columns)
+    dual, wide = iterate.dual, iterate.w is not None and len(iterate.w) > tuning.NARROW
+    if wide and len(columns := dominant_columns(dual)):
+        split = DominantColumns(iterate, columns)
         try:
             return _finish(split.inner, accuracy, clock)
         except Unbounded as unbounded:
-            raise Unbounded(unbounded.ray[: iterate.form.size]) from None
+            raise Unbounded(unbounded.ray[: dual.size]) from None
         finally:
-            split.restore()
-    if (scope := iterate.scope) is None:
-        return _finish_busy(iterate, accuracy, clock)
-    # The others need no exact gradient here: the certificate computes it, and would object.
-    inner = Iterate(iterate.form.subset(scope, iterate.x), iterate.x[scope], iterate.y)
-    try:
-        return _finish(inner, accuracy, clock)
-    except (Infeasible, Unbounded):
-        iterate.scope = None
-    finally:
-        if iterate.scope is not None:
-            x = iterate.x.copy()
-            x[scope] = inner.x
-            iterate.jump(x, inner.y)
-    return _finish(iterate, accuracy, clock)
-
-
-def _finish_busy(iterate: Iterate, accuracy: float, clock: Clock) -> int:
-    """Without the idle equalities, for as long as they stay idle."""
-    steps, allowed = 0, np.ones(iterate.form.size, bool)
-    for _ in range(8):
-        rows, own = idle_equalities(iterate, allowed)
-        if not len(rows) or len(own) == iterate.form.size:
-            break
-        reduced = WithoutIdle(iterate, rows, own)
+            split.invert()
+    if (undecided := iterate.undecided) is not None:
+        # The others need no exact gradient here: the certificate computes it, and would object.
+        inner = Iterate(dual.subset(undecided, iterate.x), iterate.x[undecided], iterate.y)
         try:
-            steps += _finish(reduced.inner, accuracy, clock)
+            return _finish_pivoted(inner, accuracy, clock)._replace(clear=False)
+        except (Infeasible, Unbounded):
+            iterate.undecided = None
+        finally:
+            if iterate.undecided is not None:
+                x = iterate.x.copy()
+                x[undecided] = inner.x
+                iterate.jump(x, inner.y)
+    return _finish_pivoted(iterate, accuracy, clock)
+
+
+def _finish_pivoted(iterate: Iterate, accuracy: float, clock: Clock) -> Finished:
+    """With as many equalities set aside as keep their basic variable inside its box."""
+    steps, allowed = 0, np.ones(len(iterate.y), bool)
+    for _ in range(tuning.PIVOTINGS * (len(allowed) > FEW_EQUALITIES)):
+        rows, basic = basic_variables(iterate, allowed)
+        if not 0 < len(rows) < iterate.dual.size:
+            break
+        pivoting = Pivoting(iterate, rows, basic)
+        try:
+            steps += _finish(pivoting.inner, accuracy, clock).steps
         except Unbounded:
             break
-        if not len(woken := reduced.restore()):
-            return steps
-        allowed[woken] = False
-    return steps + _finish(iterate, accuracy, clock)
+        if not len(broken := pivoting.invert()):
+            return Finished(steps, clear=False)
+        allowed[broken] = False
+    finished = _finish(iterate, accuracy, clock)
+    return finished._replace(steps=steps + finished.steps)
 
 
-def _finish(iterate: Iterate, accuracy: float, clock: Clock) -> int:
-    form = iterate.form
-    steps, spare, least, failures = 0, 200, np.inf, 0
-    narrow = form.gram.features is not None and form.gram.features.shape[1] <= NARROW
-    bounded = np.isfinite(form.lower).any() or np.isfinite(form.upper).any()
-    descending = bounded and not narrow and len(form.e) <= FEW_EQUALITIES
-    solved = refreshed = False
-    for attempt in range(MAX_ROUNDS):
-        level = form.level(iterate.y) or 1.0
+class Distance:
+    """The one test of how far an iterate is from optimal, in multiples of what it may be."""
+
+    def __init__(self, iterate: Iterate, accuracy: float, afresh: bool) -> None:
+        """`afresh` computes the values again if their updates may have lost digits."""
+        dual, x = iterate.dual, iterate.x
+        self.level = dual.level(iterate.y) or 1.0
         # With a tiny C, the active set turns on differences in g far below the level.
-        goal = accuracy * min(level, float(np.ptp(iterate.values)) or level)
-        noise = iterate.rounding(goal)
-        if solved and not refreshed and _drifted(iterate, noise, goal):
+        self.goal = accuracy * min(self.level, float(np.ptp(iterate.values)) or self.level)
+        self.noise = iterate.rounding(self.goal)
+        drift = EPS * iterate.travel * float(dual.gram.lengths.max()) ** 2
+        self.drifted = drift > self.goal if iterate.w is None else iterate.travel > 0
+        if afresh and self.drifted:
             iterate.refresh()
-            refreshed = True
-        g, free = iterate.gradient(), iterate.free()
-        steep = violation(g, iterate.x, form.lower, form.upper)
-        reach = np.abs(form.E) @ np.abs(iterate.x) + np.abs(form.e)
-        slack = np.maximum(
-            accuracy * np.abs(iterate.x).max() * form.equation_sizes, 8 * EPS * reach
+        self.gradient = iterate.gradient()
+        self.steepness = violation(self.gradient, x, dual.lower, dual.upper)
+        self.reach = abs(dual.E) @ np.abs(x) + np.abs(dual.e)
+        slack = np.maximum(accuracy * np.abs(x).max() * dual.equation_sizes, 8 * EPS * self.reach)
+        imbalance = (np.abs(dual.E @ x - dual.e) / (slack + TINY)).max(initial=0)
+        self.excess = float(
+            max((self.steepness / (self.noise + self.goal + TINY)).max(), imbalance)
         )
-        imbalance = np.abs(form.E @ iterate.x - form.e) / (slack + 1e-300)
-        excess = float(max((steep / (noise + goal + 1e-300)).max(), imbalance.max(initial=0)))
+        trusted = (afresh or not self.drifted) and self.noise.max() < 10 * self.goal
+        # Where w is 0, so is the spread of the values, and only the certificate can judge.
+        self.clear = bool(self.excess <= 1 and trusted and np.ptp(iterate.values) > 0)
+
+
+def _finish(iterate: Iterate, accuracy: float, clock: Clock) -> Finished:
+    dual, features = iterate.dual, iterate.dual.gram.features
+    narrow = features is not None and features.shape[1] <= tuning.NARROW
+    descending = dual.bounded and not narrow and len(dual.e) <= FEW_EQUALITIES
+    steps, spare, least, stalls = 0, tuning.SPARE_VARIABLES[0], np.inf, 0
+    solved = refreshed = False
+    for attempt in range(tuning.FINISH_ROUNDS):
+        distance = Distance(iterate, accuracy, afresh=solved and not refreshed)
+        refreshed |= solved and distance.drifted
+        excess, free = distance.excess, iterate.free()
         count = int(np.count_nonzero(free))
-        newton_cost = count**3 / 200 + count**2 * (4 * form.gram.entry_cost + 10) + 3e5
-        # A face that is cheap to solve exactly is always solved exactly.
-        if excess <= 1 and (solved or newton_cost > 2e6):
+        cost = tuning.face_cost(count, dual.gram.entry_cost)
+        if excess <= 1 and (solved or cost > tuning.CHEAP_FACE):
             break
-        failures = 0 if excess < least / 2 else failures + solved
+        stalls = 0 if excess < least / 2 else stalls + solved
         least = min(least, excess)
-        if failures > (3 if excess < 100 else 12):
+        if stalls > tuning.STALLED_ROUNDS[excess >= 100]:
             break
 
-        wrong = int(np.count_nonzero((steep > noise + goal) & ~free))
+        allowed = distance.noise + distance.goal
+        wrong = int(np.count_nonzero((distance.steepness > allowed) & ~free))
         fits = fits_memory(count + spare, count + spare)
-        worst = float(steep.max()) / level
-        if descending and excess > 1 and (newton_cost > 2e6 or wrong > 2 or not fits):
-            budget = newton_cost + wrong * (2e5 + 4 * count**2) if fits else np.inf
-            aim = max(worst * DEPTH, goal / level / 4)
+        if descending and excess > 1 and (cost > tuning.CHEAP_FACE or wrong > 2 or not fits):
+            budget = cost + wrong * tuning.update_cost(count) if fits else np.inf
+            aim = max(distance.steepness.max() * tuning.DEPTH, distance.goal / 4) / distance.level
             descending = refine(iterate, aim, clock, budget) and (attempt < 6 or not fits)
             continue
-
-        # The free variables, the violators, and then those closest to leaving their bounds.
-        urgency = np.where(free | form.essential(), np.inf, np.where(steep > 0, steep, -np.abs(g)))
-        size = min(count + spare + min(wrong, 4 * spare), form.size)
-        chosen = np.sort(np.argpartition(-urgency, size - 1)[:size])
-        face = _face(form.subset(chosen, iterate.x), count, narrow, attempt, clock)
-        method = ActiveSet(face, iterate.x[chosen], g[chosen], noise[chosen] / 2, reach)
-        x = iterate.x.copy()
-        try:
-            method.run(level, limit=200 + 20 * size)
-        except Infeasible:
-            if size == form.size:
-                raise
-        except Unbounded as unbounded:
-            x[:] = 0
-            x[chosen] = unbounded.ray
-            raise Unbounded(x) from None
-        finally:
-            steps += method.steps
-        x[chosen] = method.x
-        iterate.move(x, None if iterate.w is None else method.moved @ face.form.features())
-        iterate.y = iterate.y + method.dy
+        size = min(count + spare + min(wrong, 4 * spare), dual.size)
+        steps += _solve_face(iterate, distance, size, narrow, attempt, clock)
         solved = True
-        spare = spare * 2 if attempt and fits_memory(2 * size, 2 * size) and spare < 1600 else spare
-    _settle(iterate, accuracy * form.level(iterate.y))
-    return steps
+        if attempt and fits_memory(2 * size, 2 * size):
+            spare = min(2 * spare, tuning.SPARE_VARIABLES[1])
+    _settle(iterate, accuracy * dual.level(iterate.y))
+    return Finished(steps, distance.clear)
 
 
-def _face(form: Form, free: int, narrow: bool, attempt: int, clock: Clock) -> Face:
-    features = form.gram.features
-    fits = fits_memory(form.size, form.size)
-    if features is not None and fits_memory(free, features.shape[1] + len(form.e)):
-        # K is quicker for a large face, but not once it has failed to deliver.
-        quick_by_gram = fits and (not narrow or 64 < free <= 4 * features.shape[1]) and attempt < 3
-        if not quick_by_gram and (narrow or free <= NARROW):
-            return FactorFace(form, clock)
-    if not fits and form.curvature.all() and np.isinf([form.lower, form.upper]).all():
-        return IterativeFace(form, clock)
-    purpose = f"The exact finish on {free:,} free support vectors"
-    require_memory(form.size, form.size, purpose, "Use a smaller C or a smoother kernel")
-    return CholeskyFace(form, clock)
-
-
-def _drifted(iterate: Iterate, noise: Array, goal: float) -> bool:
-    """Whether updates may have left more rounding error than a fresh computation would."""
-    if iterate.w is not None:
-        return True
-    length = float(iterate.form.gram.lengths.max())
-    return EPS * iterate.travel * length**2 > goal and iterate.travel > 0
+def _solve_face(
+    iterate: Iterate, distance: Distance, size: int, narrow: bool, attempt: int, clock: Clock
+) -> int:
+    """In the free variables, the violators, and then those closest to leaving their bounds."""
+    dual, g, steep, free = iterate.dual, distance.gradient, distance.steepness, iterate.free()
+    urgency = np.where(free | dual.essential, np.inf, np.where(steep > 0, steep, -np.abs(g)))
+    chosen = np.sort(np.argpartition(-urgency, size - 1)[:size])
+    face = face_for(dual.subset(chosen, iterate.x), int(free.sum()), narrow, attempt, clock)
+    noise = distance.noise[chosen] / 2
+    method, x = (
+        ActiveSet(face, iterate.x[chosen], g[chosen], noise, distance.reach),
+        iterate.x.copy(),
+    )
+    try:
+        method.run(distance.level, limit=200 + 20 * size)
+    except Infeasible:
+        if size == dual.size:
+            raise
+    except Unbounded as unbounded:
+        raise Unbounded(np.bincount(chosen, unbounded.ray, dual.size)) from None
+    x[chosen] = method.x
+    iterate.move(x, None if iterate.w is None else method.moved @ face.dual.features())
+    iterate.y = iterate.y + method.dy
+    return method.steps
 
 
 def _settle(iterate: Iterate, negligible: float) -> None:
     """Put on its bound a variable that is off it by rounding alone, as at a degenerate vertex."""
-    form, x = iterate.form, iterate.x
-    nearest = np.where(x - form.lower < form.upper - x, form.lower, form.upper)
-    distance, size = np.abs(x - nearest), np.abs(x * form.live).max()
-    harmless = (distance * form.diag.max() <= negligible / 100) & (distance <= 1e-11 * size)
-    close = (distance > 0) & (harmless | (distance <= 2 * EPS * size)) & (form.curvature == 0)
+    dual, x = iterate.dual, iterate.x
+    nearest = np.where(x - dual.lower < dual.upper - x, dual.lower, dual.upper)
+    # At a kink in the middle of its box, as in |y − g|, a row with no multiplier is no support.
+    nearest = np.where((np.abs(x) < np.abs(x - nearest)) & dual.M.in_kernel, 0.0, nearest)
+    distance, size = np.abs(x - nearest), np.abs(x * dual.M.in_kernel).max()
+    effect = distance * dual.diagonal.max()
+    harmless = (effect <= negligible / 100) & (distance <= tuning.SETTLING * size)
+    close = (distance > 0) & (harmless | (distance <= 2 * EPS * size)) & (dual.curvature == 0)
     if close.any():
         iterate.move(np.where(close, nearest, x), None if iterate.w is None else 0 * iterate.w)
+
+
+def round_to_bounds(iterate: Iterate) -> None:
+    """Put each variable of an interior point on the bound that it is heading for.
+
+    Of a distance to a bound and its multiplier, the relatively smaller is the one going to zero.
+    This is only a first guess at the active set, which the finish then corrects.
+    """
+    dual, g = iterate.dual, iterate.gradient()
+    x = np.clip(iterate.x, dual.lower, dual.upper)
+    bound = np.where(g > 0, dual.lower, dual.upper)
+    reach = np.minimum(np.abs(x).max(initial=0), dual.upper - dual.lower)
+    near = np.abs(x - bound) * (dual.level(iterate.y) or 1.0) < np.abs(g) * reach
+    iterate.jump(np.where(near, bound, x), iterate.y)

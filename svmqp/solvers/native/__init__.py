@@ -1,1 +1,1 @@
-"""Numerical methods on the `Form`, for the native backend and the finish."""
+"""Numerical methods on the `Dual`, for the native backend and the finish."""

@@ -5,39 +5,38 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.compiling import compiled
+from svmqp.solvers import tuning
 from svmqp.solvers.native.shrinking import Active
-
-PASSES = 5
 
 
 def sweep_coordinates(active: Active, worst: float, clock: Clock) -> None:
     """A few passes in random order, with the equalities' multipliers updated after each."""
     _trade_between_copies(active)
-    form, x = active.form, active.x
-    Phi = form.features()
+    dual, x = active.dual, active.x
+    Phi = dual.features()
     rows = np.array(Phi.data), Phi.indices.astype(np.uint32), Phi.indptr.astype(np.uint64)
     root = active.penalty(worst)
-    columns = np.ascontiguousarray(form.E.T * root)
-    diag = form.diag + np.einsum("jk,jk->j", columns, columns)
-    rest = active.g - form.curvature * x
+    columns = np.ascontiguousarray(dual.E.T * root)
+    diag = dual.diagonal + np.einsum("jk,jk->j", columns, columns)
+    rest = active.g - dual.curvature * x
     problem = np.column_stack(
         [
             rest,
-            form.curvature,
-            np.where(diag > 0, diag, active.typical_curvature),
-            form.lower,
-            form.upper,
+            dual.curvature,
+            np.where(diag > 0, diag, active.stiffness),
+            dual.lower,
+            dual.upper,
         ]
     )
-    dw, prices = np.zeros(Phi.shape[1]), np.zeros(len(root))
+    dw, multipliers = np.zeros(Phi.shape[1]), np.zeros(len(root))
     shuffle = np.random.default_rng(active.rounds)
-    for _ in range(PASSES):
-        prices += root * (form.E @ x - form.e)
-        _sweep(rows, shuffle.permutation(form.size), columns, problem, x, dw, prices)
-    active.g = rest + form.curvature * x + Phi @ dw + columns @ prices
-    active.y += root * prices
-    active.cost += 2e5 + PASSES * (3 * Phi.nnz + 40 * form.size)
-    clock.iterations += PASSES * form.size
+    for _ in range(tuning.PASSES):
+        multipliers += root * (dual.E @ x - dual.e)
+        _sweep(rows, shuffle.permutation(dual.size), columns, problem, x, dw, multipliers)
+    active.g = rest + dual.curvature * x + Phi @ dw + columns @ multipliers
+    active.y += root * multipliers
+    active.cost += tuning.sweep_cost(Phi.nnz, dual.size)
+    clock.iterations += tuning.PASSES * dual.size
 
 
 def _trade_between_copies(active: Active) -> None:
@@ -47,7 +46,7 @@ def _trade_between_copies(active: Active) -> None:
     """
     if (twins := active.twins) is None:
         return
-    form, x, g, group = active.form, active.x, active.g, twins[active.variables]
+    dual, x, g, group = active.dual, active.x, active.g, twins[active.variables]
     order = np.flatnonzero(group >= 0)
     order = order[np.lexsort((g[order], group[order]))]
     # Within a group, the lowest gradient is paired with the highest, and so on inwards.
@@ -55,15 +54,15 @@ def _trade_between_copies(active: Active) -> None:
     place = np.arange(len(order))
     mirror = first + end - 1 - place
     up, down = order[place < mirror], order[mirror[place < mirror]]
-    above, below = form.upper[up] - x[up], x[down] - form.lower[down]
+    above, below = dual.upper[up] - x[up], x[down] - dual.lower[down]
     with np.errstate(divide="ignore", invalid="ignore"):
-        wanted = (g[down] - g[up]) / (form.curvature[up] + form.curvature[down])
+        wanted = (g[down] - g[up]) / (dual.curvature[up] + dual.curvature[down])
     step = np.minimum(wanted, np.minimum(above, below))
     step[~np.isfinite(step)] = 0
-    x[up] = np.where(step == above, form.upper[up], x[up] + step)
-    x[down] = np.where(step == below, form.lower[down], x[down] - step)
-    g[up] += form.curvature[up] * step
-    g[down] -= form.curvature[down] * step
+    x[up] = np.where(step == above, dual.upper[up], x[up] + step)
+    x[down] = np.where(step == below, dual.lower[down], x[down] - step)
+    g[up] += dual.curvature[up] * step
+    g[down] -= dual.curvature[down] * step
 
 
 @compiled

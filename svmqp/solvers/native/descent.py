@@ -11,58 +11,54 @@ from contextlib import suppress
 
 import numpy as np
 
-from svmqp.problems.dual import Form
+from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate, violation
 from svmqp.runtime.clock import Clock, LimitReached
+from svmqp.solvers import tuning
 from svmqp.solvers.native.coordinate_descent import sweep_coordinates
-from svmqp.solvers.native.dominant_columns import WithoutHeavy, heavy_columns
-from svmqp.solvers.native.feasible_start import starting_point
+from svmqp.solvers.native.dominant_columns import DominantColumns, dominant_columns
+from svmqp.solvers.native.feasible_start import cold_start
 from svmqp.solvers.native.shrinking import Active
-from svmqp.solvers.native.working_set import DEPTH, WorkingSet, all_at_once
-
-ROUGH = 1e-3
-"""Enough to tell which variables will stay on their bounds."""
-FIRM = 30
-"""A gradient this many times the violation left is taken to hold its variable for good."""
+from svmqp.solvers.native.working_set import WorkingSet, all_at_once
 
 
 def approach(iterate: Iterate, clock: Clock) -> bool:
     """From any point to near the optimum; False if it stalled on the way."""
-    if not len(columns := heavy_columns(iterate.form)):
+    if not len(columns := dominant_columns(iterate.dual)):
         return _approach(iterate, clock)
-    split = WithoutHeavy(iterate, columns)
-    if not iterate.y.any():  # The heavy weights of a cold start are far worse than zero.
+    split = DominantColumns(iterate, columns)
+    if not iterate.y.any():  # The dominant weights of a cold start are far worse than zero.
         split.inner.y[:] = split.inner.x[-len(columns) :] = 0
     try:
         return _approach(split.inner, clock)
     finally:
-        split.restore()
+        split.invert()
 
 
 def _approach(iterate: Iterate, clock: Clock) -> bool:
-    form, active = iterate.form, Active(iterate)
-    small = all_at_once(form, form.size)
+    dual, active = iterate.dual, Active(iterate)
+    small = all_at_once(dual, dual.size)
     try:
-        reached = _descend(active, DEPTH if small else ROUGH, clock, math.inf)
+        reached = _descend(active, tuning.DEPTH if small else tuning.ROUGH, clock, math.inf)
         while reached and active.shrunk:
             active.restore()
-            reached = _descend(active, ROUGH, clock, math.inf)
+            reached = _descend(active, tuning.ROUGH, clock, math.inf)
     except LimitReached:
         _accept(iterate, active)
         raise
     if reached and not small and iterate.w is None:
-        margin = FIRM * max(ROUGH * form.level(active.y), active.rounding)
-        scope = np.flatnonzero(~active.held(margin))
-        if 0 < len(scope) < 0.8 * form.size:
+        margin = tuning.FIRM * max(tuning.ROUGH * dual.level(active.y), active.rounding)
+        undecided = np.flatnonzero(~active.held(margin))
+        if 0 < len(undecided) < (1 - tuning.WORTH_DROPPING) * dual.size:
             iterate.jump(active.x, active.y)
-            iterate.scope = scope
+            iterate.undecided = undecided
             return True
     return _accept(iterate, active) and reached
 
 
-def survey(form: Form, accuracy: float, clock: Clock, budget: float) -> Active | None:
+def survey(dual: Dual, accuracy: float, clock: Clock, budget: float) -> Active | None:
     """A rough solution with its gradient at every variable, if the budget reaches one."""
-    active = Active(Iterate(form, starting_point(form), np.zeros(len(form.e))))
+    active = Active(cold_start(dual))
     with suppress(LimitReached):
         if _descend(active, accuracy, clock, budget):
             active.restore()
@@ -85,11 +81,11 @@ def refine(iterate: Iterate, accuracy: float, clock: Clock, budget: float) -> bo
 
 def _descend(active: Active, accuracy: float, clock: Clock, budget: float) -> bool:
     whole, blocks = active.whole, WorkingSet(active, clock)
-    patience = 3e6 + 50 * whole.size**2 * whole.gram.entry_cost
+    patience = tuning.PATIENCE + tuning.PATIENCE_PASSES * whole.size**2 * whole.gram.entry_cost
     mark, marked_at, floor = math.inf, active.cost, 0.0
     while True:
         worst, level = active.worst(), whole.level(active.y)
-        floor = floor or DEPTH**2 * worst
+        floor = floor or tuning.DEPTH**2 * worst
         goal = max(accuracy * level, active.rounding, floor)
         if worst <= goal:
             return active.rounding < level
@@ -101,7 +97,7 @@ def _descend(active: Active, accuracy: float, clock: Clock, budget: float) -> bo
         clock.tick(violation=worst / (level or 1.0))
         if active.by_coordinates:
             active.shrink(worst / 4)
-        elif active.form.size > 512 and active.rounds % 2 == 0:
+        elif active.dual.size > tuning.SMALL and active.rounds % 2 == 0:
             active.shrink(worst)
         active.rounds += 1
         if active.by_coordinates:
@@ -112,18 +108,20 @@ def _descend(active: Active, accuracy: float, clock: Clock, budget: float) -> bo
 
 def _accept(iterate: Iterate, active: Active) -> bool:
     """Take the new point, unless float32 has led it astray."""
-    form, before = iterate.form, iterate.gradient()
-    kept, old_x, old_y, x = dict(vars(iterate)), iterate.x, iterate.y, active.everything()
+    dual, before = iterate.dual, iterate.gradient()
+    old_x, old_y, x = iterate.x, iterate.y, active.everything()
+    kept = iterate.w, iterate.known_values, iterate.travel
     if not (np.isfinite(x).all() and np.isfinite(active.y).all()):
         return False
     iterate.move(x)
     step, dy, after = x - old_x, active.y - old_y, iterate.gradient()
     # Restoring the equalities may cost objective; the new multipliers say how much at most.
-    excused = 2 * np.abs(dy) @ (np.abs(form.E @ old_x - form.e) + np.abs(form.E @ x - form.e))
-    rose = (before + after) @ step / 2 > excused + 1e-3 * np.abs(before) @ np.abs(step)
-    steepest = violation(after + dy @ form.E, x, form.lower, form.upper).max()
-    if rose or steepest > 1e3 * max(np.abs(before).max(), form.level(old_y)):
-        vars(iterate).update(kept)  # Moving back would leave the rounding error of the way out.
+    excused = 2 * np.abs(dy) @ (np.abs(dual.E @ old_x - dual.e) + np.abs(dual.E @ x - dual.e))
+    rose = (before + after) @ step / 2 > excused + tuning.ROUGH * np.abs(before) @ np.abs(step)
+    steepest = violation(after + dy @ dual.E, x, dual.lower, dual.upper).max()
+    if rose or steepest > tuning.ASTRAY * max(np.abs(before).max(), dual.level(old_y)):
+        # Moving back would leave the rounding error of the way out.
+        iterate.x, (iterate.w, iterate.known_values, iterate.travel) = old_x, kept
         return False
     iterate.y = active.y
     return True

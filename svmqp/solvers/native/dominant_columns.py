@@ -10,33 +10,31 @@ from scipy import sparse
 from formulations.contract import Array
 from svmqp.kernels.fused import LinearGram
 from svmqp.problems.affine import scatter
-from svmqp.problems.dual import FEW_EQUALITIES, Form
+from svmqp.problems.coefficient_map import CoefficientMap
+from svmqp.problems.dual import FEW_EQUALITIES, Dual
 from svmqp.problems.iterate import Iterate
-
-MOST = 8
-DOMINANCE = 4.0
-"""A heavy column's sum of squares is this many times that of all the light ones together."""
+from svmqp.solvers import tuning
 
 
-def heavy_columns(form: Form) -> Array:
+def dominant_columns(dual: Dual) -> Array:
     """Judged on a sample of the rows; none unless the features are sparse."""
-    Phi, most = form.gram.features, min(MOST, FEW_EQUALITIES - len(form.e))
-    if Phi is None or not sparse.issparse(Phi) or form.size <= 512 or most < 1:
+    Phi, most = dual.gram.features, min(tuning.MOST_DOMINANT, FEW_EQUALITIES - len(dual.e))
+    if Phi is None or not sparse.issparse(Phi) or dual.size <= tuning.SMALL or most < 1:
         return np.empty(0, np.intp)
     sample = Phi[:: max(Phi.shape[0] // 128, 1)]
     columns, place = np.unique(sample.indices, return_inverse=True)
     energy = scatter(place, sample.data**2, len(columns))
     order = np.argsort(-energy)
     rest = np.cumsum(energy[order[:0:-1]])[::-1][:most]
-    dominant = np.flatnonzero(energy[order[: len(rest)]] > DOMINANCE * rest)
+    dominant = np.flatnonzero(energy[order[: len(rest)]] > tuning.DOMINANCE * rest)
     return np.asarray(columns[order[: dominant.max(initial=-1) + 1]])
 
 
-class WithoutHeavy:
+class DominantColumns:
     """`inner` is the same point of the problem with these columns as equalities."""
 
     def __init__(self, iterate: Iterate, columns: Array) -> None:
-        form, Phi = iterate.form, iterate.form.gram.features
+        dual, Phi = iterate.dual, iterate.dual.gram.features
         assert Phi is not None
         assert iterate.w is not None
         self.outer, self.columns = iterate, columns
@@ -44,31 +42,29 @@ class WithoutHeavy:
         H = Phi[:, columns].toarray()
         self.rotation = np.linalg.svd(H, full_matrices=False)[2]
         H = H @ self.rotation.T
-        self.sizes = np.maximum(np.abs(H).max(axis=0), form.gram.lengths.max() * 1e-12)
+        self.sizes = np.maximum(np.abs(H).max(axis=0), dual.gram.lengths.max() * tuning.RANK)
         H /= self.sizes
         light = np.ones(Phi.shape[1])
         light[columns] = 0
         k, zeros, endless = len(columns), np.zeros(len(columns)), np.full(len(columns), np.inf)
-        E = np.block(
-            [[form.E, np.zeros((len(form.e), k))], [H[form.point].T * form.live, -np.eye(k)]]
+        E = np.block([[dual.E, np.zeros((len(dual.e), k))], [dual.M.rows_of(H).T, -np.eye(k)]])
+        entries = dual.M.transposed().tocoo()
+        split = Dual.of(
+            LinearGram(sparse.csr_array(Phi @ sparse.diags_array(light))),
+            CoefficientMap.of(entries.row, entries.col, entries.data, (dual.size + k, len(dual.m))),
+            dual.m,
+            E,
+            np.append(dual.e, -dual.m @ H),
+            target=np.append(dual.target, zeros),
+            curvature=np.append(dual.curvature, self.sizes**2),
+            lower=np.append(dual.lower, -endless),
+            upper=np.append(dual.upper, endless),
         )
-        split = Form(
-            gram=LinearGram(sparse.csr_array(Phi @ sparse.diags_array(light))),
-            point=np.append(form.point, np.zeros(k, np.intp)),
-            live=np.append(form.live, zeros),
-            target=np.append(form.target, zeros),
-            curvature=np.append(form.curvature, self.sizes**2),
-            lower=np.append(form.lower, -endless),
-            upper=np.append(form.upper, endless),
-            E=E,
-            e=np.append(form.e, -form.base @ H),
-            base=form.base,
-        )
-        prices = self.rotation @ iterate.w[columns] * self.sizes
-        x, y = np.append(iterate.x, prices / self.sizes**2), np.append(iterate.y, prices)
+        multipliers = self.rotation @ iterate.w[columns] * self.sizes
+        x, y = np.append(iterate.x, multipliers / self.sizes**2), np.append(iterate.y, multipliers)
         self.inner = Iterate(split, x, y, iterate.w * light)
 
-    def restore(self) -> None:
+    def invert(self) -> None:
         """Carry the inner point over."""
         inner, outer, k = self.inner, self.outer, len(self.columns)
         assert inner.w is not None

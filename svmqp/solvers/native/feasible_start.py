@@ -1,21 +1,24 @@
 """A sparse point that meets the equalities."""
 
 import numpy as np
+from scipy import sparse
 
 from formulations.contract import Array
-from svmqp.problems.dual import Form
+from svmqp.problems.dual import Dual
+from svmqp.problems.iterate import Iterate
 from svmqp.runtime.compiling import compiled
+from svmqp.solvers import tuning
 
 
-def starting_point(form: Form, near: Array | float = 0.0) -> Array:
+def cold_start(dual: Dual) -> Iterate:
     """A point that meets the equalities, as far as a greedy change of few variables can."""
-    x = np.clip(near, form.lower, form.upper)
-    residual = (form.E @ x - form.e) / form.equation_sizes
-    if residual.any():
-        order = np.random.default_rng(0).permutation(form.size)
-        columns = np.ascontiguousarray(form.E.T / form.equation_sizes)
-        _fill(columns, residual, x, form.lower, form.upper, order[form.live[order] > 0])
-    return x
+    x = np.clip(0.0, dual.lower, dual.upper)
+    residual = (dual.E @ x - dual.e) / dual.equation_sizes
+    if residual.any() and not sparse.issparse(dual.E):
+        order = np.random.default_rng(0).permutation(dual.size)
+        columns = np.ascontiguousarray(dual.E.T / dual.equation_sizes)
+        _fill(columns, residual, x, dual.lower, dual.upper, order[dual.M.in_kernel[order]])
+    return Iterate(dual, x, np.zeros(len(dual.e)))
 
 
 @compiled
@@ -29,7 +32,7 @@ def _fill(
             for k in range(len(residual)):
                 slope += columns[j, k] * residual[k]
                 length += columns[j, k] ** 2
-            if length > 0 and abs(slope) > 1e-13 * length * abs(x[j]):
+            if length > 0 and abs(slope) > tuning.STEP_ERROR * length * abs(x[j]):
                 new = min(max(x[j] - slope / length, lower[j]), upper[j])
                 for k in range(len(residual)):
                     residual[k] += columns[j, k] * (new - x[j])

@@ -6,15 +6,14 @@ Each step solves the normal equations in (w, y), so it costs n·d² whatever C i
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.dual import Form
+from svmqp.kernels.gram import EPS
+from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.compiling import compiled
-from svmqp.solvers.native.feasible_start import starting_point
-from svmqp.solvers.native.normal_equations import Design
-
-MAX_STEPS = 200
-ACCURACY = 1e-11
+from svmqp.solvers import tuning
+from svmqp.solvers.native.feasible_start import cold_start
+from svmqp.solvers.native.normal_equations import NormalEquations
 
 
 @compiled
@@ -31,7 +30,7 @@ def _linearise(state: Array, sides: Array, curvature: Array, least: float, weigh
 @compiled
 def _direction(state: Array, sides: Array, aims: Array, dx: Array, out: Array) -> float:
     """The change in slacks and multipliers that goes with dx; returns the longest step."""
-    steepest = 1e-10
+    steepest = tuning.LEAST_STEP
     for side in range(2):
         slack, z, present, aim = state[side], state[2 + side], sides[side], aims[side]
         d_slack, d_z, sign = out[side], out[2 + side], 1.0 - 2 * side
@@ -46,64 +45,73 @@ def _direction(state: Array, sides: Array, aims: Array, dx: Array, out: Array) -
     return 1 / steepest
 
 
-def interior_point(form: Form, clock: Clock) -> Iterate:
+def interior_point(dual: Dual, clock: Clock) -> Iterate:
     """Stops early at the clock's limits."""
-    design = Design(form)
-    d = design.d
-    sides = np.isfinite([form.lower, form.upper]) & (form.lower < form.upper)
-    pinned = form.lower == form.upper
-    level = form.level(np.zeros(len(form.e))) or 1.0
-    width = np.where(sides.all(axis=0), form.upper - form.lower, 2 * level / form.typical_curvature)
-    x = np.where(sides[0], form.lower + width / 2, np.where(sides[1], form.upper - width / 2, 0.0))
-    x = np.where(pinned, form.lower, x)
+    equations = NormalEquations(dual)
+    d = equations.d
+    sides = np.isfinite([dual.lower, dual.upper]) & (dual.lower < dual.upper)
+    pinned = dual.lower == dual.upper
+    level = dual.level(np.zeros(len(dual.e))) or 1.0
+    width = np.where(sides.all(axis=0), dual.upper - dual.lower, 2 * level / dual.typical_diagonal)
+    x = np.where(sides[0], dual.lower + width / 2, np.where(sides[1], dual.upper - width / 2, 0.0))
+    x = np.where(pinned, dual.lower, x)
     # Rows: the slacks to the lower and upper bounds, then their multipliers. A missing bound has
     # slack 1 and multiplier 0 throughout.
     state = np.vstack([np.where(sides, width / 2, 1.0), sides * level])
     sides, count = sides.astype(np.float64), max(int(sides.sum()), 1)
-    u = np.zeros(design.width)
-    weight, change, aims = np.empty(form.size), np.empty_like(state), np.zeros_like(sides)
-    shortfall, g = 1.0, form.curvature * x - form.target
-    imbalance = design.imbalance(x, u)
+    u = np.zeros(equations.width)
+    weight, change, aims = np.empty(dual.size), np.empty_like(state), np.zeros_like(sides)
+    shortfall, g = 1.0, dual.curvature * x - dual.target
+    imbalance = equations.imbalance(x, u)
 
     with np.errstate(all="ignore"):
-        for taken in range(1, MAX_STEPS):
+        for taken in range(1, tuning.INTERIOR_STEPS):
             size = float(np.abs(x).max())
-            gap = _linearise(state, sides, form.curvature, 1e-13 * level / (size or 1.0), weight)
+            gap = _linearise(
+                state, sides, dual.curvature, tuning.REGULARISATION * level / (size or 1.0), weight
+            )
             weight[pinned] = 0
-            scale = (form.level(u[d:]) or level) * float(np.abs(x).sum())
-            if (gap <= ACCURACY * scale and shortfall < 1e-9) or gap < 1e-30 * level * size > 0:
+            scale = (dual.level(u[d:]) or level) * float(np.abs(x).sum())
+            closed = (
+                gap <= tuning.INTERIOR_GAP * scale and shortfall < tuning.INTERIOR_INFEASIBILITY
+            )
+            if closed or gap < EPS**2 * level * size > 0:
                 break
-            if not design.factorise(weight):
+            if not equations.factorise(weight):
                 break
 
             aims.fill(0)
             for corrector in (False, True):
                 force = aims[0] / state[0] - aims[1] / state[1] - g if corrector else -g
-                du = design.solve(imbalance + design.adjoint(weight * force))
-                dg = design.times(du)
+                du = equations.solve(imbalance + equations.adjoint(weight * force))
+                dg = equations.times(du)
                 dx = weight * (force - dg)
-                step = min(0.995 * _direction(state, sides, aims, dx, change), 1.0)
+                step = min(tuning.TO_BOUNDARY * _direction(state, sides, aims, dx, change), 1.0)
                 if not corrector:
                     np.multiply(change[:2], change[2:], out=aims)
                     predicted = (1 - step) * gap + step**2 * float(aims.sum())
                     centring = min(max(predicted, 0) / (gap or 1.0), 1.0) ** 3 * gap / count
                     np.subtract(centring * sides, aims, out=aims)
-            if not (np.isfinite(du).all() and step > 1e-12):
+            if not (np.isfinite(du).all() and step > tuning.LEAST_STEP):
                 break
             x, u = x + step * dx, u + step * du
             change *= step
             state += change
             shortfall *= 1 - step
             # Both residuals are linear in the step, but rounding adds up and matters at the end.
-            if taken % 8 and gap > 1e-4 * scale:
-                g, imbalance = g + step * (dg + form.curvature * dx), imbalance * (1 - step)
+            if taken % 8 and gap > tuning.INTERIOR_REFRESH * scale:
+                g, imbalance = g + step * (dg + dual.curvature * dx), imbalance * (1 - step)
             else:
-                g = design.times(u) + form.curvature * x - form.target
-                imbalance = design.imbalance(x, u)
+                g = equations.times(u) + dual.curvature * x - dual.target
+                imbalance = equations.imbalance(x, u)
             if clock.expired_after(1):
                 break
-    endless = np.isinf(np.where(x > 0, form.upper, form.lower)) & (form.curvature == 0)
-    if endless.any() and not clock.expired and not (gap < 1e-6 * scale and shortfall < 1e-6):
+    endless = np.isinf(np.where(x > 0, dual.upper, dual.lower)) & (dual.curvature == 0)
+    if (
+        endless.any()
+        and not clock.expired
+        and not max(gap / (scale or 1.0), shortfall) < tuning.INTERIOR_FAILURE
+    ):
         # Probably there is no optimum. From zero, the finish finds the few rows that show why.
-        return Iterate(form, starting_point(form), np.zeros(len(form.e)))
-    return Iterate(form, x, u[d:], u[:d])
+        return cold_start(dual)
+    return Iterate(dual, x, u[d:], u[:d])

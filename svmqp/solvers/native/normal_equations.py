@@ -5,7 +5,9 @@ from scipy import sparse
 from scipy.linalg import lapack
 
 from formulations.contract import Array, Matrix
-from svmqp.problems.dual import Form
+from svmqp.kernels.gram import EPS, dense
+from svmqp.problems.dual import Dual
+from svmqp.problems.tolerances import TINY
 from svmqp.runtime.compiling import compiled
 from svmqp.runtime.threads import map_slices
 
@@ -20,24 +22,24 @@ def _sparse_normal(data: Array, indices: Array, indptr: Array, weight: Array, ou
                 row[indices[q]] += factor * data[q]
 
 
-class Design:
-    """B = [Φ, Eᵀ]. The form's gradient is Bu + curvature·x − target, and x and u belong together
+class NormalEquations:
+    """B = [Φ, Eᵀ]. The dual's gradient is Bu + curvature·x − target, and x and u belong together
     when their `imbalance` is zero."""
 
-    def __init__(self, form: Form) -> None:
-        Phi = form.features()
+    def __init__(self, dual: Dual) -> None:
+        Phi = dual.features()
         self.B: Matrix
         if sparse.issparse(Phi):
-            self.B = sparse.hstack([Phi, sparse.csr_array(form.E.T)], format="csr")
+            self.B = sparse.hstack([Phi, sparse.csr_array(dual.E.T)], format="csr")
             self.B.sort_indices()
             self._pattern = self.B.indices.astype(np.uint32), self.B.indptr.astype(np.uint64)
         else:
-            self.B = np.hstack([Phi, form.E.T])
+            self.B = np.hstack([Phi, dense(dual.E).T])
         self.d, self.width = Phi.shape[1], self.B.shape[1]
         self.ridge = np.arange(self.width) < self.d
-        self.wanted = np.concatenate([-(form.base @ form.gram.features), form.e])
+        self.wanted = np.concatenate([-(dual.m @ dual.gram.features), dual.e])
         self._shared = not sparse.issparse(self.B) and self.B.size > 1 << 20
-        self._step = max(-(-form.size // 8), 4096)
+        self._step = max(-(-dual.size // 8), 4096)
 
     def times(self, u: Array) -> Array:
         if not self._shared:
@@ -52,7 +54,7 @@ class Design:
     def imbalance(self, x: Array, u: Array) -> Array:
         return np.asarray(self.adjoint(x) - self.ridge * u - self.wanted)
 
-    def factorise(self, weight: Array, damping: Array | float = 1e-300) -> bool:
+    def factorise(self, weight: Array, damping: Array | float = TINY) -> bool:
         """Prepare `solve` for ridge + Bᵀ·diag(weight)·B; False if that is singular."""
         B, width = self.B, self.width
 
@@ -74,7 +76,7 @@ class Design:
         for other in others:
             normal += other
         diagonal = normal.reshape(-1)[:: width + 1]
-        diagonal += self.ridge + 1e-15 * diagonal + damping
+        diagonal += self.ridge + 4 * EPS * diagonal + damping
         self._factor, failed = lapack.dpotrf(normal.T, lower=True, overwrite_a=True)
         return not failed
 

@@ -5,8 +5,11 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.kernels.lanes import INDEX_MASK, larger
 from svmqp.runtime.compiling import compiled
+from svmqp.solvers import tuning
 
 LARGEST_BLOCK = INDEX_MASK + 1
+_LEAST_SCORE = np.float32(1e-3)
+"""Of a variable that can move at all; zero is for those that cannot."""
 
 
 @compiled
@@ -35,8 +38,8 @@ def select(
             for s in range(min(strata, len(g) - layer * strata)):
                 j = first + np.uint64(s)
                 slope, open_ = np.float32(g[j] / worst), (kind[j] == wanted) & ~chosen[j]
-                up = max(np.float32(2) - slope, np.float32(1e-3)) * (open_ & (x[j] < upper[j]))
-                down = max(np.float32(2) + slope, np.float32(1e-3)) * (open_ & (x[j] > lower[j]))
+                up = max(np.float32(2) - slope, _LEAST_SCORE) * (open_ & (x[j] < upper[j]))
+                down = max(np.float32(2) + slope, _LEAST_SCORE) * (open_ & (x[j] > lower[j]))
                 rise[s], fall[s] = larger(rise[s], up, layer), larger(fall[s], down, layer)
         for s in range(strata):
             for best in (rise[s], fall[s]):
@@ -90,8 +93,8 @@ def solve_block(
             for j in range(m):
                 Q[i, j] += own * E[k, j]
 
-    now, prices, push = np.empty(p), np.zeros(p), np.empty(m)
-    taken, goal = 0, max(depth, 0.03)
+    now, multipliers, push = np.empty(p), np.zeros(p), np.empty(m)
+    taken, goal = 0, max(depth, tuning.FIRST_DEPTH)
     for update in range(updates + 1):
         for k in range(p):
             now[k] = residual[k] / unit
@@ -106,7 +109,7 @@ def solve_block(
         if update == updates or taken >= limit or (update > 0 and max(goal, error) <= depth):
             break
         for k in range(p):
-            prices[k] += now[k]
+            multipliers[k] += now[k]
         for j in range(m):
             g[j] += push[j]
         goal = max(depth, min(goal, error) / 10) if update else goal
@@ -125,8 +128,8 @@ def solve_block(
         gradient[j] = g[j] * unit / scale[j]
         length += moved[j] ** 2
     for k in range(p):
-        residual[k] = (prices[k] + now[k]) * unit - residual[k]
-    return taken, 1e-7 * worst * np.sqrt(length)
+        residual[k] = (multipliers[k] + now[k]) * unit - residual[k]
+    return taken, tuning.FLOAT32_ERROR * worst * np.sqrt(length)
 
 
 @compiled
@@ -164,12 +167,14 @@ def _pair_steps(
             for k in range(m):
                 slope = g[k] + step_i * row_i[k]
                 slope = max(slope * rises[k], slope * falls[k])
-                curvature = max(one - row_i[k] * row_i[k], np.float32(1e-6))
+                curvature = max(one - row_i[k] * row_i[k], np.float32(tuning.LEAST_CURVATURE))
                 best = larger(best, slope * abs(slope) / curvature, k)
             if best > INDEX_MASK:
                 j = np.int64(best & INDEX_MASK)
                 old_j, follow = x[j], -np.float64(row_i[j])
-                wanted = -(g[j] + step_i * row_i[j]) / max(1 - follow * follow, 1e-6)
+                wanted = -(g[j] + step_i * row_i[j]) / max(
+                    1 - follow * follow, tuning.LEAST_CURVATURE
+                )
                 new_j = min(max(old_j + wanted, lower[j]), upper[j])
                 free_i = x[i] + follow * (new_j - old_j)
                 new_i = min(max(free_i, lower[i]), upper[i])

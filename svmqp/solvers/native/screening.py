@@ -1,41 +1,44 @@
-"""The interior-point method on only the variables that a cheap first look leaves in doubt."""
+"""The interior-point method on only the variables that a cheap first look leaves in error."""
 
 import numpy as np
 from scipy import sparse
 
-from svmqp.problems.dual import Form
+from svmqp.problems.dual import FEW_EQUALITIES, Dual
 from svmqp.problems.iterate import Iterate, violation
 from svmqp.runtime.clock import Clock
+from svmqp.solvers import tuning
 from svmqp.solvers.native.descent import survey
 from svmqp.solvers.native.interior_point import interior_point
 
-FEW = 10
-"""Violators that the finish takes in sooner than another run would."""
 
-
-def screened_interior_point(form: Form, clock: Clock) -> Iterate:
+def screened_interior_point(dual: Dual, clock: Clock) -> Iterate:
     """On sparse rows, a pass of coordinate descent costs a small part of an interior-point step."""
-    Phi = form.gram.features
-    if not (sparse.issparse(Phi) and form.size > 5000 and form.live.any()):
-        return interior_point(form, clock)
+    Phi = dual.gram.features
+    if not (
+        sparse.issparse(Phi)
+        and len(dual.e) <= FEW_EQUALITIES
+        and dual.size > tuning.SCREENED_SIZE
+        and dual.M.in_kernel.any()
+    ):
+        return interior_point(dual, clock)
     assert Phi is not None
     # The first look has a clock of its own: its many small steps are not the caller's iterations.
-    budget = 30 * (Phi.nnz**2 / form.size + 10 * Phi.nnz)
-    if (rough := survey(form, 1.0, Clock(clock.seconds_left), budget)) is None:
-        return interior_point(form, clock)
-    margin = 0.5 * form.level(rough.y)
-    x, doubtful = rough.x, ~rough.held(margin)
+    budget = 30 * (Phi.nnz**2 / dual.size + 10 * Phi.nnz)
+    if (rough := survey(dual, 1.0, Clock(clock.seconds_left), budget)) is None:
+        return interior_point(dual, clock)
+    margin = tuning.SCREENING_MARGIN * dual.level(rough.y)
+    x, open_ = rough.x, ~rough.held(margin)
     for _ in range(3):
-        scope = np.flatnonzero(doubtful)
-        if not 0 < len(scope) < form.size / 2:
+        undecided = np.flatnonzero(open_)
+        if not 0 < len(undecided) < dual.size / 2:
             break
-        inner = interior_point(form.subset(scope, x), clock)
+        inner = interior_point(dual.subset(undecided, x), clock)
         everything = x.copy()
-        everything[scope] = inner.x
-        iterate = Iterate(form, everything, inner.y, inner.w)
+        everything[undecided] = inner.x
+        iterate = Iterate(dual, everything, inner.y, inner.w)
         g = iterate.gradient()
-        wrong = (violation(g, x, form.lower, form.upper) > 0) & ~doubtful
-        if np.count_nonzero(wrong) <= FEW or clock.expired:
+        wrong = (violation(g, x, dual.lower, dual.upper) > 0) & ~open_
+        if np.count_nonzero(wrong) <= tuning.FEW_MISSED or clock.expired:
             return iterate
-        doubtful |= wrong | (np.abs(g) < margin)
-    return interior_point(form, clock)
+        open_ |= wrong | (np.abs(g) < margin)
+    return interior_point(dual, clock)

@@ -6,19 +6,24 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
+from svmqp.problems.coefficient_map import Selection
 from svmqp.problems.iterate import Iterate, violation
 from svmqp.runtime.lazy import cached_property
+from svmqp.solvers import tuning
 
 
 class Active:
     """`cost` is in modelled nanoseconds, so that the same input always takes the same path."""
 
     def __init__(self, iterate: Iterate) -> None:
-        self.whole = self.form = iterate.form
-        self.by_coordinates = sparse.issparse(self.whole.gram.features) and self.whole.size > 512
-        # Single steps cannot move along a stiff equality as pair steps can.
-        self.typical_curvature = self.whole.typical_curvature / (32 if self.by_coordinates else 1)
-        widths = (self.whole.upper - self.whole.lower)[self.whole.live > 0]
+        self.whole = self.dual = iterate.dual
+        self.by_coordinates = (
+            sparse.issparse(self.whole.gram.features) and self.whole.size > tuning.SMALL
+        )
+        self.stiffness = self.whole.typical_diagonal * (
+            tuning.COORDINATE_PENALTY if self.by_coordinates else 1
+        )
+        widths = (self.whole.upper - self.whole.lower)[self.whole.M.in_kernel]
         # With no targets, the gradient shrinks with the box, which is then never too narrow.
         narrow = widths.any() and self.whole.target.any()
         self._width = float(widths.mean()) if narrow else math.inf
@@ -35,25 +40,25 @@ class Active:
     @cached_property
     def twins(self) -> Array | None:
         """A number shared by the variables of repeated rows that also agree in E; −1 for others."""
-        form = self.whole
-        if (copies := form.gram.copies) is None:
+        dual = self.whole
+        if not isinstance(dual.M, Selection) or (copies := dual.gram.copies) is None:
             return None
-        repeated = (np.bincount(copies)[copies[form.point]] > 1) & (form.live > 0)
-        keys = np.vstack([copies[form.point], form.E])[:, repeated]
-        twins = np.full(form.size, -1)
+        repeated = (np.bincount(copies)[copies[dual.M.point]] > 1) & dual.M.in_kernel
+        keys = np.vstack([copies[dual.M.point], dual.E])[:, repeated]
+        twins = np.full(dual.size, -1)
         twins[repeated] = np.unique(keys, axis=1, return_inverse=True)[1].ravel()
         return twins
 
     def worst(self) -> float:
         """The largest violation; the equalities count by the change in g that would mend them."""
-        form = self.form
-        steepest = violation(self.g, self.x, form.lower, form.upper).max()
-        imbalance = np.abs(form.E @ self.x - form.e) / self.whole.equation_sizes
-        return float(max(steepest, self.typical_curvature * imbalance.max(initial=0)))
+        dual = self.dual
+        steepest = violation(self.g, self.x, dual.lower, dual.upper).max()
+        imbalance = np.abs(dual.E @ self.x - dual.e) / self.whole.equation_sizes
+        return float(max(steepest, self.stiffness * imbalance.max(initial=0)))
 
     def penalty(self, worst: float) -> Array:
         """The root of each equality's penalty: as stiff as K, or as a narrow box needs."""
-        stiffness = max(self.typical_curvature, worst / self._width)
+        stiffness = max(self.stiffness, worst / self._width)
         return np.asarray(math.sqrt(stiffness) / self.whole.equation_sizes)
 
     def everything(self) -> Array:
@@ -64,18 +69,18 @@ class Active:
 
     def held(self, margin: float) -> Array:
         """Which variables a gradient of more than `margin` holds on a bound."""
-        form, x, g = self.form, self.x, self.g
-        held = ((g > margin) & (x == form.lower)) | ((g < -margin) & (x == form.upper))
-        return np.asarray(held & (form.live > 0))
+        dual, x, g = self.dual, self.x, self.g
+        held = ((g > margin) & (x == dual.lower)) | ((g < -margin) & (x == dual.upper))
+        return np.asarray(held & dual.M.in_kernel)
 
     def shrink(self, margin: float) -> None:
         held = self.held(margin)
-        if 0.1 * len(held) < np.count_nonzero(held) < len(held):
+        if tuning.WORTH_SHRINKING * len(held) < np.count_nonzero(held) < len(held):
             keep = np.flatnonzero(~held)
             self.shrunk.append(
                 (self.variables[held], self.g[held], self.everything(), self.y.copy())
             )
-            self.form = self.form.subset(keep, self.x)
+            self.dual = self.dual.subset(keep, self.x)
             self.variables, self.x, self.g = self.variables[keep], self.x[keep], self.g[keep]
             self.recent = self.recent[keep]
 
@@ -85,9 +90,9 @@ class Active:
         g, recent = np.empty(whole.size), np.zeros(whole.size, bool)
         g[self.variables], recent[self.variables] = self.g, self.recent
         for dropped, gradient, old_x, old_y in self.shrunk:
-            part, step = whole.subset(dropped), (x - old_x) * whole.live
-            change = part.product(whole.point, step, np.float32)
+            part, step = whole.subset(dropped), whole.M @ (x - old_x)
+            change = part.values(step, np.float32)
             g[dropped] = gradient + change + (self.y - old_y) @ part.E
             self.cost += len(dropped) * np.count_nonzero(step) * whole.gram.entry_cost
-        self.form, self.variables, self.shrunk = whole, np.arange(whole.size), []
+        self.dual, self.variables, self.shrunk = whole, np.arange(whole.size), []
         self.x, self.g, self.recent = x.copy(), g, recent

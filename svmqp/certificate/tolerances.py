@@ -1,0 +1,25 @@
+"""The checker's own tolerances. docs/certificate.md explains the floor."""
+
+from svmqp.kernels.gram import EPS
+
+MARGIN = 2.0
+"""The floor, as a multiple of one rounding error in every term of a sum."""
+NEGLIGIBLE_ROUNDING = 1 / 16
+"""A cheap bound on rounding will do if it is under this share of the tolerance."""
+CANCELLING_SUM = 128 * EPS
+"""The error of Σcoefᵢxᵢ, relative to the sizes of its terms."""
+AT_KINK = 1e-8
+"""In the gap, a loss this close to its kink counts as zero, or a large C would fail an optimum."""
+VANISHED = 1e-9
+"""A level this far below the constants of the problem is only rounding error."""
+LEAST_LEVEL = 1e-150
+"""Its square is still a normal number."""
+SAME_EVALUATION = 1e-12
+"""Two ways to evaluate one sum agree to this share of the sizes of its terms."""
+FOREIGN_EVALUATION = 1e-5
+"""The same for a user's kernel, which may compute in float32."""
+SAMPLED_ROWS, SAMPLE_WORK = (2, 8), 2e5
+"""The fewest and most rows at which products are held to the kernel's formula, and the number of
+features of support vectors that it may visit to do more than the fewest."""
+EIGENVALUE_SAMPLE = 1000
+"""Rows on which a large kernel matrix is first given the chance to be indefinite."""

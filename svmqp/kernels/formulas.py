@@ -1,0 +1,58 @@
+"""Each kernel's textbook formula, in the precision of its arguments, with no compiled code."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial.distance import cdist
+
+from formulations.contract import Array, Matrix
+from svmqp.kernels.functions import (
+    RBF,
+    Constant,
+    Kernel,
+    Laplacian,
+    Linear,
+    Polynomial,
+    Product,
+    Sum,
+)
+from svmqp.kernels.gram import dense
+
+SMALL_TABLE = 100_000
+"""Up to this many cells, sparse points are quicker to treat as dense ones."""
+
+
+def _distances(A: Matrix, B: Matrix, power: int) -> Array:
+    """Σ|a − b|^power, from the differences themselves."""
+    if sparse.issparse(B) and np.prod(B.shape) > SMALL_TABLE:
+        repeated = (sparse.csr_array(A)[np.full(B.shape[0], i)] for i in range(A.shape[0]))
+        return np.array([(abs(B - a) ** power).sum(axis=1) for a in repeated])
+    A, B = dense(A), dense(B)
+    if B.dtype == np.longdouble:
+        return np.array([(np.abs(B - a) ** power).sum(axis=1) for a in A])
+    return np.asarray(cdist(A, B, "cityblock" if power == 1 else "sqeuclidean"))
+
+
+_FORMULAS: dict[type[Kernel], Callable[[Any, Matrix, Matrix], Any]] = {
+    Linear: lambda _, A, B: dense(A @ B.T),
+    Constant: lambda k, A, B: np.full((A.shape[0], B.shape[0]), k.value),
+    Polynomial: lambda k, A, B: (k.gamma * dense(A @ B.T) + k.coef0) ** k.degree,
+    RBF: lambda k, A, B: np.exp(-k.gamma * _distances(A, B, 2)),
+    Laplacian: lambda k, A, B: np.exp(-k.gamma * _distances(A, B, 1)),
+    Sum: lambda k, A, B: formula(k.left, A, B) + formula(k.right, A, B),
+    Product: lambda k, A, B: formula(k.left, A, B) * formula(k.right, A, B),
+}
+
+
+def formula(kernel: Kernel, A: Matrix, B: Matrix) -> Array:
+    """k over the rows of A and of B. Any other kernel's own call is its formula."""
+    known = _FORMULAS.get(type(kernel))
+    return np.asarray(known(kernel, A, B) if known else kernel(A, B))
+
+
+def keeps_precision(kernel: Kernel) -> bool:
+    """Whether `formula` computes in long double when it is given that."""
+    parts = (kernel.left, kernel.right) if isinstance(kernel, Sum | Product) else ()
+    return type(kernel) in _FORMULAS and all(map(keeps_precision, parts))

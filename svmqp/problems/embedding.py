@@ -1,0 +1,95 @@
+"""Points in a kernel's feature space."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from formulations import InputError
+from formulations.contract import Array, Matrix
+from svmqp.kernels.extended import ExtendedGram
+from svmqp.kernels.formulas import formula
+from svmqp.kernels.functions import Kernel, Linear, Precomputed
+from svmqp.kernels.gram import EPS, Gram, MatrixGram, first_copies
+from svmqp.runtime.clock import Clock
+from svmqp.runtime.lazy import cached_property
+from svmqp.runtime.settings import fits_memory
+from svmqp.runtime.waiting import interruptibly
+
+VERIFIED_ROWS = 4000
+"""Up to here, a kernel that may be indefinite is held whole and tested."""
+LARGEST_KERNEL_VALUE = 1e250
+"""Sums of larger entries, times coefficients, would overflow."""
+
+Treatment: TypeAlias = Literal["plain", "repaired", "extended"]
+"""The kernel as it is; without its negative eigenvalues; or with products in long double."""
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding:
+    kernel: Kernel
+    points: Matrix
+    weight: Array
+    """How many repeats each point stands for."""
+    rounding: float = EPS
+    """The relative precision in which the kernel's entries were given."""
+    treatment: Treatment = "plain"
+    known: Gram | None = None
+    """The operator of these points' kernel matrix, if one is already at hand."""
+
+    @property
+    def linear(self) -> bool:
+        return isinstance(self.kernel, Linear)
+
+    @property
+    def repaired(self) -> bool:
+        return self.treatment == "repaired" and not self.kernel.positive
+
+    @property
+    def extended(self) -> bool:
+        return self.treatment == "extended" and not self.linear
+
+    @cached_property
+    def gram(self) -> Gram:
+        if self.extended:
+            return ExtendedGram(self.kernel, self.points)
+        if self.repaired:
+            values, vectors = self._spectrum
+            factor = vectors * np.sqrt(values / self.weight[:, None])
+            return MatrixGram(factor @ factor.T, first_copies(self.points))
+        return self.known or self._plain_gram()
+
+    def _plain_gram(self) -> Gram:
+        with np.errstate(over="ignore"):
+            gram = self.kernel.gram(self.points)
+        if not np.abs(gram.diag).max() < LARGEST_KERNEL_VALUE:
+            raise InputError(
+                f"{self.kernel} overflows on these features: k(x, x) reaches "
+                f"{gram.diag.max():.3g}. Scale the features, or lower gamma or the degree."
+            )
+        n = len(self.weight)
+        if self.kernel.positive or n > VERIFIED_ROWS or not fits_memory(n, n):
+            return gram
+        return gram if isinstance(gram, MatrixGram) else MatrixGram(gram.matrix(), gram.copies)
+
+    @cached_property
+    def _spectrum(self) -> tuple[Array, Array]:
+        """The positive eigenvalues of √W·K·√W, and their eigenvectors."""
+        root = np.sqrt(self.weight)
+        K = self._plain_gram().matrix("Repairing a kernel") * root * root[:, None]
+        values, vectors = interruptibly(lambda: np.linalg.eigh(K), Clock(), len(K) ** 3)
+        keep = values > self.rounding * len(values) * np.abs(values).max()
+        return values[keep], vectors[:, keep]
+
+    def unrepaired(self, coef: Array) -> Array:
+        """The coefficients, points × outputs, with which the kernel itself gives gram·coef."""
+        if not self.repaired:
+            return coef
+        root, vectors = np.sqrt(self.weight)[:, None], self._spectrum[1]
+        return np.asarray(root * (vectors @ (vectors.T @ (coef / root))))
+
+    def plain_entries(self, rows: Array, columns: Array) -> Array:
+        """K[rows][:, columns] by the kernel's formula, with no compiled code and no cache."""
+        if isinstance(self.kernel, Precomputed):
+            return np.asarray(self.points[np.ix_(rows, columns)])
+        return formula(self.kernel, self.points[rows], self.points[columns])

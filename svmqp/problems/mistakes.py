@@ -1,0 +1,118 @@
+"""Declarations that are valid QPs, and yet surely not what their authors meant."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from formulations import Data, InputError
+from formulations.contract import Array
+from svmqp.errors import DeclarationError
+from svmqp.problems.affine import scatter
+from svmqp.problems.inputs import Inputs
+from svmqp.problems.problem import Problem
+from svmqp.problems.tolerances import NEGLIGIBLE, PROPORTIONAL
+
+
+@dataclass(frozen=True)
+class WatchedData(Data):
+    """Notes whether a declaration reads the rows' own weights."""
+
+    reads: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, data: Data) -> "WatchedData":
+        return cls(*(getattr(data, member.name) for member in fields(data)))
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "total":
+            return float(super().__getattribute__("weight").sum())
+        if name == "weight":
+            self.reads.append(name)
+        return super().__getattribute__(name)
+
+
+def require_no_sum_over_rows(
+    inputs: Inputs, problem: Problem, read: Callable[[Inputs], Problem]
+) -> None:
+    """Without the weights, a problem is right only if repeating its rows adds no cost."""
+
+    def costs(reading: Problem) -> list[int]:
+        boxed = np.isfinite(reading.upper - reading.lower) & (reading.lower < reading.upper)
+        return [int(np.count_nonzero(part)) for part in (reading.cost, reading.curvature, boxed)]
+
+    data, twice = inputs.data, np.tile(np.arange(inputs.data.n), 2)
+    with suppress(ValueError, IndexError):  # It holds a constant that fits only these rows.
+        if costs(read(inputs.on_rows(twice))) == costs(problem):
+            return
+    row = np.argmax(data.weight != 1)
+    raise DeclarationError(
+        f"Row {data.rows[row]} has the weight {data.weight[row]:g}, but "
+        f"{type(inputs.formulation).__name__} sums over the rows without data.weight. Write each "
+        "such sum as data.weight @ loss, or give no sample or class weights."
+    )
+
+
+def require_an_output_per_target(inputs: Inputs, shape: tuple[int, ...]) -> None:
+    formulation, y = inputs.formulation, inputs.data.y
+    if y.ndim > 1 and not shape and not formulation.declares("evaluate"):
+        raise InputError(
+            f"y has shape {y.shape}, but {type(formulation).__name__} has one function. Give one "
+            f"column of y, or declare it with f.outputs({y.shape[1]})."
+        )
+
+
+def require_no_accidental_broadcast(inputs: Inputs, problem: Problem) -> None:
+    """A column beside a row makes n × n terms, in which each value meets every row's target or
+    slack. Deliberate pairs differ: each of their terms has two values."""
+    n, on_values = problem.n_rows, problem.value_terms
+    for block in problem.constraints:
+        if block.shape != (n, n) or n < 3:
+            continue
+        inside = np.zeros(problem.terms.size, bool)
+        inside[block.span] = True
+        rows, columns, entries, offset = on_values.only(inside)
+        first = rows[columns == columns[0]] if len(rows) else rows
+        if len(rows) != len(np.unique(rows)) or len(first) != n:
+            continue
+        # With as many levels or quantiles as rows, the other axis would not follow the rows.
+        parts = offset[first], entries[columns == columns[0]]
+        others = problem.terms.only(inside).columns
+        if any(_follows(part, inputs.data.y) for part in parts) or any(
+            np.isin(np.arange(own.start, own.span.stop), others).all()
+            for own in problem.variables
+            if own.size == n and own.start >= problem.n_values and not own.hidden
+        ):
+            raise DeclarationError(
+                f"In {type(inputs.formulation).__name__}, {block.name} has shape {block.shape}: "
+                "each row's value meets every other row's target or slack, as when a column is "
+                f"broadcast against a row. Give every per-row array the shape ({n},)."
+            )
+
+
+def _follows(vector: Array, y: Array) -> bool:
+    if y.ndim > 1 or not (np.ptp(vector) and np.ptp(y)):
+        return False
+    return bool(abs(np.corrcoef(vector, y)[0, 1]) > 1 - PROPORTIONAL)
+
+
+def require_plain_intercept(inputs: Inputs, problem: Problem) -> None:
+    function, (rows, columns, entries, offset) = problem.functions[0], problem.terms
+    if inputs.formulation.declares("evaluate") or not len(function.intercept):
+        return
+    in_output = np.zeros(problem.width, bool)
+    in_output[function.values[:, 0]] = True
+    response, own = (
+        scatter(rows, entries * which, len(offset))
+        for which in (in_output[columns], columns == function.intercept[0, 0])
+    )
+    moved = (np.abs(response) > NEGLIGIBLE * np.abs(response).max(initial=0)) & (own != 0)
+    ratios = own[moved] / response[moved]
+    alike = len(ratios) and np.ptp(ratios) <= PROPORTIONAL * abs(ratios[0])
+    if alike and abs(ratios[0] - 1) > PROPORTIONAL:
+        raise DeclarationError(
+            f"The primal uses f.values + ({ratios[0]:g})·f.b, but predictions use f.values + f.b. "
+            "Write it in that form; a threshold, as in f.values >= rho, is rho = -f.b."
+        )

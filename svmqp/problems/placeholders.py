@@ -1,0 +1,171 @@
+"""What a declaration is called with: cvxpy variables that stand in for the kernel's part."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Self, cast
+
+import cvxpy as cp
+import numpy as np
+
+from formulations import InputError
+from formulations.contract import Array, Matrix
+from svmqp.errors import DeclarationError
+from svmqp.kernels.functions import Kernel, Precomputed, as_kernel
+from svmqp.kernels.gram import stacked
+from svmqp.problems.embedding import Embedding
+from svmqp.problems.inputs import Inputs
+from svmqp.problems.validation import checked_matrix
+
+MODEL = "f"
+"""The name of the function that a declaration is given."""
+
+
+class Placeholder(ABC):
+    """One function of a declaration. `family` has them all by name, the model's own first."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        name: str = MODEL,
+        rows: Embedding | None = None,
+        on: str | None = None,
+        family: dict[str, Any] | None = None,
+    ) -> None:
+        self.inputs, self.name, self.on = inputs, name, on
+        self.rows = rows or inputs.embedding
+        self.family: dict[str, Any] = {} if family is None else family
+        self.family[name] = self
+        self.other_points: list[Matrix] = []
+        self.shape: tuple[int, ...] = ()
+        self.norm2 = cp.Variable(name=f"{name}.norm2")
+        self.reads_diag = False
+
+    @property
+    def diag(self) -> Array:
+        self.reads_diag = True
+        return self.rows.gram.diag.copy()
+
+    @abstractmethod
+    def at(self, Z: Any) -> Any: ...
+
+    def another(self, name: str, kernel: Any = None, on: str | None = None) -> Self:
+        given: object = name
+        if not isinstance(given, str) or name in self.family:
+            raise DeclarationError(
+                f"A further function is named {name!r}; give it a text that is not one of "
+                f"{list(self.family)}."
+            )
+        inputs, rows = self.inputs, self.inputs.embedding
+        if kernel is not None or on is not None:
+            kernel = inputs.kernel if kernel is None else as_kernel(kernel)
+            if isinstance(kernel, Precomputed) or (on is None and _is_precomputed(rows)):
+                raise DeclarationError(
+                    f"The function {name!r} has a kernel or points of its own, which a precomputed "
+                    "matrix cannot serve. Give it both: another(name, kernel=..., on=...)."
+                )
+            points = inputs.data.X if on is None else _points(inputs.data.extras[on], on, kernel)
+            fitted = kernel.fitted(points, rows.weight)
+            rows = Embedding(fitted, points, rows.weight, treatment=rows.treatment)
+        return type(self)(inputs, name, rows, on, self.family)
+
+    def _add_points(self, Z: Any) -> int:
+        if _is_precomputed(self.rows):
+            raise DeclarationError(
+                "at(Z) needs the kernel at other points, which a precomputed matrix does not give. "
+                "Pass the kernel as a function."
+            )
+        points, width = checked_matrix(Z, "Z", self.rows.kernel), self.rows.points.shape[1]
+        if points.shape[1] != width:
+            raise InputError(
+                f"The points Z of at(Z) have {points.shape[1]} features; give {width}, as the rows "
+                "have."
+            )
+        self.other_points.append(points)
+        return int(points.shape[0])
+
+    def embedding(self) -> Embedding:
+        """Of the rows, followed by the other points."""
+        if not self.other_points:
+            return self.rows
+        points = stacked([self.rows.points, *self.other_points])
+        weight = np.append(self.rows.weight, np.ones(points.shape[0] - len(self.rows.weight)))
+        return replace(self.rows, points=points, weight=weight, known=None)
+
+
+def _is_precomputed(embedding: Embedding) -> bool:
+    return isinstance(embedding.kernel, Precomputed)
+
+
+def _points(extra: Array, key: str, kernel: Kernel) -> Matrix:
+    return checked_matrix(extra[:, None] if extra.ndim == 1 else extra, f"extras[{key!r}]", kernel)
+
+
+class FunctionPlaceholder(Placeholder):
+    """The `f` of a primal."""
+
+    def __init__(self, *arguments: Any, shape: tuple[int, ...] = ()) -> None:
+        super().__init__(*arguments)
+        self.shape, self._prefix = shape, "" if self.name == MODEL else f"{self.name}."
+        self.values = cp.Variable((self.inputs.data.n, *shape), name=f"{self.name}.values")
+        self.b = cp.Variable(shape, name=f"{self._prefix}b")
+        self.at_points = [self.values]
+        self.weights: cp.Variable | None = None
+        self.replaces: FunctionPlaceholder | None = None
+
+    @property
+    def w(self) -> cp.Variable:
+        if not self.rows.linear:
+            raise DeclarationError(
+                f"{type(self.inputs.formulation).__name__} uses {self.name}.w, which has no kernel "
+                f"form, but the kernel is {self.rows.kernel}. Use svmqp.Linear(), or only "
+                f"{self.name}.values and {self.name}.norm2."
+            )
+        if self.weights is None:
+            shape = (self.rows.points.shape[1], *self.shape)
+            self.weights = cp.Variable(shape, name=f"{self._prefix}w")
+        return self.weights
+
+    def at(self, Z: Any) -> cp.Variable:
+        shape = (self._add_points(Z), *self.shape)
+        self.at_points.append(cp.Variable(shape, name=f"{self.name}.at(Z)"))
+        return self.at_points[-1]
+
+    def outputs(self, k: int) -> "FunctionPlaceholder":
+        current, count = self.family[self.name], k
+        if not (isinstance(count, Integral) and k >= 1):
+            raise DeclarationError(f"outputs(k) got {k!r}; give a whole number, 1 or more.")
+        if current.shape == (k,):
+            return cast(FunctionPlaceholder, current)
+        if current.shape:
+            raise DeclarationError(
+                f"{self.name}.outputs({k}) follows {self.name}.outputs({current.shape[0]}). For "
+                f"further functions, use {self.name}.another(name).outputs({k})."
+            )
+        several = type(self)(
+            self.inputs, self.name, self.rows, self.on, self.family, shape=(int(k),)
+        )
+        several.replaces = self
+        return several
+
+    @property
+    def in_feature_space(self) -> list[cp.Variable]:
+        """The variables that are inner products with w."""
+        return self.at_points + ([] if self.weights is None else [self.weights])
+
+
+class KernelPlaceholder(Placeholder):
+    """The `K` of a dual."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.coefs: list[cp.Expression] = []
+
+    def at(self, Z: Any) -> Self:
+        self._add_points(Z)
+        return self
+
+    def quad(self, coef: cp.Expression) -> cp.Expression:
+        self.coefs.append(coef)
+        self.shape = tuple(np.shape(coef)[1:])
+        return self.norm2

@@ -1,0 +1,50 @@
+"""A cvxpy problem beside the `Problem` that was read from it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import cvxpy as cp
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.problems.affine import Affine
+from svmqp.problems.problem import Block, Problem
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """The mappings go by the ids of cvxpy's variables and constraints."""
+
+    declared: cp.Problem
+    problem: Problem
+    columns: Mapping[int, Block]
+    rows: Mapping[int, Block]
+    domains: Mapping[int, list[Block]]
+    """The terms for each variable's sign and bounds."""
+    ridges: Mapping[int, float]
+    """Twice the cost of each placeholder for a ‖w‖², which `problem.cost` leaves out."""
+    rules: tuple[tuple[Block, Callable[[Array], Array]], ...]
+    """The best value of each atom's variable that is not simply the largest of its terms."""
+
+    def with_atoms(self, z: Array, terms: Affine | None = None) -> Array:
+        """z with each atom's variable as small as its terms, or those given, allow."""
+        problem, z = self.problem, z.copy()
+        rows, columns, _, _ = problem.terms
+        bounding = np.zeros(problem.terms.size, bool)
+        for block in problem.constraints:
+            bounding[block.span] = block.hidden
+        # An atom's variable is made after those of its argument, so it comes last in its terms.
+        last = np.append(rows[1:] != rows[:-1], True)[: len(rows)]
+        last &= (bounding & (problem.lower == 0) & (problem.upper > 0))[rows]
+        if not last.any():
+            return z
+        pieces, own, owners = (terms or problem.terms).entries(~last), rows[last], columns[last]
+        for _ in problem.variables:  # Each pass settles one more level of nested atoms.
+            before, residuals = z.copy(), pieces(z)[own]
+            z[owners] = -np.inf
+            np.maximum.at(z, owners, residuals)
+            for block, rule in self.rules:
+                z[block.span] = rule(z)
+            if np.array_equal(z, before, equal_nan=True):
+                break
+        return z

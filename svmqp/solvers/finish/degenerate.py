@@ -1,0 +1,46 @@
+"""Points at which so many rows tie that the finish needs help."""
+
+import numpy as np
+
+from svmqp.problems.coefficient_map import Selection
+from svmqp.problems.dual import FEW_EQUALITIES, Dual
+from svmqp.problems.iterate import Iterate
+from svmqp.solvers import tuning
+from svmqp.solvers.finish.polish import Distance
+
+
+def zero_optimum(dual: Dual) -> Iterate | None:
+    """The optimum, if the free variables alone put every row on its kink, as b does for a constant
+    target. Every row then ties, and any method would leave rounding noise as support."""
+    inside, outside = dual.M.in_kernel, ~dual.M.in_kernel
+    if len(dual.e) > FEW_EQUALITIES or not inside.any():
+        return None
+    E, target = dual.E * inside, dual.target * inside
+    y = np.linalg.lstsq(E @ E.T, E @ target)[0]
+    if np.abs(target - y @ E).max() > tuning.STEP_ERROR * np.abs(target).max():
+        return None
+    y += np.linalg.lstsq(E @ E.T, E @ (target - y @ E))[0]
+    x = 0.0 - dual.M.adjoint(dual.m.take)
+    x[outside] = np.linalg.lstsq(dual.E[:, outside], dual.e - dual.E @ x)[0]
+    if dual.coefficients(x).any() or (x != np.clip(x, dual.lower, dual.upper)).any():
+        return None
+    iterate = Iterate(dual, x, y)
+    return iterate if Distance(iterate, tuning.STEP_ERROR, False).excess <= 1 else None
+
+
+def collapsed(iterate: Iterate) -> bool:
+    """Whether w, which alone sets the level, seems to be 0. The finish would take a step for each
+    row to find that out."""
+    dual = iterate.dual
+    if dual.size < tuning.SMALL or dual.target.any():
+        return False
+    return bool(dual.level(iterate.y) < tuning.COLLAPSED_LEVEL * dual.diagonal @ np.abs(iterate.x))
+
+
+def cancels(iterate: Iterate) -> bool:
+    """Whether a row's multipliers offset each other, as α and α* may in a tube of no width."""
+    dual, x = iterate.dual, iterate.x
+    if not isinstance(dual.M, Selection) or np.count_nonzero(dual.M.in_kernel) <= len(dual.m):
+        return False
+    tight = iterate.free() | (np.abs(iterate.gradient()) <= tuning.ROUGH * dual.level(iterate.y))
+    return bool(((dual.M @ (tight & (x > 0))) * (dual.M @ (tight & (x < 0)))).any())

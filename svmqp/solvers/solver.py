@@ -1,0 +1,34 @@
+"""What the driver asks of a solver, native or general."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from svmqp.problems.iterate import Iterate
+from svmqp.reductions.chain import Reduction
+from svmqp.solvers.protocol import Limits, RawPoint
+
+
+@dataclass(frozen=True)
+class Approximation:
+    raw: RawPoint
+    """In the terms of the problem that the solver worked on."""
+    iterate: Iterate | None
+    """The same as a point of the dual; None if there is no usable one."""
+    interior: bool = False
+    """Whether its variables are near their bounds, and not on them."""
+
+
+class Solver(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def side(self) -> str:
+        """Of the problem that it works on."""
+
+    @property
+    def takes_start(self) -> bool: ...
+
+    def solve(
+        self, reduction: Reduction, start: Iterate | None, limits: Limits
+    ) -> Approximation: ...

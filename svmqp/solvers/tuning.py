@@ -1,0 +1,128 @@
+"""Every tolerance and tuning constant of the solvers. None bears on what is certified.
+
+Accuracies are relative to the level, which is the size of g. Costs are modelled nanoseconds, so
+that the same input always takes the same path.
+"""
+
+# Descent in float32
+DEPTH = 1e-5
+"""The reduction in violation that float32 can be trusted with."""
+FLOAT32_ERROR = 1e-7
+"""Of one step, relative to the violation that it starts from."""
+ROUGH = 1e-3
+"""The accuracy that tells which variables will stay on their bounds."""
+FIRM = 30
+"""A gradient this many times the violation left is taken to hold its variable for good."""
+WORTH_DROPPING, WORTH_SHRINKING = 0.2, 0.1
+"""The share of held variables from which the finish, or a descent, goes on without them."""
+PATIENCE, PATIENCE_PASSES = 3e6, 50
+"""A descent has stalled if this cost, and so many passes over K, do not halve its violation."""
+ASTRAY = 1e3
+"""A descent that ends with the gradient this many times steeper has been misled by rounding."""
+FEW_WRONG = 60
+"""With at most so many variables on the wrong bound, a warm start goes straight to the finish."""
+
+# Working sets
+SMALL = 512
+"""Up to this many variables, one block holds them all."""
+WHOLE_MATRIX_COST, LARGEST_WHOLE = 1.5e6, 4096
+"""Or if their matrix costs at most this; or, up to that many, once rounds have cost as much."""
+BLOCK_SIZES, BLOCK_SHARE = (128, 1024), 1 / 6
+"""Larger blocks need fewer rounds, until their own matrix costs as much as the update."""
+BLOCK_DEPTH, BLOCK_STEPS = 0.1, 8
+"""A block is left once its violation has fallen this far, or after so many steps a variable."""
+BLOCK_UPDATES, WHOLE_UPDATES = 2, 40
+"""Of the equalities' multipliers, within a block and within the whole matrix."""
+FIRST_DEPTH = 0.03
+"""The reduction in violation before those multipliers are first updated."""
+LEAST_CURVATURE = 1e-6
+"""Of a pair step, relative to the diagonal; float32 cannot tell a smaller one from zero."""
+KINDS = 4
+"""A block takes equal shares of up to so many kinds of variable, by their signs in E."""
+ROUND_COST, WRITE_COST = 1e5, 0.3
+"""Of a round's Python, and of storing one entry of K."""
+
+# Coordinate descent
+PASSES = 5
+"""Over all variables, between two looks at the violation."""
+COORDINATE_PENALTY = 1 / 32
+"""Single steps cannot move along a stiff equality as pair steps can."""
+MOST_DOMINANT, DOMINANCE = 8, 4.0
+"""Columns taken out of K at most; each has this many times the squares of all others together."""
+
+# Interior-point and Newton methods
+FEW_FEATURES, MOST_DENSE_FEATURES, MOST_SPARSE_FEATURES = 64, 1000, 1500
+"""Normal equations always pay up to the first; up to the others if rows are twice as many."""
+INTERIOR_STEPS, NEWTON_STEPS = 200, 30
+INTERIOR_GAP, INTERIOR_INFEASIBILITY = 1e-11, 1e-9
+"""Where the interior-point method stops: the active set is then plain."""
+INTERIOR_FAILURE = 1e-6
+"""With a larger gap or infeasibility at the end, the problem probably has no optimum."""
+INTERIOR_REFRESH = 1e-4
+"""Below this gap, residuals are computed afresh at every step."""
+TO_BOUNDARY = 0.995
+"""The share of the longest step that is taken."""
+LEAST_STEP, REGULARISATION = 1e-12, 1e-13
+"""A shorter step is a stall; and the least diagonal of a Newton system, relative to its scale."""
+NEWTON_ACCURACY, SUFFICIENT_SLOPE = 1e-12, 0.1
+"""Newton's method ends on this change in g; its line search, on this share of the first slope."""
+SCREENED_SIZE, SCREENING_MARGIN, FEW_MISSED = 5000, 0.5, 10
+"""From so many variables, those with a rough gradient above the margin are left out. The finish
+takes in a few that were left out wrongly sooner than another run would."""
+
+# General backends
+NARROWED_BOX = 1e4
+"""The widest box, in scaled units, for a solver that has called a wider one unbounded."""
+LARGEST_POINT = 1e50
+"""A backend's point beyond this is a ray, or nonsense."""
+
+# The finish
+FINISH_ACCURACY = 1e-10
+"""Its first aim, unless a hundredth of the tolerance is less."""
+FINISH_ROUNDS, STALLED_ROUNDS = 60, (3, 12)
+"""The most rounds; and of those that gain nothing, close to the goal and far from it."""
+SPARE_VARIABLES = (200, 1600)
+"""Variables on their bounds that a face holds beside the free ones, at first and at most."""
+CHEAP_FACE = 2e6
+"""A face that costs less to solve exactly is always solved exactly."""
+NARROW = 2000
+"""Up to this many features, the linear kernel is handled through them and not through K."""
+PIVOTINGS = 8
+"""Choices of basic variables that are tried before all equalities are taken as they are."""
+RANK = 1e-12
+"""A relatively smaller singular value or residual counts as zero."""
+STEP_ERROR = 1e-13
+"""Of an entry of a Newton step, relative to the terms that it is the sum of."""
+DENORMAL = 1e-290
+"""Steps from a smaller number have no digits."""
+VANISHED_LEVEL, COLLAPSED_LEVEL = 1e-26, 1e-14
+"""With no targets, w sets the level. Below the first share of K·|x| it is 0 beyond doubt, and below
+the second it is worth asking the formulation why."""
+RAY_SHARE = 1e-9
+"""Smaller entries of a point that runs off to infinity are no part of its ray."""
+SETTLING = 1e-11
+"""A variable is put on a bound, or on zero, from this share of the largest away."""
+LEAST_STIFFNESS = 1e-8
+"""Of the equalities in a face's matrix, relative to target over box, where K is all but zero."""
+FLAT_RIDGE, CURVED_RIDGE = 1e-27, 1e-10
+"""The ridge of a linear kernel's face, with no curvature and with some: an SVD spans no more."""
+CG_ACCURACY, CG_STEPS, PRECONDITIONER_RANK = 1e-6, 2000, 2000
+
+
+def step_cost(size: int) -> float:
+    """Of one pair step in a block of this size, which leaves the cache at 2,048."""
+    return 100 + size * (0.5 if size <= 2048 else 0.7)
+
+
+def sweep_cost(nonzeros: int, size: int) -> float:
+    return 2 * ROUND_COST + PASSES * (3 * nonzeros + 40 * size)
+
+
+def face_cost(free: int, entry_cost: float) -> float:
+    """Of forming and factorising the matrix of the free variables."""
+    return free**3 / 200 + free**2 * (4 * entry_cost + 10) + 3 * ROUND_COST
+
+
+def update_cost(free: int) -> float:
+    """Of one more active-set step."""
+    return 2 * ROUND_COST + 4 * free**2

@@ -1,0 +1,72 @@
+"""From a solver's iterate to a checked point of the declared problem."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.certificate.checker import Checked, Checker
+from svmqp.certificate.interval import interval_faults
+from svmqp.certificate.report import KKTReport
+from svmqp.problems.iterate import Iterate
+from svmqp.problems.problem import Point, Problem
+from svmqp.reductions.chain import Reduction
+from svmqp.solving.intercepts import intercept_range
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reduction: Reduction
+    simplified: Point
+    declared: Point
+    report: KKTReport
+    level: float
+    norms: list[float]
+    """‖w‖² of each function."""
+    b_interval: tuple[Array, Array]
+    finished: bool
+    """Whether the active set is said to be exact."""
+
+
+def certify(
+    reduction: Reduction, iterate: Iterate, convexity: str, tol: float, finished: bool
+) -> Outcome:
+    problem, point = reduction.simplified, reduction.simplified_point(iterate)
+    if finished:
+        point = _with_exact_weights(problem, point)
+    checker = Checker(reduction.declaration, point, convexity)
+
+    def check(simplified: Point) -> Checked:
+        return checker.check(reduction.declared_point(simplified, finished), tol, finished)
+
+    point = checker.with_values(point)
+    interval = (point.z[problem.functions[0].intercept.ravel()],) * 2
+    if finished:
+        z, interval, ends = intercept_range(problem, point)
+        point = replace(point, z=z)
+    checked = check(point)
+    report = checked.report
+    if finished and report.ok:
+        faults = interval_faults(problem, point, interval, ends, checked, check)
+        report = replace(report, conditions=(*report.conditions, *faults))
+    return Outcome(
+        reduction, point, checked.point, report, checked.level, checker.norms, interval, finished
+    )
+
+
+def _with_exact_weights(problem: Problem, point: Point) -> Point:
+    """A weight that a term of its own holds at a kink is exactly there: L1's zeros are zero."""
+    if not any(len(function.weights) for function in problem.functions):
+        return point
+    terms, kinks = problem.terms, np.full(problem.width, np.nan)
+    holds = problem.between(point.multipliers) & (problem.curvature == 0)
+    holds &= np.bincount(terms.rows, minlength=terms.size) == 1
+    rows, columns, entries, offset = terms.entries(holds[terms.rows])
+    kinks[columns] = -offset[rows] / entries + 0.0
+    w = [
+        np.where(np.isnan(kinks[f.weights]), own, kinks[f.weights])
+        if own is not None and len(f.weights)
+        else own
+        for f, own in zip(problem.functions, point.w, strict=True)
+    ]
+    return replace(point, w=tuple(w))
