@@ -1,6 +1,7 @@
 """Margin formulations in plain cvxpy: the contract, and one file per variant."""
 
 from formulations.contract import Data, Failure, Fit, Formulation, Function, KernelMatrix, NewRows
+from formulations.crammer_singer import CrammerSinger
 from formulations.epsilon_tube import EpsilonTube
 from formulations.errors import InputError, NoSolutionError
 from formulations.hard_margin import HardMargin
@@ -9,7 +10,10 @@ from formulations.least_squares_regression import LeastSquaresRegression
 from formulations.nu_margin import NuMargin
 from formulations.nu_tube import NuTube
 from formulations.one_class import OneClass
+from formulations.ordinal_margin import OrdinalMargin
 from formulations.penalised_intercept import PenalisedIntercept
+from formulations.privileged_margin import PrivilegedMargin
+from formulations.rank_margin import RankMargin
 from formulations.soft_margin import SoftMargin
 from formulations.squared_hinge import SquaredHinge
 from formulations.structured_margin import Structured, StructuredMargin
@@ -21,10 +25,12 @@ from formulations.tasks import (
     Ordinal,
     Regression,
 )
+from formulations.weston_watkins import WestonWatkins
 
 __all__ = [
     "SVDD",
     "Classification",
+    "CrammerSinger",
     "Data",
     "EpsilonTube",
     "Failure",
@@ -44,10 +50,14 @@ __all__ = [
     "NuTube",
     "OneClass",
     "Ordinal",
+    "OrdinalMargin",
     "PenalisedIntercept",
+    "PrivilegedMargin",
+    "RankMargin",
     "Regression",
     "SoftMargin",
     "SquaredHinge",
     "Structured",
     "StructuredMargin",
+    "WestonWatkins",
 ]

@@ -36,8 +36,7 @@ class Classification(Formulation):
         }
 
     def summary(self, data: Data, fit: Fit) -> dict[str, float]:
-        width = 2 * self.margin(fit) / np.sqrt(fit.norm2) if fit.norm2 > 0 else np.inf
-        return {} if np.isnan(self.margin(fit)) else {"margin width": float(width)}
+        return {} if np.isnan(self.margin(fit)) else margin_width(self.margin(fit), fit)
 
 
 class _SeveralClasses(Formulation):
@@ -58,12 +57,16 @@ class _SeveralClasses(Formulation):
             "functional margin": self.functional_margin(data, fit),
         }
 
+    def summary(self, data: Data, fit: Fit) -> dict[str, float]:
+        wrong = np.average(self.functional_margin(data, fit) <= 0, weights=data.weight)
+        return {"misclassified fraction": float(wrong)}
+
 
 class MultiClassification(_SeveralClasses):
     """Classes y = 0 … k − 1, predicted by the largest of g's k columns."""
 
     def functional_margin(self, data: Data, fit: Fit) -> Array:
-        own = np.arange(data.k) == data.y[:, None]
+        own = own_class(data) > 0
         return np.asarray(fit.g[own] - fit.g.max(axis=1, where=~own, initial=-np.inf))
 
 
@@ -71,9 +74,7 @@ class Ordinal(_SeveralClasses):
     """Ranks y = 0 … k − 1, predicted by how many of g's k − 1 columns are positive."""
 
     def functional_margin(self, data: Data, fit: Fit) -> Array:
-        return np.asarray(
-            np.where(np.arange(data.k - 1) < data.y[:, None], fit.g, -fit.g).min(axis=1)
-        )
+        return np.asarray((sides(data) * fit.g).min(axis=1))
 
 
 class Regression(Formulation):
@@ -98,6 +99,20 @@ class NoveltyDetection(Formulation):
 
     def roles(self, data: Data, fit: Fit) -> Array:
         return np.select([fit.on_margin, fit.active], ["boundary", "outlier"], "inlier")
+
+
+def own_class(data: Data) -> Array:
+    """n × k: 1 for each row's own class, and 0 for its rivals."""
+    return np.where(np.arange(data.k) == data.y[:, None], 1.0, 0.0)
+
+
+def sides(data: Data) -> Array:
+    """n × (k − 1): +1 where a row's rank is above a threshold, and −1 where it is below."""
+    return np.where(np.arange(data.k - 1) < data.y[:, None], 1.0, -1.0)
+
+
+def margin_width(margin: float, fit: Fit) -> dict[str, float]:
+    return {"margin width": float(2 * margin / np.sqrt(fit.norm2)) if fit.norm2 > 0 else np.inf}
 
 
 def nu_property(data: Data, fit: Fit) -> dict[str, float]:

@@ -11,6 +11,7 @@ from .auditing import audit as audit
 from .auditing import check_kkt as check_kkt
 from .catalogue import SVDD as SVDD
 from .catalogue import Classification as Classification
+from .catalogue import CrammerSinger as CrammerSinger
 from .catalogue import Data as Data
 from .catalogue import EpsilonTube as EpsilonTube
 from .catalogue import Failure as Failure
@@ -30,12 +31,16 @@ from .catalogue import NuMargin as NuMargin
 from .catalogue import NuTube as NuTube
 from .catalogue import OneClass as OneClass
 from .catalogue import Ordinal as Ordinal
+from .catalogue import OrdinalMargin as OrdinalMargin
 from .catalogue import PenalisedIntercept as PenalisedIntercept
+from .catalogue import PrivilegedMargin as PrivilegedMargin
+from .catalogue import RankMargin as RankMargin
 from .catalogue import Regression as Regression
 from .catalogue import SoftMargin as SoftMargin
 from .catalogue import SquaredHinge as SquaredHinge
 from .catalogue import Structured as Structured
 from .catalogue import StructuredMargin as StructuredMargin
+from .catalogue import WestonWatkins as WestonWatkins
 from .certificate.report import KKTReport as KKTReport
 from .comparing import compare as compare
 from .derive import DerivedDual as DerivedDual

@@ -1,0 +1,91 @@
+"""The ranking SVM (Herbrich, Graepel and Obermayer, 2000; Joachims, 2002)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import cvxpy as cp
+import numpy as np
+from scipy import sparse
+
+from formulations.contract import Array, Data, Fit, Function, KernelMatrix
+from formulations.errors import InputError, require_positive
+from formulations.tasks import Regression, margin_width
+
+
+@dataclass(frozen=True)
+class RankMargin(Regression):
+    """Primal:  min ½‖w‖² + CΣξᵢⱼ    subject to  g(xᵢ) − g(xⱼ) ≥ 1 − ξᵢⱼ,  ξ ≥ 0.
+
+    Dual:    max Σαᵢⱼ − ½‖w‖²     subject to  0 ≤ α ≤ C,  where w = Σαᵢⱼ(φ(xᵢ) − φ(xⱼ)).
+
+    The pairs are those with yᵢ > yⱼ and, if it is given, the same `extras["query"]`. Both rows'
+    weights multiply a pair's C. g is a score with no intercept: only its order means anything.
+    """
+
+    C: float = 1.0
+    max_pairs: int = 2_000_000
+    """Pairs grow as the square of the rows, so more than this are refused before they are built."""
+
+    def __post_init__(self) -> None:
+        require_positive("C", self.C)
+        require_positive("max_pairs", self.max_pairs)
+
+    def primal(self, f: Function, data: Data) -> cp.Problem:
+        i, j = self.pairs(data)
+        xi, margin = cp.Variable(len(i), name="xi"), f.values[i] - f.values[j]
+        return cp.Problem(
+            cp.Minimize(f.norm2 / 2 + self.C * (data.weight[i] * data.weight[j]) @ xi),
+            [(margin >= 1 - xi).set_label("margin"), (xi >= 0).set_label("slack")],
+        )
+
+    def dual(self, K: KernelMatrix, data: Data) -> cp.Problem:
+        i, j = self.pairs(data)
+        alpha, row = cp.Variable(len(i), name="margin"), sparse.eye_array(data.n, format="csr")
+        return cp.Problem(
+            cp.Maximize(cp.sum(alpha) - K.quad((row[i] - row[j]).T @ alpha) / 2),
+            [alpha >= 0, alpha <= self.C * data.weight[i] * data.weight[j]],
+        )
+
+    def pairs(self, data: Data) -> tuple[Array, Array]:
+        """The higher and the lower row of each pair, in the order of the multipliers."""
+        query = data.extras.get("query", np.zeros(data.n))
+        if data.y.ndim > 1 or query.size != data.n or (query != query).any():
+            raise InputError(
+                f'y has shape {data.y.shape} and extras["query"] {query.shape}; RankMargin needs '
+                "one value of each for every row, and none missing."
+            )
+        query = np.unique(query.ravel(), return_inverse=True)[1]
+        key = query * data.n + np.unique(data.y, return_inverse=True)[1]
+        # In this order, the rows that a row beats run from its query's first to its first equal.
+        order = np.argsort(key, kind="stable")
+        first = np.searchsorted(key[order], query * data.n)
+        beaten = np.searchsorted(key[order], key) - first
+        if not (count := beaten.sum()):
+            raise InputError("No two rows of one query differ in y, so there is nothing to rank.")
+        if count > self.max_pairs:
+            raise InputError(
+                f"These rows make {count:,} pairs, but max_pairs is {self.max_pairs:,}. Group them "
+                'by extras["query"], use fewer rows or OrdinalMargin, or raise max_pairs.'
+            )
+        higher = np.repeat(np.arange(data.n), beaten)
+        return higher, order[np.arange(count) + (first + beaten - beaten.cumsum())[higher]]
+
+    def level(self, data: Data, variables: Mapping[str, Array], norm2: float) -> float:
+        return 1.0
+
+    def roles(self, data: Data, fit: Fit) -> Array:
+        """That of the row's worst pair."""
+        i, j = self.pairs(data)
+        places = [fit.g[i] <= fit.g[j], fit.variables["xi"] > 0]
+        rows = [np.bincount(np.append(i[own], j[own]), minlength=data.n) > 0 for own in places]
+        return np.select(
+            [*rows, fit.on_margin], ["misordered", "inside margin", "on margin"], "outside margin"
+        )
+
+    def columns(self, data: Data, fit: Fit) -> dict[str, Array]:
+        return {"coef": fit.pull, "g": fit.g}
+
+    def summary(self, data: Data, fit: Fit) -> dict[str, float]:
+        i, j = self.pairs(data)
+        wrong = np.average(fit.g[i] <= fit.g[j], weights=data.weight[i] * data.weight[j])
+        return margin_width(1.0, fit) | {"pairs": len(i), "misordered fraction": float(wrong)}
