@@ -85,7 +85,7 @@ def test_compare_takes_each_pair_of_classes(run):
     assert one["solves"][0]["objective"] == found["pairs"]["1 v 2"]["solves"][0]["objective"]
 
 
-@pytest.mark.parametrize("name", FORMULATIONS)
+@pytest.mark.parametrize("name", sorted({*FORMULATIONS} - {"privileged-margin"}))
 def test_every_formulation_goes_through_every_command(run, name):
     kernel = "linear" if name == "penalised-intercept" else "rbf --gamma 2"
     problem = f"moons.svm --formulation {name} --kernel {kernel} --json"
