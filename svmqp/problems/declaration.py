@@ -6,7 +6,7 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 
-from formulations import Data, Formulation
+from formulations import Data, Formulation, InputError
 from formulations.contract import Array
 from svmqp.errors import DeclarationError
 from svmqp.problems import mistakes
@@ -68,7 +68,15 @@ def declare(inputs: Inputs, side: str = "auto") -> Declaration:
 
 def _call(side: str, unknown: Placeholder, data: Data) -> cp.Problem:
     formulation = unknown.inputs.formulation
-    declared = getattr(formulation, side)(unknown, data)
+    try:
+        declared = getattr(formulation, side)(unknown, data)
+    except ValueError as error:
+        if data.y.ndim == 1 or isinstance(error, InputError):
+            raise
+        raise InputError(
+            f"y has shape {data.y.shape}, on which {type(formulation).__name__}.{side} fails "
+            f"({error}). Give one column of y, or declare it with f.outputs({data.y.shape[1]})."
+        ) from error
     sense = cp.Minimize if side == "primal" else cp.Maximize
     if not (isinstance(declared, cp.Problem) and isinstance(declared.objective, sense)):
         raise DeclarationError(

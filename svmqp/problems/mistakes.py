@@ -69,7 +69,7 @@ def require_no_accidental_broadcast(inputs: Inputs, problem: Problem) -> None:
     slack. Deliberate pairs differ: each of their terms has two values."""
     n, on_values = problem.n_rows, problem.value_terms
     for block in problem.constraints:
-        if block.shape != (n, n) or n < 3:
+        if block.shape not in ((n, n), (n, n, *inputs.data.y.shape[1:])) or n < 3:
             continue
         inside = np.zeros(problem.terms.size, bool)
         inside[block.span] = True
@@ -80,10 +80,14 @@ def require_no_accidental_broadcast(inputs: Inputs, problem: Problem) -> None:
         # With as many levels or quantiles as rows, the other axis would not follow the rows.
         parts = offset[first], entries[columns == columns[0]]
         others = problem.terms.only(inside).columns
-        if any(_follows(part, inputs.data.y) for part in parts) or any(
-            np.isin(np.arange(own.start, own.span.stop), others).all()
-            for own in problem.variables
-            if own.size == n and own.start >= problem.n_values and not own.hidden
+        if (
+            block.shape[2:]
+            or any(_follows(part, inputs.data.y) for part in parts)
+            or any(
+                np.isin(np.arange(own.start, own.span.stop), others).all()
+                for own in problem.variables
+                if own.size == n and own.start >= problem.n_values and not own.hidden
+            )
         ):
             raise DeclarationError(
                 f"In {type(inputs.formulation).__name__}, {block.name} has shape {block.shape}: "

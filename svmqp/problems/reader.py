@@ -65,6 +65,12 @@ def _positions(shape: tuple[int, ...]) -> Array:
     return np.arange(int(np.prod(shape))).reshape(shape, order="F")
 
 
+def _owners(shape: tuple[int, ...], axis: Any) -> Array:
+    """For each entry, the one that it goes into when this axis is reduced."""
+    kept = np.sum(np.zeros(shape), axis=axis, keepdims=True).shape
+    return np.broadcast_to(_positions(kept), shape).ravel(order="F")
+
+
 def _unique(blocks: list[Block]) -> tuple[Block, ...]:
     seen: Counter[str] = Counter()
     result = []
@@ -186,7 +192,11 @@ class Reader:
                 self._has_atoms = True
                 return self.read(length)
             return self.read(e.args[0]).total()
-        if kind in (index, special_index, cp.reshape):
+        if kind is Sum:  # cvxpy's Jacobian takes quadratic memory.
+            owner = _owners(e.args[0].shape, e.axis)
+            entries = np.ones(len(owner)), (owner, np.arange(len(owner)))
+            return self.read(e.args[0]).after(sparse.csr_array(entries))
+        if kind in (index, special_index, cp.reshape, cp.transpose, cp.broadcast_to):
             positions = np.asarray(e.numeric([_positions(e.args[0].shape)]))
             return self.read(e.args[0]).take(positions.astype(np.intp).ravel(order="F"))
         if kind is DivExpression and e.args[1].is_constant():
@@ -256,9 +266,7 @@ class Reader:
         if isinstance(e, cp.max | cp.min):
             sign = 1.0 if isinstance(e, cp.max) else -1.0
             piece = self.read(x).times(sign)
-            kept = np.sum(np.zeros(x.shape), axis=e.axis, keepdims=True).shape
-            owner = np.broadcast_to(_positions(kept), x.shape).ravel(order="F")
-            top = self._new_columns(name, e.shape)
+            top, owner = self._new_columns(name, e.shape), _owners(x.shape, e.axis)
             self._term(name, x.shape, piece.minus(top.take(owner)), 0.0, hidden=True)
             return top.times(sign)
         if isinstance(e, cp.norm1 | cp.norm_inf):

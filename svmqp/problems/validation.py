@@ -25,7 +25,7 @@ def checked_table(X: Any, name: str = "X") -> Matrix:
         try:
             X = check_array(X, accept_sparse=True, input_name=name, ensure_all_finite=False)
         except ValueError as error:
-            raise InputError(str(error)) from None
+            raise InputError(str(error) if name == "X" else f"{name}: {error}") from None
         X = sparse.csr_array(X) if sparse.issparse(X) else np.asarray(X)
         X = X if X.dtype.kind in "fiub" else as_matrix(X)
     values = X.data if sparse.issparse(X) else X
