@@ -179,6 +179,10 @@ class Formulation:
         """The size of g that residuals are measured against; None reads it off the constraints."""
         return None
 
+    def on_margin(self, data: Data, fit: Fit) -> Array:
+        """Which rows count as on the margin, of those that have a tight constraint."""
+        return fit.on_margin
+
     def roles(self, data: Data, fit: Fit) -> Array:
         """A word or two for each row's place in the solution."""
         return np.where(fit.active, "support", "inactive")
@@ -190,6 +194,10 @@ class Formulation:
     def summary(self, data: Data, fit: Fit) -> dict[str, float]:
         """Figures that a reader of this variant's solution looks for."""
         return {}
+
+    def score(self, data: Data, g: Array) -> float:
+        """How well a regression's g suits these rows, where R² would not say; higher is better."""
+        raise NotImplementedError
 
     def explain(self, data: Data, failure: Failure) -> InputError | None:
         """The cause of a failure in the variant's own terms, or None for the generic message."""

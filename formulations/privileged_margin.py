@@ -8,7 +8,7 @@ import cvxpy as cp
 
 from formulations.contract import Array, Data, Fit, Function, KernelMatrix
 from formulations.errors import require_positive
-from formulations.tasks import Classification
+from formulations.tasks import INSIDE, Classification, roles_by_margin
 
 
 @dataclass(frozen=True)
@@ -61,3 +61,9 @@ class PrivilegedMargin(Classification):
 
     def margin(self, fit: Fit) -> float:
         return 1.0
+
+    def on_margin(self, data: Data, fit: Fit) -> Array:
+        return fit.on_margin & (data.y * fit.g >= INSIDE)
+
+    def roles(self, data: Data, fit: Fit) -> Array:
+        return roles_by_margin(data.y * fit.g, fit)

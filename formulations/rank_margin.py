@@ -9,7 +9,7 @@ from scipy import sparse
 
 from formulations.contract import Array, Data, Fit, Function, KernelMatrix
 from formulations.errors import InputError, require_positive
-from formulations.tasks import Regression, margin_width
+from formulations.tasks import INSIDE, Regression, margin_width, roles_by_margin
 
 
 @dataclass(frozen=True)
@@ -48,20 +48,20 @@ class RankMargin(Regression):
 
     def pairs(self, data: Data) -> tuple[Array, Array]:
         """The higher and the lower row of each pair, in the order of the multipliers."""
-        query = data.extras.get("query", np.zeros(data.n))
-        if data.y.ndim > 1 or query.size != data.n or (query != query).any():
-            raise InputError(
-                f'y has shape {data.y.shape} and extras["query"] {query.shape}; RankMargin needs '
-                "one value of each for every row, and none missing."
-            )
-        query = np.unique(query.ravel(), return_inverse=True)[1]
+        from pandas import factorize
+
+        query = factorize(data.extras.get("query", np.zeros(data.n)).ravel())[0]
+        if data.y.ndim > 1:
+            raise InputError(f"y has shape {data.y.shape}; give one grade for each row.")
+        if len(query) != data.n or query.min() < 0:
+            raise InputError('extras["query"] needs one value for each row, and none missing.')
         key = query * data.n + np.unique(data.y, return_inverse=True)[1]
         # In this order, the rows that a row beats run from its query's first to its first equal.
         order = np.argsort(key, kind="stable")
         first = np.searchsorted(key[order], query * data.n)
         beaten = np.searchsorted(key[order], key) - first
         if not (count := beaten.sum()):
-            raise InputError("No two rows of one query differ in y, so there is nothing to rank.")
+            raise InputError("Each query has one sample or one value of y, so nothing is ranked.")
         if count > self.max_pairs:
             raise InputError(
                 f"These rows make {count:,} pairs, but max_pairs is {self.max_pairs:,}. Group them "
@@ -73,19 +73,27 @@ class RankMargin(Regression):
     def level(self, data: Data, variables: Mapping[str, Array], norm2: float) -> float:
         return 1.0
 
+    def least_margin(self, data: Data, fit: Fit) -> Array:
+        """Of each row's pairs."""
+        (i, j), least = self.pairs(data), np.full(data.n, np.inf)
+        np.minimum.at(least, np.append(i, j), np.tile(fit.g[i] - fit.g[j], 2))
+        return least
+
+    def on_margin(self, data: Data, fit: Fit) -> Array:
+        return fit.on_margin & (self.least_margin(data, fit) >= INSIDE)
+
     def roles(self, data: Data, fit: Fit) -> Array:
-        """That of the row's worst pair."""
-        i, j = self.pairs(data)
-        places = [fit.g[i] <= fit.g[j], fit.variables["xi"] > 0]
-        rows = [np.bincount(np.append(i[own], j[own]), minlength=data.n) > 0 for own in places]
-        return np.select(
-            [*rows, fit.on_margin], ["misordered", "inside margin", "on margin"], "outside margin"
-        )
+        return roles_by_margin(self.least_margin(data, fit), fit, wrong="misordered")
 
     def columns(self, data: Data, fit: Fit) -> dict[str, Array]:
         return {"coef": fit.pull, "g": fit.g}
 
     def summary(self, data: Data, fit: Fit) -> dict[str, float]:
+        pairs, ordered = len(fit.multipliers["margin"]), self.score(data, fit.g)
+        return margin_width(1.0, fit) | {"pairs": pairs, "ordered fraction": ordered}
+
+    def score(self, data: Data, g: Array) -> float:
+        """The weighted share of pairs that g puts in order. A tie counts a half."""
         i, j = self.pairs(data)
-        wrong = np.average(fit.g[i] <= fit.g[j], weights=data.weight[i] * data.weight[j])
-        return margin_width(1.0, fit) | {"pairs": len(i), "misordered fraction": float(wrong)}
+        right = (1 + np.sign(g[i] - g[j])) / 2
+        return float(np.average(right, weights=data.weight[i] * data.weight[j]))

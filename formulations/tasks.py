@@ -6,6 +6,9 @@ import numpy as np
 
 from formulations.contract import Array, Data, Fit, Formulation
 
+INSIDE = 1 - 1e-6
+"""A row with less than this share of the margin is inside it by more than a solve's error."""
+
 
 class Classification(Formulation):
     """Two classes, y = ±1, predicted by the sign of g."""
@@ -43,6 +46,14 @@ class _SeveralClasses(Formulation):
     def functional_margin(self, data: Data, fit: Fit) -> Array:
         """How far each row is from being given another class."""
         raise NotImplementedError
+
+    def margin(self, fit: Fit) -> float:
+        """The functional margin that each row is asked for."""
+        return 1.0
+
+    def on_margin(self, data: Data, fit: Fit) -> Array:
+        # A row may be tight against one rival and inside the margin of another.
+        return fit.on_margin & (self.functional_margin(data, fit) >= INSIDE * self.margin(fit))
 
     def roles(self, data: Data, fit: Fit) -> Array:
         return np.select(
@@ -90,8 +101,9 @@ class Regression(Formulation):
         return np.select([fit.on_margin, fit.active], ["on tube", "outside tube"], "inside tube")
 
     def columns(self, data: Data, fit: Fit) -> dict[str, Array]:
-        residual = data.y - fit.g if data.y.shape == fit.g.shape else data.y[:, None] - fit.g
-        return super().columns(data, fit) | {"residual": residual}
+        if data.y.ndim == fit.g.ndim and data.y.shape != fit.g.shape:
+            return super().columns(data, fit)
+        return super().columns(data, fit) | {"residual": (data.y.T - fit.g.T).T}
 
 
 class NoveltyDetection(Formulation):
@@ -99,6 +111,10 @@ class NoveltyDetection(Formulation):
 
     def roles(self, data: Data, fit: Fit) -> Array:
         return np.select([fit.on_margin, fit.active], ["boundary", "outlier"], "inlier")
+
+
+LABELLED = Classification | MultiClassification | Ordinal
+"""The tasks that have classes."""
 
 
 def own_class(data: Data) -> Array:
@@ -109,6 +125,12 @@ def own_class(data: Data) -> Array:
 def sides(data: Data) -> Array:
     """n × (k − 1): +1 where a row's rank is above a threshold, and −1 where it is below."""
     return np.where(np.arange(data.k - 1) < data.y[:, None], 1.0, -1.0)
+
+
+def roles_by_margin(margins: Array, fit: Fit, wrong: str = "misclassified") -> Array:
+    """For a margin of 1, where a row's coef does not tell which side of it the row is on."""
+    places = [fit.on_margin, margins <= 0, margins < INSIDE]
+    return np.select(places, ["on margin", wrong, "inside margin"], "outside margin")
 
 
 def margin_width(margin: float, fit: Fit) -> dict[str, float]:

@@ -162,7 +162,12 @@ class KKTReport(Tabular):
             return pandas.concat(frames, keys=self.names, names=["problem"]).reset_index("problem")
         if not self.row_view:
             raise InputError("This problem has no training rows; use .to_frame().")
-        return pandas.DataFrame(dict(self.row_view)).set_index("row")
+        columns = {
+            f"{name}[{j}]" if np.ndim(values) > 1 else name: column
+            for name, values in self.row_view.items()
+            for j, column in enumerate(np.atleast_2d(np.transpose(values)))
+        }
+        return pandas.DataFrame(columns).set_index("row")
 
     def heading(self) -> list[str]:
         verdict, lines = self.verdict, len(self.names or self.conditions)

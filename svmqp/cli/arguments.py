@@ -57,6 +57,12 @@ def _names(text: str) -> list[str]:
     return text.split(",")
 
 
+def _extra(text: str) -> list[str]:
+    """The name, and then the columns. A column alone gives its own name."""
+    name, _, columns = text.partition("=")
+    return [name, *_names(columns or name)]
+
+
 def _parser(kind: Any) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="svmqp",
@@ -108,7 +114,7 @@ def _parser(kind: Any) -> argparse.ArgumentParser:
     predict.add_argument("model", type=Path, metavar="MODEL", help="from `svmqp fit --model`")
     predict.add_argument("--output", type=Path, metavar="FILE", help="default: standard output")
     predict.add_argument("--decision", action="store_true", help="add the decision values")
-    _own_class(predict, "only if it defines `decision`")
+    _own_class(predict, "only if it defines `evaluate` or `decision`")
     _data(predict, training=False)
     _output(predict, None)
 
@@ -156,6 +162,9 @@ def _data(parser: argparse.ArgumentParser, training: bool) -> None:
     add("--target", metavar="NAME", help=f"the column to predict, or its number from 1{default}")
     columns: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "A,B"}
     add("--features", **columns, help=f"the columns to use, in order{default}")
+    add(
+        "--extra", type=_extra, action="append", metavar="NAME=A,B", help="columns for extras[NAME]"
+    )
     if training:
         add("--ignore", **columns, help="columns to leave out")
     add(

@@ -17,7 +17,7 @@ from svmqp.files.libsvm_model import is_libsvm_model, read_libsvm_model
 def run(options: Namespace) -> bool:
     check_outputs(options, options.plot)
     model, X, data = (_libsvm if is_libsvm_model(options.model) else _own)(options)
-    report = audit(model, X, data.y, options.tol)
+    report = audit(model, X, data.y, options.tol, extras=data.extras or None)
     lines = describe(options, data)
     if len(data.rows) <= data.rows[-1] and not report.ok:
         lines.append("The rows below are numbered among those kept, from 0.")

@@ -31,7 +31,7 @@ def run(options: Namespace) -> bool:
         np.unique(y) if isinstance(problem.formulation, Classification) and y is not None else ()
     )
     if y is None or len(classes) <= 2:
-        comparison = compare(problem.formulation, X, y, **settings)
+        comparison = compare(problem.formulation, X, y, extras=problem.data.extras, **settings)
         if solutions := comparison.solutions:
             last = solutions[-1]
             draw(options.plot, lambda plot, ax: plot.primal_dual(solutions[0], last, ax=ax))
@@ -44,7 +44,8 @@ def run(options: Namespace) -> bool:
     every_pair = list(combinations(classes, 2))
     for pair in tqdm(every_pair, disable=None, delay=QUIET_SECONDS, leave=False):
         name, own = "{} v {}".format(*pair), np.isin(y, pair)
-        comparison = compare(problem.formulation, X[own], y[own], **settings)
+        extras = problem.data.subset(own).extras
+        comparison = compare(problem.formulation, X[own], y[own], extras=extras, **settings)
         pairs[name] = _facts(comparison)
         rows.append({"classes": name, **_summary(comparison)})
         remarks += [f"{name}: {line}" for line in comparison.disagreements]

@@ -10,6 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import make_pipeline
 
 from formulations import Classification, InputError, Regression
+from formulations.tasks import LABELLED
 from svmqp.cli.inputs import Problem, class_weights
 from svmqp.cli.output import Table, check_outputs, draw, report_facts, settings_of, show
 from svmqp.cli.saved import Applied
@@ -29,14 +30,14 @@ def run(options: Namespace) -> bool:
     started = time.perf_counter()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # The report says as much.
-        estimator.fit(problem.X, data.y)
+        estimator.fit(problem.X, data.y, extras=data.extras)
     seconds = time.perf_counter() - started
     model = make_pipeline(problem.scaler, estimator) if problem.scaler else estimator
     if options.model:
         write_model(Saved(model, data.columns), options.model)
 
     applied, report, first = Applied(model, data), estimator.kkt_, estimator.solutions_[0]
-    score, scored = applied.score(estimator.predict(problem.X))
+    score, scored = applied.score(estimator.predict(problem.X, data.extras))
     facts = problem.facts(options) | {
         "formulation": settings_of(first.formulation),
         "kernel": settings_of(first.kernel),
@@ -62,7 +63,10 @@ def run(options: Namespace) -> bool:
             for (name, solution), rows in zip(named.items(), estimator.rows_, strict=True)
         }
         parts = [_overview(estimator, named)]
-    draw(options.plot, lambda plot, ax: plot.fitted(model, applied.features(), data.y, ax=ax))
+    draw(
+        options.plot,
+        lambda plot, ax: plot.fitted(model, applied.features(), data.y, extras=data.extras, ax=ax),
+    )
     show(options, facts, problem.lines, *parts, ending)
     return bool(report.ok)
 
@@ -71,7 +75,9 @@ def _estimator(options: Namespace, problem: Problem) -> Any:
     names = "tol", "max_iter", "time_limit", "side", "backend", "indefinite"
     settings = {name: getattr(options, name) for name in names}
     formulation, y = problem.formulation, problem.data.y
-    if isinstance(formulation, Classification) and y is not None:
+    if isinstance(formulation, LABELLED) and y is not None:
+        if options.multiclass and not isinstance(formulation, Classification):
+            raise InputError(f"--multiclass does not apply: {formulation} is one problem.")
         if options.multiclass and len(np.unique(y)) <= 2:
             raise InputError("--multiclass does not apply, as the data have only two classes.")
         weights = class_weights(options.class_weight, np.unique(y).tolist())

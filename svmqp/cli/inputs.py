@@ -11,7 +11,6 @@ from sklearn import datasets
 from sklearn.preprocessing import StandardScaler
 
 from formulations import (
-    Classification,
     EpsilonTube,
     Formulation,
     InputError,
@@ -19,6 +18,7 @@ from formulations import (
     Regression,
     SoftMargin,
 )
+from formulations.tasks import LABELLED
 from svmqp.cli.arguments import BUNDLED, given
 from svmqp.cli.naming import KERNELS, build
 from svmqp.files.dataset import Columns, Dataset, whole_if_exact
@@ -171,7 +171,7 @@ class Problem:
         labels: Labels = "numbers" if isinstance(formulation, Regression) else "either"
         data = read(options, labels, needs_target=not unlabelled)
         lines, scaler, X = describe(options, data), None, data.named_X
-        if isinstance(formulation, Classification):
+        if isinstance(formulation, LABELLED):
             lines.append(_classes_line(data, chosen=options.kind is not None))
         if options.scale:
             cells = data.X.shape[0] * data.X.shape[1]

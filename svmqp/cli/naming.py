@@ -7,14 +7,15 @@ from collections.abc import Mapping
 from dataclasses import MISSING, Field, fields, is_dataclass
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import formulations
-from formulations import Classification, Formulation, InputError, NoveltyDetection, Regression
+from formulations import Formulation, InputError, NoveltyDetection, Regression
+from formulations.tasks import LABELLED
 from svmqp.kernels.functions import RBF, Laplacian, Linear, Polynomial, Sigmoid
 
 USER_MODULE = "svmqp_user_formulation"
-TASKS = (Classification, Regression, NoveltyDetection)
+TASKS = (*get_args(LABELLED), Regression, NoveltyDetection)
 KERNELS: dict[str, Any] = {
     "linear": Linear,
     "rbf": RBF,
@@ -66,8 +67,8 @@ def _from_file(name: str) -> Any:
     }
     if wanted not in found:
         raise InputError(
-            f"{file} has no class {wanted!r} that derives from svmqp.Classification, Regression "
-            f"or NoveltyDetection. It has: {', '.join(found) or 'none'}."
+            f"{file} has no class {wanted!r} that derives from one of svmqp's "
+            f"{', '.join(task.__name__ for task in TASKS)}. It has: {', '.join(found) or 'none'}."
         )
     return found[wanted]
 
@@ -77,6 +78,8 @@ def _value(field: Field[Any], text: str) -> Any:
     kind = str(getattr(field.type, "__name__", field.type))
     if kind == "str":
         return text
+    if field.name == "kernel" and text in KERNELS:
+        return KERNELS[text]()
     if kind == "bool" and text.lower() in ("true", "false"):
         return text.lower() == "true"
     try:

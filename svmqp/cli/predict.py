@@ -19,16 +19,16 @@ def run(options: Namespace) -> bool:
             "use svm-predict."
         )
     applied = Applied.of(options, training=False)
-    model, data = applied.model, applied.data
+    classes, data = applied.classes, applied.data
     if options.decision and isinstance(applied.formulation, Regression):
         raise InputError("--decision does not apply: a regression's prediction is its value.")
-    predictions = applied.evaluate(model.predict)
+    predictions = applied.evaluate("predict")
     table: dict[str, Any] = {"row": data.rows + 1, "prediction": predictions}
     if options.decision:
-        values = applied.evaluate(model.decision_function).reshape(len(predictions), -1)
+        values = applied.evaluate("decision_function").reshape(len(predictions), -1)
         several = values.shape[1] > 1
-        per_class = several and values.shape[1] == len(model.classes_)
-        names = model.classes_ if per_class else range(1, values.shape[1] + 1)
+        per_class = several and values.shape[1] == len(classes)
+        names = classes if per_class else range(1, values.shape[1] + 1)
         table |= {
             f"decision {name}" if several else "decision": column
             for name, column in zip(names, values.T, strict=True)

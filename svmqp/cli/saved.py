@@ -1,7 +1,6 @@
 """A saved model together with data in its columns."""
 
 from argparse import Namespace
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from svmqp.files.models import read_model
 from svmqp.files.own_code import Supplying
 from svmqp.files.tables import Labels
 from svmqp.kernels.gram import dense
+from svmqp.problems.inputs import prepare
 from svmqp.runtime.settings import require_memory
 from svmqp.solving.predictor import Predictor
 from svmqp.solving.solution import Solution
@@ -58,9 +58,13 @@ class Applied:
     def formulation(self) -> Any:
         return _predictor(self.model).formulation
 
+    @property
+    def classes(self) -> Any:
+        return _classes(self.model)
+
     def features(self, rows: slice = slice(None)) -> Any:
         """X as the model's first step takes it."""
-        data, first = replace(self.data, X=self.data.X[rows]), _steps(self.model)[0]
+        data, first = self.data.subset(rows), _steps(self.model)[0]
         if self._needs_dense():
             require_memory(
                 data.X.shape[0], data.X.shape[1], "Centring the features", "Use fewer rows"
@@ -73,11 +77,15 @@ class Applied:
         takes_sparse = all(step.__sklearn_tags__().input_tags.sparse for step in scalers)
         return sparse.issparse(self.data.X) and not takes_sparse
 
-    def evaluate(self, method: Callable[[Any], Array]) -> Array:
-        n, d = self.data.X.shape
+    def evaluate(self, method: str) -> Array:
+        (n, d), (*scalers, last) = self.data.X.shape, _steps(self.model)
         step = max(BATCH_CELLS // d, 1) if self._needs_dense() else n
-        starts = range(0, n, step)
-        return np.concatenate([method(self.features(slice(at, at + step))) for at in starts])
+
+        def on(rows: slice) -> Any:
+            X = self.model[:-1].transform(self.features(rows)) if scalers else self.features(rows)
+            return getattr(last, method)(X, self.data.subset(rows).extras)
+
+        return np.concatenate([on(slice(at, at + step)) for at in range(0, n, step)])
 
     def score(self, predictions: Array) -> tuple[dict[str, Any], list[str]]:
         """Figures for JSON, and lines to print."""
@@ -87,12 +95,19 @@ class Applied:
             return {"outliers": outliers}, [f"Outliers: {outliers / n:.2%} ({outliers:,} of {n:,})"]
         if y is None:
             return {}, []
-        if (classes := _classes(self.model)) is not None:
+        if (classes := self.classes) is not None:
             right = int(np.sum(predictions == y))
             lines = [f"Accuracy: {right / n:.2%} ({right:,} of {n:,})"]
             if unknown := sorted(set(y.tolist()) - set(classes.tolist()), key=str):
                 lines.append(f"Counted as wrong: labels that the model lacks, {unknown[:10]}")
             return {"accuracy": right / n, "correct": right}, lines
+        if self.formulation.declares("score"):
+            try:
+                data = prepare(Regression(), self.data.X, y, extras=self.data.extras).data
+                score = self.formulation.score(data, predictions)
+            except InputError as error:  # The predictions stand without it.
+                return {}, [f"No score: {error}"]
+            return {"score": score}, [f"Score: {score:.6g}"]
         if predictions.shape != y.shape:  # Several outputs, such as quantiles, have no one error.
             return {}, []
         rmse = float(np.sqrt(np.mean((y - predictions) ** 2)))

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from formulations import Formulation, InputError, PenalisedIntercept
+from formulations import CrammerSinger, Formulation, PenalisedIntercept
 from formulations.contract import Array, Matrix
 from formulations.errors import require_positive
 from svmqp.estimators.classification import BaseClassifier
@@ -19,7 +19,7 @@ from svmqp.solving.predictor import Predictor
 
 @dataclass(eq=False, repr=False)
 class LinearSVC(BaseClassifier):
-    """`PenalisedIntercept`, one-vs-rest. For a free intercept, use `SVC(kernel="linear")`.
+    """`PenalisedIntercept`, one-vs-rest, or `CrammerSinger`. `SVC` has a free intercept.
 
     `dual`, `max_iter` and `random_state` steer LIBLINEAR's passes over the data, and have no effect
     here: the fit runs to its certificate, or to `time_limit`.
@@ -42,13 +42,11 @@ class LinearSVC(BaseClassifier):
         require_choice("loss", self.loss, "squared_hinge", "hinge")
         require_choice("fit_intercept", self.fit_intercept, True, False)
         require_choice("dual", self.dual, "auto", True, False)
-        if self.multi_class != "ovr":
-            raise InputError(
-                f'multi_class is {self.multi_class!r}; give "ovr". For Crammer and Singer\'s joint '
-                "problem, use svmqp.StructuredSVM with svmqp.Multiclass."
-            )
+        require_choice("multi_class", self.multi_class, "ovr", "crammer_singer")
         require_positive("intercept_scaling", self.intercept_scaling)
         scaling = self.intercept_scaling if self.fit_intercept else 0.0
+        if self.multi_class == "crammer_singer":  # As in LIBLINEAR, it has one penalty and loss.
+            return CrammerSinger(self.C, scaling)
         return PenalisedIntercept(self.C, scaling, self.loss != "hinge", self.penalty == "l1")
 
     def make_kernel(self) -> Kernel:
@@ -62,14 +60,19 @@ class LinearSVC(BaseClassifier):
 
     def _fit(self, sample: Sample, y: Any) -> None:
         self._solve_classes(sample, y, "ovr")
-        self.coef_: Matrix = dense(self.predictor_.f.w).T.copy()
-        self.intercept_ = self.predictor_.f.b.copy()
+        w, b = dense(self.predictor_.f.w).T, self.predictor_.f.b
+        if len(b) == 2:  # Two classes have one row, the second's less the first's.
+            w, b = np.diff(w, axis=0), np.diff(b)
+        self.coef_: Matrix = w.copy()
+        self.intercept_ = b.copy()
 
     def _predictor(self) -> Predictor:
         """As in scikit-learn, a change to `coef_` or `intercept_` changes the predictions."""
-        f = self.predictor_.f
-        b = np.broadcast_to(self.intercept_, f.b.shape)
-        return replace(self.predictor_, f=replace(f, w=self.coef_.T, b=b))
+        f, w = self.predictor_.f, self.coef_.T
+        b = np.broadcast_to(self.intercept_, w.shape[1:])
+        if len(f.b) == 2:
+            w, b = w @ np.array([[0.0, 1.0]]), np.append(0.0, b)
+        return replace(self.predictor_, f=replace(f, w=w, b=b))
 
     def sparsify(self) -> Self:
         """Store `coef_` as a sparse matrix."""

@@ -7,11 +7,12 @@ from sklearn.base import OutlierMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import column_or_1d
 
-from formulations import NoveltyDetection, Regression
+from formulations import InputError, NoveltyDetection, Regression
 from formulations.contract import Array
 from svmqp.estimators.base import Extras, given
 from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.problems import Part, Sample
+from svmqp.problems.inputs import prepare
 from svmqp.problems.validation import checked_targets
 
 
@@ -35,8 +36,19 @@ class BaseRegressor(RegressorMixin, _Single):  # type: ignore[misc]
         return self._map(lambda g: g[:, 0] if g.shape[1] == 1 else g, X, extras)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, extras: Extras = None) -> float:
-        """R²."""
-        return float(r2_score(y, self.predict(X, **given(extras)), sample_weight=sample_weight))
+        """R², unless the formulation has a `score` of its own."""
+        g, formulation = self.predict(X, **given(extras)), self.predictor_.formulation
+        if not formulation.declares("score"):
+            if np.size(y) != g.size and np.shape(y)[:1] == g.shape[:1]:
+                raise InputError(
+                    f"y has shape {np.shape(y)} and the predictions {g.shape}, so there is no R². "
+                    f"Give {type(formulation).__name__} a method score(self, data, g)."
+                )
+            return float(r2_score(y, g, sample_weight=sample_weight))
+        # The rows of weight zero go, as they do in a fit.
+        X = self.kernel(X, self.objects_) if "objects_" in vars(self) else X
+        data = prepare(Regression(), X, y, None, sample_weight, extras).data
+        return float(formulation.score(data, g[data.rows]))
 
 
 class BaseDetector(OutlierMixin, _Single):  # type: ignore[misc]

@@ -36,6 +36,8 @@ class Selection:
     features: Sequence[str] | None = None
     """None takes all columns but the target and those ignored."""
     ignore: Sequence[str] = ()
+    extra: Sequence[Sequence[str]] = ()
+    """For each entry of `extras`, its name and then its columns."""
     labels: Labels = "either"
     """"either" gives integers if all targets are plain whole numbers, and text otherwise."""
     needs_target: bool = True

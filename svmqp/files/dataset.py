@@ -1,6 +1,7 @@
 """Rows read from a file, and how to read another file in the same way."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ class Dataset:
     """Each row's place among the data rows of the file, from 0."""
     notes: tuple[str, ...] = ()
     """What was left out or assumed."""
+    extras: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def named_X(self) -> Any:
@@ -38,9 +40,10 @@ class Dataset:
             return self.X
         return pandas.DataFrame(self.X, columns=list(self.columns.names), copy=False)
 
-    def subset(self, keep: Array) -> "Dataset":
+    def subset(self, keep: Array | slice) -> "Dataset":
         y = None if self.y is None else self.y[keep]
-        return replace(self, X=self.X[keep], y=y, rows=self.rows[keep])
+        extras = {key: value[keep] for key, value in self.extras.items()}
+        return replace(self, X=self.X[keep], y=y, rows=self.rows[keep], extras=extras)
 
 
 def whole_if_exact(y: Array) -> Array:

@@ -1,5 +1,6 @@
 """Data in LIBSVM's text format: `label index:value index:value ...`."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NoReturn
@@ -16,6 +17,7 @@ LARGEST_INDEX = 2**24
 """A higher index is believed only in a file with that many values: w has an entry for each."""
 KERNEL_SAMPLE, KERNEL_RTOL = 100, 1e-4
 """A file holds a kernel if this many of its rows are symmetric, but for the rounding of text."""
+QUERY = re.compile(r"^\s*[^\s#]+\s+qid:([^\s#]+)")
 
 
 class _Lines:
@@ -91,8 +93,14 @@ def in_columns(X: Matrix, first: int, count: int) -> Matrix:
 
 def read_libsvm(path: Path, like: Columns | None = None, encoding: str = ENCODING) -> Dataset:
     """`like` gives a model's columns. The result has at least those, and more if the file does."""
+    queries: list[str] = []
+
+    def noting_queries(line: str) -> str:  # scikit-learn's own way takes quadratic time.
+        queries.extend(QUERY.findall(line) if "qid:" in line else ())
+        return line
+
     with reading_text(path, encoding) as file:
-        X, y = parse_rows(file, path)
+        X, y = parse_rows(map(noting_queries, file), path)
     if not len(y):
         raise FileError(f"{path} has no data rows.")
     if like is None and not X.nnz:
@@ -118,4 +126,9 @@ def read_libsvm(path: Path, like: Columns | None = None, encoding: str = ENCODIN
             )
     count = max(X.shape[1] - first, like.count if like else 0)
     X, columns = in_columns(X, first, count), Columns(count, first_index=first)
-    return Dataset(X, whole_if_exact(y), columns, np.arange(len(y)))
+    if 0 < len(queries) < len(y):
+        raise FileError(
+            f"{path} has a qid in {len(queries):,} of {len(y):,} rows; give all or none."
+        )
+    extras = {"query": np.array(queries)} if queries else {}
+    return Dataset(X, whole_if_exact(y), columns, np.arange(len(y)), extras=extras)

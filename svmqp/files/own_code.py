@@ -129,6 +129,8 @@ def _described(formulation: Any) -> dict[str, Any]:
 def _is_data(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_data, value))
+    if isinstance(value, Kernel):
+        return not calls_function(value)
     numbers = hasattr(value, "flags") and value.dtype.kind in "biuf"
     return numbers or isinstance(value, str | int | float | None)
 

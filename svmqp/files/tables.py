@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -28,8 +29,10 @@ TOTALS_RTOL, TOTALS_ATOL = 1e-6, 1e-9
 def read_table(path: Path, selection: Selection) -> Dataset:
     table = Table(path, selection)
     features, target = _chosen(table, selection)
-    used = features if target is None else [*features, target]
-    numeric = used if selection.labels == "numbers" else features
+    extras = {key: [table.find(name) for name in names] for key, *names in selection.extra}
+    given = [*features, *chain(*extras.values())]
+    used = given if target is None else [*given, target]
+    numeric = used if selection.labels == "numbers" else given
     if selection.decimal is None and _has_decimal_commas(table, numeric):
         data = read_table(path, replace(selection, decimal=","))
         return replace(data, notes=(*data.notes, "The decimal mark is a comma."))
@@ -38,7 +41,7 @@ def read_table(path: Path, selection: Selection) -> Dataset:
     # A row without a target can still be predicted, but then there is no score.
     if target is not None and not selection.needs_target and missing[:, -1].any():
         table.notes.append(f"No score: {table.names[target]!r} is missing in some rows.")
-        target, missing, numeric = None, missing[:, :-1], features
+        target, missing, numeric = None, missing[:, :-1], given
     rows = _complete_rows(table, used, missing, selection.drop_missing)
     if _ends_in_totals(values[rows, : len(numeric)]):
         raise FileError(
@@ -46,13 +49,17 @@ def read_table(path: Path, selection: Selection) -> Dataset:
             "move it up."
         )
     X, y = np.ascontiguousarray(values[rows, : len(features)]), None
-    if target in numeric:
+    if len(numeric) > len(given):
         y = whole_if_exact(values[rows, -1])
     elif target is not None:
         y = _labels(table, target, rows, selection)
     names = tuple(table.names[j] for j in features)
     columns = Columns(len(names), names, None if target is None else table.names[target])
-    return Dataset(X, y, columns, rows, tuple(table.notes))
+    per_row = {}
+    for key, own in extras.items():
+        cells = whole_if_exact(values[:, [used.index(j) for j in own]][rows])
+        per_row[key] = cells[:, 0] if len(own) == 1 else cells
+    return Dataset(X, y, columns, rows, tuple(table.notes), per_row)
 
 
 def _chosen(table: Table, selection: Selection) -> tuple[list[int], int | None]:
@@ -71,9 +78,8 @@ def _chosen(table: Table, selection: Selection) -> tuple[list[int], int | None]:
         if target in features or len(set(features)) < len(features):
             raise FileError("--features names the target, or a column twice; name each once.")
     else:
-        ignored = {
-            j for name in selection.ignore for j in table.matches(name) or [table.find(name)]
-        }
+        others = chain(selection.ignore, *(names for _, *names in selection.extra))
+        ignored = {j for name in others for j in table.matches(name) or [table.find(name)]}
         named = table.header_line != 0
         features = [
             j

@@ -83,7 +83,7 @@ class Step:
         before = place[inputs.data.rows]
         kept = start.kept(own, before)
         step.start = kept.taken(place)
-        if (self.settings, own.formulation) != (step.settings, inputs.formulation):
+        if self.settings != step.settings or not _same(own.formulation, inputs.formulation):
             return step
         step.stand_alone = self.stand_alone
         if kept is start and _rows_agree(own, inputs, before):
@@ -105,6 +105,13 @@ class Step:
             step.basis = self.basis
             if step.start and step.start.values is not None:
                 step.start.values[inputs.data.rows[new]] = values
+
+
+def _same(old: Formulation, new: Formulation) -> bool:
+    try:
+        return old is new or old == new
+    except ValueError:  # A parameter is an array.
+        return False
 
 
 def _rows_agree(old: Inputs, inputs: Inputs, before: Array) -> bool:

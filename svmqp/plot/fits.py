@@ -10,15 +10,10 @@ from matplotlib.colors import ListedColormap
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from formulations import (
-    Classification,
-    InputError,
-    MultiClassification,
-    NoveltyDetection,
-    Ordinal,
-    Regression,
-)
+from formulations import Classification, InputError, NoveltyDetection, Regression
 from formulations.contract import Array
+from formulations.tasks import LABELLED
+from svmqp.kernels.functions import Precomputed
 from svmqp.plot.style import BLUE, INK, ORANGE, axes, dot_size, dots, legend, literal, palette
 from svmqp.plot.subjects import Subject
 from svmqp.plot.views import view
@@ -44,9 +39,7 @@ def fitted(
         return one_class(model, X, extras=extras, ax=ax)
     if isinstance(formulation, Classification) and len(solutions) == 1:
         return boundary(model, X, y, extras=extras, ax=ax)
-    if extras is not None:
-        raise InputError("Regions lie between the rows, where there are no extras; give none.")
-    return regions(model, X, y, ax=ax)
+    return regions(model, X, y, extras=extras, ax=ax)
 
 
 def boundary(model: Any, X: Any, y: Any, *, extras: Any = None, ax: Axes | None = None) -> Axes:
@@ -89,12 +82,19 @@ def tube(model: Any, X: Any, y: Any, *, extras: Any = None, ax: Axes | None = No
     else:
         across, label = subject.decision(X), "prediction g(x)"
         grid = curve = np.array([across.min(), across.max()])
-    if across.ndim > 1 or np.size(y) > len(across):
-        raise InputError("A tube has one target and, unless X has one feature, one output.")
-    points = np.column_stack([across, np.ravel(y)])
-    entries = [(dots(ax, points, len(points), color=BLUE), "training rows")]
-    entries += _roles(ax, points, solution)
-    entries.append((ax.plot(grid, curve, color=INK, linewidth=1.4, zorder=5)[0], "g(x)"))
+    n = len(across)
+    across, targets = across.reshape(n, -1), np.reshape(np.asarray(y), (n, -1))
+    if across.shape != targets.shape and 1 not in (across.shape[1], targets.shape[1]):
+        raise InputError(f"The model has {across.shape[1]} outputs, but y has {targets.shape[1]}.")
+    outputs = np.stack(np.broadcast_arrays(across.T, targets.T), axis=-1)
+    entries = [
+        (dots(ax, own, n, color=colour), f"output {j}" if len(outputs) > 1 else "training rows")
+        for j, (own, colour) in enumerate(zip(outputs, palette(len(outputs)), strict=True))
+    ]
+    # A role belongs to a whole row, and would be wrong for some of its outputs.
+    entries += _roles(ax, outputs[0], solution) if len(outputs) == 1 else []
+    if "residual" in solution.kkt.row_view or curve is not grid:  # A rank's score is no y.
+        entries.append((ax.plot(grid, curve, color=INK, linewidth=1.4, zorder=5)[0], "g(x)"))
     if epsilon := solution.summary.get("epsilon", getattr(solution.formulation, "epsilon", 0)):
         for own in np.atleast_2d(curve.T):
             band = ax.fill_between(grid, own - epsilon, own + epsilon, color=(ORANGE, 0.2), lw=0)
@@ -104,15 +104,15 @@ def tube(model: Any, X: Any, y: Any, *, extras: Any = None, ax: Axes | None = No
     return ax
 
 
-def regions(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
+def regions(model: Any, X: Any, y: Any, *, extras: Any = None, ax: Axes | None = None) -> Axes:
     """The class that a classifier predicts at each point, under any labelled rows.
 
     Above two features, the regions are those of the plane of the first two principal components.
     The rows lie off that plane, so the crosses, and not the background, show which are wrong.
     """
-    subject, y = Subject(model).of_kind(Classification | MultiClassification | Ordinal), np.ravel(y)
+    subject, y = Subject(model, extras).of_kind(LABELLED), np.ravel(y)
     X = subject.laid_out(X, 2)
-    if not subject.has_plane:
+    if isinstance(subject.solutions[0].kernel, Precomputed):
         raise InputError("A precomputed kernel has no feature space to draw; give the features.")
     if np.shape(X)[1] < 2 or y.shape != np.shape(X)[:1]:
         raise InputError(
@@ -120,11 +120,14 @@ def regions(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
             "for each row."
         )
     ax, classes, plane = axes(ax), subject.classes, view(X, 2)
-    grid = plane.grid(MESH if np.shape(X)[1] < 1000 else MESH // 4)
-    winner = plane.evaluate(lambda at: pandas.Index(classes).get_indexer(subject.predict(at)), grid)
-    shades = ListedColormap(palette(len(classes)))
-    top = len(classes) - 0.5
-    ax.pcolormesh(*grid, winner, cmap=shades, vmin=-0.5, vmax=top, alpha=0.16, rasterized=True)
+    if subject.has_plane:
+        grid, order = (
+            plane.grid(MESH if np.shape(X)[1] < 1000 else MESH // 4),
+            pandas.Index(classes),
+        )
+        winner = plane.evaluate(lambda at: order.get_indexer(subject.predict(at)), grid)
+        shades, top = ListedColormap(palette(len(classes))), len(classes) - 0.5
+        ax.pcolormesh(*grid, winner, cmap=shades, vmin=-0.5, vmax=top, alpha=0.16, rasterized=True)
     entries = _classes(ax, plane.points, y, classes)
     if len(wrong := plane.points[subject.predict(X) != y]):
         mark = dots(
@@ -133,7 +136,7 @@ def regions(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
         entries.append((mark, f"misclassified ({len(wrong):,})"))
     legend(ax, entries)
     ax.set(xlabel=plane.labels[0], ylabel=plane.labels[1])
-    if np.shape(X)[1] > 2:
+    if np.shape(X)[1] > 2 and subject.has_plane:
         ax.set_title("Regions in this plane only; the rows are projected", fontsize="medium")
     return ax
 

@@ -32,17 +32,22 @@ def slackness(model: Any, *, ax: Axes | None = None) -> Axes:
             f"This plot needs one margin and one multiplier for each row, but the report has the "
             f"columns {list(rows)}. Give the report of one solution, or one of an audit's parts."
         )
-    ax, points = axes(ax), np.column_stack([rows[across[0]], rows[up[0]]])
+    x, height = (np.reshape(rows[own[0]], (len(rows["row"]), -1)) for own in (across, up))
+    if x.shape != height.shape and 1 not in (x.shape[1], height.shape[1]):
+        raise InputError(f"Each row has {x.shape[1]} margins, but {height.shape[1]} multipliers.")
+    ax, points = axes(ax), np.stack(np.broadcast_arrays(x, height), axis=-1)
     # An audit assigns no roles, as only an optimum has them.
     role_of = rows.get("role", np.full(len(points), "rows"))
     roles, entries = np.unique(role_of), []
     ax.axhline(0, color=GREY, linewidth=0.5)
     for role, colour in zip(roles, palette(len(roles)), strict=True):
         own = points[role_of == role]
-        mark = dots(ax, own, len(points), color=colour, alpha=0.8)
+        mark = dots(ax, own.reshape(-1, 2), len(points), color=colour, alpha=0.8)
         entries.append((mark, f"{literal(role)} ({len(own):,})"))
     if len(wrong := points[np.isin(rows["row"], report.violators)]):
-        mark = dots(ax, wrong, len(points), color=RED, marker="x", linewidths=1, zorder=4)
+        mark = dots(
+            ax, wrong.reshape(-1, 2), len(points), color=RED, marker="x", linewidths=1, zorder=4
+        )
         entries.append((mark, f"violates KKT ({len(wrong):,})"))
     legend(ax, entries)
     ax.set(xlabel=_MARGINS[across[0]], ylabel=_MULTIPLIERS[up[0]])

@@ -87,8 +87,7 @@ def weights(
     subject = Subject(model)
     if (w := subject.solution.w) is None:
         raise InputError(f"Only the linear kernel has weights; this is {subject.solution.kernel}.")
-    if w.ndim > 1:
-        raise InputError(f"This plot is for one output, but w has {w.shape[1]} columns.")
+    classes = subject.solution.predictor.classes
     if names is None:
         columns = subject.solution.predictor.columns.get("X")
         names = getattr(
@@ -103,13 +102,19 @@ def weights(
             f"There are {len(labels)} names and top is {top}; give a name for each of the {len(w)} "
             "features, and a top of 1 or more."
         )
+    if w.ndim > 1:  # A bar for each feature and output.
+        outputs = (
+            classes if classes is not None and len(classes) == w.shape[1] else range(w.shape[1])
+        )
+        labels = [f"{label} ({output})" for label in labels for output in outputs]
+        w, classes = w.ravel(), None
     largest = np.argsort(-np.abs(w), kind="stable")[:top]
     largest = largest[np.argsort(w[largest])]
     ax, positive, colours = axes(ax), w[largest] > 0, palette(2)
     bars = ax.barh(range(len(largest)), w[largest], color=[colours[int(p)] for p in positive])
     ax.set_yticks(range(len(largest)), [literal(labels[j]) for j in largest], fontsize="small")
     ax.axvline(0, color=GREY, linewidth=0.6)
-    if (classes := subject.solution.predictor.classes) is not None and len(classes) == 2:
+    if classes is not None and len(classes) == 2:
         sides = {int(side): bar for side, bar in zip(positive, bars, strict=True)}
         legend(ax, [(bar, f"for class {literal(classes[side])}") for side, bar in sides.items()])
     ax.set(xlabel="weight")

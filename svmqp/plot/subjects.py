@@ -6,6 +6,7 @@ import numpy as np
 
 from formulations import InputError
 from formulations.contract import Array
+from svmqp.estimators.base import given
 from svmqp.kernels.functions import Precomputed
 from svmqp.problems.validation import require_same_columns
 from svmqp.solving.solution import Solution
@@ -13,7 +14,6 @@ from svmqp.solving.solution import Solution
 
 class Subject:
     def __init__(self, model: Any, extras: Any = None) -> None:
-        self.extras = extras
         model = getattr(model, "best_estimator_", model)
         steps = [step for _, step in getattr(model, "steps", [("", model)])]
         self.last = steps[-1]
@@ -25,6 +25,8 @@ class Subject:
                 f"This {type(self.last).__name__} holds no solution to draw. Give a Solution, a "
                 "fitted svmqp estimator, or a Pipeline that ends in one."
             )
+        own_rule = self.solutions[0].formulation.declares("evaluate")
+        self.extras = extras if own_rule and extras is not None and len(extras) else None
 
     @property
     def solution(self) -> Solution:
@@ -83,7 +85,8 @@ class Subject:
         return self.solution.decision_function(self._transformed(X), self.extras)
 
     def predict(self, X: Any) -> Array:
-        return np.asarray(self.last.predict(_named(self.last, self._transformed(X))))
+        X = _named(self.last, self._transformed(X))
+        return np.asarray(self.last.predict(X, **given(self.extras)))
 
 
 def _named(step: Any, X: Any) -> Any:

@@ -88,7 +88,7 @@ def with_extras(model: Any, extras: Mapping[str, Any] | None) -> Any:
         name, last = model.steps[-1]
         model.steps = [*model.steps[:-1], (name, with_extras(last, extras))]
         return model
-    for name in PREDICTIONS:
+    for name in (*PREDICTIONS, "score"):
         if (method := getattr(model, name, None)) and "extras" in signature(method).parameters:
             setattr(model, name, update_wrapper(partial(method, extras=extras), method))
     return model

@@ -8,7 +8,8 @@ from sklearn.base import clone
 from sklearn.model_selection import ParameterGrid
 from sklearn.pipeline import Pipeline
 
-from formulations import Classification, InputError, NoveltyDetection, Regression
+from formulations import InputError, NoveltyDetection, Regression
+from formulations.tasks import LABELLED
 from svmqp.estimators import Classifier, Detector, Estimator, Regressor
 
 Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -38,7 +39,11 @@ def final_step(model: Any) -> Any:
 
 def as_estimator(model: Any) -> Any:
     """A formulation as the estimator of its kind."""
-    kinds = {Classification: Classifier, Regression: Regressor, NoveltyDetection: Detector}
+    kinds: dict[Any, Any] = {
+        LABELLED: Classifier,
+        Regression: Regressor,
+        NoveltyDetection: Detector,
+    }
     for kind, estimator in kinds.items():
         if isinstance(model, kind):
             return estimator(model)
@@ -57,6 +62,8 @@ def full_name(model: Any, name: str) -> str:
     """
     known: list[str] = list(model.get_params())
     found = [key for key in known if f"__{key}".endswith(f"__{name}")]
+    if name.partition("__")[0] == "kernel":  # The estimator's, and not a further function's.
+        found = [key for key in found if "formulation__kernel" not in key]
     if not found:
         names = ", ".join(sorted({key.rpartition("__")[2] for key in known}))
         raise InputError(f"{model!r} has no parameter {name!r}; it has {names}.")

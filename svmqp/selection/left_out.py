@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from formulations import Classification, Formulation, InputError, Regression
+from formulations import Formulation, InputError, Regression
 from formulations.contract import Array
 from svmqp.estimators.base import THREADED_ROWS
 from svmqp.kernels.cache import SharedKernel
@@ -42,7 +42,7 @@ class LeaveOneOut(Tabular):
     predictions: Array
     measure: str
     error: float
-    """The weighted error rate, mean squared error or share of outliers, as `measure` says."""
+    """The weighted error rate, mean squared error, share of outliers or negated score."""
     refitted: Array
     """The rows that needed a solve of their own."""
     closed_form: bool
@@ -116,7 +116,7 @@ def _own_shares(reduction: Reduction) -> Array:
 
 def _refit(
     problem: _Arguments, shared: SharedKernel, optimum: WarmStart | None, tol: float, rows: Array
-) -> list[tuple[float, Any]]:
+) -> list[tuple[Any, Any]]:
     """Each row's decision value and prediction, from a certified solve without it."""
     found = []
     with computing(), shared:
@@ -124,6 +124,8 @@ def _refit(
         for row in rows:
             try:
                 inputs = problem.without(row)
+                if inputs.data.k < whole.data.k:
+                    raise InputError("Its class has no other row. Drop it, or merge that class.")
                 inputs = inputs.with_gram(shared.serving(inputs.gram, inputs.data.rows))
                 start = optimum and optimum.kept(whole, inputs.data.rows)
                 solution = conclude(Run(inputs, Options(tol=tol), warm_start=start))[0]
@@ -134,6 +136,21 @@ def _refit(
             point = problem.X[[row]], {key: value[[row]] for key, value in extras.items()}
             found.append((solution.decision_function(*point)[0], solution.predict(*point)[0]))
     return found
+
+
+def _error(inputs: Inputs, predictions: Array) -> tuple[str, float]:
+    formulation, data = inputs.formulation, inputs.data
+    if inputs.classes is not None:
+        labels = inputs.classes[np.maximum(data.y, 0).astype(np.intp)]
+        measure, losses = "error rate", predictions != labels
+    elif not isinstance(formulation, Regression):
+        measure, losses = "share of outliers", predictions < 0
+    elif formulation.declares("score"):
+        return "negated score", -float(formulation.score(data, predictions))
+    else:
+        residuals = predictions.reshape(data.n, -1) - data.y.reshape(data.n, -1)
+        measure, losses = "mean squared error", np.mean(residuals**2, axis=1)
+    return measure, float(data.weight @ losses) / data.total
 
 
 def leave_one_out(
@@ -180,12 +197,5 @@ def leave_one_out(
         done = parallel_map(work, batches, "leave-one-out", data.n < THREADED_ROWS)
         decisions[refitted], predictions[refitted] = zip(*chain(*done), strict=True)
 
-    own = decisions[data.rows]
-    if isinstance(formulation, Classification):
-        measure, losses = "error rate", (own > 0) != (data.y > 0)
-    elif isinstance(formulation, Regression):
-        measure, losses = "mean squared error", (own - data.y) ** 2
-    else:
-        measure, losses = "share of outliers", predictions[data.rows] < 0
-    error = float(data.weight @ losses) / data.total
+    measure, error = _error(inputs, predictions[data.rows])
     return LeaveOneOut(decisions, predictions, measure, error, refitted, closed_form, solution)

@@ -29,8 +29,7 @@ def assemble(outcome: Outcome, **origin: Any) -> Solution:
     data, formulation, model = inputs.data, declaration.described_by, problem.functions[0]
     variables = named(problem.variables, point.z)
     multipliers = named(problem.constraints, point.multipliers)
-    own_variables = _by_row(inputs, problem, problem.variables, variables)
-    predictor = _predictor(outcome, own_variables)
+    predictor = _predictor(outcome, variables)
 
     def at_rows(vector: Array, function: Function = model) -> Array:
         return np.asarray(vector[function.values[: data.n]].reshape(data.n, *function.shape))
@@ -49,6 +48,7 @@ def assemble(outcome: Outcome, **origin: Any) -> Solution:
         _margin(simplified, point, data.y) if isinstance(formulation, Classification) else np.nan
     )
     fit = Fit(g, b, outcome.norms[0], at_rows(pull), on_margin, variables, multipliers, margin)
+    fit = replace(fit, on_margin=formulation.on_margin(data, fit))
     view = {
         "row": data.rows,
         **formulation.columns(data, fit),
@@ -66,10 +66,10 @@ def assemble(outcome: Outcome, **origin: Any) -> Solution:
         values=inputs.spread(values, np.nan),
         pull=inputs.spread(fit.pull),
         support=data.rows[coef.reshape(data.n, -1).any(axis=1)],
-        on_margin=data.rows[on_margin],
+        on_margin=data.rows[fit.on_margin],
         shared=data.rows[_shared(simplified, outcome)],
         multipliers=_by_row(inputs, problem, problem.constraints, multipliers),
-        variables=own_variables,
+        variables=_by_row(inputs, problem, problem.variables, variables),
         summary=formulation.summary(data, fit),
         strictly_convex=all(function.ridge for function in problem.functions),
         finished=outcome.finished,

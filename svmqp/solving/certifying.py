@@ -42,7 +42,8 @@ def certify(
     point = checker.with_values(point)
     interval = (point.z[problem.functions[0].intercept.ravel()],) * 2
     if finished:
-        z, interval, ends = intercept_range(problem, point)
+        own_rule = reduction.inputs.formulation.declares("evaluate")
+        z, interval, ends = intercept_range(problem, point, own_rule)
         point = replace(point, z=z)
     checked = check(point)
     report = checked.report

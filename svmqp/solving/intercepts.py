@@ -28,21 +28,26 @@ class InterceptRange(NamedTuple):
     """The z at each end, or some way towards an infinite one."""
 
 
-def intercept_range(problem: Problem, point: Point) -> InterceptRange:
+def intercept_range(problem: Problem, point: Point, own_rule: bool = False) -> InterceptRange:
+    """A model's `own_rule` may read other variables, such as thresholds. They are centred too."""
     z, intercept = point.z, problem.functions[0].intercept.ravel()
     held, unique = problem.between(point.multipliers), InterceptRange(z, (z[intercept],) * 2, [])
-    if not (len(intercept) and problem.in_use[intercept].all()):
+    free = problem.free_columns
+    others = (
+        free[~np.isin(free, intercept)] if own_rule and len(free) <= FEW_VARIABLES else free[:0]
+    )
+    if not len(centred := np.append(intercept[problem.in_use[intercept]], others)):
         return unique
     rows, columns, _, _ = problem.terms
-    if len(problem.free_columns) == 1 and held[rows[columns == intercept[0]]].any():
+    if len(free) == 1 and held[rows[columns == free[0]]].any():
         return unique
     moves, slopes, size = _moves(problem, held)
     fixing = np.linalg.qr(slopes[held], mode="r") if held.any() else slopes[:1] * 0
     open_ = scipy.linalg.null_space(fixing, rcond=JOINED)
-    unit, moves = np.abs(moves[intercept]).max(axis=1), moves @ open_
-    b_moves = moves[intercept]
-    loose = np.abs(b_moves).max(axis=1, initial=0) > PROPORTIONAL * unit
-    if not loose.any():
+    units, moves = np.abs(moves).max(axis=1), moves @ open_
+    b_moves, unit = moves[intercept], units[intercept]
+    loose = np.abs(moves).max(axis=1, initial=0) > PROPORTIONAL * units
+    if not loose[centred].any():
         return unique
 
     # z may move by moves·t as long as slopes·t ≤ room.
@@ -51,24 +56,37 @@ def intercept_range(problem: Problem, point: Point) -> InterceptRange:
     excess = (problem.terms(z) - problem.curvature * point.multipliers) / size
     slopes, room = slopes[bound] @ open_ * sign[:, None], np.maximum(-excess[bound] * sign, 0)
     far = 2 * room.max(initial=0) or 1.0
+
+    def middle(z: Array, within: Array) -> Array:
+        """Each variable in turn goes to the middle of what the earlier ones leave it."""
+        t = np.zeros(len(within))
+        for column in centred:
+            move = moves[column] @ within
+            if np.abs(move).max(initial=0) > PROPORTIONAL * units[column]:
+                left = slopes @ within, np.maximum(room - slopes @ t, 0), far
+                found = [_furthest(side * move, *left) for side in (-1, 1)]
+                t += within @ np.mean([s for s, bounded in found if bounded] or [0 * move], axis=0)
+                within = within @ scipy.linalg.null_space(move[None])
+        return np.asarray(z + moves @ t)
+
     _, values, directions = np.linalg.svd(np.linalg.qr(np.vstack([slopes, 0 * open_]), mode="r"))
     endless = directions[values <= JOINED].T
     if (
         np.abs(b_moves @ endless) > JOINED * unit[:, None]
     ).any():  # As when only the differences between outputs count.
         z = z - moves @ endless @ np.linalg.lstsq(b_moves @ endless, z[intercept])[0]
+        z = middle(z, scipy.linalg.null_space((b_moves @ endless).T @ b_moves))
         ends = [z + side * far * move for move in (moves @ endless).T for side in (-1, 1)]
         reach = np.where(np.abs(b_moves @ endless).max(axis=1) > JOINED * unit, np.inf, 0.0)
         return InterceptRange(z, (z[intercept] - reach, z[intercept] + reach), ends)
 
-    (low, high), ends, finite = (z[intercept] for _ in range(2)), [], []
-    for j in np.flatnonzero(loose):
+    (low, high), ends = (z[intercept] for _ in range(2)), []
+    for j in np.flatnonzero(loose[intercept]):
         for side, limits in ((-1, low), (1, high)):
             t, bounded = _furthest(side * b_moves[j], slopes, room, far)
             ends.append(z + moves @ t)
-            finite += ends[-1:] * bounded
             limits[j] = ends[-1][intercept[j]] if bounded else side * np.inf
-    return InterceptRange(np.mean(finite, axis=0) if finite else z, (low, high), ends)
+    return InterceptRange(middle(z, np.eye(moves.shape[1])), (low, high), ends)
 
 
 def _moves(problem: Problem, held: Array) -> tuple[Array, Array, Array]:

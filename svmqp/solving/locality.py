@@ -48,7 +48,7 @@ def rows_stand_alone(reduction: Reduction) -> bool:
     It is tried on two halves, so that every row is dropped once.
     """
     problem, y = reduction.simplified, reduction.inputs.data.y
-    if len(y) < 4 or not _by_rows(problem):
+    if len(y) < 4 or y.ndim > 1 or not _by_rows(problem):
         return False
     order = np.argsort(y, kind="stable")
     for rows in np.sort(order[::2]), np.sort(order[1::2]):

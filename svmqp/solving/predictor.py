@@ -124,7 +124,7 @@ class Predictor:
             raise InputError(
                 f"{type(self.formulation).__name__}.evaluate gave g the shape {found.shape} on {n} "
                 f"rows, but its task needs {wanted}. Return that shape from `evaluate`, whose "
-                "default is f.values + f.b."
+                "default is f.values + f.b, with a column for each of f.outputs(k)."
             )
         return found
 

@@ -85,15 +85,56 @@ def test_compare_takes_each_pair_of_classes(run):
     assert one["solves"][0]["objective"] == found["pairs"]["1 v 2"]["solves"][0]["objective"]
 
 
-@pytest.mark.parametrize("name", sorted({*FORMULATIONS} - {"privileged-margin"}))
+@pytest.mark.parametrize("name", FORMULATIONS)
 def test_every_formulation_goes_through_every_command(run, name):
     kernel = "linear" if name == "penalised-intercept" else "rbf --gamma 2"
-    problem = f"moons.svm --formulation {name} --kernel {kernel} --json"
+    data = "moons.csv --target kind --extra privileged=b" if "privileged" in name else "moons.svm"
+    problem = f"{data} --formulation {name} --kernel {kernel} --json"
     fit = run(f"fit {problem} --model m")
-    assert fit["training"].items() <= run("predict m moons.svm --json").items()
-    audit = run("audit m moons.svm --json")
-    assert audit["primal_objective"] == pytest.approx(fit["primal_objective"], rel=1e-7)
+    assert fit["training"].items() <= run(f"predict m {data} --json").items()
+    if not issubclass(FORMULATIONS[name], svmqp.MultiClassification):
+        audit = run(f"audit m {data} --json")
+        assert audit["primal_objective"] == pytest.approx(fit["primal_objective"], rel=1e-7)
     assert run(f"compare {problem} --backend clarabel")["agree"]
+
+
+@pytest.mark.parametrize("kind", [svmqp.CrammerSinger, svmqp.OrdinalMargin])
+def test_one_problem_for_all_classes(run, kind):
+    features, labels = load_iris(return_X_y=True)
+    expected = svmqp.solve(kind(), scale(features), labels)
+    problem = f"iris --scale --formulation {kind.__name__}"
+    run(f"fit {problem} --model m --plot fit.png")
+    table = pd.read_csv(io.StringIO(run("predict m iris --decision").out))
+    assert table.to_numpy()[:, 2:] == pytest.approx(expected.decision_function(scale(features)))
+    solves = run(f"compare {problem} --backend clarabel --json")["solves"]
+    assert solves[0]["objective"] == pytest.approx(expected.primal_objective)
+    assert "is one problem" in run(f"fit {problem} --multiclass ovr", status=2).err
+
+
+def test_queries_come_from_a_column_or_from_qid(run):
+    query, grade = np.arange(60) // 10, np.digitize(X[:, 0], [0, 1])
+    expected = svmqp.Regressor(svmqp.RankMargin()).fit(X, grade, extras={"query": query})
+    dump_svmlight_file(X, grade, "ranks.svm", query_id=query)
+    pd.DataFrame({"a": X[:, 0], "query": query, "b": X[:, 1], "y": grade}).to_csv(
+        "r.csv", index=False
+    )
+    for data in ("ranks.svm", "r.csv --target y --extra query"):
+        fit = run(f"fit {data} --formulation rank-margin --model m --json")
+        assert fit["primal_objective"] == pytest.approx(expected.kkt_.primal_objective)
+        found = run(f"predict m {data} --json")
+        assert found["prediction"] == pytest.approx(expected.predict(X))
+        assert found["score"] == expected.score(X, grade, extras={"query": query})
+
+
+def test_a_models_own_rule_reads_extras(run):
+    task, gallery = np.arange(60) % 3, Path(__file__).parents[2] / "examples" / "gallery"
+    pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "t": task, "y": Y}).to_csv("t.csv", index=False)
+    own = "--formulation", f"{gallery / 'multi_task.py'}:MultiTask"
+    fit = run("fit t.csv --target y --extra task=t --tasks 3 --model m --plot m.png --json", *own)
+    assert fit["features"] == 2
+    assert fit["training"].items() <= run("predict m t.csv --extra task=t --json", *own).items()
+    assert "extras['task']" in run("predict m t.csv", *own, status=2).err
+    assert "no column 'u'" in run("predict m t.csv --extra task=u", *own, status=2).err
 
 
 def test_multiclass_predictions_are_scikit_learns(run):

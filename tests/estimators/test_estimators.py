@@ -252,7 +252,7 @@ def test_a_failed_fit_changes_nothing():
         (svmqp.SVC(kernel="precomputed"), "must be a square matrix"),
         (svmqp.SVC(multiclass="ovr", decision_function_shape="ovo"), "shape is 'ovo'"),
         (svmqp.OneClassSVM(nu="half"), "nu is 'half'"),
-        (svmqp.LinearSVC(multi_class="crammer_singer"), "StructuredSVM"),
+        (svmqp.LinearSVC(multi_class="joint"), "multi_class is 'joint'"),
         (svmqp.Classifier(svmqp.EpsilonTube()), "svmqp.Classification"),
         (svmqp.Regressor(svmqp.EpsilonTube), "takes an instance"),
     ],

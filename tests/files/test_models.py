@@ -75,7 +75,8 @@ def round_trip(file):
 def test_solutions_come_back_whole(round_trip, name):
     kernel = None if name == "penalised-intercept" else svmqp.RBF(2.0)
     weight = np.arange(45) % 7
-    s = svmqp.solve(FORMULATIONS[name](), X, Y == 1, kernel=kernel, sample_weight=weight)
+    per_row = {"sample_weight": weight, "extras": {"privileged": X[:, 0]}}
+    s = svmqp.solve(FORMULATIONS[name](), X, Y == 1, kernel=kernel, **per_row)
     loaded = round_trip(s)
     assert (str(loaded), str(loaded.kkt), loaded.unique) == (str(s), str(s.kkt), s.unique)
 
