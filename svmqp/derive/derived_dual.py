@@ -1,50 +1,40 @@
 """The dual of a formulation that declares a primal."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 import cvxpy as cp
 
 from formulations import Formulation
-from svmqp.derive.lagrangian import Lagrangian
-from svmqp.derive.notation import words
-from svmqp.derive.statement import Line, Statement
+from svmqp.derive.derivation import Derivation
+from svmqp.derive.statement import Line, Writer
+from svmqp.derive.sums import Vocabulary
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.runtime.threads import computing
 from svmqp.solving.explicit import convex_grams
 from svmqp.tabular import for_console, printable
 
 
-class DerivedDual:
-    """Prints as math and renders in a notebook. Only `problem` forms the kernel matrix."""
+class Statement:
+    """Prints as math and renders in a notebook."""
 
-    def __init__(self, inputs: Inputs) -> None:
-        self._dual = Lagrangian(inputs)
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        """How many variables go by each name."""
-        return {group.name: len(group.members) for group in self._dual.multipliers}
-
-    @cached_property
-    def problem(self) -> cp.Problem:
-        """Its variables are named after the primal's constraints, and its equalities are labelled
-        with the primal's variables, whose values are their multipliers."""
-        with computing():
-            return self._dual.problem(convex_grams(self._dual.declaration))
+    def __init__(self, title: str, write: Callable[[], list[Line]]) -> None:
+        self._title, self._write = printable(title), write
 
     @cached_property
     def _lines(self) -> list[Line]:
-        return Statement(self._dual).lines()
+        with computing():
+            return self._write()
 
     def __repr__(self) -> str:
+        indent = max(len(line.keyword) for line in self._lines) + 2
         width = max((len(line.formula.text) for line in self._lines if line.label), default=0)
         lines = [
-            f"{keyword:12}{formula.text:{width}}   {label and f'[{printable(label)}]'}".rstrip()
-            for keyword, formula, label in self._lines
+            f"{keyword:{indent}}{math.text:{width}}   {f'[{label.text}]' if label else ''}".rstrip()
+            for keyword, math, label in self._lines
         ]
-        return "\n".join([printable(f"Dual of {self._dual.inputs.formulation}"), *lines])
+        return "\n".join([self._title, *lines])
 
     def __str__(self) -> str:
         return for_console(repr(self))
@@ -53,14 +43,56 @@ class DerivedDual:
         """An `aligned` environment, for math mode with amsmath."""
         lines = [
             (rf"\text{{{keyword}}} \quad " if keyword else "")
-            + f"& {formula.latex}"
-            + (f" && [{words(label).latex}]" if label else "")
-            for keyword, formula, label in self._lines
+            + f"& {math.latex}"
+            + (rf" \qquad [{label.latex}]" if label else "")
+            for keyword, math, label in self._lines
         ]
         return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"
 
     def _repr_latex_(self) -> str:
         return f"$$\n{self.latex()}\n$$"
+
+
+class DerivedDual(Statement):
+    """Only `problem` forms the kernel matrix."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(f"Dual of {inputs.formulation}", self._dual_lines)
+        self._derivation = Derivation(inputs)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """How many variables go by each name."""
+        return {group.name: len(group.members) for group in self._derivation.dual.multipliers}
+
+    @cached_property
+    def problem(self) -> cp.Problem:
+        """Its variables are named after the primal's constraints, and its equalities are labelled
+        with the primal's variables, whose values are their multipliers."""
+        with computing():
+            return self._derivation.dual.explicit(convex_grams(self._derivation.declaration))
+
+    @property
+    def primal(self) -> Statement:
+        """The declaration, with a variable and its constraints in the place of each atom."""
+        return self._beside("Primal", lambda: self._declared.primal())
+
+    @property
+    def kkt(self) -> Statement:
+        """The optimality conditions of `primal`. The dual's multipliers keep their letters."""
+        return self._beside("KKT conditions", lambda: self._declared.kkt())
+
+    def _beside(self, title: str, write: Callable[[], list[Line]]) -> Statement:
+        return Statement(f"{title} of {self._derivation.inputs.formulation}", write)
+
+    def _dual_lines(self) -> list[Line]:
+        self._vocabulary = Vocabulary(self._derivation)
+        return Writer(self._vocabulary, "dual").dual()
+
+    @cached_property
+    def _declared(self) -> Writer:
+        repr(self)  # The dual has the first choice of letters, whichever is printed first.
+        return Writer(self._vocabulary, "primal")
 
 
 def derive_dual(

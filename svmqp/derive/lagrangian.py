@@ -1,5 +1,6 @@
-"""A primal's Lagrangian dual, in named groups of multipliers."""
+"""A primal and its Lagrangian dual, in named groups of variables and multipliers."""
 
+import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,114 +10,195 @@ import numpy as np
 from formulations.contract import Array, Matrix
 from svmqp.kernels.gram import Gram
 from svmqp.problems.affine import scatter
-from svmqp.problems.declaration import declare
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.problem import Block, Problem
+from svmqp.problems.declaration import Declaration
+from svmqp.problems.problem import Block, Function, Problem
+from svmqp.problems.tolerances import SAME
 from svmqp.reductions.chain import simplification
+from svmqp.runtime.lazy import cached_property
 from svmqp.solving.explicit import quadratic
 
 MOST_GROUPS = 12
-"""Past this, as after a loop of scalar constraints, the rest make one group."""
+"""Past this, as after a loop of scalar constraints, the rest make one group of each kind."""
 
 
 class Group(NamedTuple):
-    name: str
+    block: Block
     members: Array
-    """Terms of the simplified, or entries of z."""
-    hidden: bool = False
+    """Terms, or entries of z."""
+    places: Array
+    """Where they are in the block, which may have more."""
+    rescaled: bool = False
+    """Whether these are no longer the declared terms' multipliers."""
+
+    @property
+    def name(self) -> str:
+        return self.block.name
+
+    @property
+    def anonymous(self) -> bool:
+        """Whether these variables have no name from the user."""
+        return self.block.hidden or self.block.start < 0 or bool(re.fullmatch(r"var\d+", self.name))
 
 
 class Lagrangian:
-    """The dual in the docstring of `Problem`, once each row's own variables are eliminated."""
+    """A `Problem` without the terms and variables that do nothing."""
 
-    def __init__(self, inputs: Inputs) -> None:
-        self.inputs = inputs
-        self.declaration = declare(inputs, "primal")
-        simplified = simplification(self.declaration.problem).reduced
-        self.penalised = bool(simplified.functions[0].ridge)
-        n, self.ridge = inputs.data.n, simplified.functions[0].ridge or 1.0
-        self.multipliers = _groups(simplified.constraints, simplified.origin, "other multipliers")
-        self.values = [Group("coef", np.arange(n))]
-        if simplified.n_values > n:
-            self.values.append(Group("w", np.arange(n, simplified.n_values)))
-        for group in self.multipliers:
-            if group.hidden:
-                simplified = _plainest(simplified, group.members, inputs.data.y)
-        self.simplified = simplified
-
-        place = np.arange(simplified.width)
-        used = (np.bincount(simplified.terms.columns, minlength=simplified.width) > 0) | (
-            simplified.cost != 0
+    def __init__(self, problem: Problem) -> None:
+        self.problem, terms = problem, problem.terms
+        empty = (np.bincount(terms.rows, minlength=terms.size) == 0) & (terms.offset == 0)
+        idle = (
+            (problem.lower <= 0) & (problem.upper >= 0) & (empty | (problem.lower == problem.upper))
         )
-        place[~used | (place < simplified.n_values)] = -1
-        self.equalities = _groups(simplified.variables, place, "other variables")
-        self._pulls = -simplified.terms.matrix(simplified.width).T.tocsr()
-
-    def pull(self, on: Group, by: Group) -> Matrix:
-        """With `rest`: Σ pull·λ + rest is ridge·coef on the values, and zero on the others."""
-        return self._pulls[on.members][:, by.members]
-
-    def rest(self, on: Group) -> Array:
-        return np.asarray(-self.simplified.cost[on.members])
-
-    def problem(self, grams: list[Gram]) -> cp.Problem:
-        simplified = self.simplified
-        unknowns = [
-            cp.Variable(len(g.members) if len(g.members) > 1 else (), name=g.name)
-            for g in self.multipliers
+        kind = np.isinf(problem.lower) + 2 * (problem.curvature > 0)
+        origin, column = np.where(idle, -1, problem.origin), np.arange(problem.width)
+        self.multipliers = _groups(
+            problem.constraints, origin, kind, problem.n_rows, "other multipliers"
+        )
+        free = np.where(problem.in_use & (column >= problem.n_values), column, -1)
+        self.variables = _groups(problem.variables, free, column * 0, 0, "other variables")
+        self.values = [
+            Group(block, column[block.span], np.arange(block.size))
+            for block in problem.variables
+            if block.start < problem.n_values
         ]
-        flat = [x if x.ndim else cp.reshape(x, 1, order="F") for x in unknowns]
+        self.least, self.most = problem.cost.copy(), problem.cost.copy()
+        """What `pull` times the multipliers is held between, unless it goes into a coef."""
 
-        def total(on: Group) -> cp.Expression:
-            pulls = [self.pull(on, by) for by in self.multipliers]
-            parts = [pull @ x for pull, x in zip(pulls, flat, strict=True) if pull.nnz]
-            return sum(parts, cp.Constant(self.rest(on)))
+    @cached_property
+    def matrix(self) -> Matrix:
+        return self.problem.terms.matrix(self.problem.width)
 
-        gain, constraints = cp.Constant(simplified.constant), []
-        for group, x in zip(self.multipliers, flat, strict=True):
-            gain += simplified.terms.offset[group.members] @ x
-            if (curvature := simplified.curvature[group.members]).any():
+    def pull(self, columns: Array, by: Group) -> Matrix:
+        """Summed over the groups, pull·λ − cost is ridge·coef on values and zero on the rest."""
+        return -self.matrix[by.members][:, columns].T.tocsr()
+
+    def points_of(self, function: Function) -> list[Group]:
+        """Its values at the rows, and at the points of each `at`."""
+        return [group for group in self.values if group.block.start in function.values]
+
+    def weights_of(self, function: Function) -> Group | None:
+        return next((group for group in self.values if group.block.start in function.weights), None)
+
+
+class DualForm(Lagrangian):
+    """The dual in the docstring of `Problem`, with each row's own variables eliminated."""
+
+    def __init__(self, declaration: Declaration) -> None:
+        problem, rescaled = simplification(declaration.problem).reduced, []
+        for group in Lagrangian(problem).multipliers:
+            if group.block.hidden:
+                before, problem = (
+                    problem,
+                    _plainest(problem, group.members, declaration.inputs.data.y),
+                )
+                rescaled += [group.block.start] * (problem is not before)
+        super().__init__(problem)
+        self.multipliers = [
+            group._replace(rescaled=group.block.start in rescaled)
+            for group in self.multipliers
+            if not self._absorbed(group)
+        ]
+        limited = np.isfinite(self.least) | np.isfinite(self.most)
+        self.variables = [group for group in self.variables if limited[group.members].any()]
+
+    def _absorbed(self, group: Group) -> bool:
+        """Multipliers that only take up the slack of some equalities make those inequalities."""
+        problem, members, own = self.problem, group.members, self.matrix[group.members]
+        if problem.terms.offset[members].any() or problem.curvature[members].any():
+            return False
+        unpenalised = (self.weights_of(f) for f in problem.functions if not f.ridge)
+        if (np.diff(own.indptr) != 1).any() or not any(
+            np.array_equal(np.sort(own.indices), other.members)
+            for other in (*self.variables, *filter(None, unpenalised))
+        ):
+            return False
+        ends = own.data * problem.lower[members], own.data * problem.upper[members]
+        for limit, end in (self.least, np.minimum(*ends)), (self.most, np.maximum(*ends)):
+            limit[own.indices] = np.where(np.isinf(end), end, _sum(limit[own.indices], end))
+        return True
+
+    def explicit(self, grams: list[Gram]) -> cp.Problem:
+        problem, flat, constraints = self.problem, [], []
+        gain = cp.Constant(problem.constant)
+        for group in self.multipliers:
+            size = len(group.members)
+            shape = () if size == 1 else group.block.shape if size == group.block.size else (size,)
+            flat.append(x := cp.vec(cp.Variable(shape, name=group.name), order="F"))
+            gain += problem.terms.offset[group.members] @ x
+            if (curvature := problem.curvature[group.members]).any():
                 gain -= curvature / 2 @ cp.square(x)
-            for bounds, sign, side in (
-                (simplified.lower, -1, "lower"),
-                (simplified.upper, 1, "upper"),
-            ):
-                bound = bounds[group.members]
-                if (finite := np.isfinite(bound)).any():
-                    part, bound = (x if finite.all() else x[finite]), bound[finite]
-                    limit = part <= bound if sign > 0 else part >= bound
-                    constraints.append(limit.set_label(f"{group.name} {side} bound"))
-        for group in self.equalities:
-            net = total(group)
-            constraints.append(((net if net.size > 1 else net[0]) == 0).set_label(group.name))
+            constraints += _bounds(x, problem.lower, problem.upper, group)
 
-        coef, *direct = (total(on) / self.ridge for on in self.values)
-        if self.penalised and not direct:
-            return cp.Problem(
-                cp.Maximize(gain - self.ridge / 2 * quadratic(grams[0], coef)), constraints
-            )
-        w = sum(direct, self.inputs.data.X.T @ coef)
-        if self.penalised:
-            return cp.Problem(cp.Maximize(gain - self.ridge / 2 * cp.sum_squares(w)), constraints)
-        return cp.Problem(cp.Maximize(gain), [*constraints, (w == 0).set_label("w")])
+        def total(columns: Array) -> cp.Expression:
+            flattened = columns.ravel(order="F")
+            pulls = [self.pull(flattened, by) for by in self.multipliers]
+            parts = [pull @ x for pull, x in zip(pulls, flat, strict=True) if pull.nnz]
+            net = sum(parts, cp.Constant(np.zeros(columns.size)))
+            return cp.reshape(net, columns.shape, order="F")
+
+        def held(net: cp.Expression, group: Group) -> list[cp.Constraint]:
+            least = self.least[group.members]
+            if not np.array_equal(least, self.most[group.members]):
+                return _bounds(net, self.least, self.most, group)
+            return [(net == least if net.size > 1 else net[0] == least[0]).set_label(group.name)]
+
+        for group in self.variables:
+            constraints += held(total(group.members), group)
+        for function, gram in zip(problem.functions, grams, strict=True):
+            force = total(function.values) - problem.cost[function.values]
+            weights = self.weights_of(function)
+            if function.ridge and not weights:
+                gain -= quadratic(gram, force) / (2 * function.ridge)
+                continue
+            w = cp.vec(function.embedding.points.T @ force, order="F")
+            if not weights:
+                constraints.append((w == 0).set_label(f"{function.name}.w".removeprefix("f.")))
+            elif function.ridge:
+                w += total(weights.members) - problem.cost[weights.members]
+                gain -= cp.sum_squares(w) / (2 * function.ridge)
+            else:
+                constraints += held(w + total(weights.members), weights)
+        return cp.Problem(cp.Maximize(gain), constraints)
 
 
-def _groups(blocks: tuple[Block, ...], place: Array, others: str) -> list[Group]:
-    """The entries whose place is in each block; vectors first."""
+def _bounds(x: cp.Expression, lower: Array, upper: Array, group: Group) -> list[cp.Constraint]:
+    found = []
+    for side, bound in ("lower", lower[group.members]), ("upper", upper[group.members]):
+        if (finite := np.isfinite(bound)).any():
+            part, bound = (x if finite.all() else x[finite]), bound[finite]
+            limit = part >= bound if side == "lower" else part <= bound
+            found.append(limit.set_label(f"{group.name} {side} bound"))
+    return found
+
+
+def _groups(
+    blocks: tuple[Block, ...], place: Array, kind: Array, n: int, others: str
+) -> list[Group]:
+    """The entries whose place is in each block. Those of the n rows' losses come first."""
     order = np.argsort(place, kind="stable")
     ends = np.searchsorted(place[order], [(block.start, block.span.stop) for block in blocks])
-    groups: dict[str, Group] = {}
-    for block, (start, stop) in zip(blocks, ends, strict=True):
-        name = block.name
-        while name in groups:
-            name += "'"
-        if stop > start:
-            groups[name] = Group(name, order[start:stop], block.hidden)
-    found = sorted(groups.values(), key=lambda group: -len(group.members))
+    found = [
+        Group(block, order[start:stop], place[order[start:stop]] - block.start)
+        for block, (start, stop) in zip(blocks, ends, strict=True)
+        if stop > start
+    ]
+    found.sort(key=lambda g: (len(g.members) == 1, len(g.members) < n or kind[g.members[0]] > 1))
     if len(found) > MOST_GROUPS:
-        rest = np.concatenate([group.members for group in found[MOST_GROUPS - 1 :]])
-        found = [*found[: MOST_GROUPS - 1], Group(others, rest)]
-    return found
+        kept = sum(len(group.members) > 1 for group in found[: MOST_GROUPS // 2])
+        rest, found = np.concatenate([group.members for group in found[kept:]]), found[:kept]
+        for own in np.unique(kind[rest]):
+            members = rest[kind[rest] == own]
+            found.append(
+                Group(Block(others, -1 - own, members.shape), members, np.arange(len(members)))
+            )
+    # The reader numbers an atom's terms, most of which may now be gone.
+    named: dict[str, Group] = {}
+    for group in found:
+        name = re.sub(r" \(\d+\)$", "", group.name) if group.block.hidden else group.name
+        while name in named:
+            name += "'"
+        named[name] = group._replace(block=group.block._replace(name=name))
+    return list(named.values())
 
 
 def _plainest(simplified: Problem, members: Array, y: Array) -> Problem:
@@ -136,6 +218,8 @@ def _plainest(simplified: Problem, members: Array, y: Array) -> Problem:
     backwards = (signs > 0).all() or np.array_equal(signs, y)
     flip = rows[(upper[rows] == 0) | ((lower[rows] < 0) & backwards)]
     scale[flip], lower[flip], upper[flip] = -scale[flip], -upper[flip], -lower[flip]
+    if (scale == 1).all() and not shift.any():
+        return simplified
 
     moved = terms.values * shift[terms.rows]
     cost = simplified.cost + scatter(terms.columns, moved, simplified.width)
@@ -148,12 +232,12 @@ def _plainest(simplified: Problem, members: Array, y: Array) -> Problem:
         lower=lower + 0.0,
         upper=upper + 0.0,
         curvature=simplified.curvature * scale**2,
-        cost=np.where(np.abs(cost) > 1e-13 * gross, cost, 0.0),
-        constant=constant if abs(constant) > 1e-13 * np.abs(gains).sum() else 0.0,
+        cost=np.where(np.abs(cost) > SAME * gross, cost, 0.0),
+        constant=constant if abs(constant) > SAME * np.abs(gains).sum() else 0.0,
     )
 
 
 def _sum(first: Array, second: Array) -> Array:
     """first + second, exactly zero where they cancel."""
     total = first + second
-    return np.where(np.abs(total) > 1e-13 * np.abs(second), total, 0.0)
+    return np.where(np.abs(total) > SAME * np.abs(second), total, 0.0)

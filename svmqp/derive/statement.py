@@ -1,209 +1,307 @@
-"""Writes a derived dual as a textbook would."""
+"""States a primal, its dual and their KKT conditions as a textbook would."""
 
-from collections import defaultdict
-from functools import partial
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from formulations.contract import Array
+from svmqp.derive.indices import Axis
 from svmqp.derive.lagrangian import Group, Lagrangian
-from svmqp.derive.notation import (
-    Math,
-    Product,
-    Sum,
-    added,
-    joined,
-    number,
-    polynomial,
-    symbol,
-    words,
-)
-from svmqp.derive.recognition import Factors, Getter, Part, Recogniser
+from svmqp.derive.notation import Math, Product, formula, joined, spaced, words
+from svmqp.derive.sums import Indexed, Numbers, Side, Term, summed, written
+from svmqp.problems.problem import Function
 
-LETTERS = ["alpha", "beta", "gamma", "lambda", "mu", "eta", "theta", "zeta", "kappa", "pi", "psi"]
+LINE_WIDTH = 64
+"""An objective is broken after so many characters, which in LaTeX are about a page's width."""
 
 
 class Line(NamedTuple):
     keyword: str
     formula: Math
-    label: str = ""
+    label: Math | None = None
 
 
-class _Term(NamedTuple):
-    part: Part
-    unknown: Math | None = None
-    summed: str = ""
-    """The index that it is summed over."""
+Entry = tuple[Math, Math | None]
+"""A formula and its label."""
 
 
-def _constant(term: _Term) -> tuple[str, Factors, bool]:
-    size, factors = term.part.constant
-    return f"{abs(size):.9g}", factors, term.unknown is None
+def _ranged(math: Math, on: Indexed) -> Math:
+    return joined([math, *on.domain], ",  ", r",\quad ")
 
 
-def _gathered(terms: list[_Term]) -> Sum:
-    """The terms with common factors taken out, as in Σᵢ yᵢ(αᵢ − βᵢ)."""
-    alike: dict[tuple[str, Factors, object], list[_Term]] = defaultdict(list)
-    for place, term in enumerate(terms):
-        shape = term.part.shape
-        if term.summed or (term.part.constant.factors and not shape):
-            kind: object = _constant(term)
-        else:
-            kind = None if shape else place
-        alike[term.summed, shape, kind].append(term)
-    found = []
-    for (summed, shape, _), members in alike.items():
-        members.sort(key=lambda term: term.part.constant.size < 0)
-        outer, inner = members[0].part.constant, _listed(members[0].unknown)
-        if len(members) > 1:
-            common = len(set(map(_constant, members))) == 1
-            outer = outer if common else Product(1.0)
-            constants = (term.part.constant for term in members)
-            inside = [Product(c.size / outer.size) if common else c for c in constants]
-            inside = [c.times(*_listed(t.unknown)) for c, t in zip(inside, members, strict=True)]
-            inner = [polynomial(inside).bracketed()]
-        whole = Product(outer.size, (*outer.factors, *shape)).times(*inner).unsigned()
-        found.append((outer.size, _summed(whole, summed)))
-    return found
+def _label(group: Group) -> Math:
+    return words(group.name.rstrip("'") if group.block.hidden else group.name)
 
 
-def _listed(unknown: Math | None) -> list[Math]:
-    return [unknown] if unknown else []
+def _squared(math: Math) -> Math:
+    return math.within("@²", "{@}^2")
 
 
-def _summed(body: Math, index: str) -> Math:
-    sign = Math(symbol("Σ").sub(index).text, rf"\sum_{{{index}}}")
-    return joined([sign, body], " ") if index else body
-
-
-class Statement:
-    def __init__(self, dual: Lagrangian) -> None:
-        self.dual, self.known = dual, Recogniser(dual)
-        self.letters = {group.name: self.known.fresh(*LETTERS) for group in dual.multipliers}
-        self.coef, self.direct = self.known.fresh("c", "a"), self.known.fresh("v", "z")
-
-    def lines(self) -> list[Line]:
-        dual = self.dual
-        constraints = [(self._box(place), g.name) for place, g in enumerate(dual.multipliers)]
-        constraints += [(self._equality(place), g.name) for place, g in enumerate(dual.equalities)]
-        if not dual.penalised:
-            constraints.append((self._w().within("@ = 0"), "w"))
-        objective = self._objective()
-        definitions = []
-        for place, on in enumerate(dual.values):
-            name = (self.coef, self.direct)[place].sub(self._index(on))
-            definitions.append(joined([name, added(_gathered(self._pull("values", place)))], " = "))
-        definitions += [joined(entry, " = ") for entry in self.known.legend.items()]
-        shown = "".join(m.latex for m in (objective, *definitions, *(c for c, _ in constraints)))
-        if self.known.weight.sub("i").latex in shown:
-            definitions.append(
-                joined([self.known.weight.sub("i"), words("the weight of row i")], " = ")
+class Writer(Side):
+    def dual(self) -> list[Line]:
+        form, linear, squares, norms = self.form, [], [], []
+        for group, own in self.multipliers:
+            linear += self.total(own, _at(lambda f: f.problem.terms.offset, group))
+            square = own._replace(math=_squared(own.math))
+            squares += self.total(square, _at(lambda f: -f.problem.curvature / 2, group))
+        constraints: list[Entry] = []
+        for group, own in self.multipliers:
+            ends = (_at(lambda f: f.problem.lower, group), _at(lambda f: f.problem.upper, group))
+            label = words(group.name)
+            if group.block.hidden or group.name.startswith("constraint "):
+                label = joined([label, written(self._terms(group, own))], ": ", r":\ ")
+            constraints.append(
+                (self._between(own, [Term(Product(1.0), (), own.math)], *ends), label)
             )
-        if self.known.uses_total:
-            definitions.append(joined([self.known.total, number(dual.inputs.data.total)], " = "))
+        constraints += map(self._stationarity, form.variables)
+        for place, function in enumerate(form.problem.functions):
+            if function.ridge:
+                norms.append(self._penalty(place, self._dual_norm(function)).times(-1))
+            else:
+                constraints.append(self._balance(function))
+        objective = self._objective([*linear, *norms, *squares])
+        sections: dict[str, Sequence[Entry]] = {
+            "maximise": objective,
+            "subject to": constraints,
+        }
+        return self._lines(sections, list(self._coefficients()))
+
+    def primal(self) -> list[Line]:
+        form, terms = self.form, []
+        for place, function in enumerate(form.problem.functions):
+            if function.ridge:
+                outputs = self._outputs(function)
+                norm = formula("‖{}‖²", self.vocabulary.of(function, "w").sub(*outputs))
+                terms.append(self._penalty(place, summed(norm, *outputs)))
+        for group in (*form.values, *form.variables):
+            terms += self.total(self.unknown(group), _at(lambda f: f.problem.cost, group))
+        for group, own in self._of_kind(squares=True):
+            square = own._replace(math=_squared(self._factor(group, own)))
+            terms += self.total(square, _at(lambda f: 0.5 / _curvature(f), group))
+        objective = self._objective(terms)
+        return self._lines({"minimise": objective, "subject to": self._constraints()}, [])
+
+    def kkt(self) -> list[Line]:
+        stationary: list[Entry] = []
+        for function in self.form.problem.functions:
+            w = self.vocabulary.of(function, "w").sub(*self._outputs(function))
+            expansion = formula("{} = {}", w, written(self._expansion(function))), None
+            stationary.append(expansion if function.ridge else self._balance(function))
+        stationary += [*self._coefficients(), *map(self._stationarity, self.form.variables)]
+        for group, own in self._of_kind(squares=True):
+            factor = self._factor(group, own)
+            slopes = self.constants(own, _at(lambda f: 1 / _curvature(f), group))
+            slope = written(term._replace(unknown=factor) for term in slopes)
+            stationary.append((_ranged(formula("{} = {}", own.math, slope), own), _label(group)))
+        signed = [(g, own) for g, own in self._of_kind(False) if not self._is_equality(g)]
+        sections: dict[str, Sequence[Entry]] = {
+            "stationarity": stationary,
+            "primal feasibility": self._constraints(),
+            "dual feasibility": [(own.math.within("@ ≥ 0"), _label(g)) for g, own in signed],
+            "complementarity": [
+                (joined([own.math, self._factor(g, own)], "", r"\,").within("@ = 0"), _label(g))
+                for g, own in signed
+            ],
+        }
+        return self._lines(sections, [])
+
+    def _lines(self, sections: dict[str, Sequence[Entry]], definitions: list[Entry]) -> list[Line]:
+        """Followed by what each symbol in them stands for."""
+        symbols, of = self.vocabulary.symbols, self.vocabulary.of
+        entries = [*definitions, *(entry for own in sections.values() for entry in own)]
+        shown = joined((part for entry in entries for part in entry if part), "")
+        for place, function in enumerate(self.form.problem.functions):
+            outputs, x = self._outputs(function), Math("x", "x")
+            f, w = (of(function, name).sub(*outputs) for name in "fw")
+            if place or "maximise" not in sections:
+                meaning = formula("{}(x) = ⟨{}, {}⟩", f, w, self._image(function, x))
+                definitions.append((meaning, words(function.name) if place else None))
+            if function.on:
+                definitions.append(
+                    (formula("{} = {}", of(function, "x"), words(function.on)), None)
+                )
+        if padded := [math for math in self.padded if shown.has(Math(math.text[0], ""))]:
+            zero = spaced(joined(padded, ", ").within("@ = 0"), words("out of range"))
+            definitions.append((zero, None))
+        definitions += [
+            (line, None) for letter, line in symbols.legend.items() if shown.has(letter)
+        ]
         return [
-            Line("maximise", objective),
-            *(Line("" if k else "subject to", *entry) for k, entry in enumerate(constraints)),
-            *(Line("" if k else "where", entry) for k, entry in enumerate(definitions)),
+            Line("" if place else keyword, symbols.settled(math), label and symbols.settled(label))
+            for keyword, own in (sections | {"where": definitions}).items()
+            for place, (math, label) in enumerate(own)
         ]
 
-    def _index(self, group: Group) -> str:
-        size = len(group.members)
-        return "" if size == 1 else "i" if size == self.dual.inputs.data.n else "j"
+    def _of_kind(self, squares: bool) -> list[tuple[Group, Indexed]]:
+        curvature = self.form.problem.curvature
+        return [(g, own) for g, own in self.multipliers if curvature[g.members].any() == squares]
 
-    def _unknown(self, group: Group) -> Math:
-        return self.letters[group.name].sub(self._index(group))
+    def _is_equality(self, group: Group) -> bool:
+        return bool(np.isinf(self.form.problem.lower[group.members[0]]))
 
-    def _terms(
-        self, get: Getter, index: str, unknown: Math | None, summed: str = ""
-    ) -> list[_Term]:
-        return [_Term(part, unknown, summed) for part in self.known.vector(get, index)]
-
-    def _objective(self) -> Math:
-        dual, linear, squares = self.dual, [], []
-        for place, group in enumerate(dual.multipliers):
-            index, unknown = self._index(group), self._unknown(group)
-            linear += self._terms(partial(_entries, "offset", place), index, unknown, index)
-            square = unknown.within("@²", "@^2")
-            squares += self._terms(partial(_entries, "square", place), index, square, index)
-        terms = _gathered(linear)
-        if dual.penalised:
-            factor = self.known.constant(lambda d: d.ridge / 2).unsigned()
-            first, second = self.coef.sub("i"), self.coef.sub("j")
-            pairs = joined([first, second], "").within("@ k(xᵢ, xⱼ)", r"@\, k(x_i, x_j)")
-            norm = self._w().within("‖@‖²", r"\left\|@\right\|^2")
-            body = _summed(pairs, "ij") if len(dual.values) == 1 else norm
-            terms.append((-1.0, body if factor.text == "1" else joined([factor, body], " ")))
-        terms += _gathered(squares)
-        terms += _gathered(self._terms(lambda d: np.array([d.simplified.constant]), "", None))
-        return added(terms)
-
-    def _w(self) -> Math:
-        total = _summed(joined([self.coef.sub("i"), symbol("x").sub("i")], ""), "i")
-        return joined([total, self.direct][: len(self.dual.values)], " + ")
-
-    def _box(self, place: int) -> Math:
-        group = self.dual.multipliers[place]
-        unknown, ends = self._unknown(group), {}
-        for side in ("lower", "upper"):
-            if np.isfinite(_entries(side, place, self.dual)).any():
-                terms = self._terms(partial(_entries, side, place), self._index(group), None)
-                ends[side] = added(_gathered(terms))
-        if not ends:
-            return joined([unknown, words("free")], " ", r"\ ")
-        if "upper" not in ends:
-            return joined([unknown, ends["lower"]], " ≥ ", r" \geq ")
-        return joined(filter(None, [ends.get("lower"), unknown, ends["upper"]]), " ≤ ", r" \leq ")
-
-    def _equality(self, place: int) -> Math:
-        terms = self._pull("equalities", place)
-        left: list[_Term] = []
-        right: list[_Term] = []
-        for (constant, shape), unknown, summed in terms:
-            size = (1 if unknown else -1) / terms[0].part.constant.size
-            term = _Term(Part(constant.times(size=size), shape), unknown, summed)
-            (left if unknown else right).append(term)
-        return joined([added(_gathered(left)), added(_gathered(right))], " = ")
-
-    def _pull(self, kind: str, place: int) -> list[_Term]:
-        """The linear form that gives coef, or that an equality sets to zero."""
-        on = getattr(self.dual, kind)[place]
-        index, terms = self._index(on), []
-
-        def divisor(dual: Lagrangian) -> float:
-            return dual.ridge if kind == "values" else 1.0
-
-        def flat(source: int, dual: Lagrangian) -> Array:
-            matrix = dual.pull(getattr(dual, kind)[place], dual.multipliers[source]) / divisor(dual)
-            return np.asarray(matrix.toarray().ravel() if 1 in matrix.shape else matrix.diagonal())
-
-        for source, by in enumerate(self.dual.multipliers):
-            matrix, get = self.dual.pull(on, by).tocoo(), partial(flat, source)
-            if not matrix.nnz:
-                continue
-            if not index:
-                terms += self._terms(get, self._index(by), self._unknown(by), self._index(by))
-            elif len(by.members) == 1 or (
-                len(by.members) == len(on.members) and (matrix.row == matrix.col).all()
-            ):
-                terms += self._terms(get, index, self._unknown(by))
-            else:
-                name = self.known.fresh("A", "B", "D", "E", "F", "G")
-                self.known.legend[name] = words("a {} by {} matrix".format(*matrix.shape))
-                applied = joined([name, self.letters[by.name]], "").bracketed().sub(index)
-                terms.append(_Term(Part(Product(1.0)), applied))
-        return terms + self._terms(
-            lambda dual: dual.rest(getattr(dual, kind)[place]) / divisor(dual), index, None
+    def _objective(self, terms: list[Term]) -> list[Entry]:
+        constant = self.constants(
+            Indexed(words("")), lambda form: np.array([form.problem.constant])
         )
+        text, latex = written(terms + constant, gap="\n")
+        lines: list[Math] = []
+        for term in map(Math, text.split("\n"), latex.split("\n")):
+            if (
+                lines
+                and len(self.vocabulary.symbols.settled(spaced(lines[-1], term)).text) <= LINE_WIDTH
+            ):
+                term = joined([lines.pop(), term], " ")
+            lines.append(term)
+        return [(line, None) for line in lines]
+
+    def _penalty(self, place: int, norm: Math) -> Term:
+        factor = self.number(lambda form: form.problem.functions[place].ridge / 2).unsigned()
+        return Term(Product(1.0), (), norm if factor.text == "1" else joined([factor, norm], " "))
+
+    def _residual(self, group: Group, own: Indexed) -> tuple[list[Term], list[Term]]:
+        """The terms in the functions, and the others."""
+        form, found = self.form, {False: [], True: []}  # type: ignore[var-annotated]
+        for other in (*form.values, *form.variables):
+            start, functions = other.block.start, form.problem.functions
+            mine = start < form.problem.n_values or any(start in f.intercept for f in functions)
+            found[mine] += self.linear(
+                own, self.unknown(other), _pull(other, group, transposed=True)
+            )
+        offset = self.constants(own, _at(lambda f: f.problem.terms.offset, group))
+        return (found[True], offset + found[False]) if found[True] else (found[False], offset)
+
+    def _terms(self, group: Group, own: Indexed) -> list[Term]:
+        """Of the residual, with the constants first."""
+        return sorted(chain(*self._residual(group, own)), key=lambda term: bool(term.unknown))
+
+    def _factor(self, group: Group, own: Indexed) -> Math:
+        """The residual, as one factor of a product."""
+        terms = self._terms(group, own)
+        if not self._is_equality(group):
+            terms = [term.times(-1) for term in terms]
+        return written(terms) if written(terms) == terms[0].unknown else written(terms).bracketed()
+
+    def _constraints(self) -> list[Entry]:
+        found: list[Entry] = []
+        for group, own in self._of_kind(squares=False):
+            left, right = self._residual(group, own)
+            alike = [
+                t for t in right if t.unknown and t.factors in [own.factors or None for own in left]
+            ]
+            left, right = left + alike, [term for term in right if term not in alike]
+            sign = -1.0 if any(term.constant.size < 0 for term in left) else 1.0
+            left, right = [t.times(sign) for t in left], [t.times(-sign) for t in right]
+            relation = " = " if self._is_equality(group) else " ≤ " if sign > 0 else " ≥ "
+            found.append(
+                (_ranged(joined(map(written, (left, right)), relation), own), _label(group))
+            )
+        return found
+
+    def _between(self, on: Indexed, terms: list[Term], lower: Numbers, upper: Numbers) -> Math:
+        """With the first term positive, and without a number that all of them share."""
+        sizes = [term.constant.size for term in terms] or [1.0]
+        scale = 1 / sizes[0] if np.allclose(np.abs(sizes), abs(sizes[0])) else np.sign(sizes[0])
+        body = written(term.times(scale) for term in terms)
+        low, high = (
+            written(term.times(scale) for term in self.constants(on, end))
+            if np.isfinite(end(self.form)).any()
+            else None
+            for end in ((lower, upper) if scale > 0 else (upper, lower))
+        )
+        if not (low or high):
+            return _ranged(spaced(body, words("free")), on)
+        if low and high in (None, low):
+            return _ranged(joined([body, low], " = " if high else " ≥ "), on)
+        return _ranged(joined(filter(None, [low, body, high]), " ≤ "), on)
+
+    def _pulls(self, on: Group, divisor: Numbers = lambda form: 1.0) -> list[Term]:
+        terms = []
+        for by, own in self.multipliers:
+            terms += self.linear(self.unknown(on), own, _over(_pull(on, by), divisor))
+        return terms
+
+    def _stationarity(self, on: Group, others: Sequence[Term] = ()) -> Entry:
+        ends = _at(lambda f: f.least, on), _at(lambda f: f.most, on)
+        own = self.unknown(on)
+        name = own.math if on.anonymous else _label(on)
+        return self._between(own, [*others, *self._pulls(on)], *ends), name
+
+    def _outputs(self, function: Function) -> list[Math]:
+        return self.unknown(self.form.points_of(function)[0]).indices[1:]
+
+    def _image(self, function: Function, point: Math) -> Math:
+        if len(function.weights) or not function.ridge:
+            return point
+        return formula("{}({})", self.vocabulary.of(function, "φ"), point)
+
+    def _coefficient(self, function: Function, group: Group) -> Math:
+        place = [own.block.start for own in self.form.points_of(function)] + [group.block.start]
+        letters = "vV" if group is self.form.weights_of(function) else "cadeg"
+        key = letters if letters == "vV" else place.index(group.block.start)
+        return self.vocabulary.of(function, self.vocabulary.letter(("coef", key), letters))
+
+    def _coefficients(self) -> Iterator[Entry]:
+        """What the multipliers make of each coef, and add to a penalised w."""
+        for function in self.form.problem.functions:
+            weights = self.form.weights_of(function) if function.ridge else None
+            for group in (*self.form.points_of(function), *filter(None, [weights])):
+                own, ridge = self.unknown(group), _at(lambda f: f.problem.ridges, group, first=True)
+                rest = self.constants(own, _over(_at(lambda f: -f.problem.cost, group), ridge))
+                indices = own.indices[::-1] if group is weights else own.indices
+                name = self._coefficient(function, group).sub(*indices)
+                yield formula("{} = {}", name, written(self._pulls(group, ridge) + rest)), None
+
+    def _expansion(self, function: Function, feature: Axis | None = None) -> list[Term]:
+        """w as the coefficients give it or, without its direct part, one feature of that."""
+        terms, outputs = [], self._outputs(function)
+        features = [feature.name] if feature else []
+        for group in self.form.points_of(function):
+            point = self.vocabulary.indices.letter(group.block.shape[0], outputs + features)
+            image = self._image(
+                function, self.vocabulary.point(function, group).sub(point, *features)
+            )
+            coef = self._coefficient(function, group).sub(point, *outputs)
+            terms.append(Term(Product(1.0), (), joined([coef, image], "", r"\,"), point))
+        if function.ridge and (weights := self.form.weights_of(function)):
+            terms.append(Term(Product(1.0), (), self._coefficient(function, weights).sub(*outputs)))
+        return terms
+
+    def _balance(self, function: Function) -> Entry:
+        """Stationarity in a w that has no ‖w‖² to take up the multipliers' pull."""
+        if weights := self.form.weights_of(function):
+            return self._stationarity(
+                weights, self._expansion(function, self.unknown(weights).grid[0])
+            )
+        return written(self._expansion(function)).within("@ = 0"), self.vocabulary.of(function, "w")
+
+    def _dual_norm(self, function: Function) -> Math:
+        terms, outputs, of = self._expansion(function), self._outputs(function), self.vocabulary.of
+        if len(terms) > 1:
+            return summed(written(terms).within("‖@‖²", r"\Bigl\|@\Bigr\|^2"), *outputs)
+        rows, letter = self.form.points_of(function)[0], self.vocabulary.indices.letter
+        i = letter(rows.block.shape[0], outputs)
+        j = letter(rows.block.shape[0], [i, *outputs])
+        coef, x = self._coefficient(function, rows), of(function, "x")
+        pair = joined([coef.sub(i, *outputs), coef.sub(j, *outputs)], "")
+        kernel = formula("{}({}, {})", of(function, "k"), x.sub(i), x.sub(j))
+        return summed(joined([pair, kernel], " ", r"\,"), i, j, *outputs)
 
 
-def _entries(what: str, place: int, dual: Lagrangian) -> Array:
-    simplified = dual.simplified
-    vectors = {
-        "offset": simplified.terms.offset,
-        "square": -simplified.curvature / 2,
-        "lower": simplified.lower,
-        "upper": simplified.upper,
-    }
-    return np.asarray(vectors[what][dual.multipliers[place].members])
+def _at(get: Numbers, group: Group, first: bool = False) -> Numbers:
+    return lambda form: get(form)[group.members[0] if first else group.members]
+
+
+def _over(above: Numbers, below: Numbers) -> Numbers:
+    return lambda form: above(form) / below(form)
+
+
+def _pull(on: Group, by: Group, transposed: bool = False) -> Numbers:
+    """Transposed, it is the part of the terms `by` that is in the variables `on`."""
+    return lambda form: (
+        -form.pull(on.members, by).T.tocsr() if transposed else form.pull(on.members, by)
+    )
+
+
+def _curvature(form: Lagrangian) -> np.ndarray:
+    return np.where(form.problem.curvature > 0, form.problem.curvature, np.inf)

@@ -6,6 +6,7 @@ some solvers, and takes longer than a small solve. This is the one module that k
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NoReturn
 
 import cvxpy as cp
@@ -103,6 +104,7 @@ class Reader:
         self._rows: dict[int, Block] = {}
         self._domains: dict[int, list[Block]] = {}
         self._rules: list[tuple[Block, Callable[[Array], Array]]] = []
+        self._roots: list[tuple[Matrix, cp.Expression]] = []
         self._variables: list[Block] = []
         self._constraints: list[Block] = []
         self._terms: list[Affine] = []
@@ -164,7 +166,7 @@ class Reader:
         names = _unique(self._variables), _unique(self._constraints), np.arange(terms.size)
         problem = Problem(terms, lower, upper, curvature, cost, float(objective.offset[0]), *names)
         places = self._columns, self._rows, self._domains
-        return Reading(declared, problem, *places, ridges, tuple(self._rules))
+        return Reading(declared, problem, *places, ridges, tuple(self._rules), tuple(self._roots))
 
     def read(self, expression: Any) -> Affine:
         """The entries of an expression, in column-major order."""
@@ -254,13 +256,13 @@ class Reader:
         return Affine.sum_of(parts)
 
     def _atom(self, e: Any) -> Affine:
-        x, name = e.args[0], type(e).__name__
+        x, name = e.args[0], e.label or type(e).__name__
         if isinstance(e, cp.maximum | cp.minimum):
             sign = 1.0 if isinstance(e, cp.maximum) else -1.0
             pieces = [self._broadcast(part, e.shape).times(sign) for part in e.args]
             return self._maximum(name, e.shape, pieces).times(sign)
         if isinstance(e, cp.abs):
-            return self._abs(self.read(x), e.shape)
+            return self._abs(name, self.read(x), e.shape)
         if isinstance(e, cp.max) and e.size == 1 and isinstance(x, cp.abs | cp.maximum):
             return self._largest_piece(x, e.shape)
         if isinstance(e, cp.max | cp.min):
@@ -273,15 +275,11 @@ class Reader:
             reduce = cp.sum if isinstance(e, cp.norm1) else cp.max
             return self.read(reduce(cp.abs(x), axis=e.axis, keepdims=e.keepdims))
         if isinstance(e, cp.sum_largest) and e.size == 1:
-            inner, rank = self.read(x), min(int(np.ceil(e.k)), x.size)
-            cut = self._auxiliary(name, (), lambda z: np.sort(inner(z))[[-rank]])
-            excess = [inner.minus(cut.take(np.zeros(x.size, np.intp))), inner.times(0.0)]
-            over = self._maximum(name, x.shape, excess).total()
-            return Affine.sum_of([over, cut.times(float(min(e.k, x.size)))])
+            return self._sum_largest(name, x, min(float(e.k), x.size))
         if isinstance(e, HuberAtom):
             inner, limit = self.read(x), float(_number(e.M))
             core = self._auxiliary("huber", e.shape, lambda z: np.clip(inner(z), -limit, limit))
-            tail = self._abs(inner.minus(core), e.shape).times(2 * limit)
+            tail = self._abs("abs", inner.minus(core), e.shape).times(2 * limit)
             return Affine.sum_of([self._square(core, e.shape), tail])
         if isinstance(e, Power) and _number(e.p) == 1:
             return self.read(x)
@@ -296,9 +294,13 @@ class Reader:
             sign = 1.0 if e.is_atom_convex() else -1.0
             if (R := root(sign * _number(e.args[1]))) is None:
                 _refuse(e, "has an indefinite matrix, so it is not convex")
+            self._roots.append((R, sign * e.args[1]))
             roots = self.read(x).after(R)
             return self._square(roots, (roots.size,)).total().times(sign)
-        _refuse(e, f"uses {name.removesuffix('Approx')}, which cannot be read as part of a QP")
+        _refuse(
+            e,
+            f"uses {type(e).__name__.removesuffix('Approx')}, which cannot be read as part of a QP",
+        )
 
     def _broadcast(self, expression: Any, shape: tuple[int, ...]) -> Affine:
         affine = self.read(expression)
@@ -370,8 +372,45 @@ class Reader:
             self._term("max", (piece.size,), excess, 0.0, hidden=True)
         return top
 
-    def _abs(self, inner: Affine, shape: tuple[int, ...]) -> Affine:
-        return self._maximum("abs", shape, [inner, inner.times(-1.0)])
+    def _pieces(self, e: Any, shape: tuple[int, ...]) -> list[Affine]:
+        """Affine maps whose largest is e, entry by entry."""
+        if isinstance(e, cp.maximum):
+            return [piece for part in e.args for piece in self._pieces(part, shape)]
+        if isinstance(e, cp.abs):
+            inner = self._broadcast(e.args[0], shape)
+            return [inner, inner.times(-1.0), Affine.constant(np.zeros(inner.size))]
+        unknown = [part for part in e.args if not part.is_constant()]
+        if type(e) in (AddExpression, cp.multiply) and len(unknown) == 1 and not e.is_affine():
+            known = [self._broadcast(part, shape) for part in e.args if part.is_constant()]
+            if type(e) is AddExpression:
+                return [Affine.sum_of([own, *known]) for own in self._pieces(unknown[0], shape)]
+            if (known[0].offset >= 0).all():
+                return [own.times(known[0].offset) for own in self._pieces(unknown[0], shape)]
+        return [self._broadcast(e, shape)]
+
+    def _sum_largest(self, name: str, x: Any, k: float) -> Affine:
+        """The least k·cut + Σ pos(x − cut). A floor under all of x is one under the cut instead,
+        so that a loss inside needs no variable of its own, and the dual stays a box."""
+        self._has_atoms, pieces = True, self._pieces(x, x.shape)
+        level = [not len(piece.rows) and not np.ptp(piece.offset) for piece in pieces]
+        floor = max((p.offset[0] for p in compress(pieces, level)), default=-np.inf)
+        rank, whole = int(np.ceil(k)), pieces
+        cut = self._auxiliary(
+            name, (), lambda z: np.sort(np.max([p(z) for p in whole], 0))[[-rank]]
+        )
+        pieces = [p for p, flat in zip(whole, level, strict=True) if not flat] or whole
+        both, zero = Affine.sum_of(pieces).canonical(), Affine.constant(np.zeros(x.size))
+        # Of two pieces such as r and −r, at most one is above the cut.
+        apart = len(pieces) == 2 and not len(both.rows) and (both.offset <= 2 * floor).all()
+        excess = [piece.minus(cut.take(np.zeros(x.size, np.intp))) for piece in pieces]
+        groups = [[own] for own in excess] if apart else [excess]
+        over = [self._maximum(name, x.shape, [*own, zero]).total() for own in groups]
+        if floor > -np.inf:
+            self._term(name, (), Affine.constant(np.array([floor])).minus(cut), 0.0, hidden=True)
+        return Affine.sum_of([*over, cut.times(k)])
+
+    def _abs(self, name: str, inner: Affine, shape: tuple[int, ...]) -> Affine:
+        return self._maximum(name, shape, [inner, inner.times(-1.0)])
 
     def _square(self, inner: Affine, shape: tuple[int, ...]) -> Affine:
         """A stand-in whose cost, once the objective is read, becomes the term's curvature."""

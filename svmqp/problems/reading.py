@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import cvxpy as cp
 import numpy as np
 
-from formulations.contract import Array
+from formulations.contract import Array, Matrix
 from svmqp.problems.affine import Affine
 from svmqp.problems.problem import Block, Problem
 
@@ -25,6 +25,8 @@ class Reading:
     """Twice the cost of each placeholder for a ‖w‖², which `problem.cost` leaves out."""
     rules: tuple[tuple[Block, Callable[[Array], Array]], ...]
     """The best value of each atom's variable that is not simply the largest of its terms."""
+    roots: tuple[tuple[Matrix, cp.Expression], ...]
+    """For each `quad_form`: the R whose squares were read, and the matrix, which is ±RᵀR."""
 
     def with_atoms(self, z: Array, terms: Affine | None = None) -> Array:
         """z with each atom's variable as small as its terms, or those given, allow."""

@@ -176,6 +176,11 @@ def _gather(problem: Problem) -> Iterator[tuple[_Gathered, Losses]]:
     own = problem.slacks() & (degree > 0) & (degree <= MAX_TERMS)
     if not own.any():
         return
+    # A variable in the terms of several rows, as a threshold is, belongs to their arguments.
+    on_rows = terms.entries(problem.term_rows[terms.rows] >= 0)
+    row, one_row = problem.term_rows[on_rows.rows], np.zeros(problem.width, np.intp)
+    one_row[on_rows.columns] = row
+    own[on_rows.columns[one_row[on_rows.columns] != row]] = False
     inner, outer = terms.entries(own[terms.columns]), terms.entries(~own[terms.columns])
     nodes = terms.size + problem.width
     links = (np.ones(len(inner.rows)), (inner.rows, terms.size + inner.columns))

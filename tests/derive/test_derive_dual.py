@@ -74,7 +74,7 @@ def test_derived_and_hand_written_duals_agree(formulation):
     assert derived.sizes == {name: variable.size for name, variable in found.items()}
     for variable in by_hand.variables():
         assert found.pop(variable.name()).value == pytest.approx(variable.value, abs=1e-3)
-    assert all(name.endswith("_sign") and left.size == 1 for name, left in found.items())
+    assert not found
 
     (equality,) = (c for c in derived.problem.constraints if c.label == "b")
     b = svmqp.solve(*given, sample_weight=WEIGHT).b
@@ -100,7 +100,7 @@ def test_textbook_statements():
         "0 ≤ αᵢ ≤ 1/(νn) [ball]",
         "Σᵢ αᵢ = 1 [b]",
     ]
-    assert "Σᵢ αᵢ − β = ν [rho]" in lines(svmqp.NuMargin())
+    assert "Σᵢ αᵢ ≥ ν [rho]" in lines(svmqp.NuMargin())
     weighted = lines(svmqp.SquaredHinge(), sample_weight=WEIGHT)
     assert weighted[0] == f"Σᵢ αᵢ − {QUAD} − Σᵢ αᵢ²/(4Csᵢ)"
     assert weighted[-1] == "sᵢ = the weight of row i"
@@ -120,7 +120,7 @@ def test_textbook_statements():
 )
 def test_a_constant_is_named_only_where_it_is_that_parameter(cost, bound):
     formulation = regression(lambda s, f, r: f.norm2 / 2 + cost(s) * cp.norm1(r))
-    assert lines(formulation)[1] == f"−{bound} ≤ αᵢ ≤ {bound} [abs]"
+    assert lines(formulation)[1] == f"−{bound} ≤ αᵢ ≤ {bound} [abs: yᵢ − f(xᵢ) − b]"
 
 
 def test_a_parameter_that_must_be_whole_stays_a_number():
@@ -158,8 +158,8 @@ def test_strong_duality(name, layout):
     dual = svmqp.derive_dual(CUSTOM[name], layout(X), TARGET)
     primal = svmqp.problem(CUSTOM[name], X, TARGET, side="primal")
     assert optimum(dual.problem) == pytest.approx(optimum(primal), rel=1e-6)
-    assert len(str(dual).splitlines()) < 40
-    assert dual.latex().count("{") == dual.latex().count("}")
+    for statement in (dual, dual.primal, dual.kkt):
+        assert len(str(statement).splitlines()) < 40
 
 
 @given(
@@ -177,11 +177,29 @@ def test_strong_duality_for_any_piecewise_linear_loss(slopes, heights):
     )
 
 
+@given(
+    pieces=st.lists(st.tuples(st.integers(-2, 2), st.integers(-1, 1)), min_size=1, max_size=3),
+    k=st.sampled_from([1, 2.5, 7, 30]),
+    tube=st.booleans(),
+)
+def test_the_largest_of_any_losses(pieces, k, tube):
+    def loss(r):
+        inner = [cp.abs(r) - 0.2] if tube else [-r, r / 2]
+        return cp.multiply(WEIGHT, cp.maximum(*inner, 0, *(a * r + h for a, h in pieces)))
+
+    formulation = with_loss(lambda s, r: cp.sum_largest(loss(r), k))
+    w, b = cp.Variable(3), cp.Variable()
+    cost = cp.sum_squares(w) / 2 + 2 * cp.sum_largest(loss(TARGET - X @ w - b), k)
+    best = pytest.approx(optimum(cp.Problem(cp.Minimize(cost))), rel=1e-6)
+    assert optimum(svmqp.derive_dual(formulation, X, TARGET).problem) == best
+    assert svmqp.solve(formulation, X, TARGET).primal_objective == best
+
+
 def test_latex():
     dual = svmqp.derive_dual(svmqp.SquaredHinge(), X, LABELS)
     compact = dual.latex().replace(" ", "").replace(r"\,", "")
-    assert r"\sum_{i}\frac{\alpha_{i}^2}{4C}" in compact
-    assert r"\alpha_{i}\geq0&&[\mathrm{margin}]" in compact
+    assert r"\sum_{i}\frac{{\alpha_{i}}^2}{4C}" in compact
+    assert r"\alpha_{i}\geq0\qquad[\mathrm{margin}]" in compact
     assert dual.latex() in dual._repr_latex_()
 
 

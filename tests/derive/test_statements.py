@@ -1,0 +1,240 @@
+"""Printed primals, duals and KKT conditions, against the ones in the literature."""
+
+import runpy
+import shutil
+import subprocess
+from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
+
+import cvxpy as cp
+import numpy as np
+import pytest
+
+import formulations
+import svmqp
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(24, 4)) + 1
+TARGET = np.sin(X[:, 0]) + X[:, 1]
+SIGNS, CLASSES = np.where(TARGET > 1.5, 1, -1), np.argsort(np.argsort(TARGET)) // 8
+Z, M = RNG.normal(size=(7, 4)), RNG.normal(size=(5, 24))
+EXTRAS = {"privileged": X[:, :2] ** 2, "group": np.arange(24) % 2, "task": np.arange(24) % 3}
+QUAD = "½ Σᵢⱼ cᵢcⱼ k(xᵢ, xⱼ)"
+
+
+def derived(formulation, **options):
+    return svmqp.derive_dual(formulation, X, targets(formulation), **{"extras": EXTRAS} | options)
+
+
+def targets(formulation):
+    if isinstance(formulation, svmqp.MultiClassification | svmqp.Ordinal):
+        return CLASSES
+    return TARGET if isinstance(formulation, svmqp.Regression) else SIGNS
+
+
+def lines(statement):
+    """Without the title, keywords and padding."""
+    first, *others = repr(statement).splitlines()[1:]
+    indent = 20 if first.startswith("stationarity") else 12
+    return [" ".join(line[indent:].split()) for line in (first, *others)]
+
+
+def own(loss, constraints=lambda f, data: [], base=svmqp.Classification):
+    @dataclass(frozen=True)
+    class Own(base):
+        C: float = 2.0
+
+        def primal(self, f, data):
+            cost = f.norm2 / 2 + self.C * loss(f, data)
+            return cp.Problem(cp.Minimize(cost), constraints(f, data))
+
+    return Own()
+
+
+def hinge(f, data):
+    return cp.pos(1 - cp.multiply(data.y, f.values + f.b)).set_label("hinge")
+
+
+def total_hinge(f, data):
+    return cp.sum(hinge(f, data))
+
+
+def catalogue():
+    files = sorted((Path(__file__).parents[2] / "examples" / "gallery").glob("*.py"))
+    kinds = [getattr(formulations, name) for name in formulations.__all__]
+    kinds += [kind for file in files for kind in runpy.run_path(str(file)).values()]
+    for kind in kinds:
+        is_one = isinstance(kind, type) and issubclass(kind, svmqp.Formulation)
+        if is_one and kind.primal is not svmqp.Formulation.primal:
+            needed = [field for field in fields(kind) if field.default is MISSING]
+            if not issubclass(kind, formulations.Structured):
+                yield kind(*(3 if field.type is int else Z for field in needed))
+
+
+CATALOGUE = [own for own in catalogue() if not isinstance(own, svmqp.HardMargin)]
+
+
+@pytest.mark.parametrize("formulation", CATALOGUE, ids=lambda f: type(f).__name__)
+def test_every_dual_reaches_the_primal_and_names_its_constants(formulation):
+    weight = np.random.default_rng(1).uniform(0.5, 2, 24)
+    dual = derived(formulation, sample_weight=weight)
+    given = formulation, X, targets(formulation)
+    primal = svmqp.problem(*given, side="primal", sample_weight=weight, extras=EXTRAS)
+    best = primal.solve("CLARABEL")
+    assert dual.problem.solve("CLARABEL") == pytest.approx(best, rel=1e-6, abs=1e-8)
+    assert dual.sizes == {variable.name(): variable.size for variable in dual.problem.variables()}
+    assert "unnamed" not in repr(dual) + repr(dual.primal) + repr(dual.kkt)
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_latex_compiles_and_fits_the_page(tmp_path):
+    label = "\\input{x} $a_b^2$ 5% & # é α ~"
+    odd = own(total_hinge, lambda f, data: [(M @ f.values <= M[:, 0] ** 2).set_label(label)])
+    pages = [
+        rf"\section*{{{type(formulation).__name__}}}"
+        + "".join(rf"\[{part.latex()}\]" for part in (dual, dual.primal, dual.kkt))
+        for formulation in (*CATALOGUE, svmqp.HardMargin(), odd)
+        for dual in [derived(formulation)]
+    ]
+    preamble = r"\documentclass{article}\usepackage{amsmath}\usepackage[margin=2cm]{geometry}"
+    body = "\n\\newpage\n".join(pages)
+    (tmp_path / "all.tex").write_text(
+        rf"{preamble}\begin{{document}}{body}\end{{document}}", "utf-8"
+    )
+    command = ["pdflatex", "-no-shell-escape", "-interaction=nonstopmode", "all.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout
+    assert "Overfull" not in done.stdout
+
+
+def test_primal_and_kkt_conditions():
+    dual = derived(svmqp.SoftMargin())
+    constraints = ["yᵢ(f(xᵢ) + b) ≥ 1 − ξᵢ [margin]", "ξᵢ ≥ 0 [slack]"]
+    assert lines(dual.kkt)[:-1] == [
+        "w = Σᵢ cᵢφ(xᵢ)",
+        "cᵢ = yᵢαᵢ",
+        "αᵢ + βᵢ = C [xi]",
+        "Σᵢ yᵢαᵢ = 0 [b]",
+        *constraints,
+        "αᵢ ≥ 0 [margin]",
+        "βᵢ ≥ 0 [slack]",
+        "αᵢ(yᵢ(f(xᵢ) + b) − 1 + ξᵢ) = 0 [margin]",
+        "βᵢξᵢ = 0 [slack]",
+    ]
+    assert lines(dual.primal) == ["½ ‖w‖² + Σᵢ Cξᵢ", *constraints, "f(x) = ⟨w, φ(x)⟩"]
+
+
+def test_sums_over_classes():
+    assert lines(derived(svmqp.CrammerSinger()))[:4] == [
+        "Σ[i, m: m ≠ yᵢ] αᵢₘ − ½ Σᵢⱼₘ cᵢₘcⱼₘ k(xᵢ, xⱼ)",
+        "αᵢₘ ≥ 0 [margin]",
+        "Σₘ αᵢₘ = C [xi]",
+        "cᵢₘ = Σₗ [m = yᵢ]αᵢₗ − αᵢₘ",
+    ]
+    assert "0 ≤ αᵢₘ ≤ C, m ≠ yᵢ [margin]" in lines(derived(svmqp.WestonWatkins()))
+    assert "Σᵢ (2[m < yᵢ] − 1)αᵢₘ = 0 [theta]" in lines(derived(svmqp.OrdinalMargin()))
+
+
+def test_sums_over_pairs():
+    assert lines(derived(svmqp.RankMargin())) == [
+        f"Σ[i, j: yᵢ > yⱼ] αᵢⱼ − {QUAD}",
+        "0 ≤ αᵢⱼ ≤ C, yᵢ > yⱼ [margin]",
+        "cᵢ = Σ[j: yᵢ > yⱼ] αᵢⱼ − Σ[j: yⱼ > yᵢ] αⱼᵢ",
+    ]
+    by_query = derived(svmqp.RankMargin(), extras={"query": np.array(["p", "q", "r"] * 8)})
+    assert lines(by_query)[1] == "0 ≤ αᵢⱼ ≤ C, queryᵢ = queryⱼ, yᵢ > yⱼ [margin]"
+    i, j = np.nonzero(np.triu(M.T @ M > 2, 1))
+    any_pairs = own(lambda f, data: cp.sum(cp.pos(1 - f.values[i] + f.values[j])))
+    assert lines(derived(any_pairs))[2:] == [
+        "cᵢ = Σ[j: (i, j) ∈ P] αᵢⱼ − Σ[j: (j, i) ∈ P] αⱼᵢ",
+        f"P = a set of {len(i)} pairs",
+    ]
+
+
+def test_sums_over_subsets_and_neighbours():
+    def some(rows):
+        return lines(derived(own(lambda f, data: cp.sum(cp.pos(1 - f.values[rows])))))
+
+    assert some(SIGNS == 1)[0] == f"Σ[i: yᵢ = 1] αᵢ − {QUAD}"
+    assert some(M[0] > 0)[0] == f"Σ[i ∈ S] αᵢ − {QUAD}"
+    rising = lines(derived(own(total_hinge, lambda f, data: [cp.diff(f.values) >= 0])))
+    assert rising[-2:] == ["cᵢ = yᵢαᵢ + βᵢ − βᵢ₊₁", "βᵢ = 0 out of range"]
+
+
+def test_one_odd_entry_of_a_large_sparse_matrix_is_not_overlooked():
+    many = RNG.normal(size=(3000, 2))
+    mask = np.arange(2999) != 1234
+
+    def text(mask):
+        rising = own(
+            total_hinge, lambda f, data: [f.values[1:] >= cp.multiply(mask, f.values[:-1])]
+        )
+        return lines(svmqp.derive_dual(rising, many, many[:, 0] > 0))
+
+    assert "cᵢ = yᵢαᵢ + βᵢ − βᵢ₊₁" in text(mask | True)
+    assert any("unnamed constant" in line for line in text(mask))
+
+
+def test_named_constants():
+    def constraints(f, data):
+        limit = cp.Parameter(name="delta", value=0.3)
+        return [(cp.Constant(M, name="M") @ f.values <= 2 * limit).set_label("cap")]
+
+    found = lines(derived(own(total_hinge, constraints)))
+    assert found[0] == f"Σᵢ αᵢ − Σₘ 2δβₘ − {QUAD}"
+    assert "cᵢ = yᵢαᵢ − Σₘ Mₘᵢβₘ" in found
+
+    def smooth(f, data):
+        L = cp.Constant(M.T @ M, name="L")
+        return total_hinge(f, data) + cp.quad_form(f.values, L, assume_PSD=True)
+
+    assert {"cᵢ = yᵢαᵢ − Σₘ Rₘᵢβₘ", "RᵀR = L"} < set(lines(derived(own(smooth))))
+
+
+def test_further_functions_and_other_points():
+    assert lines(derived(svmqp.PrivilegedMargin()))[:4] == [
+        f"Σᵢ αᵢ − {QUAD} − γ/2 Σᵢⱼ c′ᵢc′ⱼ k′(x′ᵢ, x′ⱼ)",
+        "αᵢ ≥ 0 [margin]",
+        "βᵢ ≥ 0 [slack]",
+        "Σᵢ (αᵢ + βᵢ) = Cn [xi.b]",
+    ]
+    found = lines(derived(own(total_hinge, lambda f, data: [(f.at(Z) >= 0).set_label("sign")])))
+    assert found[0] == "Σᵢ αᵢ − ½ ‖Σᵢ cᵢφ(xᵢ) + Σₘ aₘφ(zₘ)‖²"
+    assert "aₘ = βₘ" in found
+
+
+def test_the_largest_losses_give_a_box_and_one_inequality():
+    worst = own(lambda f, data: cp.sum_largest(hinge(f, data), 5))
+    assert lines(derived(worst))[1:4] == [
+        "0 ≤ αᵢ ≤ C [sum_largest: 1 − yᵢ(f(xᵢ) + b) − ρ]",
+        "Σᵢ yᵢαᵢ = 0 [b]",
+        "Σᵢ αᵢ ≤ 5C [ρ]",
+    ]
+    assert svmqp.solve(worst, X, SIGNS, svmqp.RBF(0.5)).backend == "native"
+
+
+def test_a_variable_that_rows_share_leaves_their_losses_boxes():
+    def tube(f, data):
+        trend = data.X @ cp.Variable(4, name="beta")
+        return cp.sum(cp.pos(cp.abs(data.y - f.values - trend) - 0.1))
+
+    assert derived(own(tube, base=svmqp.Regression)).sizes == {"piece 1": 24, "piece 2": 24}
+
+
+@pytest.mark.parametrize("n", [3, 24])
+def test_a_cost_for_each_class(n):
+    @dataclass(frozen=True)
+    class Costs(svmqp.Classification):
+        C: float = 2.0
+
+        def primal(self, f, data):
+            loss = np.where(data.y > 0, self.C, 1) @ hinge(f, data)
+            return cp.Problem(cp.Minimize(f.norm2 / 2 + loss))
+
+    dual = svmqp.derive_dual(Costs(), X[:n], np.arange(n) % 2)
+    assert lines(dual)[1].startswith("0 ≤ αᵢ ≤ C − (C − 1)[yᵢ = −1] ")
+
+
+def test_a_one_norm_gives_a_bound_on_each_feature():
+    found = lines(derived(svmqp.PenalisedIntercept(squared=False, l1=True)))
+    assert "−1 ≤ Σᵢ cᵢxᵢₘ ≤ 1 [w]" in found
