@@ -7,30 +7,44 @@ from typing import Any, Self
 
 import numpy as np
 
-from formulations import Formulation, InputError, NuMargin, OneClass
+from formulations import Formulation, InputError, MultiClassification, NuMargin, OneClass
 from formulations.contract import Array, Data, Matrix
 from svmqp.kernels.functions import Kernel, Linear
 
 
 @dataclass(frozen=True, eq=False)
 class ForeignFunction:
-    """g(x) = Σ coefᵢ·k(xᵢ, x) + b, or ⟨w, x⟩ + b: the answer to one problem."""
+    """g(x) = Σ coefᵢ·k(xᵢ, x) + b, or ⟨w, x⟩ + b: the answer to one problem.
+
+    With k outputs, `coef` and `w` have k columns, and `b` has k entries.
+    """
 
     coef: Array | None = None
     """One per row of X; or one per support vector, if `vectors` or `rows` is given."""
-    b: float = 0.0
+    b: Any = 0.0
     w: Array | None = None
     vectors: Matrix | None = None
     """The support vectors, which are looked up in X."""
     rows: Array | None = None
     """Their row numbers. Beside `vectors`, these are only the first place to look."""
-    classes: tuple[Any, Any] | None = None
+    classes: tuple[Any, ...] | None = None
     """The labels where g < 0 and where g > 0; None for the first means all the others.
-    By default, y's two labels in sorted order."""
+    By default, y's two labels in sorted order. For one problem on all classes, all of them."""
     class_weight: Mapping[Any, float] = field(default_factory=dict)
     """Multiplies the weight of each row with that label."""
     variables: Mapping[str, Any] = field(default_factory=dict)
-    """Further scalars of the primal, such as rho. Any left out are taken from the optimum."""
+    """The primal's own, such as rho. Any left out are taken from the optimum."""
+    functions: Mapping[str, "ForeignFunction"] = field(default_factory=dict)
+    """The further functions. Any left out are taken from the optimum."""
+    others: tuple[Matrix, Array] | None = None
+    """The points of `f.at` that it uses, and their coef. If None, `coef` goes on with them all."""
+
+    def scaled(self, factor: float) -> "ForeignFunction":
+        coef, w, b = (
+            None if part is None else np.multiply(part, factor)
+            for part in (self.coef, self.w, self.b)
+        )
+        return replace(self, coef=coef, w=w, b=b)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,20 +106,43 @@ class ForeignModel:
             )
         return cls(formulation, kernel, functions, libsvm_units=True)
 
+    @classmethod
+    def from_liblinear(
+        cls,
+        formulation: Formulation,
+        w: Array,
+        b: Array,
+        labels: Sequence[Any],
+        class_weight: Mapping[Any, float],
+    ) -> Self:
+        """`w` has a column, and `b` an entry, for each label; or for the second of two alone."""
+        if isinstance(formulation, MultiClassification):
+            order = np.argsort(labels)
+            problems = [(tuple(sorted(labels)), class_weight, order)]
+        elif len(labels) == 2:
+            problems = [(tuple(labels), class_weight, np.array(0))]
+        else:  # A class is weighted in its own problem only, and not among the rest.
+            problems = [
+                ((None, label), {label: class_weight.get(label, 1.0)}, np.array(place))
+                for place, label in enumerate(labels)
+            ]
+        functions = [
+            ForeignFunction(b=b[own], w=w[:, own], classes=classes, class_weight=weights)
+            for classes, weights, own in problems
+        ]
+        return cls(formulation, Linear(), functions)
+
     def in_textbook_units(self, function: ForeignFunction, data: Data) -> ForeignFunction:
-        if not self.libsvm_units or function.coef is None:
-            return function
-        if isinstance(self.formulation, OneClass):
-            return _scaled(function, 1 / (self.formulation.nu * data.total))
-        if isinstance(self.formulation, NuMargin):
+        if self.libsvm_units and isinstance(self.formulation, OneClass):
+            return function.scaled(1 / (self.formulation.nu * data.total))
+        if (
+            self.libsvm_units
+            and isinstance(self.formulation, NuMargin)
+            and function.coef is not None
+        ):
             # LIBSVM has divided by ρ, which Σα = ν gives back.
             if not (total := np.abs(function.coef).sum()):
                 raise InputError("Every coefficient of this ν-SVC is zero, so it has no margin.")
             rho = self.formulation.nu / total
-            return replace(_scaled(function, rho), variables={"rho": rho})
+            return replace(function.scaled(rho), variables={"rho": rho})
         return function
-
-
-def _scaled(function: ForeignFunction, factor: float) -> ForeignFunction:
-    coef, w = (None if part is None else part * factor for part in (function.coef, function.w))
-    return replace(function, coef=coef, w=w, b=function.b * factor)

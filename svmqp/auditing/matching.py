@@ -1,6 +1,7 @@
 """Finds a foreign model's support vectors among the rows of the data."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from svmqp.kernels.functions import as_matrix
 from svmqp.kernels.gram import dense, first_copies
 from svmqp.problems.affine import scatter
 from svmqp.problems.inputs import Inputs
+from svmqp.problems.problem import Function
 from svmqp.problems.validation import checked_matrix
 
 FILE_DIGITS = 8
@@ -29,14 +31,41 @@ PROJECTIONS = 4
 REMEDY = "Give the data, scaled the same way, and the weights that the model was fitted with."
 
 
-def checked_vector(values: Any, name: str) -> Array:
-    """Finite float64 numbers; a model may have no support vectors, and so none."""
-    numbers = np.ravel(values)
-    return np.ravel(checked_matrix(numbers[:, None], name)) if len(numbers) else np.empty(0)
+def checked_numbers(values: Any, name: str, outputs: int) -> Array:
+    """Finite, and with a column for each output. A model may have no support vectors."""
+    numbers = np.asarray(dense(values))
+    if outputs == 1 and np.squeeze(numbers).ndim <= 1:
+        numbers = numbers.reshape(-1, 1)
+    if numbers.ndim != 2 or numbers.shape[1] != outputs:
+        raise InputError(
+            f"{name} has shape {numbers.shape}; give a column for each of {outputs} outputs."
+        )
+    return np.asarray(checked_matrix(numbers, name)) if len(numbers) else np.empty((0, outputs))
 
 
-def coef_by_row(function: ForeignFunction, inputs: Inputs) -> Array:
-    """The function's coefficient for each row of `inputs.data`."""
+def coef_by_point(given: ForeignFunction, function: Function, inputs: Inputs) -> Array:
+    """The coefficients of the rows of `inputs.data`, followed by those of the points of `at`."""
+    assert given.coef is not None
+    coef, n, others = given.coef, inputs.shape[0], function.embedding.points[inputs.data.n :]
+    count = len(function.values) - inputs.data.n
+    own = np.zeros((count, coef.shape[1]))
+    if given.others is not None:
+        if len(weights := checked_numbers(given.others[1], "coef", coef.shape[1])):
+            if not count or others.shape[1] != given.others[0].shape[1]:
+                raise InputError(f"The model has points that are not the problem's. {REMEDY}")
+            np.add.at(own, _look_up(others, as_matrix(given.others[0]))[0], weights)
+    elif count:
+        if len(coef) != n + count:
+            raise InputError(
+                f"The coefficients have {len(coef)} rows; give {n} for the rows of X, followed by "
+                f"{count} for the points of {function.name}.at."
+            )
+        coef, own = coef[:n], coef[n:]
+    by_row = [_coef_by_row(replace(given, coef=column), inputs) for column in coef.T]
+    return np.vstack([np.column_stack(by_row), own])
+
+
+def _coef_by_row(function: ForeignFunction, inputs: Inputs) -> Array:
     assert function.coef is not None
     coef, n, data = function.coef, inputs.shape[0], inputs.data
     rows = None if function.rows is None else np.asarray(function.rows, np.intp)

@@ -71,12 +71,13 @@ def _least_violation(
         return np.zeros(terms.size)
     A = sparse.csc_array((effect / size[rows], (equation, rows)), (len(touched), terms.size))
     identity = sparse.eye_array(len(touched))
-    lower = np.concatenate([problem.lower[unknown], np.zeros(2 * len(touched))])
+    lower = np.concatenate([problem.lower[unknown] * size, np.zeros(2 * len(touched))])
+    upper = np.concatenate([problem.upper[unknown] * size, np.full(2 * len(touched), np.inf)])
     result = optimize.linprog(
         np.concatenate([slack[unknown] / size / units.objective, np.ones(2 * len(touched))]),
         A_eq=sparse.hstack([A, identity, -identity]),
         b_eq=-(_gradient(problem, multipliers) / force)[touched],
-        bounds=np.column_stack([lower, np.full(len(lower), np.inf)]),
+        bounds=np.column_stack([lower, upper]),
         options=LP_OPTIONS,
     )
     if result.x is None:
@@ -84,4 +85,4 @@ def _least_violation(
             f"The hidden multipliers could not be fitted: {result.message} Write the atoms and "
             "variable attributes as explicit constraints, which have multipliers of their own."
         )
-    return np.asarray(np.maximum(result.x[: terms.size], lower[: terms.size]) / size)
+    return np.asarray(np.clip(result.x, lower, upper)[: terms.size] / size)

@@ -8,12 +8,9 @@ from sklearn import svm
 from sklearn.utils.class_weight import compute_class_weight
 
 import formulations
-from formulations import Formulation, InputError
-from svmqp.auditing.foreign import ForeignFunction, ForeignModel
+from formulations import Formulation
+from svmqp.auditing.foreign import ForeignModel
 from svmqp.estimators.parameters import named_kernel
-from svmqp.kernels.functions import (
-    Linear,
-)
 from svmqp.kernels.gram import dense
 
 ON_LIBSVM = (svm.SVC, svm.NuSVC, svm.SVR, svm.NuSVR, svm.OneClassSVM)
@@ -54,31 +51,21 @@ def from_libsvm_estimator(model: Any) -> ForeignModel:
 
 
 def from_linear_svc(model: Any, y: Any, sample_weight: Any) -> ForeignModel:
-    labels = model.classes_.tolist()
-    if model.multi_class != "ovr":
-        raise InputError(
-            f'multi_class is {model.multi_class!r}; a LinearSVC can be audited with "ovr" only.'
-        )
-    formulation = formulations.PenalisedIntercept(
-        model.C,
-        model.intercept_scaling if model.fit_intercept else 0.0,
-        squared=model.loss != "hinge",
-        l1=model.penalty == "l1",
+    labels, scaling = model.classes_.tolist(), model.intercept_scaling * model.fit_intercept
+    w = dense(model.coef_).T
+    b = np.broadcast_to(model.intercept_, w.shape[1])
+    formulation: Formulation = formulations.PenalisedIntercept(
+        model.C, scaling, squared=model.loss != "hinge", l1=model.penalty == "l1"
     )
+    if model.multi_class == "crammer_singer":
+        formulation = formulations.CrammerSinger(model.C, scaling)
+        if len(labels) == 2:  # Only the difference of the two is kept, and their sum is zero.
+            w, b = w * [-0.5, 0.5], b * [-0.5, 0.5]
     factors = np.ones(len(labels))
     if set(np.ravel(y).tolist()) == set(labels):  # If not, the audit says so.
         factors = compute_class_weight(
             model.class_weight, classes=model.classes_, y=np.ravel(y), sample_weight=sample_weight
         )
-    weights = dict(zip(labels, factors, strict=True))
-    # LIBLINEAR weights a class in its own problem only, and not among the rest.
-    problems = [((None, label), {label: weights[label]}) for label in labels]
-    problems = problems if len(labels) > 2 else [((labels[0], labels[1]), weights)]
-    intercepts = np.broadcast_to(model.intercept_, len(problems))
-    functions = [
-        ForeignFunction(b=b, w=w, classes=classes, class_weight=class_weight)
-        for (classes, class_weight), w, b in zip(
-            problems, dense(model.coef_), intercepts, strict=True
-        )
-    ]
-    return ForeignModel(formulation, Linear(), functions)
+    return ForeignModel.from_liblinear(
+        formulation, w, b, labels, dict(zip(labels, factors, strict=True))
+    )

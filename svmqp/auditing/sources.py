@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from formulations import Classification, Formulation, InputError
+from formulations import Classification, Formulation, InputError, MultiClassification, Ordinal
+from formulations.contract import Array
 from svmqp.auditing.foreign import ForeignFunction, ForeignModel
-from svmqp.auditing.matching import checked_vector
+from svmqp.auditing.matching import checked_numbers
 from svmqp.kernels.functions import Linear, as_kernel
+from svmqp.solving.functions import FittedFunction
 from svmqp.solving.solution import Solution
 
 
@@ -47,13 +49,30 @@ def describe(model: Any, X: Any, y: Any, sample_weight: Any) -> tuple[ForeignMod
     )
 
 
+def _foreign(fitted: FittedFunction) -> ForeignFunction:
+    other = fitted.rows < 0
+    if fitted.points is None or fitted.weights is None:
+        # A linear model keeps no other points, so only its w can be checked if it has used some.
+        none = (np.empty((0, 0)), np.empty((0, np.size(fitted.b))))
+        return ForeignFunction(
+            None if other.any() else fitted.coef, fitted.b, fitted.w, others=none
+        )
+    others = fitted.points.matrix()[other], fitted.weights[other]
+    return ForeignFunction(fitted.coef, fitted.b, others=others)
+
+
 def from_solution(solution: Solution) -> ForeignModel:
-    classes = solution.predictor.classes
-    function = ForeignFunction(
-        solution.coef,
-        solution.b,
-        solution.w,
+    predictor, classes = solution.predictor, solution.predictor.classes
+    in_functions = {
+        f"{name}.{part}".removeprefix("f.") for name in ("f", *predictor.functions) for part in "wb"
+    }
+    function = replace(
+        _foreign(predictor.f),
         classes=None if classes is None else tuple(classes.tolist()),
+        variables={
+            name: own for name, own in solution.variables.items() if name not in in_functions
+        },
+        functions={name: _foreign(own) for name, own in predictor.functions.items()},
     )
     repaired = solution.kkt.convexity == "repaired"
     return ForeignModel(
@@ -65,10 +84,15 @@ def from_solution(solution: Solution) -> ForeignModel:
     )
 
 
+def _on(rows: Array, function: ForeignFunction) -> ForeignFunction:
+    further = {name: _on(rows, own) for name, own in function.functions.items()}
+    return replace(function, rows=rows, functions=further)
+
+
 def from_estimator(model: Any) -> ForeignModel:
     parts = [from_solution(solution) for solution in model.solutions_]
     functions = [
-        replace(part.functions[0], rows=rows) for part, rows in zip(parts, model.rows_, strict=True)
+        _on(rows, part.functions[0]) for part, rows in zip(parts, model.rows_, strict=True)
     ]
     if hasattr(model, "classes_"):
         labels, factors = model.classes_.tolist(), model.class_weight_
@@ -88,17 +112,21 @@ def from_estimator(model: Any) -> ForeignModel:
 
 
 def from_numbers(
-    formulation: Formulation, y: Any, kernel: Any, alpha: Any, coef: Any, w: Any, b: float | None
+    formulation: Formulation, y: Any, kernel: Any, alpha: Any, **given: Any
 ) -> ForeignModel:
-    """A researcher's own answer, in textbook units."""
-    if (alpha is not None and coef is not None) or all(part is None for part in (alpha, coef, w)):
+    """A researcher's own answer, in textbook units. `given` has fields of a `ForeignFunction`."""
+    if (alpha is not None and "coef" in given) or (
+        alpha is None and not {"coef", "w"} & set(given)
+    ):
         raise InputError("To audit your own answer, give one of alpha and coef, or w, and b.")
     if alpha is not None:
-        coef = checked_vector(alpha, "alpha")
+        if isinstance(formulation, MultiClassification | Ordinal):
+            raise InputError(f"{formulation} has no single alpha for each row; give coef or w.")
         if isinstance(formulation, Classification):
-            labels = np.ravel(y)
-            if len(labels) != len(coef):
-                raise InputError(f"alpha has {len(coef)} entries, but y has {len(labels)}.")
-            coef = np.where(labels == np.unique(labels)[-1], coef, -coef)
+            labels, alpha = np.ravel(y), checked_numbers(alpha, "alpha", 1).ravel()
+            if len(labels) != len(alpha):
+                raise InputError(f"alpha has {len(alpha)} entries, but y has {len(labels)}.")
+            alpha = np.where(labels == np.unique(labels)[-1], alpha, -alpha)
+        given["coef"] = alpha
     kernel = Linear() if kernel is None else as_kernel(kernel)
-    return ForeignModel(formulation, kernel, [ForeignFunction(coef, 0.0 if b is None else b, w)])
+    return ForeignModel(formulation, kernel, [ForeignFunction(**given)])

@@ -43,6 +43,7 @@ def condition(
     if not (worst < np.inf and floor < np.inf):  # NaN must fail, and no comparison would fail it.
         worst, floor, residuals = np.inf, np.inf, np.nan_to_num(residuals, nan=np.inf)
     places: Array = np.empty(0, np.intp)
+    rows = rows if rows is not None and len(rows) == len(residuals) else None
     if len(residuals) > 1 and worst > 0:
         places = (
             np.flatnonzero(residuals >= worst / 10)
@@ -51,12 +52,18 @@ def condition(
         )
         if len(places) > 1:
             places = places[np.argsort(-residuals[places], kind="stable")[:3]]
-        places = rows[places] if rows is not None and len(rows) == len(residuals) else places
+        places = places if rows is None else rows[places]
     violators = []
-    if worst > tol and rows is not None and len(rows) == len(residuals):
+    if worst > tol and rows is not None:
         violators = rows[residuals > max(tol, min(floor, HIGHEST_FLOOR))].tolist()
     return Condition(
-        name, subject, max(0.0, worst), floor, tuple(places.tolist()), tuple(violators)
+        name,
+        subject,
+        max(0.0, worst),
+        floor,
+        tuple(places.tolist()),
+        tuple(violators),
+        rows is not None,
     )
 
 

@@ -28,14 +28,16 @@ class Condition(NamedTuple):
     residual: float
     floor: float
     rows: tuple[int, ...] = ()
-    """The worst first: the caller's row numbers, if the subject has an entry per row."""
+    """The worst first."""
     violators: tuple[int, ...] = ()
     """Every row on which it fails."""
+    by_row: bool = True
+    """Whether `rows` are the caller's row numbers, and not features, pairs or other entries."""
 
     def placed(self, numbers: Array | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """`rows` and `violators`, for a problem on the rows with these numbers."""
-        # Entries that are not rows, such as features, may run past the last row.
-        if numbers is None or max(self.rows, default=len(numbers)) >= len(numbers):
+        # A file of format version 1 does not say which are features, and those may be too high.
+        if numbers is None or not self.by_row or max(self.rows, default=0) >= len(numbers):
             return self.rows, self.violators
         worst, every = (
             tuple(int(numbers[row]) for row in own) for own in (self.rows, self.violators)
@@ -73,7 +75,9 @@ class KKTReport(Tabular):
         for name, report, numbers in zip_longest(names, reports, rows):
             floor = report.floor
             conditions += [
-                Condition(c.name, f"{name}: {c.subject}", c.residual, floor, *c.placed(numbers))
+                Condition(
+                    c.name, f"{name}: {c.subject}", c.residual, floor, *c.placed(numbers)
+                )._replace(by_row=c.by_row)
                 for c in report.conditions
             ]
         return cls(
@@ -214,5 +218,6 @@ def _record(condition: Condition, holds: bool, numbers: Array | None = None) -> 
         "of": condition.subject,
         "residual": condition.residual,
         "holds": holds,
-        "worst rows": ", ".join(map(str, condition.placed(numbers)[0])),
+        "worst rows": "entry " * bool(condition.rows and not condition.by_row)
+        + ", ".join(map(str, condition.placed(numbers)[0])),
     }

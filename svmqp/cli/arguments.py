@@ -119,12 +119,12 @@ def _parser(kind: Any) -> argparse.ArgumentParser:
     _output(predict, None)
 
     audit = command("audit", "check a model against its training data", "MODEL DATA")
-    audit.add_argument("model", type=Path, metavar="MODEL", help="from svmqp or from svm-train")
+    audit.add_argument("model", type=Path, metavar="MODEL", help="from svmqp, LIBSVM or LIBLINEAR")
     audit.add_argument("--tol", type=float, default=1e-6, help="largest residual (default: 1e-6)")
     _own_class(audit, "if it was fitted with one")
     _data(audit, training=False)
     _output(audit, "each row's multiplier against its margin")
-    libsvm = audit.add_argument_group("what a LIBSVM model file does not record")
+    libsvm = audit.add_argument_group("what a LIBSVM or LIBLINEAR model does not record")
     for name, flag in (("C", "-c"), ("nu", "-n"), ("epsilon", "-p")):
         libsvm.add_argument(
             f"--{name}",

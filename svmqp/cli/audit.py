@@ -10,8 +10,9 @@ from svmqp.cli.arguments import given
 from svmqp.cli.inputs import class_weights, describe, read
 from svmqp.cli.output import check_outputs, draw, report_facts, show
 from svmqp.cli.saved import Applied
-from svmqp.files.dataset import Dataset
-from svmqp.files.libsvm_model import is_libsvm_model, read_libsvm_model
+from svmqp.files.dataset import Columns, Dataset
+from svmqp.files.libsvm_model import is_libsvm_model, kernel_matrix, read_libsvm_model
+from svmqp.kernels.functions import Precomputed
 
 
 def run(options: Namespace) -> bool:
@@ -54,13 +55,15 @@ def _libsvm(options: Namespace) -> tuple[Any, Any, Dataset]:
         flag = "--formulation" if options.kind else "--first-index"
         raise InputError(f"{flag} does not apply: LIBSVM's model file settles that.")
     file = read_libsvm_model(options.model)
-    data = read(options, "numbers", needs_target=file.svm_type != "one_class")
+    like = Columns(1, first_index=0) if isinstance(file.kernel, Precomputed) else None
+    data = read(options, "numbers", file.svm_type not in ("one_class", "ONECLASS_SVM"), like)
+    X = kernel_matrix(data.X) if like else data.X
     parameters: dict[str, Any] = given(options, "formulation")
     weights = class_weights(options.class_weight, file.labels or [])
     if isinstance(weights, str):
         raise InputError("Give --class-weight as svm-train was given it: LABEL=WEIGHT,...")
     first = data.columns.first_index
     model = file.described(
-        data.X.shape, first_index=1 if first is None else first, class_weight=weights, **parameters
+        X.shape, first_index=1 if first is None else first, class_weight=weights, **parameters
     )
-    return model, data.X, data
+    return model, X, data

@@ -1,7 +1,8 @@
-"""The model files that LIBSVM's svm-train writes."""
+"""The model files that LIBSVM's svm-train and LIBLINEAR's train write."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,10 @@ import numpy as np
 import formulations
 from formulations import InputError
 from formulations.contract import Array, Matrix
-from svmqp.auditing.foreign import ForeignModel
+from svmqp.auditing.foreign import ForeignFunction, ForeignModel
 from svmqp.files.libsvm_data import in_columns, parse_rows
-from svmqp.files.streams import FileError, Name, reading_text
-from svmqp.kernels.functions import RBF, Kernel, Linear, Polynomial, Sigmoid
+from svmqp.files.streams import FileError, Name, reading_text, shown
+from svmqp.kernels.functions import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid
 
 _FORMULATIONS: dict[str, Any] = {
     "c_svc": formulations.SoftMargin,
@@ -27,6 +28,15 @@ _KERNELS: dict[str, Any] = {
     "polynomial": Polynomial,
     "rbf": RBF,
     "sigmoid": Sigmoid,
+    "precomputed": Precomputed,
+}
+_SOLVERS: dict[str, Any] = {
+    "L2R_L2LOSS_SVC": formulations.PenalisedIntercept,
+    "L2R_L2LOSS_SVC_DUAL": formulations.PenalisedIntercept,
+    "L2R_L1LOSS_SVC_DUAL": partial(formulations.PenalisedIntercept, squared=False),
+    "L1R_L2LOSS_SVC": partial(formulations.PenalisedIntercept, l1=True),
+    "MCSVM_CS": formulations.CrammerSinger,
+    "ONECLASS_SVM": formulations.OneClass,
 }
 
 
@@ -39,7 +49,7 @@ class LibsvmModel:
     sv_coef: Array
     rho: Array
     vectors: Matrix
-    """With index i in column i."""
+    """With index i in column i. For a precomputed kernel, index 0 has the serial number."""
     labels: list[int] | None
     counts: list[int] | None
 
@@ -73,22 +83,19 @@ class LibsvmModel:
                 implied = self._implied(name, shape[0], parameters, class_weight or {})
                 parameters[name] = float(f"{implied:.12g}") if implied else getattr(kind, name)
                 source = "its coefficients imply" if implied else "is svm-train's default"
-                notes.append(
-                    f"The file does not record {name}. This audit takes {parameters[name]:g}, "
-                    f"which {source}; if it was another, give it."
-                )
-        vectors = in_columns(self.vectors, first_index, shape[1])
-        if vectors.nnz < self.vectors.nnz:
-            raise InputError(
-                f"The model has features that the data, with {shape[1]}, lack. Give the data that "
-                "it was trained on."
-            )
+                notes.append(_assumed(name, parameters[name], source))
+        vectors = rows = None
+        if isinstance(self.kernel, Precomputed):
+            rows = _serials(self.vectors) - 1
+        elif (vectors := in_columns(self.vectors, first_index, shape[1])).nnz < self.vectors.nnz:
+            raise _too_few_features(shape)
         model = ForeignModel.from_libsvm(
             kind(**parameters),
             self.kernel,
             self.sv_coef,
             self.rho,
             vectors,
+            rows,
             labels=self.labels,
             counts=self.counts,
             class_weight=class_weight,
@@ -109,34 +116,128 @@ class LibsvmModel:
         return min(float(size.sum() / (bound * n)), 1.0)
 
 
+@dataclass(frozen=True, eq=False)
+class LiblinearModel:
+    """The file's contents. It records neither C and ν nor any class weights."""
+
+    svm_type: str
+    """The solver's name."""
+    w: Array
+    """Features × classes, or one column for two classes or none."""
+    b: Array
+    bias: float
+    labels: list[int] | None
+    kernel = Linear()
+
+    def described(
+        self,
+        shape: tuple[int, int],
+        *,
+        first_index: int = 1,
+        class_weight: Mapping[Any, float] | None = None,
+        **parameters: float,
+    ) -> ForeignModel:
+        """As for LIBSVM's. C or nu is train's default if it is left out."""
+        name, default = ("C", 1.0) if self.labels else ("nu", 0.5)
+        if foreign := [
+            *(set(parameters) - {name}),
+            *(set(class_weight or ()) - set(self.labels or ())),
+        ]:
+            raise InputError(
+                f"This model has {name} and the classes {self.labels}, but no {foreign[0]}."
+            )
+        value, kind = parameters.get(name, default), _SOLVERS[self.svm_type]
+        w = np.zeros((max(shape[1], len(self.w) + 1), self.w.shape[1]))
+        w[1 - first_index :][: len(self.w)] = self.w
+        if w[shape[1] :].any():
+            raise _too_few_features(shape)
+        w, b, labels = w[: shape[1]], self.b, self.labels
+        if labels:  # One column is positive for the first label.
+            labels = labels[::-1] if len(b) == 1 else labels
+            model = ForeignModel.from_liblinear(
+                kind(value, self.bias), w, b, labels, class_weight or {}
+            )
+        else:
+            model = ForeignModel(
+                kind(value), Linear(), [ForeignFunction(b=b, w=w)], libsvm_units=True
+            )
+        return replace(
+            model, notes=[_assumed(name, value, "is train's default")] * (not parameters)
+        )
+
+
+def _assumed(name: str, value: float, source: str) -> str:
+    return (
+        f"The file does not record {name}. This audit takes {value:g}, which {source}; if it was "
+        "another, give it."
+    )
+
+
+def _too_few_features(shape: tuple[int, int]) -> InputError:
+    return InputError(
+        f"The model has features that the data, with {shape[1]}, lack. Give the data that it was "
+        "trained on."
+    )
+
+
+def _serials(rows: Matrix) -> Array:
+    return np.asarray(in_columns(rows, 0, 1).toarray().ravel().astype(int))
+
+
+def kernel_matrix(rows: Matrix) -> Matrix:
+    """K, from the rows of a data file for `svm-train -t 4`."""
+    if not np.array_equal(_serials(rows), np.arange(1, (n := rows.shape[0]) + 1)):
+        raise InputError(
+            "The model has a precomputed kernel, so each row of the data must start with its "
+            "serial number, 0:1, 0:2 and so on, in order. Give the file that it was trained on."
+        )
+    return in_columns(rows, 1, n).toarray()
+
+
 def is_libsvm_model(path: Path) -> bool:
     with open(path, "rb") as file:
-        return file.read(8) == b"svm_type"
+        return file.read(len("solver_type")).startswith((b"svm_type", b"solver_type"))
 
 
-def read_libsvm_model(file: Name) -> LibsvmModel:
+def read_libsvm_model(file: Name) -> LibsvmModel | LiblinearModel:
     path, header = Path(file), {}
     with reading_text(path) as lines:
         number = 0
         for line in lines:
             number += 1
             key, *values = line.split() or [""]
-            if key == "SV" or (number == 1 and key != "svm_type"):
+            if key in ("SV", "w") or (number == 1 and key not in ("svm_type", "solver_type")):
                 break
             header[key] = values
-        body = [line.split() for line in lines] if header else []
-    if header.get("kernel_type") == ["precomputed"]:
+        body = [cells for line in lines if (cells := line.split())] if header else []
+    linear = "solver_type" in header
+    if linear and (solver := " ".join(header["solver_type"])) not in _SOLVERS:
         raise FileError(
-            f"{path} has a precomputed kernel. Describe it in Python, with "
-            "svmqp.auditing.ForeignModel.from_libsvm."
+            f"{path} is from the solver {shown(solver)}, which cannot be audited. These can: "
+            f"{', '.join(_SOLVERS)}."
         )
     try:
-        return _model(header, [cells for cells in body if cells], path, number + 1)
+        return _linear_model(header, body) if linear else _model(header, body, path, number + 1)
     except FileError:
         raise
     except (KeyError, IndexError, ValueError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
-        raise FileError(f"{path} is not a whole LIBSVM model: {cause.rstrip('.')}.") from None
+        library = "LIBLINEAR" if linear else "LIBSVM"
+        raise FileError(f"{path} is not a whole {library} model: {cause.rstrip('.')}.") from None
+
+
+def _linear_model(header: dict[str, list[str]], body: list[list[str]]) -> LiblinearModel:
+    (solver,), d, bias = (
+        header["solver_type"],
+        int(header["nr_feature"][0]),
+        float(header["bias"][0]),
+    )
+    labels = None if solver == "ONECLASS_SVM" else [int(label) for label in header["label"]]
+    k = len(labels) if labels and (len(labels) > 2 or solver == "MCSVM_CS") else 1
+    if (w := np.array(body, np.float64)).shape != (shape := (d + (bias >= 0), k)):
+        raise ValueError(f"it announces weights of shape {shape}, and holds {w.shape}")
+    b = bias * w[d:].sum(axis=0) + 0.0 if labels else -np.array(header["rho"], np.float64)
+    return LiblinearModel(solver, w[:d], b, max(bias, 0.0), labels)
 
 
 def _model(

@@ -89,7 +89,7 @@ _SOLUTION = [
     plain("Function", FittedFunction, "kernel b weights rows n_rows points w on diagonal"),
     plain("Points", Points, "pool places rows on"),
     plain("KKTReport", KKTReport, _REPORT),
-    plain("Condition", Condition, "name subject residual floor rows violators"),
+    plain("Condition", Condition, "name subject residual floor rows violators by_row"),
     plain("RawPoint", RawPoint, "x y status iterations"),
     plain("Stats", Stats, "iterations finish_steps seconds"),
 ]
