@@ -12,7 +12,7 @@ from formulations.errors import InputError, require_positive
 from svmqp.auditing.multipliers import fit_multipliers
 from svmqp.auditing.units import PlainUnits
 from svmqp.certificate.conditions import Check, Values
-from svmqp.certificate.independent import misreadings
+from svmqp.certificate.evaluation import misreadings
 from svmqp.certificate.report import KKTReport
 from svmqp.kernels.gram import dense
 from svmqp.problems.problem import named

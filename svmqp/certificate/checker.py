@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.certificate import independent
 from svmqp.certificate.conditions import Check, Values, condition, weights_condition
+from svmqp.certificate.evaluation import reading_faults
+from svmqp.certificate.independent import kernel_faults, worst
 from svmqp.certificate.level import level_of
 from svmqp.certificate.report import HIGHEST_FLOOR, Condition, KKTReport
 from svmqp.certificate.tolerances import CANCELLING_SUM, MARGIN, NEGLIGIBLE_ROUNDING
+from svmqp.certificate.transposition import transposition_faults
 from svmqp.kernels.extended import ATTAINABLE, LONG_EPS
 from svmqp.kernels.gram import EPS
 from svmqp.problems.declaration import Declaration
@@ -32,6 +34,7 @@ class Checker:
         self.declaration, self.problem, self.convexity = declaration, declaration.problem, convexity
         self._coef, self._w = point.coef, point.w
         self._values = values = np.zeros(self.problem.n_values)
+        self._faults: list[Condition] | None = None
         self.norms: list[float] = []
         """‖w‖² of each function."""
         for function, w in zip(self.problem.functions, point.w, strict=True):
@@ -90,8 +93,13 @@ class Checker:
         found = [*check.constraints(data.rows), *found, *check.stationarity(data.rows), gap]
         if any(function.embedding.extended for function in problem.functions):
             found = _measured(found, 2 * EPS * float(np.abs(self._values).max()) / level)
-        found += independent.kernel_faults(problem, point, level)
-        found += independent.reading_faults(self.declaration, point, self.norms, dual)
+        if self._faults is None:  # Later points differ from the first only in b and the like.
+            self._faults = kernel_faults(self.declaration, point, level)
+            self._faults += reading_faults(self.declaration, point, self.norms)
+            if (columns := self.declaration.dual_columns) is not None:
+                self._faults += worst(transposition_faults(self.declaration, columns))
+        if np.isfinite([primal, dual]).all():  # An overflow is no fault of the reading.
+            found += self._faults
         return Checked(KKTReport(tuple(found), tol, primal, dual, self.convexity), point, level)
 
 

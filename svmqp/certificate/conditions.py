@@ -13,7 +13,7 @@ from svmqp.certificate.report import HIGHEST_FLOOR, Condition
 from svmqp.certificate.tolerances import AT_KINK, MARGIN
 from svmqp.kernels.gram import EPS
 from svmqp.problems.affine import Affine, scatter, scatter_max
-from svmqp.problems.problem import Block, Problem
+from svmqp.problems.problem import Block, Problem, by_block
 from svmqp.problems.tolerances import TINY
 
 
@@ -195,6 +195,7 @@ class Check:
         residual = np.where(at_kink, problem.curvature * multipliers, self.residual)
         best = problem.best_response(residual, np.zeros(len(residual)))
         loss = float(best @ (residual - problem.curvature * best / 2))
+        loss += float(multipliers[at_kink] @ self.excess[at_kink])  # What reaching it would cost.
         primal = values.penalty + float(problem.cost @ z) + loss + problem.constant
         gain = multipliers @ (problem.terms.offset - problem.curvature * multipliers / 2)
         dual = float(gain) - values.dual_penalty + problem.constant
@@ -209,9 +210,9 @@ def _units(problem: Problem, sizes: Affine, z: Array, multipliers: Array, known:
     unit, variable_unit, anchored = _spread_units(problem, sizes, z, known)
     # λ·unit is in units of the objective, so it can be compared between constraints.
     work = np.abs(multipliers) * unit
-    reference = float(work.max(where=anchored, initial=0))
-    largest_work = np.maximum(_by_block(problem.constraints, work), max(reference, TINY))
-    largest_force = _by_block(problem.variables, largest_forces(problem, multipliers))
+    reference = float(work.max(where=anchored, initial=0) or work.max())
+    largest_work = np.maximum(by_block(problem.constraints, work), max(reference, TINY))
+    largest_force = by_block(problem.variables, largest_forces(problem, multipliers))
     force = np.maximum(reference / variable_unit, largest_force + TINY)
     return Units(unit, unit, np.maximum(largest_work / unit, TINY), force, reference)
 
@@ -238,15 +239,10 @@ def _spread_units(
             break
         derived = scatter_max(rows, entries * variable_unit[columns], sizes.size)
         if not derived[unit == 0].any():
-            derived = _by_block(problem.constraints, sizes(np.abs(z)))
-            derived[derived == 0] = 1
+            derived = by_block(problem.constraints, sizes(np.abs(z)))
+            # Terms with no constant go last, since their own size may be rounding error.
+            constant = by_block(problem.constraints, sizes.offset) > 0
+            derived = derived * constant if constant[unit == 0].any() else derived + (derived == 0)
         unit = np.where(unit > 0, unit, derived)
     unit[unit == 0] = variable_unit[variable_unit == 0] = 1
     return unit, variable_unit, anchored if anchored.any() else unit > 0
-
-
-def _by_block(blocks: tuple[Block, ...], sizes: Array) -> Array:
-    largest = np.zeros(len(sizes))
-    for block in blocks:
-        largest[block.span] = sizes[block.span].max(initial=0)
-    return largest

@@ -4,15 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy.optimize import nnls
 
 from formulations.contract import Array
 from svmqp.certificate.checker import Checked
-from svmqp.certificate.independent import fault
+from svmqp.certificate.independent import INTERVAL, fault, worst
 from svmqp.certificate.report import Condition
-from svmqp.certificate.tolerances import SAME_EVALUATION
+from svmqp.certificate.tolerances import CONE, SAME_EVALUATION
+from svmqp.problems.affine import scatter_max
 from svmqp.problems.problem import Point, Problem
-
-INTERVAL = "intercept interval"
+from svmqp.problems.tolerances import TINY
 
 
 def interval_faults(
@@ -28,41 +29,48 @@ def interval_faults(
     `ends` has the z of such points, and `check` gives the verdict on one.
     """
     (low, high), columns = interval, problem.functions[0].intercept.ravel()
-    if not len(columns := columns[problem.in_use[columns]]):
+    if not (len(columns) and problem.in_use[columns].all()):
         return []
-    reached = np.array([z[columns] for z in (point.z, *ends)])
-    b, least, most = reached[0], reached.min(axis=0), reached.max(axis=0)
-    down, up = np.transpose([_room(problem, point, column) for column in columns])
-    with np.errstate(invalid="ignore"):
-        errors = np.array(
-            [
-                np.where(np.isinf(low) & (least < b), 0, least - low),
-                np.where(np.isinf(high) & (most > b), 0, high - most),
-                np.fmax(low - (b - down), 0),
-                np.fmax(b + up - high, 0),
-            ]
-        )
-    report = checked.report
-    allowed = (
-        4 * checked.level * max(report.worst, report.floor)
-        + SAME_EVALUATION * np.abs(reached).max()
-    )
-    found = fault(INTERVAL, "b", errors, allowed, checked.level)
+    points, report = np.array([point.z, *ends]), checked.report
+    reached = points[:, columns]
+    width = 4 * checked.level * max(report.worst, report.floor)
+    width += SAME_EVALUATION * np.abs(reached).max()
+    # `_held_back` keeps slacks still, so with any it cannot show that b is free.
+    found, only_scalars = [], len(columns) == 1 and not problem.slacks()[problem.free_columns].any()
+    for side, limits in ((-1, low), (1, high)):
+        furthest = (side * reached).argmax(axis=0)
+        # An end that is infinite needs only a point on the way there.
+        short = np.where(np.isinf(limits) & (furthest > 0), 0, limits - points[furthest, columns])
+        found += fault(INTERVAL, "b", short, width, checked.level)
+        for z, column, limit in zip(points[furthest], columns, limits, strict=True):
+            if not (finite := np.isfinite(limit)) and not only_scalars:
+                continue
+            if _held_back(problem, replace(point, z=z), column, side, width) != finite:
+                found.append(Condition(INTERVAL, "b", np.inf, 0.0))
     for end in (check(replace(point, z=z)).report for z in ends):
         if end.worst > max(end.tol, end.floor, 4 * report.worst):
             found.append(Condition(INTERVAL, "b", end.worst, 0.0))
-    return found
+    return worst(found)
 
 
-def _room(problem: Problem, point: Point, column: int) -> tuple[float, float]:
-    """How far this variable alone can fall and rise before a multiplier would have to change."""
-    rows, _, slope, _ = problem.terms.entries(problem.terms.columns == column)
-    multipliers = point.multipliers[rows]
-    can_fall, can_rise = multipliers > problem.lower[rows], multipliers < problem.upper[rows]
-    if (can_fall & can_rise).any():
-        return 0.0, 0.0
-    excess = problem.terms(point.z)[rows] - problem.curvature[rows] * multipliers
-    distance = np.maximum(np.where(can_fall, excess, -excess), 0) / np.abs(slope)
-    stops_rise = np.where(slope > 0, can_rise, can_fall)
-    stops_fall = np.where(slope > 0, can_fall, can_rise)
-    return distance[stops_fall].min(initial=np.inf), distance[stops_rise].min(initial=np.inf)
+def _held_back(problem: Problem, point: Point, column: int, side: int, width: float) -> bool:
+    """Whether the tight terms stop this variable, however the scalars such as ρ move with it.
+
+    By Farkas's lemma they do if their slopes, each with a sign that it may take, add up to it.
+    """
+    scalar, multipliers = ~problem.slacks(), point.multipliers
+    scalar[: problem.n_values] = False
+    rows, columns, slopes, _ = problem.terms.entries(scalar[problem.terms.columns])
+    can_fall, can_rise = multipliers > problem.lower, multipliers < problem.upper
+    held = can_fall & can_rise
+    if (held & (np.bincount(rows, minlength=len(held)) == 1))[rows[columns == column]].any():
+        return True
+    excess = problem.terms(point.z) - problem.curvature * multipliers
+    size = scatter_max(rows, np.abs(slopes), len(held))
+    tight = (size > 0) & (held | (np.where(can_fall, excess, -excess) <= width * size))
+    used, keep = np.unique(columns), tight[rows]
+    A = np.zeros((len(used), np.count_nonzero(tight)))
+    A[np.searchsorted(used, columns[keep]), (np.cumsum(tight) - 1)[rows[keep]]] = slopes[keep]
+    A = np.hstack([A[:, can_rise[tight]], -A[:, can_fall[tight]]])
+    A /= np.abs(A).max(axis=1, keepdims=True, initial=TINY)
+    return bool(A.size and nnls(A, side * (used == column))[1] <= CONE)

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from formulations import Regression
 from formulations.contract import Array
-from svmqp.certificate.tolerances import LEAST_LEVEL, VANISHED
+from svmqp.certificate.tolerances import FAR_KINK, LEAST_LEVEL, VANISHED
 from svmqp.problems.affine import scatter
 from svmqp.problems.declaration import Declaration
 from svmqp.problems.problem import Point, Problem, named
@@ -12,34 +13,50 @@ from svmqp.problems.tolerances import NEGLIGIBLE
 
 def level_of(declaration: Declaration, point: Point, norm2: float) -> float:
     """The formulation's own, if it gives one."""
-    problem = declaration.problem
+    problem, formulation, data = (
+        declaration.problem,
+        declaration.described_by,
+        declaration.inputs.data,
+    )
     variables = named(problem.variables, point.z)
-    level = declaration.described_by.level(declaration.inputs.data, variables, norm2)
+    level = formulation.level(data, variables, norm2)
     if level is None:
         level = _spread_of_kinks(problem, point.z)
         # At w = 0 the kinks may all be at zero, and their spread is then only rounding error.
         if level < VANISHED * np.abs(problem.terms.offset).max():
             constant = _least_constant(problem, point.multipliers)
             level = constant if level < VANISHED * constant else level
+    elif type(formulation).level is Regression.level:
+        # The spread of the targets is too large for a declaration that scales them down.
+        terms = problem.terms.magnitudes()
+        slope = scatter(terms.rows, terms.values * (terms.columns < problem.n_values), terms.size)
+        constants = terms.offset[slope > 0] / slope[slope > 0]
+        if constants.any():
+            level = min(level, max(constants.max(), np.abs(point.z[: problem.n_values]).max()))
     return max(level, LEAST_LEVEL)
 
 
 def _spread_of_kinks(problem: Problem, z: Array) -> float:
     """Half the range of the values at which the rows' own constraints become tight."""
     losses, shared = problem.row_losses, np.where(problem.slacks(), 0.0, z)
-    shared[: problem.n_values] = 0
-    if not len(losses.terms):
-        rows, _, entries, _ = problem.value_terms
-        slope = scatter(rows, np.abs(entries), problem.terms.size)
-        margins = np.abs(problem.terms(shared)[slope > 0] / slope[slope > 0])
-        return float(margins.max(initial=0) or np.abs(z[: problem.n_values]).max() or 1.0)
-    with_intercept = problem.terms(shared)[losses.terms] / losses.slope
+    largest, shared[: problem.n_values] = np.abs(z[: problem.n_values]).max(), 0
+    rows, _, entries, _ = problem.value_terms
+    slope = scatter(rows, np.abs(entries), problem.terms.size)
+    near, slope = slope > 0, np.where(slope > 0, slope, np.inf)
+    margins = np.abs(problem.terms(shared)) / slope
     for function in problem.functions:
         shared[function.intercept] = 0
-    kinks = problem.terms(shared)[losses.terms] / losses.slope
-    if (spread := float(np.ptp(kinks)) / 2) > NEGLIGIBLE * np.abs(kinks).max():
-        return spread
-    return float(np.abs(with_intercept).max()) or 1.0
+    residual = problem.terms(shared)
+    # A bound that is far away, such as g ≤ 1e9, would let any error pass.
+    distance = -residual / slope * (problem.lower == 0)
+    if reach := FAR_KINK * margins.max(where=distance <= 0, initial=0):
+        near &= distance <= max(reach, FAR_KINK * largest)
+    if (own := near[losses.terms]).any():
+        kinks, near = (residual[losses.terms] / losses.slope)[own], losses.terms[own]
+        if (spread := float(np.ptp(kinks)) / 2) > NEGLIGIBLE * np.abs(kinks).max():
+            return spread
+    margin = margins[near].max(initial=0)
+    return float(margin if margin > NEGLIGIBLE * largest else largest or 1.0)
 
 
 def _least_constant(problem: Problem, multipliers: Array) -> float:

@@ -16,6 +16,12 @@ LEAST_LEVEL = 1e-150
 """Its square is still a normal number."""
 SAME_EVALUATION = 1e-12
 """Two ways to evaluate one sum agree to this share of the sizes of its terms."""
+PROBE_STEPS = 1.0, 0.0, -100.0
+"""The reading is tested near the point, at it, and far off on the other side, past more kinks."""
+CONE = 1e-6
+"""How nearly the tight terms must add up to a bound on b; ten times an LP solver's tolerance."""
+FAR_KINK = 100.0
+"""An unreached kink at this multiple of g and of the other kinks says nothing of the size of g."""
 FOREIGN_EVALUATION = 1e-5
 """The same for a user's kernel, which may compute in float32."""
 SAMPLED_ROWS, SAMPLE_WORK = (2, 8), 2e5

@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.sparse.linalg import lsqr
 
 from formulations.contract import Array, Matrix
-from svmqp.problems.tolerances import CANCELLED, JOINED, SINGULAR
+from svmqp.problems.tolerances import JOINED, SAME, SINGULAR
 
 _NO_INDICES, _NO_VALUES = np.empty(0, np.intp), np.empty(0)
 
@@ -118,7 +118,16 @@ class Affine(NamedTuple):
     def after(self, matrix: Matrix) -> "Affine":
         """matrix @ self."""
         width = int(self.columns.max(initial=0)) + 1
-        product = (sparse.csr_array(matrix) @ self.matrix(width)).tocoo()
+        left, right = sparse.csr_array(matrix), self.matrix(width)
+        product = left @ right
+        if (
+            np.diff(left.indptr).max(initial=0) > 1
+            and np.bincount(self.columns, minlength=1).max() > 1
+        ):
+            product = product * (
+                abs(product) > SAME * (abs(left) @ abs(right))
+            )  # As in (I − 1/n)·b.
+        product = product.tocoo()
         rows, columns = product.row.astype(np.intp), product.col.astype(np.intp)
         return Affine(rows, columns, product.data, np.asarray(matrix @ self.offset).ravel())
 
@@ -135,7 +144,7 @@ class Affine(NamedTuple):
             first = np.flatnonzero(np.concatenate([[True], ~repeated]))
             size = np.add.reduceat(np.abs(values), first)
             order, values = order[first], np.add.reduceat(values, first)
-            values[np.abs(values) < CANCELLED * size] = 0
+            values[np.abs(values) < SAME * size] = 0
         return Affine(self.rows[order], self.columns[order], values, self.offset).entries(
             values != 0
         )

@@ -37,11 +37,12 @@ class WatchedData(Data):
 def require_no_sum_over_rows(
     inputs: Inputs, problem: Problem, read: Callable[[Inputs], Problem]
 ) -> None:
-    """Without the weights, a problem is right only if repeating its rows adds no cost."""
+    """Without the weights, a problem is right only if repeating its rows lengthens no sum."""
 
-    def costs(reading: Problem) -> list[int]:
+    def costs(reading: Problem) -> list[Any]:
         boxed = np.isfinite(reading.upper - reading.lower) & (reading.lower < reading.upper)
-        return [int(np.count_nonzero(part)) for part in (reading.cost, reading.curvature, boxed)]
+        counts = [np.count_nonzero(part) for part in (reading.cost, reading.curvature, boxed)]
+        return [*counts, np.bincount(reading.terms.rows, minlength=1).max()]
 
     data, twice = inputs.data, np.tile(np.arange(inputs.data.n), 2)
     with suppress(ValueError, IndexError):  # It holds a constant that fits only these rows.
@@ -67,28 +68,26 @@ def require_an_output_per_target(inputs: Inputs, shape: tuple[int, ...]) -> None
 def require_no_accidental_broadcast(inputs: Inputs, problem: Problem) -> None:
     """A column beside a row makes n × n terms, in which each value meets every row's target or
     slack. Deliberate pairs differ: each of their terms has two values."""
-    n, on_values = problem.n_rows, problem.value_terms
+    n, targets = problem.n_rows, inputs.data.y
+    y = targets.reshape(n, -1)[:, 0]  # Of several outputs, the first stands for all.
     for block in problem.constraints:
-        if block.shape not in ((n, n), (n, n, *inputs.data.y.shape[1:])) or n < 3:
+        if block.size not in (n * n, n * targets.size) or n < 3:
             continue
         inside = np.zeros(problem.terms.size, bool)
-        inside[block.span] = True
-        rows, columns, entries, offset = on_values.only(inside)
-        first = rows[columns == columns[0]] if len(rows) else rows
-        if len(rows) != len(np.unique(rows)) or len(first) != n:
-            continue
+        inside[block.start :][: n * n] = True
+        terms, probe = problem.terms.only(inside), np.zeros(problem.width)
+        probe[: problem.n_values] = np.random.default_rng(0).normal(size=problem.n_values)
+        effect, offset = (
+            terms._replace(offset=np.zeros(n * n))(probe).reshape(n, n),
+            terms.offset.reshape(n, n),
+        )
         # With as many levels or quantiles as rows, the other axis would not follow the rows.
-        parts = offset[first], entries[columns == columns[0]]
-        others = problem.terms.only(inside).columns
-        if (
-            block.shape[2:]
-            or any(_follows(part, inputs.data.y) for part in parts)
-            or any(
-                np.isin(np.arange(own.start, own.span.stop), others).all()
-                for own in problem.variables
-                if own.size == n and own.start >= problem.n_values and not own.hidden
-            )
-        ):
+        slack = any(
+            np.isin(np.arange(own.start, own.span.stop), terms.columns).all()
+            for own in problem.variables
+            if own.size == n and own.start >= problem.n_values and not own.hidden
+        )
+        if _broadcast(effect, offset, y, slack) or _broadcast(effect.T, offset.T, y, slack):
             raise DeclarationError(
                 f"In {type(inputs.formulation).__name__}, {block.name} has shape {block.shape}: "
                 "each row's value meets every other row's target or slack, as when a column is "
@@ -96,8 +95,15 @@ def require_no_accidental_broadcast(inputs: Inputs, problem: Problem) -> None:
             )
 
 
+def _broadcast(effect: Array, offset: Array, y: Array, slack: bool) -> bool:
+    """Whether each line of terms has one value, and runs over the targets or the slacks."""
+    size = np.abs(effect)
+    line, alike = size.max(axis=1).argmax(), np.ptp(size, axis=1).max() < PROPORTIONAL * size.max()
+    return _follows(effect[line], y) or (alike and (slack or _follows(offset[line], y)))
+
+
 def _follows(vector: Array, y: Array) -> bool:
-    if y.ndim > 1 or not (np.ptp(vector) and np.ptp(y)):
+    if not np.ptp(y) or np.ptp(vector) <= NEGLIGIBLE * np.abs(vector).max():
         return False
     return bool(abs(np.corrcoef(vector, y)[0, 1]) > 1 - PROPORTIONAL)
 

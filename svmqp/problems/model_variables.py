@@ -5,12 +5,15 @@ That leaves out slacks and ε. A margin ρ is left out because it moves g by the
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from formulations import Classification, MultiClassification, NoveltyDetection, Ordinal, Regression
 from formulations.contract import Array
 from svmqp.problems.affine import Affine, exact_solution, scatter
+from svmqp.problems.declaration import Declaration, declare
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.problem import Problem
 from svmqp.problems.tolerances import PROPORTIONAL
@@ -18,20 +21,44 @@ from svmqp.problems.tolerances import PROPORTIONAL
 _LABELLED = Classification, MultiClassification, Ordinal
 
 
-def unpredicted_variable(inputs: Inputs, declared: Problem, simplified: Problem) -> str:
+def unpredicted_variable(declaration: Declaration, simplified: Problem) -> str:
     """What g leaves out, and the remedy; empty if there is nothing."""
-    formulation = inputs.formulation
-    predicts = isinstance(formulation, (*_LABELLED, Regression, NoveltyDetection))
-    if not predicts or formulation.declares("evaluate"):
+    inputs, declared = declaration.inputs, declaration.problem
+    predicts = isinstance(inputs.formulation, (*_LABELLED, Regression, NoveltyDetection))
+    if not predicts or inputs.formulation.declares("evaluate"):
         return ""
     # Simplifying brings out a variable that reaches g through others, but may remove another.
-    return _unpredicted(inputs, declared) or _unpredicted(inputs, simplified)
+    for name, columns, shift in chain(_shifts(inputs, declared), _shifts(inputs, simplified)):
+        if len(columns) == 1 and _is_constant(shift):
+            return (
+                f"its variable {name} acts as the intercept, which has to be f.b. "
+                f"Put {1 / shift[0, 0]:g} * f.b in its place"
+            )
+        if not _turns_with_the_labels(declaration, columns, shift):
+            return (
+                f"{name} is part of its model, but predictions use only f.values + f.b. Declare "
+                "evaluate(self, new), which gives g at new rows"
+            )
+    return ""
 
 
-def _unpredicted(inputs: Inputs, problem: Problem) -> str:
-    formulation, model = inputs.formulation, problem.functions[0]
+def _turns_with_the_labels(declaration: Declaration, columns: Array, shift: Array) -> bool:
+    """As a margin does that differs from row to row, and as no part of a model could."""
+    inputs, y = declaration.inputs, declaration.inputs.data.y
+    if not isinstance(inputs.formulation, Classification) or np.ptp(np.sign(y * shift[:, 0])) > 1:
+        return False
+    opposite = replace(inputs, data=replace(inputs.data, y=-y))
+    return any(
+        np.array_equal(own, columns) and np.allclose(other, -shift, PROPORTIONAL, 0)
+        for _, own, other in _shifts(opposite, declare(opposite, declaration.side).problem)
+    )
+
+
+def _shifts(inputs: Inputs, problem: Problem) -> Iterator[tuple[str, Array, Array]]:
+    """The name and entries of each variable that moves g, and how it moves it at each row."""
+    model = problem.functions[0]
     if not (candidates := list(_candidates(problem))):
-        return ""
+        return
     values = model.values[: problem.n_rows]
     on_model = np.zeros(problem.width, bool)
     on_model[values] = True
@@ -40,7 +67,7 @@ def _unpredicted(inputs: Inputs, problem: Problem) -> str:
     # Terms that couple rows count only if there are no others, and they outnumber the rows.
     coupled = not (judged & (problem.term_rows >= 0)).any()
     if coupled and judged.sum() <= values.size:
-        return ""
+        return
     judged &= coupled | (problem.term_rows >= 0)
     # A bound on f.values alone says nothing of g.
     with_b = np.isin(
@@ -63,20 +90,13 @@ def _unpredicted(inputs: Inputs, problem: Problem) -> str:
         if shift is None:
             continue
         shift = shift[values]
-        by_label = coupled or isinstance(formulation, _LABELLED)
-        if np.abs(shift - shift[0]).max() <= PROPORTIONAL * np.abs(shift).max():
-            if len(columns) == 1:
-                return (
-                    f"its variable {name} acts as the intercept, which has to be f.b. "
-                    f"Put {1 / shift[0, 0]:g} * f.b in its place"
-                )
-        elif by_label and _is_function_of(shift, inputs.data.y):
-            continue
-        return (
-            f"{name} is part of its model, but predictions use only f.values + f.b. Declare "
-            "evaluate(self, new), which gives g at new rows"
-        )
-    return ""
+        by_label = coupled or isinstance(inputs.formulation, _LABELLED)
+        if _is_constant(shift) or not (by_label and _is_function_of(shift, inputs.data.y)):
+            yield name, columns, shift
+
+
+def _is_constant(shift: Array) -> bool:
+    return bool(np.abs(shift - shift[0]).max() <= PROPORTIONAL * np.abs(shift).max())
 
 
 def _candidates(problem: Problem) -> Iterator[tuple[str, Array, bool]]:

@@ -40,6 +40,14 @@ def named(blocks: tuple[Block, ...], vector: Array) -> dict[str, Array]:
     return {block.name: block.of(vector) for block in blocks if not block.hidden}
 
 
+def by_block(blocks: tuple[Block, ...], sizes: Array) -> Array:
+    """For each entry, the largest size in its block."""
+    largest = np.zeros(len(sizes))
+    for block in blocks:
+        largest[block.span] = sizes[block.span].max(initial=0)
+    return largest
+
+
 @dataclass(frozen=True, eq=False)
 class Function:
     """An unknown ⟨w, φ(·)⟩ + b, and where it stands in z. Each array has a column per output."""

@@ -111,7 +111,7 @@ class Reader:
         self._lower: list[float] = []
         self._squares: list[tuple[Block, Block]] = []
         self._seen: dict[int, tuple[Any, Affine]] = {}
-        self._has_atoms = False
+        self._atoms: list[tuple[Any, Affine]] = []
         self._hidden = {part.id for f in functions for part in (*f.at_points, f.norm2)}
         for f in functions:
             for variable in f.in_feature_space:
@@ -125,13 +125,13 @@ class Reader:
             objective = objective.times(-1.0)
         for position, constraint in enumerate(declared.constraints):
             self._constraint(constraint, constraint.label or f"constraint {position}")
-        if self._has_atoms:
+        if self._atoms:
             for part in (declared.objective, *declared.constraints):
                 if not part.is_dcp():
                     _refuse(part, "is not convex by cvxpy's rules")
 
         terms = Affine.stack(self._terms).canonical()
-        cost = objective.adjoint(np.ones(1), self._width)
+        cost = objective.canonical().adjoint(np.ones(1), self._width)
         sizes = [block.size for block in self._constraints]
         lower, upper = np.repeat(self._lower, sizes), np.full(terms.size, np.inf)
         curvature, in_terms = np.zeros(terms.size), np.bincount(terms.columns, minlength=len(cost))
@@ -166,7 +166,9 @@ class Reader:
         names = _unique(self._variables), _unique(self._constraints), np.arange(terms.size)
         problem = Problem(terms, lower, upper, curvature, cost, float(objective.offset[0]), *names)
         places = self._columns, self._rows, self._domains
-        return Reading(declared, problem, *places, ridges, tuple(self._rules), tuple(self._roots))
+        rules, roots = tuple(self._rules), tuple(self._roots)
+        squares, atoms = tuple(self._squares), tuple(self._atoms)
+        return Reading(declared, problem, *places, ridges, rules, roots, squares, atoms)
 
     def read(self, expression: Any) -> Affine:
         """The entries of an expression, in column-major order."""
@@ -191,8 +193,7 @@ class Reader:
             return self._broadcast(e.args[0], e.shape)
         if kind is Sum and e.size == 1:
             if (length := self._length_in(e.args[0])) is not None:
-                self._has_atoms = True
-                return self.read(length)
+                return self._noted(e, self.read(length))
             return self.read(e.args[0]).total()
         if kind is Sum:  # cvxpy's Jacobian takes quadratic memory.
             owner = _owners(e.args[0].shape, e.axis)
@@ -212,7 +213,7 @@ class Reader:
             # X·w is the values, which are n entries and not n × d.
             f = self._function_of(other) if on_left and factor.ndim == 2 else None
             if f and (factors := _row_factors(value, f.rows.points)) is not None:
-                return self.read(f.values).times(np.resize(factors, e.size))
+                return self._noted(e, self.read(f.values).times(np.resize(factors, e.size)))
             if other.ndim == 1 and factor.ndim == 1:
                 return self.read(other).times(_flat(value, other.shape)).total()
             if other.ndim == 1 and factor.ndim == 2:
@@ -226,8 +227,12 @@ class Reader:
                 return self.read(other).after(sparse.kron(*pair, format="csr"))
         if isinstance(e, AffAtom):
             return self._any_linear_atom(e)
-        self._has_atoms = True
-        return self._atom(e)
+        return self._noted(e, self._atom(e))
+
+    def _noted(self, e: Any, reading: Affine) -> Affine:
+        """For the checker, which holds each such reading to cvxpy's value."""
+        self._atoms.append((e, reading))
+        return reading
 
     def _length_in(self, e: Any) -> cp.Variable | None:
         """The placeholder for the sum of e, if e is the square of a function's weights."""
@@ -344,7 +349,7 @@ class Reader:
                 self._term(
                     f"{name} {side} bound", shape, own._replace(offset=-limit).times(sign), 0.0
                 )
-        if domain := [block for block in self._constraints[first:] if not block.hidden]:
+        if domain := self._constraints[first:]:
             self._domains[variable.id] = domain
         return own
 
@@ -391,7 +396,7 @@ class Reader:
     def _sum_largest(self, name: str, x: Any, k: float) -> Affine:
         """The least k·cut + Σ pos(x − cut). A floor under all of x is one under the cut instead,
         so that a loss inside needs no variable of its own, and the dual stays a box."""
-        self._has_atoms, pieces = True, self._pieces(x, x.shape)
+        pieces = self._pieces(x, x.shape)
         level = [not len(piece.rows) and not np.ptp(piece.offset) for piece in pieces]
         floor = max((p.offset[0] for p in compress(pieces, level)), default=-np.inf)
         rank, whole = int(np.ceil(k)), pieces

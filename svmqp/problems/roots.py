@@ -5,6 +5,7 @@ cvxpy's own factors drop small pivots, and `psd_wrap` tests nothing.
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg.lapack import dpstrf
 from scipy.sparse.linalg import splu
 
 from formulations.contract import Matrix
@@ -25,7 +26,13 @@ def root(P: Matrix) -> Matrix | None:
     P = np.atleast_2d(dense(P)).astype(np.float64)
     size = np.sqrt(np.abs(P.diagonal()))
     size[size == 0] = 1
-    values, vectors = np.linalg.eigh((P + P.T) / 2 / size / size[:, None])
+    P = (P + P.T) / 2 / size / size[:, None]
+    # Eigenvectors would mix variables that P hardly couples, and one's scale would hide another.
+    R, pivots, rank, _ = dpstrf(P)
+    R = np.triu(R[:rank])[:, np.argsort(pivots)]
+    if np.abs(R.T @ R - P).max() <= SAME:
+        return R * size
+    values, vectors = np.linalg.eigh(P)
     if values[0] < -INDEFINITE * np.abs(values).max():
         return None
     keep = values > EPS * np.abs(values).max()

@@ -1,9 +1,9 @@
 """When reading and reducing take two numbers for equal. All are relative."""
 
 CANCELLED = 1e-15
-"""A sum this far below the size of its parts is zero, as is the b in Σ(zᵢ − z̄)·b."""
+"""A sum this far below the size of its parts is zero."""
 SAME = 1e-13
-"""Two results of a few operations on the same numbers."""
+"""Two results of a few operations on the same numbers, or the parts of the b in Σ(zᵢ − z̄)·b."""
 NEGLIGIBLE = 1e-12
 """Beside numbers near 1, after a small linear system has been solved."""
 JOINED = 1e-10

@@ -76,7 +76,7 @@ def _absorbing(problem: Problem, place: int) -> tuple[Array, Array, Array] | Non
     """The free variables that can undo a shift in each output, their rates, and each Σcoef."""
     function, terms = problem.functions[place], problem.terms
     columns = function.intercept.ravel() if len(function.intercept) else problem.free_columns
-    if not 0 < len(columns) <= max(MOST_INTERCEPTS, function.intercept.size):
+    if len(columns) > max(MOST_INTERCEPTS, function.intercept.size):
         return None
     A = terms.matrix(problem.width)[:, columns]
     normal, rates = (A.T @ A).toarray(), []

@@ -76,7 +76,9 @@ class SlackElimination:
             self.slope,
             self.kept,
         )
-        cost = problem.cost + rest.adjoint(shift, problem.width)
+        cost, shifted = problem.cost.copy(), rest.entries(shift[rest.rows] != 0)
+        if len(shifted.rows):  # Summed in pairs: a running sum would leave Σcoef = 0 unmet.
+            cost += shifted.times(shift).total().canonical().adjoint(np.ones(1), problem.width)
         cost[self.columns] = 0
         offset = terms.offset.copy()
         offset[self.kept] += self.slope * (offset[self.dropped] - curved * self.shift)

@@ -112,7 +112,7 @@ def _predictor(outcome: Outcome, variables: dict[str, Array]) -> Predictor:
     }
     refusal = (
         "" if inputs.formulation.declares("evaluate") else declaration.refusal
-    ) or unpredicted_variable(inputs, problem, outcome.reduction.simplified)
+    ) or unpredicted_variable(declaration, outcome.reduction.simplified)
     return Predictor(
         inputs.formulation,
         fitted.pop(problem.functions[0].name),

@@ -10,6 +10,7 @@ from svmqp.certificate.interval import interval_faults
 from svmqp.certificate.report import KKTReport
 from svmqp.problems.iterate import Iterate
 from svmqp.problems.problem import Point, Problem
+from svmqp.problems.tolerances import CANCELLED
 from svmqp.reductions.chain import Reduction
 from svmqp.solving.intercepts import intercept_range
 
@@ -31,6 +32,8 @@ class Outcome:
 def certify(
     reduction: Reduction, iterate: Iterate, convexity: str, tol: float, finished: bool
 ) -> Outcome:
+    if finished:
+        _drop_noise(iterate)
     problem, point = reduction.simplified, reduction.simplified_point(iterate)
     if finished:
         point = _with_exact_weights(problem, point)
@@ -53,6 +56,15 @@ def certify(
     return Outcome(
         reduction, point, checked.point, report, checked.level, checker.norms, interval, finished
     )
+
+
+def _drop_noise(iterate: Iterate) -> None:
+    """Where w = 0, no true multiplier is left to tell the finish which are rounding error."""
+    dual, x = iterate.dual, iterate.x
+    reach = np.minimum(dual.upper - dual.lower, dual.level(iterate.y) / (dual.diagonal.max() or 1))
+    noise = (x != 0) & (np.abs(x) <= CANCELLED * reach) & (dual.lower <= 0) & (dual.upper >= 0)
+    if noise.any() or (iterate.w is not None and not x[dual.M.in_kernel].any()):
+        iterate.jump(np.where(noise, 0.0, x), iterate.y)
 
 
 def _with_exact_weights(problem: Problem, point: Point) -> Point:

@@ -5,8 +5,7 @@ import numpy as np
 from formulations import Failure
 from formulations.contract import Array, Matrix
 from formulations.errors import InputError, NoSolutionError
-from svmqp.certificate.independent import KERNEL, READING
-from svmqp.certificate.interval import INTERVAL
+from svmqp.certificate.independent import INTERVAL, KERNEL, READING
 from svmqp.certificate.report import HIGHEST_FLOOR, KKTReport
 from svmqp.errors import NotCertifiedError
 from svmqp.problems.embedding import VERIFIED_ROWS

@@ -4,6 +4,7 @@ With w and the multipliers fixed, the free variables may move as long as each te
 is off its bounds stays tight, and each other term stays on its side.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from svmqp.problems.tolerances import JOINED, PROPORTIONAL, SAME
 
 FEW_VARIABLES = 64
 """With more free variables, slacks are not searched over: they follow the terms that hold them."""
+FAR_OUT = 1e3
+"""The way back from so far along an endless range loses digits, so its end is taken again."""
 
 
 class InterceptRange(NamedTuple):
@@ -30,6 +33,14 @@ class InterceptRange(NamedTuple):
 
 def intercept_range(problem: Problem, point: Point, own_rule: bool = False) -> InterceptRange:
     """A model's `own_rule` may read other variables, such as thresholds. They are centred too."""
+    found = _range_around(problem, point, own_rule)
+    if np.abs(point.z).max() > FAR_OUT * np.abs(found.z).max():
+        near = replace(point, z=found.z + SAME * (point.z - found.z))
+        return _range_around(problem, near, own_rule)
+    return found
+
+
+def _range_around(problem: Problem, point: Point, own_rule: bool) -> InterceptRange:
     z, intercept = point.z, problem.functions[0].intercept.ravel()
     held, unique = problem.between(point.multipliers), InterceptRange(z, (z[intercept],) * 2, [])
     free = problem.free_columns
@@ -122,7 +133,7 @@ def _furthest(direction: Array, slopes: Array, room: Array, far: float) -> tuple
     order = np.argsort(room)
     slopes, first = np.unique(slopes[order], axis=0, return_index=True)
     room = room[order][first]
-    unit = float(np.median(room[room > 0])) if room.any() else 1.0
+    unit = max(float(np.median(room[room > 0])), SAME * far) if room.any() else far
     options = {"bounds": (None, None), "options": {"primal_feasibility_tolerance": JOINED}}
     result = linprog(-direction, slopes, room / unit, **options)
     if bounded := result.success:

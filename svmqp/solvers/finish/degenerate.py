@@ -5,6 +5,7 @@ import numpy as np
 from svmqp.problems.coefficient_map import Selection
 from svmqp.problems.dual import FEW_EQUALITIES, Dual
 from svmqp.problems.iterate import Iterate
+from svmqp.problems.tolerances import CANCELLED
 from svmqp.solvers import tuning
 from svmqp.solvers.finish.polish import Distance
 
@@ -15,17 +16,22 @@ def zero_optimum(dual: Dual) -> Iterate | None:
     inside, outside = dual.M.in_kernel, ~dual.M.in_kernel
     if len(dual.e) > FEW_EQUALITIES or not inside.any():
         return None
-    E, target = dual.E * inside, dual.target * inside
+    # The flat variables fix y, y fixes the curved ones, and the flat ones cancel what is left.
+    flat = inside & (dual.curvature == 0)
+    flat, x = flat if flat.any() else inside, 0.0 - dual.M.adjoint(dual.m.take)
+    E, target = dual.E * flat, (dual.target - dual.curvature * x) * flat
     y = np.linalg.lstsq(E @ E.T, E @ target)[0]
-    if np.abs(target - y @ E).max() > tuning.STEP_ERROR * np.abs(target).max():
+    if np.abs(target - y @ E).max() > tuning.STEP_ERROR * np.abs(dual.target).max():
         return None
     y += np.linalg.lstsq(E @ E.T, E @ (target - y @ E))[0]
-    x = 0.0 - dual.M.adjoint(dual.m.take)
+    x = np.divide(dual.target - y @ dual.E, dual.curvature, out=0 * x, where=inside & ~flat)
+    x = x - flat * dual.M.adjoint(dual.coefficients(x).take) + 0.0
     x[outside] = np.linalg.lstsq(dual.E[:, outside], dual.e - dual.E @ x)[0]
-    if dual.coefficients(x).any() or (x != np.clip(x, dual.lower, dual.upper)).any():
+    left = np.abs(dual.coefficients(x)) > CANCELLED * np.abs(dual.m)
+    if left.any() or (x != np.clip(x, dual.lower, dual.upper)).any():
         return None
     iterate = Iterate(dual, x, y)
-    return iterate if Distance(iterate, tuning.STEP_ERROR, False).excess <= 1 else None
+    return iterate if Distance(iterate, tuning.STEP_ERROR * dual.size, False).excess <= 1 else None
 
 
 def collapsed(iterate: Iterate) -> bool:

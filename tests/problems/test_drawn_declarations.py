@@ -1,0 +1,31 @@
+"""Declarations drawn at random have the optimum that plain cvxpy finds."""
+
+import pytest
+from declarations import draw
+
+import svmqp
+
+NOISE_AT_W_ZERO, CANCELLED_INTERCEPT, FAR_INTERCEPT = (
+    [5, 157, 278],
+    [465, 810, 821],
+    [322, 793, 1115, 1614],
+)
+LARGE_MULTIPLIER = [497, 742]
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        *range(100_000, 100_060),
+        *NOISE_AT_W_ZERO,
+        *CANCELLED_INTERCEPT,
+        *FAR_INTERCEPT,
+        *LARGE_MULTIPLIER,
+    ],
+)
+def test_the_optimum_is_that_of_plain_cvxpy(seed):
+    arguments, plain = draw(seed)
+    optimum = plain.solve("CLARABEL", tol_gap_abs=1e-10, tol_gap_rel=1e-10, tol_feas=1e-10)
+    solution = svmqp.solve(*arguments)
+    assert solution.kkt.ok
+    assert solution.primal_objective == pytest.approx(optimum, rel=1e-6, abs=1e-6)
