@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks.stress.problems import generate
+from benchmarks.stress.problems import COUPLED, FORMULATIONS, generate
 from benchmarks.stress.trial import OTHERS, judge_all, judge_svmqp, reference
 
 WATCHDOG_SECONDS = 120
@@ -50,19 +50,21 @@ def main() -> int:
     parser.add_argument("--side", default="auto")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--alone", action="store_true", help="leave out the other tools")
+    parser.add_argument("--coupled", action="store_true", help=f"svmqp on {', '.join(COUPLED)}")
     parser.add_argument("--log", type=Path, help="add to this JSON Lines file; report all of it")
     arguments = parser.parse_args()
-    options = {"side": arguments.side, "backend": arguments.backend}
+    coupled, options = arguments.coupled, {"side": arguments.side, "backend": arguments.backend}
 
     for seed in range(20):  # Compiling is no hang.
-        judge_svmqp(*reference(seed), **options)
+        judge_svmqp(*reference(seed, coupled), **options)
     results = []
     for seed in range(arguments.start, arguments.start + arguments.count):
         faulthandler.dump_traceback_later(WATCHDOG_SECONDS, exit=True)
-        results.append(judge_all(seed, not arguments.alone, **options))
+        results.append(judge_all(seed, not (arguments.alone or coupled), coupled, **options))
     faulthandler.cancel_dump_traceback_later()
     if arguments.count == 1:
-        print(generate(arguments.start), json.dumps(results[0], indent=2), sep="\n")
+        problem = generate(arguments.start, COUPLED if coupled else FORMULATIONS)
+        print(problem, json.dumps(results[0], indent=2), sep="\n")
     if arguments.log:
         with arguments.log.open("a") as log:
             log.writelines(f"{json.dumps(result)}\n" for result in results)

@@ -1,6 +1,7 @@
 """svmqp and the other tools on a generated problem, each with its default settings."""
 
 import warnings
+from typing import Any
 
 import clarabel
 import numpy as np
@@ -10,14 +11,15 @@ from sklearn import svm
 from sklearn.metrics.pairwise import laplacian_kernel
 
 import svmqp
+from benchmarks.stress.coupled import CoupledAnswer
 from benchmarks.stress.judge import Answer, Textbook
-from benchmarks.stress.problems import Array, Problem
+from benchmarks.stress.problems import COUPLED, Array, Problem
 
 LIBSVM_ITERATIONS = 1_000_000
 """Its default is no limit, under which some of these problems never end."""
 
 
-def with_svmqp(p: Problem, **options: str) -> tuple[svmqp.Solution, Answer]:
+def with_svmqp(p: Problem, **options: str) -> tuple[svmqp.Solution, Any]:
     kernel = {
         "linear": svmqp.Linear(),
         "rbf": svmqp.RBF(p.gamma),
@@ -26,9 +28,26 @@ def with_svmqp(p: Problem, **options: str) -> tuple[svmqp.Solution, Answer]:
         "sigmoid": svmqp.Sigmoid(p.gamma, p.coef0),
     }[p.kernel]
     formulation = getattr(svmqp, p.formulation)(**p.parameters())
-    s = svmqp.solve(formulation, p.X, p.y, kernel, sample_weight=p.weight, **options)
+    extras = {"privileged": p.privileged} if p.formulation == "PrivilegedMargin" else None
+    s = svmqp.solve(formulation, p.X, p.y, kernel, sample_weight=p.weight, extras=extras, **options)
+    if p.formulation in COUPLED:
+        return s, _coupled_answer(p, s)
     r = s.variables.get("rho", s.variables.get("epsilon", 0.0))
     return s, Answer(s.coef[p.weight > 0], s.b, float(r), s.w)
+
+
+def _coupled_answer(p: Problem, s: svmqp.Solution) -> CoupledAnswer:
+    kept, x, coef, w = p.weight > 0, s.multipliers["margin"], s.coef, s.w
+    if p.formulation == "PrivilegedMargin":
+        xi = s.functions["xi"]
+        x, y = np.append(x[kept], s.multipliers["slack"][kept]), np.array([s.b, xi.b])
+        coef, w = np.column_stack([coef, xi.coef]), w if w is None else np.column_stack([w, xi.w])
+    elif p.formulation == "RankMargin":
+        y = np.empty(0)
+    else:
+        x, y = x[kept].ravel(), s.variables.get("theta", s.b)
+        y = s.variables["xi"][kept] if p.formulation == "CrammerSinger" else y
+    return CoupledAnswer(x, y, np.atleast_2d(coef[kept].T), w if w is None else np.atleast_2d(w.T))
 
 
 SCIKIT_LEARN = {

@@ -27,7 +27,7 @@ def exact(values: Any) -> Any:
     return np.frompyfunc(Decimal, 1, 1)(np.asarray(values, float))
 
 
-def _kernel(p: Problem, X: Array) -> Array:
+def kernel_matrix(p: Problem, X: Array) -> Array:
     gamma, coef0 = Decimal(p.gamma), Decimal(p.coef0)
 
     def entry(a: Array, b: Array) -> Any:
@@ -47,6 +47,20 @@ def _kernel(p: Problem, X: Array) -> Array:
     return K
 
 
+def convexity_shift(p: Problem, K: Array, centred: bool = True) -> Decimal:
+    """Infinite for an indefinite K. Where one rounding of each entry to float64 is more than the
+    negative eigenvalue, as for a saturated tanh, it is what makes K definite."""
+    rounding = np.finfo(float).eps / 2 * float(abs(K).max())
+    if centred:
+        K = K - K.mean(axis=0)
+        K = K - K.mean(axis=1)[:, None]
+    least = np.linalg.eigvalsh(K.astype(float))[0]
+    may_fail = p.kernel == "sigmoid" or (p.kernel == "poly" and p.coef0 < 0)
+    if not may_fail or least >= -1e-14 * len(K) * float(abs(K).max()):
+        return ZERO
+    return Decimal(-2 * least) if -least < rounding else INFINITY
+
+
 def _solve(A: Array, b: Array) -> Array:
     """Gaussian elimination for a positive definite A."""
     M = np.column_stack([A, b])
@@ -58,7 +72,7 @@ def _solve(A: Array, b: Array) -> Array:
     return M[:, -1]
 
 
-def _minimise(H: Array, q: Array, lower: Array, upper: Array) -> Array:
+def minimise(H: Array, q: Array, lower: Array, upper: Array) -> Array:
     """argmin ½xᵀHx − qᵀx over a box, for a positive definite H, by the active-set method."""
     x, g, free = np.full(len(q), ZERO), -q, (lower < 0) & (upper > 0)
     for _ in range(10_000):
@@ -76,7 +90,7 @@ def _minimise(H: Array, q: Array, lower: Array, upper: Array) -> Array:
                 x[F[first]], free[F[first]] = ends[first], False
                 continue
         steepness = np.where(free, ZERO, np.where(x == lower, -g, g))
-        if steepness.max() <= abs(q).max() * Decimal("1e-130"):
+        if steepness.max() <= max(abs(q).max(), H.max() * abs(x).max()) * Decimal("1e-130"):
             return x
         free[steepness.argmax()] = True
     raise RuntimeError("The reference solver did not converge.")
@@ -141,7 +155,7 @@ class Textbook:
 
     @cached_property
     def K(self) -> Array:
-        return _kernel(self.problem, self.X)
+        return kernel_matrix(self.problem, self.X)
 
     def equalities(self) -> tuple[Array, Array]:
         ones = np.full(len(self.row), ONE)
@@ -195,10 +209,8 @@ class Textbook:
             found += [*abs(exact(answer.w) - coef @ self.X) / size]
         return float(max(found))
 
-    def _indefinite(self) -> bool:
-        K = self.K - self.K.mean(axis=0)
-        K = (K - K.mean(axis=1)[:, None]).astype(float)
-        return bool(np.linalg.eigvalsh(K)[0] < -1e-14 * len(K) * np.abs(K).max())
+    def distance(self, truth: Truth, answer: Answer) -> float:
+        return distance(truth, self.values(answer) + exact(answer.b))
 
     def _b_interval(self, x: Array, values: Array) -> tuple[Any, Any, Any]:
         """Its ends, a b within it, and the r that goes with that b."""
@@ -219,12 +231,12 @@ class Textbook:
     def truth(self) -> Truth:
         if not self.possible:
             return Truth("no solution")
-        if self.problem.kernel == "sigmoid" and self._indefinite():
+        if (shift := convexity_shift(self.problem, self.K)) == INFINITY:
             return Truth("indefinite")
         (E, e), size = self.equalities(), abs(self.K).max() or ONE
         penalty = (size + self.soft.max() + 1 / min(self.upper - self.lower)) / NEGLIGIBLE
-        H = self.K[np.ix_(self.row, self.row)] + np.diag(self.soft + size * NEGLIGIBLE)
-        x = _minimise(
+        H = self.K[np.ix_(self.row, self.row)] + np.diag(self.soft + shift + size * NEGLIGIBLE)
+        x = minimise(
             H + penalty * (E.T @ E), self.target + penalty * (e @ E), self.lower, self.upper
         )
         # What the ridge and the penalty alone have moved off a bound goes back onto it.

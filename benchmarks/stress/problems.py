@@ -12,6 +12,8 @@ Random = np.random.Generator
 CLASSIFIERS = "HardMargin", "SoftMargin", "SquaredHinge", "NuMargin", "LeastSquares"
 REGRESSORS = "EpsilonTube", "NuTube", "LeastSquaresRegression"
 FORMULATIONS = (*CLASSIFIERS, *REGRESSORS, "OneClass", "SVDD")
+COUPLED = "CrammerSinger", "WestonWatkins", "OrdinalMargin", "RankMargin", "PrivilegedMargin"
+"""They have a cycle of their own, on fewer rows, since their duals have more variables."""
 
 
 @dataclass
@@ -29,6 +31,11 @@ class Problem:
     """Unless a kind sets it, it follows the final X as gamma="scale" would."""
     degree: int = 2
     coef0: float = 1.0
+
+    @property
+    def privileged(self) -> Array:
+        """As hard as X, and yet other points."""
+        return self.X[::-1]
 
     def take(self, rows: Array) -> None:
         self.X, self.y, self.weight = self.X[rows], self.y[rows], self.weight[rows]
@@ -182,18 +189,18 @@ KINDS: dict[str, Callable[[Problem, Random], None]] = {
 }
 
 
-def generate(seed: int) -> Problem:
+def generate(seed: int, formulations: tuple[str, ...] = FORMULATIONS) -> Problem:
     random = np.random.default_rng(seed)
-    formulation = FORMULATIONS[seed % len(FORMULATIONS)]
-    kind = list(KINDS)[seed // len(FORMULATIONS) % len(KINDS)]
-    n, d = int(random.integers(5, 33)), int(random.integers(1, 7))
+    formulation = formulations[seed % len(formulations)]
+    kind = list(KINDS)[seed // len(formulations) % len(KINDS)]
+    n, d = int(random.integers(5, 12 if formulation in COUPLED else 33)), int(random.integers(1, 7))
     X, direction = random.normal(size=(n, d)), random.normal(size=d)
     y = np.where(random.uniform(size=n) < random.uniform(0.3, 0.7), 1.0, -1.0)
     y[:2] = 1, -1
     if formulation in CLASSIFIERS:
         distance = random.uniform(0.3, 3) + (formulation == "HardMargin")
         X += np.outer(y, distance * direction / np.linalg.norm(direction))
-    elif formulation in REGRESSORS:
+    elif formulation in (*REGRESSORS, *COUPLED):
         y = X @ direction + np.sin(2 * X[:, 0]) + 0.3 * random.normal(size=n)
     else:
         X += 2 * direction
@@ -201,5 +208,8 @@ def generate(seed: int) -> Problem:
     C, nu, epsilon = _power(random, -1, 2), random.uniform(0.1, 0.6), random.uniform(0, 0.5)
     p = Problem(kind, formulation, X, y, np.ones(n), kernel, C, nu, epsilon)
     KINDS[kind](p, random)
+    if formulation in COUPLED:
+        cuts = [1 / 2] if formulation == "PrivilegedMargin" else [1 / 3, 2 / 3]
+        p.y = np.searchsorted(np.quantile(p.y, cuts), p.y)
     p.gamma = p.gamma or float(1 / (p.X.shape[1] * (p.X.var() or 1.0)))
     return p

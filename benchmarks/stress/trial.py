@@ -9,8 +9,9 @@ import numpy as np
 
 import svmqp
 from benchmarks.stress import contenders
+from benchmarks.stress.coupled import CoupledTextbook
 from benchmarks.stress.judge import DIGITS, Textbook, Truth, distance, exact
-from benchmarks.stress.problems import generate
+from benchmarks.stress.problems import COUPLED, generate
 
 KKT_LIMIT = 1e-5
 """A certified answer with a larger true residual is wrong."""
@@ -24,13 +25,13 @@ OTHERS = {
 }
 
 
-def reference(seed: int) -> tuple[Textbook, Truth]:
+def reference(seed: int, coupled: bool = False) -> tuple[Any, Truth]:
     with localcontext(prec=DIGITS):
-        book = Textbook(generate(seed))
+        book = CoupledTextbook(generate(seed, COUPLED)) if coupled else Textbook(generate(seed))
         return book, book.truth()
 
 
-def judge_svmqp(book: Textbook, truth: Truth, **options: str) -> dict[str, Any]:
+def judge_svmqp(book: Textbook | CoupledTextbook, truth: Truth, **options: str) -> dict[str, Any]:
     started = time.process_time()
     try:
         with warnings.catch_warnings(action="error"):
@@ -43,7 +44,7 @@ def judge_svmqp(book: Textbook, truth: Truth, **options: str) -> dict[str, Any]:
         with localcontext(prec=DIGITS):
             residual, off = book.residual(answer), np.inf
             if truth.values is not None:
-                off = distance(truth, book.values(answer) + exact(answer.b))
+                off = book.distance(truth, answer)
         right = solution.kkt.ok and residual <= KKT_LIMIT and off <= DISTANCE_LIMIT
         found = {
             "svmqp": "right" if right else "wrong",
@@ -56,8 +57,8 @@ def judge_svmqp(book: Textbook, truth: Truth, **options: str) -> dict[str, Any]:
     return found | {"seconds": seconds} | ({"svmqp": "hang"} if seconds > HANG_SECONDS else {})
 
 
-def judge_all(seed: int, others: bool, **options: str) -> dict[str, Any]:
-    book, truth = reference(seed)
+def judge_all(seed: int, others: bool, coupled: bool, **options: str) -> dict[str, Any]:
+    book, truth = reference(seed, coupled)
     problem = {"kind": book.problem.kind, "formulation": book.problem.formulation}
     found = {"seed": seed, **problem, "truth": truth.verdict, "attainable": truth.residual}
     return (

@@ -12,14 +12,16 @@ from sklearn.datasets import load_breast_cancer, make_moons
 from sklearn.preprocessing import scale
 
 import svmqp
+from benchmarks.stress.contenders import with_svmqp
 from benchmarks.stress.judge import DIGITS, Answer, Textbook, distance, exact
-from benchmarks.stress.problems import FORMULATIONS, KINDS, Problem
+from benchmarks.stress.problems import CLASSIFIERS, COUPLED, FORMULATIONS, KINDS, Problem
 from benchmarks.stress.trial import judge_svmqp, reference
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 A, A_LABELS = np.array([[0.0], [1], [3], [4]]), np.array([-1, -1, 1, 1])
 H, H_LABELS = np.array([[0.0], [1], [2]]), np.array([1, -1, 1])
+LONG_DOUBLE = np.finfo(np.longdouble).eps < 1e-18
 ROUTES = [("auto", "auto")] + [
     (side, backend) for side in ("primal", "dual") for backend in ("native", "osqp", "clarabel")
 ]
@@ -271,21 +273,24 @@ def test_a_problem_beyond_float64_says_so():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_against_the_high_precision_optimum(kind):
-    first = list(KINDS).index(kind) * len(FORMULATIONS)
-    for seed in range(first, first + len(FORMULATIONS)):
-        book, truth = reference(seed)
-        found = judge_svmqp(book, truth)
-        if truth.verdict == "indefinite":
-            assert found["error"] == "IndefiniteKernelError", seed
-        elif truth.verdict == "no solution":
-            assert found["error"] in ("NoSolutionError", "InputError"), seed
-        else:  # The rounding floor is a bound, so the last digits before 1e-5 may be refused.
-            allowed = ["right"] if truth.residual < 1e-8 else ["right", "refused"]
-            assert found["svmqp"] in allowed, (seed, found)
+@pytest.mark.parametrize("names", [FORMULATIONS, COUPLED], ids=["by row", "coupled"])
+def test_each_kind_against_the_high_precision_optimum(kind, names):
+    first = list(KINDS).index(kind) * len(names)
+    for seed in range(first, first + len(names)):
+        book, truth = reference(seed, names is COUPLED)
+        found, labels = judge_svmqp(book, truth), book.problem.y[book.kept]
+        expected = {
+            "solvable": "right",
+            "beyond float64": "right" if LONG_DOUBLE else "NotCertifiedError",
+            "indefinite": "IndefiniteKernelError",
+            "no solution": "NoSolutionError",
+        }[truth.verdict]
+        if book.problem.formulation in (*CLASSIFIERS, *COUPLED) and not np.ptp(labels):
+            expected = "InputError"
+        assert found.get("error", found["svmqp"]) == expected, (seed, found)
 
 
-@pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="long double is float64 here")
+@pytest.mark.skipif(not LONG_DOUBLE, reason="long double is float64 here")
 @pytest.mark.parametrize("side", ["primal", "dual"])
 def test_a_polynomial_on_raw_features_is_measured_in_long_double(side):
     X, y = load_breast_cancer(return_X_y=True)
@@ -323,4 +328,26 @@ def test_the_high_precision_judge_knows_a_closed_form_and_can_fail():
 def test_repeated_rows_do_not_hide_a_residual_from_the_long_double_check():
     book, truth = reference(11544)
     assert len(np.unique(book.problem.X, axis=0)) < len(book.problem.X)
-    assert judge_svmqp(book, truth)["svmqp"] in ("right", "refused")
+    assert truth.verdict == "beyond float64"
+    assert judge_svmqp(book, truth)["error"] == "NotCertifiedError"
+
+
+@pytest.mark.parametrize("seed", range(len(COUPLED)))
+def test_the_judge_of_coupled_problems_can_fail(seed):
+    book, truth = reference(seed + 35, coupled=True)
+    answer = with_svmqp(book.problem)[1]
+    with localcontext(prec=DIGITS):
+        assert max(book.residual(answer), book.distance(truth, answer)) < 1e-9
+        assert book.residual(replace(answer, x=answer.x * 1.001)) > 1e-5
+        assert book.distance(truth, replace(answer, coef=answer.coef * 1.1, w=None)) > 1e-3
+
+
+def test_a_saturated_sigmoid_is_convex_to_within_rounding():
+    book, truth = reference(200_542)
+    assert (truth.verdict, judge_svmqp(book, truth)["svmqp"]) == ("solvable", "right")
+
+
+def test_pairs_need_a_kernel_to_be_positive_only_on_differences():
+    book, truth = reference(203, coupled=True)
+    assert (book.problem.formulation, book.problem.kernel) == ("RankMargin", "sigmoid")
+    assert judge_svmqp(book, truth)["svmqp"] == "right"
