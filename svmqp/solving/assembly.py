@@ -7,7 +7,7 @@ import numpy as np
 
 from formulations import Classification, Fit
 from formulations.contract import Array
-from svmqp.problems.affine import scatter
+from svmqp.problems.affine import Affine, scatter
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.model_variables import unpredicted_variable
 from svmqp.problems.problem import Block, Function, Point, Problem, named
@@ -129,9 +129,27 @@ def _by_row(
     inputs: Inputs, problem: Problem, blocks: tuple[Block, ...], found: dict[str, Array]
 ) -> dict[str, Array]:
     """With the caller's rows of weight zero put back in what has an entry for each row."""
-    per_row = {block.name for block in blocks if block.shape[:1] == (problem.n_rows,)}
+    per_row = {
+        block.name
+        for block in blocks
+        if block.shape[:1] == (problem.n_rows,)
+        and (inputs.shape[0] == problem.n_rows or _follows_rows(problem, block, blocks))
+    }
     per_row -= {name for name in per_row if name.rpartition(".")[2] in ("w", "b")}
     return {key: inputs.spread(own) if key in per_row else own[()] for key, own in found.items()}
+
+
+def _follows_rows(problem: Problem, block: Block, blocks: tuple[Block, ...]) -> bool:
+    """Whether entry i bears on row i, if on any. There may happen to be as many pairs as rows."""
+    terms, columns, _, _ = problem.value_terms
+    n, rows = problem.n_rows, problem.value_rows[columns]
+    on_row = (
+        Affine(terms, rows, np.ones(len(rows)), problem.terms.offset).entries(rows >= 0).matrix(n)
+    )
+    if blocks is problem.variables:
+        on_row = abs(problem.terms.matrix(problem.width)).T @ on_row
+    entry, row = on_row[block.span].nonzero()
+    return bool(np.isin(entry, entry[entry % n == row]).all())
 
 
 def _at_kink(problem: Problem, outcome: Outcome) -> Array:

@@ -366,3 +366,10 @@ def test_a_smoothing_term_on_many_rows(as_matrix):
         s, plain = (call(own(Regression, build), rows, y) for call in (svmqp.solve, svmqp.problem))
     assert_allclose([*s.w, s.b], best, rtol=1e-7)
     assert plain.solve("CLARABEL") == pytest.approx(y @ (y - design @ best))
+
+
+def test_as_many_pairs_as_rows_are_not_numbered_as_rows():
+    rows, grades = np.vstack([[9], A]), [0, 0, 0, 1, 1]
+    s = svmqp.solve(svmqp.RankMargin(10), rows, grades, sample_weight=[0, 1, 1, 1, 1])
+    assert_allclose(s.multipliers["margin"], [0, 0.25, 0, 0])
+    assert_allclose(s.variables["xi"], [0, 0, 0, 0])
