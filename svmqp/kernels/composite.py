@@ -1,13 +1,34 @@
 """Kernel matrices that are made of others."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
+from svmqp.kernels import tuning
 from svmqp.kernels.gram import Gram
+
+
+class _Meeting(NamedTuple):
+    """The rows and columns of a request that fall in one part, and their places in the request."""
+
+    part: Gram
+    down: Any
+    across: Any
+    rows: Array
+    columns: Array
+
+
+def _distinct(sets: list[Array], n: int) -> tuple[Array, Array]:
+    """The points in any of these sets, and each point's place among them."""
+    used = np.zeros(n, bool)
+    for points in sets:
+        used[points] = True
+    return np.flatnonzero(used), np.cumsum(used) - 1
 
 
 class BlockDiagonalGram(Gram):
@@ -21,46 +42,77 @@ class BlockDiagonalGram(Gram):
         self.lengths = np.concatenate([part.lengths for part in parts])
         self.entry_cost = max(part.entry_cost for part in parts)
 
-    def _places(self, points: Array) -> list[Array]:
+    def _places(self, points: Array) -> list[Any]:
         """For each part, where its points stand among these."""
+        if (points[1:] >= points[:-1]).all():
+            return [
+                slice(*ends) for ends in pairwise(np.searchsorted(points, self.starts).tolist())
+            ]
         part = self.part_of[points]
         ends = np.cumsum(np.bincount(part, minlength=len(self.parts)))
         return np.split(np.argsort(part, kind="stable"), ends[:-1])
 
-    def _meeting(self, rows: Array, columns: Array) -> Iterator[tuple[Gram, int, Array, Array]]:
+    def _meeting(self, rows: Array, columns: Array) -> Iterator[_Meeting]:
         places = self._places(rows), self._places(columns)
         for part, start, down, across in zip(self.parts, self.starts, *places, strict=False):
-            if len(down) and len(across):
-                yield part, start, down, across
+            if len(own := rows[down]) and len(others := columns[across]):
+                yield _Meeting(part, down, across, own - start, others - start)
+
+    def diagonal_blocks(self, rows: Array, columns: Array) -> list[tuple[slice, slice]]:
+        return [(meeting.down, meeting.across) for meeting in self._meeting(rows, columns)]
 
     def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
-        result = np.zeros((len(rows), len(columns)))
-        for part, start, down, across in self._meeting(rows, columns):
-            own = part.block(rows[down] - start, columns[across] - start, dtype)
-            result[np.ix_(down, across)] = own
+        own = self.part_of[rows[0]] if len(rows) else 0
+        start, end = self.starts[own : own + 2]
+        if all(
+            start <= p.min(initial=start) and p.max(initial=start) < end for p in (rows, columns)
+        ):
+            return self.parts[own].block(rows - start, columns - start, dtype)
+        result, places = (
+            np.zeros((len(rows), len(columns))),
+            np.arange(max(len(rows), len(columns))),
+        )
+        for part, down, across, some, others in self._meeting(rows, columns):
+            result[np.ix_(places[down], places[across])] = part.block(some, others, dtype)
         return result
 
     def product(
         self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
     ) -> Array:
-        result = np.zeros(len(rows))
-        for part, start, down, across in self._meeting(rows, columns):
-            own = rows[down] - start, columns[across] - start
-            result[down] = part.product(*own, weights[across], dtype)
+        result, sharing = np.zeros(len(rows)), defaultdict(list)
+        for meeting in self._meeting(rows, columns):
+            sharing[meeting.part].append(meeting)
+        for part, meetings in sharing.items():
+            down = _distinct([m.rows for m in meetings], len(part.diag))
+            across = _distinct([m.columns for m in meetings], len(part.diag))
+            apart = sum(len(m.rows) * max(len(m.columns), tuning.LANES) for m in meetings)
+            apart_cost = apart * part.entry_cost + len(meetings) * tuning.CALL_COST
+            shared = part.entry_cost + tuning.STREAMED + len(meetings) * tuning.COLUMN_COST
+            if len(meetings) == 1 or apart_cost < len(down[0]) * len(across[0]) * shared:
+                for m in meetings:
+                    result[m.down] = part.product(m.rows, m.columns, weights[m.across], dtype)
+                continue
+            # Outputs on one kernel share each tile of it.
+            table = np.zeros((len(across[0]), len(meetings)))
+            for output, m in enumerate(meetings):
+                table[across[1][m.columns], output] = weights[m.across]
+            values = part.product(down[0], across[0], table, dtype).T.copy()
+            for own, m in zip(values, meetings, strict=True):
+                result[m.down] = own[down[1][m.rows]]
         return result
 
     def entries(self, rows: Array, columns: Array) -> Array:
-        result, same = np.zeros(len(rows)), self.part_of[rows] == self.part_of[columns]
-        pairs = np.flatnonzero(same)
-        for part, start, own, _ in self._meeting(rows[pairs], columns[pairs]):
-            result[pairs[own]] = part.entries(rows[pairs[own]] - start, columns[pairs[own]] - start)
+        result = np.zeros(len(rows))
+        pairs = np.flatnonzero(self.part_of[rows] == self.part_of[columns])
+        for part, start, own in zip(
+            self.parts, self.starts, self._places(rows[pairs]), strict=False
+        ):
+            if len(some := pairs[own]):
+                result[some] = part.entries(rows[some] - start, columns[some] - start)
         return result
 
     def explicit(self, points: Array) -> Matrix:
-        parts = self._meeting(points, points)
-        return sparse.block_diag(
-            [part.explicit(points[own] - start) for part, start, own, _ in parts]
-        )
+        return sparse.block_diag([m.part.explicit(m.rows) for m in self._meeting(points, points)])
 
     def rounding(self, coef: Array, negligible: float) -> Array:
         pieces = zip(self.parts, np.split(coef, self.starts[1:-1]), strict=True)

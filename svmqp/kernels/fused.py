@@ -172,6 +172,13 @@ class LinearGram(Gram):
             return np.asarray(self.features[rows] @ w)
         return np.asarray(self.features @ w)[rows]
 
+    def entries(self, rows: Array, columns: Array) -> Array:
+        def some(own: slice) -> Array:
+            return np.asarray((self.features[rows[own]] * self.features[columns[own]]).sum(axis=1))
+
+        step = tuning.TILE * len(self.diag) // max(self.features.size, 1) + 1
+        return np.concatenate(map_slices(some, len(rows), step))
+
     def rounding(self, coef: Array, negligible: float) -> Array:
         """Values come from w here, so w takes the place of coef."""
         bound = EPS * self.lengths * np.linalg.norm(coef)

@@ -91,6 +91,10 @@ class Gram(ABC):
         ]
         return np.concatenate([self.block(rows[s], columns[s]).diagonal() for s in pieces])
 
+    def diagonal_blocks(self, rows: Array, columns: Array) -> list[tuple[slice, slice]]:
+        """The stretches of these sorted points outside which K is zero."""
+        return [(slice(0, len(rows)), slice(0, len(columns)))] * bool(len(rows) and len(columns))
+
     def explicit(self, points: Array) -> Matrix:
         """K on these points, sorted, as a sparse array for a general backend."""
         remedy = 'Use backend="native", which never forms it'

@@ -19,6 +19,9 @@ PIECES = 8
 """Between those limits, enough pieces to even out the threads."""
 ROW_COST = 20
 """Of starting on a row, whatever its length."""
+CALL_COST, COLUMN_COST, LANES = 30_000, 0.015, 64
+"""Of one product's Python; of an entry for each column of weights; and the fewest columns of K
+that a product pays for."""
 PANEL_BYTES = 24_576
 """Half of a core's first-level cache."""
 GEMM_VECTORS, SCATTER_VECTORS = 8, 64

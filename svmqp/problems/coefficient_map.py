@@ -10,6 +10,7 @@ from scipy import sparse
 from formulations.contract import Array, Matrix
 from svmqp.kernels.gram import Gram
 from svmqp.problems.affine import scatter
+from svmqp.runtime.compiling import compiled
 from svmqp.runtime.lazy import cached_property
 
 SHORT_COLUMN = 16
@@ -46,6 +47,24 @@ class CoefficientMap(ABC):
     @abstractmethod
     def transposed(self) -> Matrix:
         """Mᵀ, as a CSR array."""
+
+    @property
+    @abstractmethod
+    def sites(self) -> Array:
+        """The points in use, in order."""
+
+    def on_sites(self) -> Matrix:
+        """Mᵀ, without the columns of other points."""
+        rows, place = self.transposed(), np.zeros(self.n_points, np.int32)
+        place[self.sites] = np.arange(len(self.sites))
+        shape = rows.shape[0], len(self.sites)
+        return sparse.csr_array((rows.data, place[rows.indices], rows.indptr), shape)
+
+    def points_of(self, variables: Array) -> Array:
+        """Which points the marked variables have."""
+        used = np.zeros(self.n_points, bool)
+        used[self.take(np.flatnonzero(variables)).sites] = True
+        return used
 
     @abstractmethod
     def adjoint(self, at_points: Callable[[Array], Array]) -> Array:
@@ -85,6 +104,10 @@ class Selection(CoefficientMap):
         inside, starts = self.point[self.in_kernel], np.append(0, np.cumsum(self.in_kernel))
         shape = len(self.point), self.n_points
         return sparse.csr_array((np.ones(len(inside)), inside, starts), shape)
+
+    @cached_property
+    def sites(self) -> Array:
+        return np.flatnonzero(np.bincount(self.point[self.in_kernel]))
 
     @cached_property
     def _sites(self) -> tuple[Array, Array | slice]:
@@ -135,12 +158,16 @@ class SparseMap(CoefficientMap):
         return self._rows
 
     @cached_property
+    def sites(self) -> Array:
+        return np.flatnonzero(np.bincount(self._rows.indices))
+
+    @cached_property
     def _sites(self) -> tuple[Array, Matrix]:
-        """The points in use, and Mᵀ on them alone."""
-        rows, used = self._rows, np.zeros(self.n_points, bool)
-        used[rows.indices] = True
-        sites, place = np.flatnonzero(used), (np.cumsum(used) - 1)[rows.indices]
-        return sites, sparse.csr_array((rows.data, place, rows.indptr), (rows.shape[0], len(sites)))
+        return self.sites, self.on_sites()
+
+    @cached_property
+    def _magnitudes(self) -> Matrix:
+        return abs(self._rows)
 
     def adjoint(self, at_points: Callable[[Array], Array]) -> Array:
         sites, rows = self._sites
@@ -150,14 +177,19 @@ class SparseMap(CoefficientMap):
         return self._rows @ table
 
     def sizes(self, at_points: Array) -> Array:
-        return np.asarray(abs(self._rows) @ at_points)
+        return np.asarray(self._magnitudes @ at_points)
 
     def block(self, gram: Gram, other: Self, dtype: Any) -> Array:
         (sites, rows), (other_sites, other_rows) = self._sites, other._sites
-        block = np.zeros((rows.shape[0], other_rows.shape[0]))
-        for start in range(0, len(sites), step := max(TILE_ENTRIES // (len(other_sites) + 1), 1)):
-            tile = gram.block(other_sites, sites[start : start + step], dtype)
-            block += rows[:, start : start + step] @ np.ascontiguousarray((other_rows @ tile).T)
+        block = np.zeros((rows.shape[0], other_rows.shape[0]), dtype)
+        own, theirs = (_by_site(part) for part in (rows, other_rows))
+        step = max(TILE_ENTRIES // (len(other_sites) + 1), 1)
+        for down, across in gram.diagonal_blocks(sites, other_sites):
+            for start in range(down.start, down.stop, step):
+                tile = gram.block(
+                    sites[start : min(start + step, down.stop)], other_sites[across], dtype
+                )
+                _add_block(block, tile, own, start, theirs, across.start)
         return block
 
     def diagonal(self, gram: Gram) -> Array:
@@ -177,3 +209,45 @@ class SparseMap(CoefficientMap):
             points, values = rows.indices[own], rows.data[own]
             total[j] = values @ gram.product(points, points, values)
         return total
+
+
+def _by_site(rows: Matrix) -> tuple[Array, Array, Array]:
+    columns = rows.tocsc()
+    return columns.data, columns.indices.astype(np.uint32), columns.indptr.astype(np.int64)
+
+
+@compiled
+def _add_block(
+    block: Array,
+    K: Array,
+    own: tuple[Array, Array, Array],
+    top: int,
+    theirs: tuple[Array, Array, Array],
+    left: int,
+) -> None:
+    """Add the part of MᵀKM that comes from this tile of K, which starts at (top, left)."""
+    values, variables, starts = own
+    other_values, others, other_starts = theirs
+    spread = np.empty(block.shape[1], block.dtype)
+    first, end = other_starts[left], other_starts[left + K.shape[1]]
+    site = np.empty(end - first, np.uint32)
+    for q in range(K.shape[1]):
+        for entry in range(other_starts[left + q], other_starts[left + q + 1]):
+            site[entry - first] = q
+    other_values, others = other_values[first:end], others[first:end]
+    for p in range(len(K)):
+        row, begin, stop = K[p], starts[top + p], starts[top + p + 1]
+        if (stop - begin) * len(site) > len(site) + len(spread):
+            for j in range(len(spread)):
+                spread[j] = 0
+            for b in range(len(site)):
+                spread[others[b]] += other_values[b] * row[site[b]]
+            for a in range(begin, stop):
+                target, value = block[variables[a]], block.dtype.type(values[a])
+                for j in range(len(spread)):
+                    target[j] += value * spread[j]
+        else:
+            for a in range(begin, stop):
+                target = block[variables[a]]
+                for b in range(len(site)):
+                    target[others[b]] += values[a] * other_values[b] * row[site[b]]

@@ -9,7 +9,8 @@ from scipy import sparse
 from formulations.contract import Array, Matrix
 from svmqp.kernels.gram import Gram, dense
 from svmqp.problems.coefficient_map import CoefficientMap
-from svmqp.problems.tolerances import NEGLIGIBLE
+from svmqp.problems.simplices import Simplices
+from svmqp.problems.tolerances import NEGLIGIBLE, TINY
 from svmqp.runtime.lazy import cached_property
 
 FEW_EQUALITIES = 16
@@ -81,6 +82,7 @@ class Dual:
     kernel_diagonal: Array
     """Of MᵀKM."""
     level: Level
+    simplices: Simplices | None
 
     @classmethod
     def of(
@@ -89,7 +91,17 @@ class Dual:
         """`own` has each variable's target, curvature and bounds."""
         E, diagonal = compact(E), np.abs(M.diagonal(gram))
         level = Level.of(own["target"], E, M.in_kernel)
-        return cls(gram, M, m, E, e, **own, kernel_diagonal=diagonal, level=level)
+        return cls(
+            gram,
+            M,
+            m,
+            E,
+            e,
+            **own,
+            kernel_diagonal=diagonal,
+            level=level,
+            simplices=Simplices.of(E),
+        )
 
     @property
     def size(self) -> int:
@@ -103,6 +115,9 @@ class Dual:
     @cached_property
     def typical_diagonal(self) -> float:
         positive = self.diagonal[self.diagonal > 0]
+        if not len(positive):  # In a linear programme, the scale is that of g over that of x.
+            positive = (self.level(np.zeros(len(self.e))) or 1.0) / (self.upper - self.lower + TINY)
+            positive = positive[(positive > 0) & (self.lower < self.upper) & (self.target != 0)]
         return float(np.sort(positive)[len(positive) // 2]) if len(positive) else 1.0
 
     @cached_property
@@ -122,13 +137,9 @@ class Dual:
         return np.asarray(outside & (np.count_nonzero(outside) <= 4 * FEW_EQUALITIES))
 
     @cached_property
-    def local_equalities(self) -> Array:
-        """Those that are the shortest of each of their variables, and so share none: simplices."""
-        rows, own = sparse.coo_array(self.E).coords
-        length = np.bincount(rows, minlength=len(self.e)) + np.arange(len(self.e)) / len(self.e)
-        shortest = np.full(self.size, np.inf)
-        np.minimum.at(shortest, own, length[rows])
-        return np.asarray(np.bincount(rows, length[rows] > shortest[own], len(self.e)) == 0)
+    def coupling(self) -> Array:
+        """The equalities that are not among the simplices."""
+        return np.flatnonzero(~self.simplices.rows) if self.simplices else np.arange(len(self.e))
 
     def subset(self, variables: Array, x: Array | None = None) -> "Dual":
         """The problem in some variables. Given x, the others stay at their values in it."""
@@ -140,7 +151,13 @@ class Dual:
         own = self.target, self.curvature, self.lower, self.upper, self.kernel_diagonal
         target, curvature, lower, upper, diagonal = (part[variables] for part in own)
         M, E = self.M.take(variables), columns(self.E, variables)
-        return Dual(self.gram, M, m, E, e, target, curvature, lower, upper, diagonal, self.level)
+        simplices = self.simplices and self.simplices.take(variables)
+        return Dual(
+            self.gram, M, m, E, e, target, curvature, lower, upper, diagonal, self.level, simplices
+        )
+
+    def free(self, x: Array) -> Array:
+        return np.asarray((self.lower < x) & (x < self.upper))
 
     def coefficients(self, x: Array) -> Array:
         return np.asarray(self.m + self.M @ x)

@@ -74,6 +74,16 @@ class Iterate:
             self.w, self.known_values = self.w + dw, None
         self.x, self.undecided = x, None
 
+    def meet_simplices(self) -> None:
+        """Slacks move first, which leaves w as it is."""
+        if simplices := (dual := self.dual).simplices:
+            x, order = self.x.copy(), np.argsort(dual.M.in_kernel, kind="stable")
+            residual = dual.E @ x - dual.e
+            residual[np.abs(residual) <= SUMMING_ERROR * (abs(dual.E) @ np.abs(x))] = 0
+            if residual[simplices.rows].any():
+                simplices.fill(residual, x, dual.lower, dual.upper, order)
+                self.move(x)
+
     def gradient(self) -> Array:
         """Of the Lagrangian."""
         dual = self.dual
@@ -83,7 +93,7 @@ class Iterate:
         return violation(self.gradient(), self.x, self.dual.lower, self.dual.upper)
 
     def free(self) -> Array:
-        return np.asarray((self.dual.lower < self.x) & (self.x < self.dual.upper))
+        return self.dual.free(self.x)
 
     def rounding(self, negligible: float) -> Array:
         """The rounding error of each entry of the gradient, or a bound if that is negligible."""

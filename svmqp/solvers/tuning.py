@@ -23,6 +23,8 @@ FEW_WRONG = 60
 """With at most so many variables on the wrong bound, a warm start goes straight to the finish."""
 
 # Working sets
+MOST_COUPLING = 256
+"""With more equalities that share variables, a sparse factorisation beats descent."""
 SMALL = 512
 """Up to this many variables, one block holds them all."""
 WHOLE_MATRIX_COST, LARGEST_WHOLE = 1.5e6, 4096
@@ -43,8 +45,28 @@ ROUND_COST, WRITE_COST = 1e5, 0.3
 """Of a round's Python, and of storing one entry of K."""
 
 # Coordinate descent
-PASSES = 5
-"""Over all variables, between two looks at the violation."""
+CROWDED = 2.5
+"""With so many variables to a point, it beats the working-set method."""
+STAGES, COORDINATE_MARGIN = (0.1, 0.01, ROUGH), 0.25
+"""It drops variables that this share of the worst violation holds. That is bold, so they are looked
+at again at each of those accuracies."""
+WORK_FOR_SETUP = 2.0
+"""A round's passes may cost this many times what it costs to prepare them."""
+BLOCK_TILES, MOST_TILES = 4e6, 2e7
+"""The entries of K in a block; and the most, if that holds all variables."""
+MANY_KINDS = 64
+"""As KINDS, for its larger blocks."""
+LAZINESS = 0.3
+"""A step costs rows of K, so it is taken only at this share of the last pass's worst violation."""
+OVERRELAXATION, STEPS_IN_SIMPLEX = 1.4, 16
+"""Longer steps than the best single ones save a third of them. And the most in one visit."""
+POOL = 8
+"""The entries of the Hessian within simplices that are kept, for each variable."""
+NONZERO_TILES = 6
+"""A copy of a feature counts as so many entries of K."""
+SETTLED, FORCING, FACE_STEPS, BACKTRACKING = 0.05, 0.02, 50, (1, 0.5, 0.25, 0.1, 0.03)
+"""Once a round frees or fixes under this share of the free variables, conjugate gradients lower
+their residual that far, in so many steps at most. Then these lengths of step are tried."""
 COORDINATE_PENALTY = 1 / 32
 """Single steps cannot move along a stiff equality as pair steps can."""
 MOST_DOMINANT, DOMINANCE = 8, 4.0
@@ -70,7 +92,25 @@ SCREENED_SIZE, SCREENING_MARGIN, FEW_MISSED = 5000, 0.5, 10
 """From so many variables, those with a rough gradient above the margin are left out. The finish
 takes in a few that were left out wrongly sooner than another run would."""
 
+FIRST_EQUALITIES = 128
+"""Of those that have a slack, so many are taken in at first, and then as many as are in."""
+
+# Proximal Newton
+FIRST_BOLDNESS, BOLDER, MOST_BOLDNESS = (10.0, 1e4), 3.0, 1e7
+"""The size of a proximal step over that of a coordinate step: its range at first, its growth after
+a round of FEW_NEWTON_STEPS, and the most that leaves a Newton system some digits."""
+FEW_NEWTON_STEPS, IDLE_ROUNDS = 10, 20
+"""It has stalled after that many rounds that do not halve the violation."""
+INEXACTNESS, ENOUGH_DEPTH = 0.3, 0.01
+"""A round's own error is this share of the violation left, or of that share of the old one."""
+USUAL_ITERATIONS, LARGEST_SYSTEM = 50, 5000
+"""Of conjugate gradients, until some have run; and the order of a factorisation."""
+BLAS_ADVANTAGE, SHARED_ENTRIES = 5, 200_000
+"""A matrix with one entry in so many filled is made dense; one with that many is worth threads."""
+
 # General backends
+SMALL_PROGRAMME = 3000
+"""Up to so many variables, Clarabel solves a narrow linear problem with simplices sooner."""
 NARROWED_BOX = 1e4
 """The widest box, in scaled units, for a solver that has called a wider one unbounded."""
 LARGEST_POINT = 1e50
@@ -114,8 +154,18 @@ def step_cost(size: int) -> float:
     return 100 + size * (0.5 if size <= 2048 else 0.7)
 
 
-def sweep_cost(nonzeros: int, size: int) -> float:
-    return 2 * ROUND_COST + PASSES * (3 * nonzeros + 40 * size)
+def round_cost(size: int, nonzeros: int) -> float:
+    """Of preparing a round of coordinate descent, besides K."""
+    return 4 * ROUND_COST + 80 * size + 6 * nonzeros
+
+
+def pass_cost(size: int, nonzeros: int) -> float:
+    return ROUND_COST / 4 + 40 * size + 3 * nonzeros
+
+
+def row_cost(length: float) -> float:
+    """Of a coordinate step that adds rows of K of this length."""
+    return 50 + 0.4 * length
 
 
 def face_cost(free: int, entry_cost: float) -> float:
@@ -126,3 +176,18 @@ def face_cost(free: int, entry_cost: float) -> float:
 def update_cost(free: int) -> float:
     """Of one more active-set step."""
     return 2 * ROUND_COST + 4 * free**2
+
+
+def factor_cost(order: int, rows: int, row: float) -> float:
+    """Of forming and factorising the normal equations of rows with so many nonzeros."""
+    return face_cost(order, 0) + rows * min(row, order / BLAS_ADVANTAGE) ** 2 / 2
+
+
+def newton_cost(size: int, free: int, width: int, row: float) -> float:
+    """Of a round of proximal Newton, on rows with so many nonzeros."""
+    passes = round_cost(size, int(size * row))
+    return 30 * passes + min(10 * factor_cost(min(free, width), free, row), 300 * passes)
+
+
+def iteration_cost(nonzeros: int, width: int) -> float:
+    return ROUND_COST / 2 + 2 * nonzeros + 8 * width

@@ -10,6 +10,7 @@ from svmqp.certificate.interval import interval_faults
 from svmqp.certificate.report import KKTReport
 from svmqp.problems.iterate import Iterate
 from svmqp.problems.problem import Point, Problem
+from svmqp.problems.simplices import MANY
 from svmqp.problems.tolerances import CANCELLED
 from svmqp.reductions.chain import Reduction
 from svmqp.solving.intercepts import intercept_range
@@ -45,6 +46,7 @@ def certify(
     point = checker.with_values(point)
     interval = (point.z[problem.functions[0].intercept.ravel()],) * 2
     if finished:
+        point = _with_exact_slacks(problem, point)
         own_rule = reduction.inputs.formulation.declares("evaluate")
         z, interval, ends = intercept_range(problem, point, own_rule)
         point = replace(point, z=z)
@@ -83,3 +85,19 @@ def _with_exact_weights(problem: Problem, point: Point) -> Point:
         for f, own in zip(problem.functions, point.w, strict=True)
     ]
     return replace(point, w=tuple(w))
+
+
+def _with_exact_slacks(problem: Problem, point: Point) -> Point:
+    """A slack that several terms share, as in a largest loss, follows from one that holds it.
+
+    A solver need not then keep the multiplier of each row's simplex up to date.
+    """
+    if len(problem.free_columns) < MANY:
+        return point
+    rows, columns, entries, _ = problem.terms.entries(problem.slacks()[problem.terms.columns])
+    holds = problem.between(point.multipliers) & (problem.curvature == 0)
+    holds = (holds & (np.bincount(rows, minlength=len(holds)) == 1))[rows]
+    z = point.z.copy()
+    z[columns[holds]] = 0
+    z[columns[holds]] = -problem.terms(z)[rows[holds]] / entries[holds] + 0.0
+    return replace(point, z=z)

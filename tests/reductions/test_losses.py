@@ -102,7 +102,7 @@ def test_any_maximum_of_lines(lines):
     assert_native_and_optimal(WithLoss(loss), svmqp.RBF(0.5))
 
 
-def test_a_loss_of_two_arguments_goes_to_a_general_backend():
+def test_a_loss_of_two_arguments_runs_natively():
     class FreeTube(svmqp.Regression):
         def primal(self, f, data):
             epsilon = cp.Variable(nonneg=True)
@@ -111,6 +111,5 @@ def test_a_loss_of_two_arguments_goes_to_a_general_backend():
 
     solution = svmqp.solve(FreeTube(), X, TARGETS, kernel=svmqp.RBF(0.5))
     built_in = svmqp.solve(svmqp.NuTube(1.0, 0.4), X, TARGETS, kernel=svmqp.RBF(0.5))
-    assert solution.backend == "clarabel"
-    assert "equalities" in solution.note
+    assert solution.backend == "native"
     np.testing.assert_allclose(solution.values, built_in.values, atol=1e-9)

@@ -12,10 +12,10 @@ from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory
 from svmqp.solvers import tuning
 from svmqp.solvers.finish.active_set import ActiveSet, Infeasible, Unbounded
-from svmqp.solvers.finish.basic_variables import Pivoting, basic_variables
 from svmqp.solvers.finish.faces import face_for
-from svmqp.solvers.native.descent import refine
+from svmqp.solvers.native.descent import obstacle, refine
 from svmqp.solvers.native.dominant_columns import DominantColumns, dominant_columns
+from svmqp.solvers.pivoting import Pivoting, basic_variables
 
 
 class Finished(NamedTuple):
@@ -43,7 +43,7 @@ def finish(iterate: Iterate, accuracy: float, clock: Clock) -> Finished:
         # The others need no exact gradient here: the certificate computes it, and would object.
         inner = Iterate(dual.subset(undecided, iterate.x), iterate.x[undecided], iterate.y)
         try:
-            return _finish_pivoted(inner, accuracy, clock)._replace(clear=False)
+            return _finish(inner, accuracy, clock)._replace(clear=False)
         except (Infeasible, Unbounded):
             iterate.undecided = None
         finally:
@@ -51,25 +51,25 @@ def finish(iterate: Iterate, accuracy: float, clock: Clock) -> Finished:
                 x = iterate.x.copy()
                 x[undecided] = inner.x
                 iterate.jump(x, inner.y)
-    return _finish_pivoted(iterate, accuracy, clock)
+    return _finish(iterate, accuracy, clock)
 
 
 def _finish_pivoted(iterate: Iterate, accuracy: float, clock: Clock) -> Finished:
     """With as many equalities set aside as keep their basic variable inside its box."""
     steps, allowed = 0, np.ones(len(iterate.y), bool)
-    for _ in range(tuning.PIVOTINGS * (len(allowed) > FEW_EQUALITIES)):
-        rows, basic = basic_variables(iterate, allowed)
+    for _ in range(tuning.PIVOTINGS):
+        rows, basic = basic_variables(iterate, iterate.free(), allowed)
         if not 0 < len(rows) < iterate.dual.size:
             break
         pivoting = Pivoting(iterate, rows, basic)
         try:
-            steps += _finish(pivoting.inner, accuracy, clock).steps
+            steps += _finish(pivoting.inner, accuracy, clock, pivoted=True).steps
         except Unbounded:
             break
-        if not len(broken := pivoting.invert()):
+        if not len(broken := rows[pivoting.invert() > 0]):
             return Finished(steps, clear=False)
         allowed[broken] = False
-    finished = _finish(iterate, accuracy, clock)
+    finished = _finish(iterate, accuracy, clock, pivoted=True)
     return finished._replace(steps=steps + finished.steps)
 
 
@@ -88,6 +88,9 @@ class Distance:
         if afresh and self.drifted:
             iterate.refresh()
         self.gradient = iterate.gradient()
+        if dual.simplices:
+            iterate.y = iterate.y.copy()
+            dual.simplices.balance(self.gradient, iterate.y, x, dual.lower, dual.upper)
         self.steepness = violation(self.gradient, x, dual.lower, dual.upper)
         self.reach = abs(dual.E) @ np.abs(x) + np.abs(dual.e)
         slack = np.maximum(accuracy * np.abs(x).max() * dual.equation_sizes, 8 * EPS * self.reach)
@@ -100,10 +103,11 @@ class Distance:
         self.clear = bool(self.excess <= 1 and trusted and np.ptp(iterate.values) > 0)
 
 
-def _finish(iterate: Iterate, accuracy: float, clock: Clock) -> Finished:
+def _finish(iterate: Iterate, accuracy: float, clock: Clock, pivoted: bool = False) -> Finished:
     dual, features = iterate.dual, iterate.dual.gram.features
     narrow = features is not None and features.shape[1] <= tuning.NARROW
-    descending = dual.bounded and not narrow and len(dual.e) <= FEW_EQUALITIES
+    many = len(dual.e) > tuning.FEW_FEATURES
+    descending = dual.bounded and (many or not narrow) and not obstacle(dual)
     steps, spare, least, stalls = 0, tuning.SPARE_VARIABLES[0], np.inf, 0
     solved = refreshed = False
     for attempt in range(tuning.FINISH_ROUNDS):
@@ -111,6 +115,8 @@ def _finish(iterate: Iterate, accuracy: float, clock: Clock) -> Finished:
         refreshed |= solved and distance.drifted
         excess, free = distance.excess, iterate.free()
         count = int(np.count_nonzero(free))
+        if dual.simplices and not pivoted:  # Each has a basic variable.
+            count -= int(np.count_nonzero(np.bincount(dual.simplices.row[free] + 1)[1:]))
         cost = tuning.face_cost(count, dual.gram.entry_cost)
         if excess <= 1 and (solved or cost > tuning.CHEAP_FACE):
             break
@@ -124,9 +130,15 @@ def _finish(iterate: Iterate, accuracy: float, clock: Clock) -> Finished:
         fits = fits_memory(count + spare, count + spare)
         if descending and excess > 1 and (cost > tuning.CHEAP_FACE or wrong > 2 or not fits):
             budget = cost + wrong * tuning.update_cost(count) if fits else np.inf
-            aim = max(distance.steepness.max() * tuning.DEPTH, distance.goal / 4) / distance.level
-            descending = refine(iterate, aim, clock, budget) and (attempt < 6 or not fits)
+            # Descent weighs the equalities less than this does, and may have to go on for them.
+            beyond = 4 if (distance.steepness > allowed).any() else 4 / tuning.COORDINATE_PENALTY
+            aim = max(distance.steepness.max() * tuning.DEPTH, distance.goal / beyond)
+            descending = refine(iterate, aim / distance.level, clock, budget) and (
+                attempt < 6 or not fits
+            )
             continue
+        if len(dual.e) > FEW_EQUALITIES and not pivoted:
+            return _finish_pivoted(iterate, accuracy, clock)
         size = min(count + spare + min(wrong, 4 * spare), dual.size)
         steps += _solve_face(iterate, distance, size, narrow, attempt, clock)
         solved = True

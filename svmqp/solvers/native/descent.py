@@ -7,6 +7,7 @@ The equalities enter by the method of multipliers, which works for any number of
 """
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -15,11 +16,19 @@ from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate, violation
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.solvers import tuning
-from svmqp.solvers.native.coordinate_descent import sweep_coordinates
+from svmqp.solvers.native.coordinate_descent import CoordinateDescent
 from svmqp.solvers.native.dominant_columns import DominantColumns, dominant_columns
 from svmqp.solvers.native.feasible_start import cold_start
+from svmqp.solvers.native.proximal_newton import ProximalNewton
 from svmqp.solvers.native.shrinking import Active
 from svmqp.solvers.native.working_set import WorkingSet, all_at_once
+
+
+def obstacle(dual: Dual) -> str | None:
+    """Why descent does not suit this dual, if it does not."""
+    if dual.M.in_kernel.any() and (count := len(dual.coupling)) > tuning.MOST_COUPLING:
+        return f"{count:,} equalities of its dual share variables, which suits a factorisation"
+    return None
 
 
 def approach(iterate: Iterate, clock: Clock) -> bool:
@@ -36,13 +45,15 @@ def approach(iterate: Iterate, clock: Clock) -> bool:
 
 
 def _approach(iterate: Iterate, clock: Clock) -> bool:
-    dual, active = iterate.dual, Active(iterate)
-    small = all_at_once(dual, dual.size)
+    dual, descent = iterate.dual, Descent(iterate, clock)
+    active, small = descent.active, all_at_once(dual, dual.size)
+    stages = tuning.STAGES if active.by_coordinates and not small else (tuning.ROUGH,)
     try:
-        reached = _descend(active, tuning.DEPTH if small else tuning.ROUGH, clock, math.inf)
-        while reached and active.shrunk:
-            active.restore()
-            reached = _descend(active, tuning.ROUGH, clock, math.inf)
+        reached = descent.run(tuning.DEPTH) if small else True
+        reached = reached and all(descent.run_on_all(stage) for stage in stages)
+        # Features are in float64, so there is no need to start afresh for the last digits.
+        if reached and isinstance(descent.method, ProximalNewton):
+            descent.run_on_all(tuning.FINISH_ACCURACY / 4)
     except LimitReached:
         _accept(iterate, active)
         raise
@@ -58,11 +69,11 @@ def _approach(iterate: Iterate, clock: Clock) -> bool:
 
 def survey(dual: Dual, accuracy: float, clock: Clock, budget: float) -> Active | None:
     """A rough solution with its gradient at every variable, if the budget reaches one."""
-    active = Active(cold_start(dual))
+    descent = Descent(cold_start(dual), clock)
     with suppress(LimitReached):
-        if _descend(active, accuracy, clock, budget):
-            active.restore()
-            return active
+        if descent.run(accuracy, budget):
+            descent.active.restore()
+            return descent.active
     return None
 
 
@@ -71,39 +82,74 @@ def refine(iterate: Iterate, accuracy: float, clock: Clock, budget: float) -> bo
 
     Returns False if it stalled, or spent its budget of modelled nanoseconds, before that.
     """
-    active = Active(iterate)
+    descent = Descent(iterate, clock)
     try:
-        reached = _descend(active, accuracy, clock, budget)
+        reached = descent.run(accuracy, budget)
     finally:
-        accepted = _accept(iterate, active)
+        accepted = _accept(iterate, descent.active)
     return reached and accepted
 
 
-def _descend(active: Active, accuracy: float, clock: Clock, budget: float) -> bool:
-    whole, blocks = active.whole, WorkingSet(active, clock)
-    patience = tuning.PATIENCE + tuning.PATIENCE_PASSES * whole.size**2 * whole.gram.entry_cost
-    mark, marked_at, floor = math.inf, active.cost, 0.0
-    while True:
-        worst, level = active.worst(), whole.level(active.y)
-        floor = floor or tuning.DEPTH**2 * worst
-        goal = max(accuracy * level, active.rounding, floor)
-        if worst <= goal:
-            return active.rounding < level
-        if worst < mark / 2:
-            mark, marked_at = worst, active.cost
-        allowance = min(budget - active.cost, patience - (active.cost - marked_at))
-        if allowance <= 0 or not math.isfinite(worst):
-            return False
-        clock.tick(violation=worst / (level or 1.0))
-        if active.by_coordinates:
-            active.shrink(worst / 4)
-        elif active.dual.size > tuning.SMALL and active.rounds % 2 == 0:
-            active.shrink(worst)
-        active.rounds += 1
-        if active.by_coordinates:
-            sweep_coordinates(active, worst, clock)
-        else:
-            blocks.round(worst, goal, allowance)
+class Descent:
+    """Rounds of whichever method suits, on fewer and fewer variables."""
+
+    def __init__(self, iterate: Iterate, clock: Clock) -> None:
+        self.active, self.clock = Active(iterate), clock
+        kind = CoordinateDescent if self.active.by_coordinates else WorkingSet
+        self.method: CoordinateDescent | WorkingSet | ProximalNewton = kind(self.active, clock)
+
+    def run_on_all(self, accuracy: float) -> bool:
+        reached = self.run(accuracy)
+        while reached and self.active.shrunk:
+            self.active.restore()
+            reached = self.run(accuracy)
+        return reached
+
+    def run(
+        self, accuracy: float, budget: float = math.inf, enough: Callable[[], bool] = bool
+    ) -> bool:
+        """Until the variables in play have this accuracy; False if it stalls or overspends."""
+        active, whole = self.active, self.active.whole
+        patience = tuning.PATIENCE + tuning.PATIENCE_PASSES * whole.size**2 * whole.gram.entry_cost
+        mark, marked_at, floor, idle = math.inf, active.cost, 0.0, 0
+        while True:
+            worst, level = active.worst(), whole.level(active.y)
+            floor = floor or tuning.DEPTH**2 * worst
+            goal = max(accuracy * level, active.rounding, floor)
+            if worst <= goal or enough():
+                return active.rounding < level
+            if worst < mark / 2:
+                mark, marked_at, idle = worst, active.cost, 0
+            allowance = min(budget - active.cost, patience - (active.cost - marked_at))
+            if isinstance(self.method, ProximalNewton):
+                idle += 1
+                allowance = budget - active.cost if idle < tuning.IDLE_ROUNDS else 0
+            elif active.by_features and (
+                active.cost - marked_at > min(patience, _newton_cost(active))
+            ):
+                self.method, allowance = ProximalNewton(active, self.clock), budget - active.cost
+            if allowance <= 0 or not math.isfinite(worst):
+                return False
+            self.clock.tick(violation=worst / (level or 1.0))
+            if active.by_coordinates and active.shrunk and 4 * active.steepness.max() < worst:
+                active.restore()  # The equalities may need a variable that was dropped.
+                worst = active.worst()
+            elif active.by_coordinates:
+                active.shrink(worst * tuning.COORDINATE_MARGIN)
+            elif active.dual.size > tuning.SMALL and active.rounds % 2 == 0:
+                active.shrink(worst)
+            active.rounds += 1
+            self.method.round(worst, goal, allowance)
+
+
+def _newton_cost(active: Active) -> float:
+    """Of a round, roughly. Without a ridge, coordinate steps are never worth trying."""
+    dual, features = active.dual, active.dual.gram.features
+    assert features is not None
+    if not active.whole.M.in_kernel.any():
+        return -1.0
+    free = int(np.count_nonzero(dual.free(active.x)))
+    return tuning.newton_cost(dual.size, free, features.shape[1], features.size / features.shape[0])
 
 
 def _accept(iterate: Iterate, active: Active) -> bool:

@@ -13,12 +13,15 @@ from svmqp.solvers import tuning
 def cold_start(dual: Dual) -> Iterate:
     """A point that meets the equalities, as far as a greedy change of few variables can."""
     x = np.clip(0.0, dual.lower, dual.upper)
-    residual = (dual.E @ x - dual.e) / dual.equation_sizes
-    if residual.any() and not sparse.issparse(dual.E):
+    residual = dual.E @ x - dual.e
+    if residual.any() and not dual.simplices and not sparse.issparse(dual.E):
+        residual /= dual.equation_sizes
         order = np.random.default_rng(0).permutation(dual.size)
         columns = np.ascontiguousarray(dual.E.T / dual.equation_sizes)
         _fill(columns, residual, x, dual.lower, dual.upper, order[dual.M.in_kernel[order]])
-    return Iterate(dual, x, np.zeros(len(dual.e)))
+    iterate = Iterate(dual, x, np.zeros(len(dual.e)))
+    iterate.meet_simplices()
+    return iterate
 
 
 @compiled

@@ -22,6 +22,34 @@ def _sparse_normal(data: Array, indices: Array, indptr: Array, weight: Array, ou
                 row[indices[q]] += factor * data[q]
 
 
+def normal_matrix(B: Matrix, weight: Array) -> Array:
+    """The upper triangle of Bᵀ·diag(weight)·B. A sparse B has sorted indices."""
+    width = B.shape[1]
+
+    def part(rows: slice) -> Array:
+        total = np.zeros((width, width))
+        if sparse.issparse(B):
+            indices, starts = (a.view(f"u{a.itemsize}") for a in (B.indices, B.indptr))
+            _sparse_normal(B.data, indices, starts[rows.start :], weight[rows], total)
+            return total
+        for start in range(rows.start, rows.stop, tile := max(32768 // width, 512)):
+            some = slice(start, min(start + tile, rows.stop))
+            scaled = B[some] * np.sqrt(weight[some, None])
+            total += scaled.T @ scaled
+        return total
+
+    # Each piece has a matrix of its own to add up, so a wide one gets few pieces.
+    step = max(_piece(len(weight)), min(width**2 // 4, -(-len(weight) // 2)))
+    normal, *others = map_slices(part, len(weight), step)
+    for other in others:
+        normal += other
+    return normal
+
+
+def _piece(rows: int) -> int:
+    return max(-(-rows // 8), 4096)
+
+
 class NormalEquations:
     """B = [Φ, Eᵀ]. The dual's gradient is Bu + curvature·x − target, and x and u belong together
     when their `imbalance` is zero."""
@@ -29,17 +57,16 @@ class NormalEquations:
     def __init__(self, dual: Dual) -> None:
         Phi = dual.features()
         self.B: Matrix
-        if sparse.issparse(Phi):
-            self.B = sparse.hstack([Phi, sparse.csr_array(dual.E.T)], format="csr")
+        if sparse.issparse(Phi) or (sparse.issparse(dual.E) and len(dual.e) > 4 * Phi.shape[1]):
+            self.B = sparse.hstack([sparse.csr_array(A) for A in (Phi, dual.E.T)], format="csr")
             self.B.sort_indices()
-            self._pattern = self.B.indices.astype(np.uint32), self.B.indptr.astype(np.uint64)
         else:
             self.B = np.hstack([Phi, dense(dual.E).T])
         self.d, self.width = Phi.shape[1], self.B.shape[1]
         self.ridge = np.arange(self.width) < self.d
         self.wanted = np.concatenate([-(dual.m @ dual.gram.features), dual.e])
         self._shared = not sparse.issparse(self.B) and self.B.size > 1 << 20
-        self._step = max(-(-dual.size // 8), 4096)
+        self._step = _piece(dual.size)
 
     def times(self, u: Array) -> Array:
         if not self._shared:
@@ -56,25 +83,7 @@ class NormalEquations:
 
     def factorise(self, weight: Array, damping: Array | float = TINY) -> bool:
         """Prepare `solve` for ridge + Bᵀ·diag(weight)·B; False if that is singular."""
-        B, width = self.B, self.width
-
-        def part(rows: slice) -> Array:
-            total = np.zeros((width, width))
-            if sparse.issparse(B):  # The upper triangle only.
-                indices, indptr = self._pattern
-                _sparse_normal(B.data, indices, indptr[rows.start :], weight[rows], total)
-                return total
-            for start in range(rows.start, rows.stop, tile := max(32768 // width, 512)):
-                some = slice(start, min(start + tile, rows.stop))
-                scaled = B[some] * np.sqrt(weight[some, None])
-                total += scaled.T @ scaled
-            return total
-
-        # Each piece has a matrix of its own to add up, so a wide one gets few pieces.
-        step = max(self._step, min(width**2 // 4, -(-len(weight) // 2)))
-        normal, *others = map_slices(part, len(weight), step)
-        for other in others:
-            normal += other
+        normal, width = normal_matrix(self.B, weight), self.width
         diagonal = normal.reshape(-1)[:: width + 1]
         diagonal += self.ridge + 4 * EPS * diagonal + damping
         self._factor, failed = lapack.dpotrf(normal.T, lower=True, overwrite_a=True)

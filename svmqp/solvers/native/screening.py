@@ -1,4 +1,4 @@
-"""The interior-point method on only the variables that a cheap first look leaves in error."""
+"""The interior-point method on only the variables, or the equalities, that matter."""
 
 import numpy as np
 from scipy import sparse
@@ -8,7 +8,42 @@ from svmqp.problems.iterate import Iterate, violation
 from svmqp.runtime.clock import Clock
 from svmqp.solvers import tuning
 from svmqp.solvers.native.descent import survey
+from svmqp.solvers.native.feasible_start import cold_start
 from svmqp.solvers.native.interior_point import interior_point
+from svmqp.solvers.pivoting import Pivoting, basic_variables
+
+
+def suits_interior_point(dual: Dual) -> bool:
+    """Whether its normal equations are cheap, or Newton's method has no ridge to lean on."""
+    if (features := dual.gram.features) is None or dual.simplices:
+        return False
+    few = features.shape[1] <= tuning.FEW_FEATURES and len(dual.e) <= FEW_EQUALITIES
+    compressed = sparse.issparse(features) or sparse.issparse(dual.E)
+    most = tuning.MOST_SPARSE_FEATURES if compressed else tuning.MOST_DENSE_FEATURES
+    if dual.M.in_kernel.any():
+        most = min(dual.size // 2, most)
+    return few or features.shape[1] + len(dual.e) <= most
+
+
+def with_few_equalities(dual: Dual, clock: Clock) -> Iterate | None:
+    """Sets aside each equality that has a slack, until the slack leaves its box.
+
+    Under ‖w‖₁ there is one for each feature, so this is a working set of features. None if too many
+    equalities remain.
+    """
+    iterate, lone = cold_start(dual), ~dual.M.in_kernel & (dual.lower < dual.upper)
+    rows, basic = basic_variables(iterate, lone, np.ones(len(dual.e), bool))
+    aside = np.ones(len(rows), bool)
+    while len(dual.e) - np.count_nonzero(aside) <= tuning.LARGEST_SYSTEM / 2:
+        pivoting = Pivoting(iterate, rows[aside], basic[aside])
+        pivoting.inner = interior_point(pivoting.inner.dual, clock)
+        broken = pivoting.invert()
+        if not (broken > 0).any() or clock.expired:
+            return iterate
+        count = max(len(rows) - len(broken), tuning.FIRST_EQUALITIES)
+        count = min(count, 2 * int(np.count_nonzero(broken > 0)) + tuning.FEW_MISSED)
+        aside[np.flatnonzero(aside)[np.argsort(-broken)[:count]]] = False
+    return None
 
 
 def screened_interior_point(dual: Dual, clock: Clock) -> Iterate:

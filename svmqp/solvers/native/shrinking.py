@@ -7,9 +7,21 @@ from scipy import sparse
 
 from formulations.contract import Array
 from svmqp.problems.coefficient_map import Selection
+from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate, violation
 from svmqp.runtime.lazy import cached_property
 from svmqp.solvers import tuning
+
+PRIME = 8191
+"""Patterns of signs are told apart by a hash below this."""
+
+
+def _suits_coordinates(dual: Dual) -> bool:
+    if dual.simplices or sparse.issparse(dual.E):
+        return True
+    return dual.size > tuning.SMALL and (
+        sparse.issparse(dual.gram.features) or dual.size > tuning.CROWDED * len(dual.m)
+    )
 
 
 class Active:
@@ -17,16 +29,18 @@ class Active:
 
     def __init__(self, iterate: Iterate) -> None:
         self.whole = self.dual = iterate.dual
-        self.by_coordinates = (
-            sparse.issparse(self.whole.gram.features) and self.whole.size > tuning.SMALL
-        )
+        iterate.meet_simplices()
+        self.by_coordinates = _suits_coordinates(self.whole)
+        features = self.whole.gram.features
+        narrow = features is not None and features.shape[1] <= tuning.MOST_DENSE_FEATURES
+        self.by_features = self.by_coordinates and (narrow or sparse.issparse(features))
         self.stiffness = self.whole.typical_diagonal * (
             tuning.COORDINATE_PENALTY if self.by_coordinates else 1
         )
         widths = (self.whole.upper - self.whole.lower)[self.whole.M.in_kernel]
         # With no targets, the gradient shrinks with the box, which is then never too narrow.
-        narrow = widths.any() and self.whole.target.any()
-        self._width = float(widths.mean()) if narrow else math.inf
+        boxed = widths.any() and self.whole.target.any()
+        self._width = float(widths.mean()) if boxed else math.inf
         self.variables = np.arange(self.whole.size)
         self.x, self.y, self.g = iterate.x.copy(), iterate.y.copy(), iterate.gradient()
         self.cost = self.rounding = 0.0
@@ -41,7 +55,9 @@ class Active:
     def twins(self) -> Array | None:
         """A number shared by the variables of repeated rows that also agree in E; −1 for others."""
         dual = self.whole
-        if not isinstance(dual.M, Selection) or (copies := dual.gram.copies) is None:
+        if not isinstance(dual.M, Selection) or sparse.issparse(dual.E):
+            return None
+        if (copies := dual.gram.copies) is None:
             return None
         repeated = (np.bincount(copies)[copies[dual.M.point]] > 1) & dual.M.in_kernel
         keys = np.vstack([copies[dual.M.point], dual.E])[:, repeated]
@@ -49,17 +65,34 @@ class Active:
         twins[repeated] = np.unique(keys, axis=1, return_inverse=True)[1].ravel()
         return twins
 
+    @cached_property
+    def _signs(self) -> Array:
+        """A number for each common pattern of signs in the coupling equalities."""
+        E = self.whole.E[self.whole.coupling]
+        signs = E.sign() if sparse.issparse(E) else np.sign(E)
+        key = (3 ** np.arange(E.shape[0]) % PRIME @ signs).astype(np.intp) % PRIME
+        common = np.bincount(key) > len(key) / 1000 + 1
+        return np.asarray(np.maximum(np.cumsum(common) - 1, 0)[key])
+
+    def kinds(self, most: int) -> tuple[Array, int]:
+        """Each variable's kind, and their number. Those of one kind have the same signs in E."""
+        count = min(int(self._signs.max()) + 1, most)
+        return self._signs[self.variables] % count, count
+
     def worst(self) -> float:
         """The largest violation; the equalities count by the change in g that would mend them."""
         dual = self.dual
-        steepest = violation(self.g, self.x, dual.lower, dual.upper).max()
-        imbalance = np.abs(dual.E @ self.x - dual.e) / self.whole.equation_sizes
-        return float(max(steepest, self.stiffness * imbalance.max(initial=0)))
+        if dual.simplices:
+            self.pairs = dual.simplices.balance(self.g, self.y, self.x, dual.lower, dual.upper)
+        self.steepness = violation(self.g, self.x, dual.lower, dual.upper)
+        self.imbalance = dual.E @ self.x - dual.e
+        imbalance = np.abs(self.imbalance) / self.whole.equation_sizes
+        return float(max(self.steepness.max(), self.stiffness * imbalance.max(initial=0)))
 
     def penalty(self, worst: float) -> Array:
         """The root of each equality's penalty: as stiff as K, or as a narrow box needs."""
         stiffness = max(self.stiffness, worst / self._width)
-        return np.asarray(math.sqrt(stiffness) / self.whole.equation_sizes)
+        return math.sqrt(stiffness) / self.whole.equation_sizes[self.whole.coupling]
 
     def everything(self) -> Array:
         """x, with the shrunk variables too."""
@@ -71,7 +104,12 @@ class Active:
         """Which variables a gradient of more than `margin` holds on a bound."""
         dual, x, g = self.dual, self.x, self.g
         held = ((g > margin) & (x == dual.lower)) | ((g < -margin) & (x == dual.upper))
-        return np.asarray(held & dual.M.in_kernel)
+        if not dual.simplices:
+            return np.asarray(held & dual.M.in_kernel)
+        # The last open variable of a simplex has no other to trade with.
+        row = dual.simplices.row
+        alone = np.bincount(row + 1, ~held, len(dual.e) + 1)[row + 1] == 1
+        return np.asarray(np.where(row >= 0, held | alone, held & dual.M.in_kernel))
 
     def shrink(self, margin: float) -> None:
         held = self.held(margin)
@@ -83,6 +121,7 @@ class Active:
             self.dual = self.dual.subset(keep, self.x)
             self.variables, self.x, self.g = self.variables[keep], self.x[keep], self.g[keep]
             self.recent = self.recent[keep]
+            self.worst()
 
     def restore(self) -> None:
         """Bring all variables back. Each group's gradient needs only the changes since it left."""

@@ -3,9 +3,7 @@
 from contextlib import suppress
 
 import numpy as np
-from scipy import sparse
 
-from svmqp.problems.dual import FEW_EQUALITIES, Dual
 from svmqp.problems.iterate import Iterate
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock, LimitReached
@@ -13,24 +11,13 @@ from svmqp.solvers import tuning
 from svmqp.solvers.native.descent import approach
 from svmqp.solvers.native.feasible_start import cold_start
 from svmqp.solvers.native.newton import newton
-from svmqp.solvers.native.screening import screened_interior_point
+from svmqp.solvers.native.screening import (
+    screened_interior_point,
+    suits_interior_point,
+    with_few_equalities,
+)
 from svmqp.solvers.protocol import Limits, RawPoint, Status
 from svmqp.solvers.solver import Approximation
-
-
-def obstacle(dual: Dual) -> str | None:
-    """Why the native methods do not suit this dual, if they do not."""
-    if len(dual.e) > FEW_EQUALITIES:
-        return f"its dual has {len(dual.e):,} equalities, and native takes up to {FEW_EQUALITIES}"
-    return None if dual.M.in_kernel.any() else "it does not penalise f.norm2"
-
-
-def suits_interior_point(dual: Dual) -> bool:
-    """Whether there are few enough features for their normal equations to be cheap."""
-    if (features := dual.gram.features) is None:
-        return False
-    most = tuning.MOST_SPARSE_FEATURES if sparse.issparse(features) else tuning.MOST_DENSE_FEATURES
-    return bool(features.shape[1] <= max(tuning.FEW_FEATURES, min(dual.size / 2, most)))
 
 
 def _is_near(start: Iterate) -> bool:
@@ -44,10 +31,13 @@ class Native:
     def solve(self, reduction: Reduction, start: Iterate | None, limits: Limits) -> Approximation:
         dual, clock = reduction.dual, Clock(limits.time_limit, limits.max_iter)
         narrow, interior, reached = suits_interior_point(dual), False, True
+        wide = not dual.M.in_kernel.any() and len(dual.e) > tuning.MOST_COUPLING
         if start and _is_near(start):
             iterate, reached = start, False
         elif narrow and dual.curvature.all() and (found := newton(dual, clock)):
             iterate = found
+        elif wide and (found := with_few_equalities(dual, clock)):
+            iterate, interior, reached = found, True, not clock.expired
         elif narrow and dual.bounded:
             iterate, interior = screened_interior_point(dual, clock), True
             reached = not clock.expired

@@ -25,8 +25,6 @@ class WorkingSet:
         dual = active.whole
         self.size = int(np.clip(dual.size * tuning.BLOCK_SHARE, *tuning.BLOCK_SIZES))
         self.size = max(self.size, 16 * dual.size // pair_steps.LARGEST_BLOCK + 64)
-        self._kind: Array | None = None
-        self._kinds = 1
 
     def round(self, worst: float, goal: float, allowance: float) -> None:
         active = self.active
@@ -46,18 +44,8 @@ class WorkingSet:
             block, steps = self._choose(worst), tuning.BLOCK_STEPS * self.size
             self._solve(block, worst, tuning.BLOCK_DEPTH, tuning.BLOCK_UPDATES, steps)
 
-    def _classify(self) -> Array:
-        """Variables are of one kind if their columns of E have the same signs."""
-        E = self.active.whole.E[: tuning.KINDS]
-        signs = (3.0 ** np.arange(len(E)) @ (np.sign(E) + 1)).astype(np.intp)
-        common = np.bincount(signs) > len(signs) / 1000 + 1
-        self._kinds = int(np.clip(common.sum(), 1, tuning.KINDS))
-        return np.asarray(((np.cumsum(common) - 1) % self._kinds).astype(np.int8)[signs])
-
     def _choose(self, worst: float) -> Array:
         """The free variables of the last block, and the steepest of the others."""
-        if self._kind is None:
-            self._kind = self._classify()
         active, dual, half = self.active, self.active.dual, self.size // 2
         kept = np.flatnonzero(active.recent)
         kept = kept[(dual.lower[kept] < active.x[kept]) & (active.x[kept] < dual.upper[kept])]
@@ -65,10 +53,18 @@ class WorkingSet:
             kept = kept[(np.arange(half) + 97 * active.rounds) % len(kept)]
         chosen = dual.essential.copy()
         chosen[kept] = True
-        strata = (self.size - len(kept)) // (2 * self._kinds) - active.rounds % 3
-        kind = self._kind[active.variables]
+        kind, kinds = active.kinds(tuning.KINDS)
+        strata = (self.size - len(kept)) // (2 * kinds) - active.rounds % 3
         pair_steps.select(
-            active.g, active.x, dual.lower, dual.upper, kind, self._kinds, strata, worst, chosen
+            active.g,
+            active.x,
+            dual.lower,
+            dual.upper,
+            kind.astype(np.int8),
+            kinds,
+            strata,
+            worst,
+            chosen,
         )
         active.recent = chosen
         return np.flatnonzero(chosen)
@@ -86,7 +82,7 @@ class WorkingSet:
         Q, factor = dual.block(block, np.float32), scale
         if Q.dtype != np.float32:
             Q, factor = (Q * scale * scale[:, None]).astype(np.float32), np.ones(len(block))
-        multipliers = root * (dual.E @ active.x - dual.e)
+        multipliers = root * active.imbalance
         taken, rounding = pair_steps.solve_block(
             Q, factor, variables, E, multipliers, worst, depth, updates, self.clock.allow(steps)
         )

@@ -8,23 +8,24 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
+from svmqp.kernels.gram import dense
 from svmqp.problems.coefficient_map import SparseMap
 from svmqp.problems.dual import Dual, columns
 from svmqp.problems.iterate import Iterate
 
 
-def basic_variables(iterate: Iterate, allowed: Array) -> tuple[Array, Array]:
-    """Some of the `allowed` equalities, and for each a free variable that is in no other of them.
+def basic_variables(iterate: Iterate, candidates: Array, allowed: Array) -> tuple[Array, Array]:
+    """Some of the `allowed` equalities, and for each a candidate that is in no other of them.
 
     Of several, it is the one furthest from its bounds.
     """
     dual, x = iterate.dual, iterate.x
-    candidates = np.flatnonzero(iterate.free() & (dual.curvature == 0))
+    candidates = np.flatnonzero(candidates & (dual.curvature == 0))
     entries = sparse.coo_array(columns(dual.E, candidates))
     alone = np.bincount(entries.col, minlength=len(candidates))[entries.col] == 1
     # A variable of the kernel that is solved for passes its column to all others of its equality.
     lone = alone & ~dual.M.in_kernel[candidates[entries.col]]
-    usable = allowed[entries.row] & (lone | dual.local_equalities[entries.row])
+    usable = allowed[entries.row] & (lone | ~np.isin(entries.row, dual.coupling))
     rows, own = entries.row[usable], candidates[entries.col[usable]]
     in_one = np.bincount(entries.col, np.isin(entries.row, rows), len(candidates)) == 1
     rows, own = rows[in_one[entries.col[usable]]], own[in_one[entries.col[usable]]]
@@ -40,8 +41,8 @@ class Pivoting:
         dual, E = iterate.dual, sparse.csr_array(iterate.dual.E)
         self.outer, self.rows, self.basic = iterate, rows, basic
         self.kept = kept = np.delete(np.arange(dual.size), basic)
-        self.others = np.delete(np.arange(len(dual.e)), rows)
-        self.pivots, rest = E[rows, basic], E[self.others]
+        self.others = np.setdiff1d(np.flatnonzero(np.diff(E.indptr)), rows)
+        self.pivots, rest = dense(E[rows, basic]), E[self.others]
         self.start = dual.e[rows] / self.pivots
         self.follow = follow = sparse.diags_array(-1 / self.pivots) @ E[rows][:, kept]
         M, own = dual.M.take(kept), dual.M.take(basic)
@@ -63,9 +64,11 @@ class Pivoting:
             self.inner.refresh()
 
     def invert(self) -> Array:
-        """Carry the inner point over. Returns the equalities whose variable has left its box."""
+        """Carry the inner point over. Returns by how much each equality is broken, as its variable
+        has left its box; or, below zero, how far it is from that."""
         outer, dual, basic = self.outer, self.outer.dual, self.basic
-        x, y = np.zeros(dual.size), np.zeros(len(dual.e))
+        x, y = np.zeros(dual.size), outer.y.copy()
+        y[self.rows] = 0
         x[self.kept], y[self.others] = self.inner.x, self.inner.y
         x[basic] = wanted = self.start + self.follow @ self.inner.x
         own = Iterate(dual.subset(basic, x), wanted, y, self.inner.w)
@@ -73,4 +76,5 @@ class Pivoting:
         x[basic] = np.clip(wanted, dual.lower[basic], dual.upper[basic])
         outer.w = self.inner.w
         outer.jump(x, y)
-        return np.asarray(self.rows[x[basic] != wanted])
+        beyond = np.maximum(dual.lower[basic] - wanted, wanted - dual.upper[basic])
+        return np.asarray(beyond * np.abs(self.pivots))

@@ -1,0 +1,1 @@
+"""Times formulations other than the two-class margin."""

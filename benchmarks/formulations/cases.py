@@ -1,0 +1,160 @@
+"""Each group yields (name, svmqp's call, the peers' calls by name)."""
+
+import warnings
+from functools import partial
+from importlib.util import find_spec
+
+import numpy as np
+from sklearn import svm
+
+import svmqp
+from benchmarks.formulations.declarations import LOSSES, PENALTIES, Written, noisy_rows
+from benchmarks.speed.data import load
+from examples.gallery.fairness import FairMargin
+from examples.gallery.huberised_hinge import HuberisedHinge
+from examples.gallery.laplacian_svm import LaplacianMargin
+from examples.gallery.multi_task import MultiTask
+from examples.gallery.non_crossing_quantiles import NonCrossingQuantiles
+from examples.gallery.pinball import Pinball
+from examples.gallery.quantile_regression import Quantile
+from examples.gallery.semi_parametric import SemiParametric
+from examples.gallery.twin_svm import Twin
+from examples.gallery.universum import Universum
+
+RBF = svmqp.RBF()
+PEER_SECONDS = 20
+"""A solver in cvxpy that needs longer is not the best one."""
+CONVERGED = {"max_iter": 10**6, "random_state": 0}
+
+
+def in_cvxpy(formulation, X, y, kernel=None, **more):
+    """The same declaration, on each side that it declares and on two solvers."""
+
+    def run(side, solver):
+        problem = svmqp.problem(formulation, X, y, kernel, side, **more)
+        with warnings.catch_warnings(action="ignore"):
+            problem.solve(solver, time_limit=PEER_SECONDS)
+        return problem.value if problem.status == "optimal" else np.nan
+
+    sides = [side for side in ("primal", "dual") if formulation.declares(side)]
+    return {f"{s}, {side}": partial(run, side, s) for side in sides for s in ("CLARABEL", "OSQP")}
+
+
+def with_cvxpy(name, *arguments, **more):
+    return name, partial(svmqp.solve, *arguments, **more), in_cvxpy(*arguments, **more)
+
+
+def with_kernels(folder, n, query=11):
+    """Every built-in and gallery formulation that takes a kernel."""
+    X, y = load("magic", folder, standardise=True, rows=n + n // 5)
+    (X, others), y = np.split(X, [n]), y[:n]
+    houses, price = load("cadata", folder, standardise=True, rows=n)
+    letters, letter = load("letter", folder, standardise=True)
+    rows = np.isin(letter, np.unique(letter)[: 5 if n < 2500 else 10])
+    classes, index = (letters[rows][:n], letter[rows][:n]), np.arange(n)
+    ranks = np.searchsorted(np.quantile(price, [0.2, 0.4, 0.6, 0.8]), price)
+    for formulation in (
+        *(svmqp.SoftMargin(), svmqp.SquaredHinge(), svmqp.NuMargin(), svmqp.LeastSquares()),
+        *(Pinball(), HuberisedHinge(), Twin(), Universum(others), LaplacianMargin(others)),
+    ):
+        yield formulation, X, y, None
+    for formulation in svmqp.EpsilonTube(), svmqp.NuTube(), Quantile(), NonCrossingQuantiles():
+        yield formulation, houses, price, None
+    yield svmqp.OneClass(), X, None, None
+    yield FairMargin(), X, y, {"group": X[:, 0] > 0}
+    yield MultiTask(3), X, y, {"task": index % 3}
+    yield SemiParametric(), houses, price, {"basis": houses[:, :3]}
+    yield svmqp.CrammerSinger(), *classes, None
+    yield svmqp.WestonWatkins(), *classes, None
+    yield svmqp.OrdinalMargin(), houses, ranks, None
+    yield svmqp.RankMargin(), houses, price, {"query": index // query}
+    yield svmqp.PrivilegedMargin(), X[:, :6], y, {"privileged": X[:, 6:]}
+
+
+def small(folder):
+    """500 rows with the RBF kernel, against plain cvxpy."""
+    for formulation, X, y, extras in with_kernels(folder, 500):
+        yield with_cvxpy(type(formulation).__name__, formulation, X, y, RBF, extras=extras)
+
+
+def medium(folder):
+    """The same on 5,000 rows, in a memory limit that no n × n matrix fits."""
+
+    def solve(*arguments, extras):
+        with svmqp.configure(memory_limit=190_000_000):
+            return svmqp.solve(*arguments, RBF, extras=extras)
+
+    for formulation, X, y, extras in with_kernels(folder, 5000):
+        yield type(formulation).__name__, partial(solve, formulation, X, y, extras=extras), {}
+
+
+def large(folder):
+    """10,000 rows, with 200,000 ranked pairs, against a soft margin on those rows."""
+    for formulation, X, y, extras in list(with_kernels(folder, 10_000, query=41))[-3:]:
+        soft = partial(svmqp.solve, svmqp.SoftMargin(), X, y > y.mean(), RBF)
+        call = partial(svmqp.solve, formulation, X, y, RBF, extras=extras)
+        yield type(formulation).__name__, call, {"SoftMargin": soft}
+
+
+def multiclass(folder):
+    """Crammer-Singer."""
+    for name in "usps", "letter":
+        X, y = load(name, folder, standardise=True)
+        peer = {"own one-vs-rest": partial(svmqp.SVC(multiclass="ovr").fit, X, y)}
+        yield f"{name}, RBF", partial(svmqp.solve, svmqp.CrammerSinger(), X, y, RBF), peer
+    peer = svm.LinearSVC(multi_class="crammer_singer", fit_intercept=False, **CONVERGED)
+    call = partial(svmqp.solve, svmqp.CrammerSinger(), X, y)
+    yield "letter, linear", call, {"LIBLINEAR": partial(peer.fit, X, y)}
+
+
+def rehline(X, y, **options):
+    from rehline import plqERM_Ridge
+
+    return plqERM_Ridge({"name": "svm"}, max_iter=10**5, **options).fit(X, np.where(y > 0, 1, -1))
+
+
+def weights(folder):
+    """Penalties on w with the hinge, against plain cvxpy and, where it applies, ReHLine."""
+    dense, text = (
+        load("spambase", folder, standardise=True),
+        load("sms_tfidf", folder, keep_sparse=True),
+    )
+    for data, (X, y) in {"spambase": dense, "sms_tfidf": text}.items():
+        for penalty in "‖w‖₁", "elastic net", "fused", "w ≥ 0":
+            yield with_cvxpy(f"{penalty}, {data}", Written(penalty), X, y)
+    if find_spec("rehline"):  # It has no free intercept, so it solves a slightly smaller problem.
+        call = partial(svmqp.solve, Written("w ≥ 0"), *dense)
+        peer = partial(rehline, *dense, constraint=[{"name": "nonnegative"}])
+        yield "w ≥ 0, spambase", call, {"ReHLine": peer}
+    own, peer = svmqp.LinearSVC(penalty="l1"), svm.LinearSVC(penalty="l1", random_state=0)
+    peers = {"scikit-learn": partial(peer.fit, *text)}
+    yield 'LinearSVC(penalty="l1"), sms_tfidf', partial(own.fit, *text), peers
+
+
+def noisy(folder):
+    """The hinge on 20,000 sparse features with noisy labels."""
+    for rows, C in (
+        (10_000, 1),
+        (30_000, 1),
+        (100_000, 1),
+        (10_000, 10),
+        (30_000, 10),
+        (100_000, 10),
+    ):
+        X, y = noisy_rows(rows)
+        peer = partial(svm.LinearSVC(C=C, loss="hinge", **CONVERGED).fit, X, y)
+        call = partial(svmqp.solve, svmqp.SoftMargin(C), X, y)
+        yield f"{rows:,} rows, C = {C}", call, {"LIBLINEAR": peer}
+
+
+def spellings(folder):
+    """Other declarations on 400 rows, against plain cvxpy."""
+    X, y = load("spambase", folder, standardise=True, rows=400)
+    for penalty in PENALTIES:
+        yield with_cvxpy(penalty, Written(penalty, "hinge" if penalty != "none" else "huber"), X, y)
+    for loss in LOSSES:
+        yield with_cvxpy(f"{loss}, linear", Written(loss=loss), X, y)
+        yield with_cvxpy(f"{loss}, RBF", Written(loss=loss), X, y, RBF)
+
+
+GROUPS = small, medium, large, multiclass, weights, noisy, spellings
