@@ -3,7 +3,6 @@
 import re
 from copy import copy
 from dataclasses import fields, is_dataclass, replace
-from numbers import Real
 from typing import Any
 
 import cvxpy as cp
@@ -13,7 +12,7 @@ from scipy import sparse
 from formulations import Data, Function
 from formulations.contract import Array
 from svmqp.derive.lagrangian import DualForm, Lagrangian
-from svmqp.derive.notation import HOLE, Math, formula, symbol, words
+from svmqp.derive.notation import HOLE, either, sub, symbol, words
 from svmqp.kernels.functions import Precomputed
 from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import Inputs
@@ -42,35 +41,30 @@ class Derivation:
 
     @cached_property
     def parameters(self) -> dict[str, float]:
-        numbers = {
-            name: value[()] if isinstance(value, np.ndarray) else value
-            for name, value in self.named.items()
-        }
+        scalars = {name: _numbers(value, 0) for name, value in self.named.items()}
         return {
             name: float(value)
-            for name, value in numbers.items()
-            if isinstance(value, Real)
-            and not isinstance(value, bool)
-            and 0 < abs(float(value)) < np.inf
+            for name, value in scalars.items()
+            if value and not isinstance(self.named[name], bool | str)
         }
 
     @cached_property
-    def arrays(self) -> dict[Math, Any]:
+    def arrays(self) -> dict[str, Any]:
         """By how they are written. The user's own names come first."""
         data, found = self.data, {}
         features = {} if isinstance(self.inputs.kernel, Precomputed) else {"x": data.X}
         for name, value in {**self.named, **data.extras, "y": data.y, **features}.items():
             if sparse.issparse(value):
-                found[symbol(name).sub(HOLE)] = sparse.csr_array(value)
-            elif (array := _numbers(value)) is not None:
-                found[entry := symbol(str(name)).sub(HOLE)] = array
+                found[sub(symbol(name), HOLE)] = sparse.csr_array(value)
+            elif (array := _numbers(value, 1, 2)) is not None:
+                found[entry := sub(symbol(str(name)), HOLE)] = array
                 if name in data.extras and array.shape == (data.n,):
-                    mean = symbol(str(name)).within("mean(@)", r"\overline{@}")
+                    mean = either("mean(", r"\overline{") + symbol(str(name)) + either(")", "}")
                     centred = array - np.average(array, weights=data.weight)
-                    found[formula("({} − {})", entry, mean)] = centred
+                    found[f"({entry} − {mean})"] = centred
         if self.declaration.placeholders[0].reads_diag:
-            x = symbol("x").sub(HOLE)
-            found[formula("k({}, {})", x, x)] = self.inputs.gram.diag
+            x = sub("x", HOLE)
+            found[f"k({x}, {x})"] = self.inputs.gram.diag
         return found
 
     @cached_property
@@ -85,7 +79,7 @@ class Derivation:
         return found
 
     @staticmethod
-    def name_of(matrix: Any) -> Math:
+    def name_of(matrix: Any) -> str:
         if len(names := _named_constants(matrix)) == 1:
             name, leaf = names[0]
             if leaf.shape == matrix.shape and not abs(leaf.value - matrix.value).max():
@@ -116,13 +110,13 @@ class Derivation:
         return [declared.terms.size, declared.width, *(group.members.tobytes() for group in groups)]
 
 
-def _numbers(value: Any) -> Array | None:
-    """A vector or a matrix of finite numbers, if it is one."""
+def _numbers(value: Any, *dimensions: int) -> Array | None:
+    """An array of finite numbers, if it is one."""
     try:
         array = np.asarray(value, np.float64)
     except (TypeError, ValueError):
         return None
-    return array if array.ndim in (1, 2) and np.isfinite(array).all() else None
+    return array if array.ndim in dimensions and np.isfinite(array).all() else None
 
 
 def _with_constants(formulation: Any, values: dict[str, float]) -> Any:

@@ -8,6 +8,7 @@ import cvxpy as cp
 
 from formulations import Formulation
 from svmqp.derive.derivation import Derivation
+from svmqp.derive.notation import as_latex, as_text
 from svmqp.derive.statement import Line, Writer
 from svmqp.derive.sums import Vocabulary
 from svmqp.problems.inputs import Inputs, prepare
@@ -28,11 +29,12 @@ class Statement:
             return self._write()
 
     def __repr__(self) -> str:
-        indent = max(len(line.keyword) for line in self._lines) + 2
-        width = max((len(line.formula.text) for line in self._lines if line.label), default=0)
+        rows = [list(map(as_text, line)) for line in self._lines]
+        indent = max(len(keyword) for keyword, _, _ in rows) + 2
+        width = max((len(math) for _, math, label in rows if label), default=0)
         lines = [
-            f"{keyword:{indent}}{math.text:{width}}   {f'[{label.text}]' if label else ''}".rstrip()
-            for keyword, math, label in self._lines
+            f"{keyword:{indent}}{math:{width}}   {label and f'[{label}]'}".rstrip()
+            for keyword, math, label in rows
         ]
         return "\n".join([self._title, *lines])
 
@@ -43,8 +45,8 @@ class Statement:
         """An `aligned` environment, for math mode with amsmath."""
         lines = [
             (rf"\text{{{keyword}}} \quad " if keyword else "")
-            + f"& {math.latex}"
-            + (rf" \qquad [{label.latex}]" if label else "")
+            + f"& {as_latex(math)}"
+            + (rf" \qquad [{as_latex(label)}]" if label else "")
             for keyword, math, label in self._lines
         ]
         return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"

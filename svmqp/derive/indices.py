@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from itertools import permutations
 from math import prod
+from operator import eq, ge, gt, le, lt, ne
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Data, Matrix
-from svmqp.derive.notation import Math, Symbols, formula, joined, number, symbol, words
+from svmqp.derive.notation import Symbols, number, stem, sub, symbol, tupled, words
 
 LARGEST_GRID = 4_000_000
 """The most tuples that are gone through to find the rule of a subset."""
@@ -18,28 +19,32 @@ ZEROS_READ = 100_000
 """A sparse matrix is read at its nonzeros, and at this many places in its emptiest lines."""
 FEW = 3
 """So many values may be named one by one."""
+_TESTS = {"=": eq, "≠": ne, ">": gt, "<": lt, "≥": ge, "≤": le}
+
+
+class Relation(NamedTuple):
+    left: str
+    sign: str
+    right: str
+    holds: Array
+
+    @property
+    def math(self) -> str:
+        return f"{self.left} {self.sign} {self.right}"
 
 
 class Axis(NamedTuple):
-    name: Math
+    name: str
     size: int
     """It runs from 0 to size − 1. Zero for a column of the data that has other values."""
     at: Array
     """Its value at each of some places."""
 
+    def compared(self, sign: str, value: float) -> Relation:
+        return Relation(self.name, sign, number(value), _TESTS[sign](self.at, value))
+
 
 Grid: TypeAlias = tuple[Axis, ...]
-
-
-class Relation(NamedTuple):
-    left: Math
-    sign: str
-    right: Math
-    holds: Array
-
-    @property
-    def math(self) -> Math:
-        return joined([self.left, self.right], f" {self.sign} ")
 
 
 def _key(grid: Grid, length: int) -> Array:
@@ -53,8 +58,8 @@ class Indices:
     def __init__(self, data: Data, symbols: Symbols) -> None:
         self._n, self._symbols = data.n, symbols
         self._letters = defaultdict(list, {data.n: [symbols.fresh("iI"), symbols.fresh("jJ")]})
-        self._sets: dict[tuple[object, ...], Math] = {}
-        self._columns: dict[Math, tuple[int, Array]] = {}
+        self._sets: dict[tuple[object, ...], str] = {}
+        self._columns: dict[str, tuple[int, Array]] = {}
         for name, column in [("y", data.y), *data.extras.items()]:
             if column.ndim == 1:
                 if column.dtype.kind not in "biuf":
@@ -63,12 +68,12 @@ class Indices:
                 size = int(column.max()) + 1 if whole.all() else 0
                 self._columns[symbol(str(name))] = size, column.astype(int if size else float)
 
-    def letter(self, size: int, used: Collection[Math] = ()) -> Math:
+    def letter(self, size: int, used: Collection[str] = ()) -> str:
         """Each stands for one range."""
         if free := [letter for letter in self._letters[size] if letter not in used]:
             return free[0]
         self._letters[size].append(letter := self._symbols.fresh("mlprthvea"))
-        self._symbols.legend[letter] = formula("{} = 0, …, {}", letter, number(size - 1))
+        self._symbols.legend[letter] = f"{letter} = 0, …, {size - 1}"
         return letter
 
     def lettered(self, sizes: Collection[int], coordinates: Collection[Array]) -> Grid:
@@ -80,7 +85,7 @@ class Indices:
     def with_labels(self, grid: Grid) -> Grid:
         """Followed by the target and the extras of each index that is a row."""
         return grid + tuple(
-            Axis(name.sub(axis.name), size, column[axis.at])
+            Axis(sub(name, axis.name), size, column[axis.at])
             for axis in grid
             if axis.size == self._n
             for name, (size, column) in self._columns.items()
@@ -88,29 +93,18 @@ class Indices:
 
     def relations(self, grid: Grid) -> Iterator[Relation]:
         """Equations first, and of those the ones that give the last index."""
-        axes = self.with_labels(grid)
-        pairs = [(a, b) for a in grid[::-1] for b in axes if b.size and a is not b]
-        pairs += [
-            (a, b) for a, b in permutations(axes[len(grid) :], 2) if a.name[0][0] == b.name[0][0]
-        ]
+        labels = self.with_labels(grid)[len(grid) :]
+        pairs = [(a, b) for a in grid[::-1] for b in grid + labels if b.size and a is not b]
+        pairs += [(a, b) for a, b in permutations(labels, 2) if stem(a.name) == stem(b.name)]
         pairs = [(a, b) for a, b in pairs if abs(a.size - b.size) < FEW]
         for a, b in pairs:
-            for shift, pattern in (0, "@"), (1, "@ + 1"), (-1, "@ − 1"):
-                yield Relation(a.name, "=", b.name.within(pattern), a.at == b.at + shift)
-        for sign, test in (
-            ("≠", np.not_equal),
-            (">", np.greater),
-            ("<", np.less),
-            ("≥", np.greater_equal),
-        ):
-            yield from (Relation(a.name, sign, b.name, test(a.at, b.at)) for a, b in pairs)
-        for a in axes[len(grid) :]:
+            for shift, written in (0, ""), (1, " + 1"), (-1, " − 1"):
+                yield Relation(a.name, "=", b.name + written, a.at == b.at + shift)
+        for sign in "≠><≥":
+            yield from (Relation(a.name, sign, b.name, _TESTS[sign](a.at, b.at)) for a, b in pairs)
+        for a in labels:
             if len(values := np.unique(a.at)) <= FEW:
-                yield from self.constants(a, values)
-
-    @staticmethod
-    def constants(axis: Axis, values: Array) -> list[Relation]:
-        return [Relation(axis.name, "=", number(value), axis.at == value) for value in values]
+                yield from (a.compared("=", value) for value in values)
 
     def inferred(self, matrix: Matrix, columns: Grid) -> Grid | None:
         """If each row has one entry, or each has two, the columns' indices that tell rows apart."""
@@ -126,7 +120,7 @@ class Indices:
                     grid += (Axis(self.letter(axis.size, [a.name for a in grid]), axis.size, at),)
         return grid if len(np.unique(_key(grid, len(count)))) == len(count) else None
 
-    def domain(self, grid: Grid) -> tuple[Math, ...]:
+    def domain(self, grid: Grid) -> tuple[str, ...]:
         """The conditions that hold at just these tuples of indices."""
         sizes = [axis.size for axis in grid]
         if not grid or prod(sizes) == len(grid[0].at):
@@ -134,32 +128,24 @@ class Indices:
         members = _key(grid, 0)
         if prod(sizes) <= LARGEST_GRID and (rule := self._rule(grid, members)):
             return rule
-        indices = joined((axis.name for axis in grid), ", ").within("(@)" if grid[1:] else "@")
+        indices = tupled([axis.name for axis in grid])
         if (key := (*sizes, np.sort(members).tobytes())) not in self._sets:
             name = self._sets[key] = self._symbols.fresh("PQTU" if grid[1:] else "STUV")
             kind = "pairs" if grid[1:] else "rows" if sizes[0] == self._n else "indices"
-            self._symbols.legend[name] = formula(
-                "{} = {}", name, words(f"a set of {len(members)} {kind}")
-            )
-        return (formula("{} ∈ {}", indices, self._sets[key]),)
+            self._symbols.legend[name] = f"{name} = " + words(f"a set of {len(members)} {kind}")
+        return (f"{indices} ∈ {self._sets[key]}",)
 
-    def _rule(self, grid: Grid, members: Array) -> tuple[Math, ...]:
+    def _rule(self, grid: Grid, members: Array) -> tuple[str, ...]:
         every = np.indices([axis.size for axis in grid], np.int32).reshape(len(grid), -1)
         whole = tuple(axis._replace(at=at) for axis, at in zip(grid, every, strict=True))
         true = [relation for relation in self.relations(whole) if relation.holds[members].all()]
-        for index, size, at in self.with_labels(whole):
-            if size or len(np.unique(at[members])) == 1:
-                low, high = at[members].min(), at[members].max()
-                true.append(
-                    Relation(
-                        index,
-                        "=" if low == high else "≥",
-                        number(low),
-                        at == low if low == high else at >= low,
-                    )
-                )
-                true.append(Relation(index, "≤", number(high), at <= high))
-        left, rule = np.ones(every.shape[1], bool), tuple[Math, ...]()
+        for axis in self.with_labels(whole):
+            low, high = axis.at[members].min(), axis.at[members].max()
+            if low == high:
+                true.append(axis.compared("=", low))
+            elif axis.size:
+                true += [axis.compared("≥", low), axis.compared("≤", high)]
+        left, rule = np.ones(every.shape[1], bool), tuple[str, ...]()
         for _ in range(FEW):
             best = min(true, key=lambda relation: np.count_nonzero(left & relation.holds))
             left, rule = left & best.holds, (*rule, best.math)
@@ -169,7 +155,7 @@ class Indices:
 
     def joint(
         self, matrix: Matrix, on: Grid, by: Grid
-    ) -> tuple[Array, Array, Grid, Mapping[Math, Math]]:
+    ) -> tuple[Array, Array, Grid, Mapping[str, str]]:
         """The rows and columns at which to read a matrix, their indices, and new names for `by`'s.
 
         Where the matrix is diagonal in an index, rows and columns share it.

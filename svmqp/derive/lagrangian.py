@@ -46,9 +46,8 @@ class Lagrangian:
     def __init__(self, problem: Problem) -> None:
         self.problem, terms = problem, problem.terms
         empty = (np.bincount(terms.rows, minlength=terms.size) == 0) & (terms.offset == 0)
-        idle = (
-            (problem.lower <= 0) & (problem.upper >= 0) & (empty | (problem.lower == problem.upper))
-        )
+        allows_zero = (problem.lower <= 0) & (problem.upper >= 0)
+        idle = allows_zero & (empty | (problem.lower == problem.upper))
         kind = np.isinf(problem.lower) + 2 * (problem.curvature > 0)
         origin, column = np.where(idle, -1, problem.origin), np.arange(problem.width)
         self.multipliers = _groups(
@@ -84,14 +83,12 @@ class DualForm(Lagrangian):
     """The dual in the docstring of `Problem`, with each row's own variables eliminated."""
 
     def __init__(self, declaration: Declaration) -> None:
-        problem, rescaled = simplification(declaration.problem).reduced, []
+        problem, y = simplification(declaration.problem).reduced, declaration.inputs.data.y
+        rescaled = []
         for group in Lagrangian(problem).multipliers:
-            if group.block.hidden:
-                before, problem = (
-                    problem,
-                    _plainest(problem, group.members, declaration.inputs.data.y),
-                )
-                rescaled += [group.block.start] * (problem is not before)
+            if group.block.hidden and (plainer := _plainest(problem, group.members, y)):
+                problem = plainer
+                rescaled.append(group.block.start)
         super().__init__(problem)
         self.multipliers = [
             group._replace(rescaled=group.block.start in rescaled)
@@ -188,9 +185,8 @@ def _groups(
         rest, found = np.concatenate([group.members for group in found[kept:]]), found[:kept]
         for own in np.unique(kind[rest]):
             members = rest[kind[rest] == own]
-            found.append(
-                Group(Block(others, -1 - own, members.shape), members, np.arange(len(members)))
-            )
+            block = Block(others, -1 - own, members.shape)
+            found.append(Group(block, members, np.arange(len(members))))
     # The reader numbers an atom's terms, most of which may now be gone.
     named: dict[str, Group] = {}
     for group in found:
@@ -201,7 +197,7 @@ def _groups(
     return list(named.values())
 
 
-def _plainest(simplified: Problem, members: Array, y: Array) -> Problem:
+def _plainest(simplified: Problem, members: Array, y: Array) -> Problem | None:
     """Rescale and shift an atom's multipliers, so that each is plainly its value's coefficient.
 
     They have no label to stay true to. For C·|r|, this turns coef = 2λ − C into coef = λ.
@@ -210,7 +206,7 @@ def _plainest(simplified: Problem, members: Array, y: Array) -> Problem:
     on_values = simplified.value_terms.entries(np.isin(simplified.value_terms.rows, members))
     rows, columns, entries, _ = on_values
     if not len(members) == len(rows) == len(np.unique(rows)) == len(np.unique(columns)):
-        return simplified
+        return None
     scale, shift = np.ones(terms.size), np.zeros(terms.size)
     scale[rows], shift[rows] = 1 / np.abs(entries), -simplified.cost[columns] / entries
     lower, upper = (_sum(bound, -shift) / scale for bound in (simplified.lower, simplified.upper))
@@ -219,7 +215,7 @@ def _plainest(simplified: Problem, members: Array, y: Array) -> Problem:
     flip = rows[(upper[rows] == 0) | ((lower[rows] < 0) & backwards)]
     scale[flip], lower[flip], upper[flip] = -scale[flip], -upper[flip], -lower[flip]
     if (scale == 1).all() and not shift.any():
-        return simplified
+        return None
 
     moved = terms.values * shift[terms.rows]
     cost = simplified.cost + scatter(terms.columns, moved, simplified.width)

@@ -1,14 +1,14 @@
-"""Formulas that are written as text and as LaTeX at once.
+"""Formulas as strings of Unicode math, which are set as text or as LaTeX once they are complete.
 
-Indices are substituted after a formula is built, so subscripts are set only by `Symbols.settled`.
-Until then they are held by control characters, which `words` keeps out of a user's text.
+Control characters mark subscripts, and the parts that LaTeX writes in a way of its own. `words`
+keeps such characters out of a user's text.
 """
 
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, count
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from svmqp.problems.tolerances import PROPORTIONAL
 from svmqp.tabular import printable
@@ -16,11 +16,9 @@ from svmqp.tabular import printable
 GREEK = {
     unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda"): letter
     for letter in "αβγδεζηθκλμνξπρστφχψω"
-} | {name.title(): letter for name, letter in zip(("gamma", "delta", "lambda"), "ΓΔΛ", strict=True)}
+} | {"Gamma": "Γ", "Delta": "Δ", "Lambda": "Λ"}
 _COMMANDS = {letter: rf"\{name} " for name, letter in GREEK.items()}
 _LOW = dict(zip("0123456789ijlmprthvea+−", "₀₁₂₃₄₅₆₇₈₉ᵢⱼₗₘₚᵣₜₕᵥₑₐ₊₋", strict=True))
-_OPEN, _NEXT, _CLOSE, _PRIVATE_USE = "\x02", "\x1f", "\x03", 0xE000
-_SUBSCRIPT = re.compile(f"{_OPEN}([^{_OPEN}{_CLOSE}]*){_CLOSE}")
 # In math mode, where LaTeX, MathJax and KaTeX agree on what an escape means.
 _ESCAPES = (
     {char: "\\" + char for char in "_%&#${} "}
@@ -29,180 +27,168 @@ _ESCAPES = (
 )
 _SIGNS = str.maketrans(
     {"−": "-", "≤": r"\leq ", "≥": r"\geq ", "≠": r"\neq ", "∈": r"\in ", "…": r"\ldots "}
-    | {"⟨": r"\langle ", "⟩": r"\rangle ", "‖": r"\|", "²": "^2", "′": "'", "ᵀ": r"^{\top}"}
+    | {"⟨": r"\langle ", "⟩": r"\rangle ", "‖": r"\|", "′": "'", "Σ": r"\sum", "½": r"\frac{1}{2}"}
+    | {"²": "^2", "³": "^3", "*": "^{*}", "ᵀ": r"^{\top}"}
+    | _COMMANDS
 )
+HOLE, NEXT, _OPEN, _CLOSE, _PRIVATE_USE = "\x01", "\x02", "\x03", "\x04", 0xE000
+"""An array's indices go in the HOLE, with NEXT between them."""
+_SUBSCRIPT = re.compile(f"{_OPEN}([^{_OPEN}{_CLOSE}]*){_CLOSE}")
+_EITHER = re.compile("\x05(.*?)\x06(.*?)\x07")
 
 
-class Math(NamedTuple):
-    text: str
-    latex: str
-
-    def within(self, text: str, latex: str | None = None) -> "Math":
-        """Put in the place of the @ in each pattern."""
-        latex = latex or text.translate(_SIGNS)
-        return Math(text.replace("@", self.text), latex.replace("@", self.latex))
-
-    def sub(self, *indices: "Math") -> "Math":
-        low = joined(indices, _NEXT).within(f"{_OPEN}@{_CLOSE}")
-        return joined([self, low], "") if indices else self
-
-    def filled(self, *indices: "Math") -> "Math":
-        return self.replaced({HOLE: joined(indices, _NEXT)})
-
-    def bracketed(self) -> "Math":
-        return self.within("(@)", r"\bigl(@\bigr)")
-
-    def replaced(self, symbols: Mapping["Math", "Math"]) -> "Math":
-        """With these in the place of some of those that `Symbols` has given out."""
-        text, latex = ({ord(old.text): new[k] for old, new in symbols.items()} for k in (0, 1))
-        return Math(self.text.translate(text), self.latex.translate(latex))
-
-    def has(self, *symbols: "Math") -> bool:
-        return any(one.text in self.text for one in symbols)
+def either(text: str, latex: str) -> str:
+    return f"\x05{text}\x06{latex}\x07"
 
 
-HOLE = Math("\x01", "\x01")
-"""Where an array's indices go."""
+SPACE, THIN = either(" ", r"\ "), either("", r"\,")
 
 
-def formula(pattern: str, *parts: Math) -> Math:
-    """The pattern, with a part in the place of each {}."""
-    latex = (piece.translate(_SIGNS) for piece in pattern.split("{}"))
-    between = map(Math, pattern.split("{}"), latex)
-    return joined(chain(*zip(between, (*parts, Math("", "")), strict=True)), "")
+def as_text(math: str) -> str:
+    def low(match: re.Match[str]) -> str:
+        indices = match[1].replace(" ", "")
+        if set(indices) - {*_LOW, NEXT}:
+            return f"[{match[1].replace(NEXT, ', ')}]"
+        return _run_together(indices).translate(str.maketrans(_LOW))
+
+    math = _EITHER.sub(r"\1", math)
+    while _OPEN in math:
+        math = _SUBSCRIPT.sub(low, math)
+    return math
 
 
-def spaced(*parts: Math) -> Math:
-    return joined(parts, " ", r"\ ")
+def as_latex(math: str) -> str:
+    parts = [*_EITHER.split(math), "", ""]
+    pairs = zip(parts[::3], parts[2::3], strict=True)
+    math = "".join(plain.translate(_SIGNS) + own for plain, own in pairs)
+    while _OPEN in math:
+        math = _SUBSCRIPT.sub(lambda match: f"_{{{_run_together(match[1])}}}", math)
+    return math
 
 
-def words(text: str) -> Math:
+def _run_together(indices: str) -> str:
+    return indices.replace(NEXT, "," if max(map(len, indices.split(NEXT))) > 1 else "")
+
+
+def sub(name: str, *indices: str) -> str:
+    return f"{name}{_OPEN}{NEXT.join(indices)}{_CLOSE}" if indices else name
+
+
+def stem(math: str) -> str:
+    """What comes before the first subscript."""
+    return math.partition(_OPEN)[0]
+
+
+def bracketed(math: str) -> str:
+    return either("(", r"\bigl(") + math + either(")", r"\bigr)")
+
+
+def tupled(indices: Sequence[str]) -> str:
+    return f"({', '.join(indices)})" if indices[1:] else "".join(indices)
+
+
+def grouped(math: str) -> str:
+    return either("", "{") + math + either("", "}")
+
+
+def replaced(math: str, letters: Mapping[str, str]) -> str:
+    """With these in the place of some of those that `Symbols` has given out."""
+    return math.translate(str.maketrans(dict(letters)))
+
+
+def words(text: str) -> str:
     """Text, a user's included, that stays text."""
     text = printable(text)
     latex = (_ESCAPES.get(char, char if char.isascii() else rf"\text{{{char}}}") for char in text)
-    return Math(text, rf"\mathrm{{{''.join(latex)}}}")
+    return either(text, rf"\mathrm{{{''.join(latex)}}}")
 
 
-def symbol(name: str) -> Math:
+def symbol(name: str) -> str:
     if name.endswith("_star"):
-        return symbol(name.removesuffix("_star")).within("@*", "@^{*}")
+        return symbol(name.removesuffix("_star")) + "*"
     if (letter := GREEK.get(name.removesuffix("_"), name)) in _COMMANDS:
-        return Math(letter, _COMMANDS[letter])
-    return Math(name, name) if re.fullmatch("[A-Za-z]", name) else words(name)
+        return letter
+    return name if re.fullmatch("[A-Za-z]", name) else words(name)
 
 
-def number(value: float) -> Math:
-    text = f"{value:.6g}"
-    digits, _, power = text.partition("e")
-    latex = rf"{digits}\cdot 10^{{{int(power)}}}" if power else text
-    return Math(text.replace("-", "−"), latex.replace("inf", r"\infty"))
-
-
-def joined(parts: Iterable[Math], text: str, latex: str | None = None) -> Math:
-    parts, latex = list(parts), latex or text.translate(_SIGNS)
-    return Math(text.join(p.text for p in parts), latex.join(p.latex for p in parts))
+def number(value: float) -> str:
+    digits, _, power = f"{value:.6g}".partition("e")
+    math = digits.replace("-", "−").replace("inf", either("inf", r"\infty"))
+    if power:
+        math += either(f"e{power}".replace("-", "−"), rf"\cdot 10^{{{int(power)}}}")
+    return math
 
 
 class Symbols:
     """Gives out letters that are not in use. Each is one character until it is settled."""
 
     def __init__(self, taken: Iterable[str]) -> None:
-        self._taken = {symbol(name).text for name in taken}
-        self._letters: dict[Math, Math] = {}
-        self.legend: dict[Math, Math] = {}
+        self._taken = set(map(symbol, taken))
+        self._letters: dict[str, str] = {}
+        self.legend: dict[str, str] = {}
         """The line that explains a letter."""
 
-    def fresh(self, letters: str) -> Math:
-        spare = (symbol(letters[0]).within(f"@{k}", f"{{@_{{{k}}}}}") for k in count(2))
-        found = next(s for s in chain(map(symbol, letters), spare) if s.text not in self._taken)
-        self._taken.add(found.text)
-        held = Math(*[chr(_PRIVATE_USE + len(self._letters))] * 2)
-        self._letters[held] = found
+    def fresh(self, letters: str) -> str:
+        spare = (grouped(letters[0] + either(str(k), f"_{{{k}}}")) for k in count(2))
+        self._taken.add(found := next(s for s in chain(letters, spare) if s not in self._taken))
+        self._letters[held := chr(_PRIVATE_USE + len(self._letters))] = found
         return held
 
-    def settled(self, math: Math) -> Math:
-        text, latex = math.replaced(self._letters)
-        while _OPEN in text:
-            text, latex = _SUBSCRIPT.sub(_low_text, text), _SUBSCRIPT.sub(_low_latex, latex)
-        return Math(text, latex)
-
-
-def _low_text(match: re.Match[str]) -> str:
-    indices = match[1].replace(" ", "").split(_NEXT)
-    if set("".join(indices)) - set(_LOW):
-        return f"[{match[1].replace(_NEXT, ', ')}]"
-    return ("," * (max(map(len, indices)) > 1)).join(
-        i.translate(str.maketrans(_LOW)) for i in indices
-    )
-
-
-def _low_latex(match: re.Match[str]) -> str:
-    indices = match[1].split(_NEXT)
-    return f"_{{{(',' * (max(map(len, indices)) > 1)).join(indices)}}}"
+    def settled(self, math: str) -> str:
+        return replaced(math, self._letters)
 
 
 class Product(NamedTuple):
     """A number times powers of symbols."""
 
     size: float
-    factors: tuple[tuple[Math, int], ...] = ()
+    factors: tuple[tuple[str, int], ...] = ()
 
-    def times(self, *factors: Math, size: float = 1.0) -> "Product":
-        return Product(self.size * size, (*self.factors, *((factor, 1) for factor in factors)))
+    def times(self, *factors: str, size: float = 1.0) -> "Product":
+        return Product(self.size * size, (*self.factors, *((f, 1) for f in factors if f)))
 
-    def unsigned(self) -> Math:
+    def unsigned(self) -> str:
         size = abs(self.size)
-        above, below = (
-            [
-                factor if power * side == 1 else _power(factor, power * side)
-                for factor, power in self.factors
-                if power * side > 0
-            ]
-            for side in (1, -1)
-        )
+        above = [raised(factor, power) for factor, power in self.factors if power > 0]
+        below = [raised(factor, -power) for factor, power in self.factors if power < 0]
         divisor = round(1 / size) if size else 0
-        if _is_one(size * divisor) and (1 < divisor < 5 or len(number(size).text) > 6):
+        if _is_one(size * divisor) and (1 < divisor < 5 or len(f"{size:.6g}") > 6):
             if divisor == 2 and not self.factors:
-                return Math("½", r"\frac{1}{2}")
+                return "½"
             below.insert(0, number(divisor))
         elif not _is_one(size):
             above.insert(0, number(size))
-        top = _juxtaposed(above) if above else number(1)
+        top = _juxtaposed(above) or "1"
         if not below:
             return top
-        bottom = _juxtaposed(below)
-        text = bottom.bracketed().text if len(below) > 1 else bottom.text
-        return Math(f"{top.text}/{text}", rf"\frac{{{top.latex}}}{{{bottom.latex}}}")
+        left, right = "()" if len(below) > 1 else ("", "")
+        top = either("", r"\frac{") + top + either(f"/{left}", "}{")
+        return top + _juxtaposed(below) + either(right, "}")
 
 
 def _is_one(size: float) -> bool:
     return abs(size - 1) < PROPORTIONAL
 
 
-def _power(base: Math, power: int) -> Math:
-    return base.within("@" + "²³"[power - 2], f"{{@}}^{power}")
+def raised(base: str, power: int) -> str:
+    return base if power == 1 else grouped(base) + "²³"[power - 2]
 
 
-def _juxtaposed(factors: list[Math]) -> Math:
-    # Names of several letters would run together.
-    named = any(r"\mathrm" in f.latex and "(" not in f.text for f in factors)
-    return joined(factors, "·" if named or r"\cdot" in factors[0].latex else "", r"\,")
+def _juxtaposed(factors: list[str]) -> str:
+    # Names of several letters would run together, and so would a power of ten.
+    apart = any((r"\mathrm" in f or r"\cdot" in f) and "(" not in f for f in factors)
+    return either("·" * apart, r"\,").join(factors)
 
 
-Sum: TypeAlias = list[tuple[float, Math]]
-"""Unsigned terms, each after a number that has its sign."""
+def added(terms: Sequence[tuple[float, str]], gap: str = " ") -> str:
+    """Unsigned terms, each after a number that has its sign. A positive one comes first."""
+    if not terms:
+        return "0"
+    others = list(terms)
+    sign, first = others.pop(next((k for k, (sign, _) in enumerate(terms) if sign > 0), 0))
+    rest = (f"{'−' if sign < 0 else '+'} {term}" for sign, term in others)
+    return gap.join([f"−{first}" if sign < 0 else first, *rest])
 
 
-def added(terms: Sum, gap: str = " ") -> Math:
-    """A positive term comes first, if there is one."""
-    parts, first = [], next((k for k, (sign, _) in enumerate(terms) if sign > 0), 0)
-    for place, (sign, term) in enumerate(
-        [*terms[first : first + 1], *terms[:first], *terms[first + 1 :]]
-    ):
-        pattern = ("−@" if sign < 0 else "@") if place == 0 else ("− @" if sign < 0 else "+ @")
-        parts.append(term.within(pattern))
-    return joined(parts, gap) if parts else number(0)
-
-
-def polynomial(products: Sequence[Product]) -> Math:
+def polynomial(products: Iterable[Product]) -> str:
     return added([(product.size, product.unsigned()) for product in products])

@@ -14,25 +14,14 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
+from svmqp.derive import notation
 from svmqp.derive.derivation import Derivation
 from svmqp.derive.indices import FEW, LARGEST_GRID, Axis, Grid, Indices, Relation
-from svmqp.derive.notation import (
-    HOLE,
-    Math,
-    Product,
-    Symbols,
-    formula,
-    joined,
-    number,
-    polynomial,
-    spaced,
-    symbol,
-    words,
-)
+from svmqp.derive.notation import HOLE, Product, Symbols, number, polynomial, sub, symbol, words
 from svmqp.problems.tolerances import PROPORTIONAL, TINY
 
 Getter: TypeAlias = Callable[[Derivation], Any]
-Factors: TypeAlias = tuple[tuple[Math, int], ...]
+Factors: TypeAlias = tuple[tuple[str, int], ...]
 
 STEP = 0.99
 """Downwards, because a fraction such as ν may be at its limit."""
@@ -55,7 +44,7 @@ class Part(NamedTuple):
 class _Lookup(NamedTuple):
     """A known array at some indices."""
 
-    array: Math
+    array: str
     axes: Grid
     power: int = 1
 
@@ -74,14 +63,14 @@ class Recogniser:
         self.base, self.data, self._symbols, self._indices = base, base.data, symbols, indices
         self._total, self._weight = symbols.fresh("nN"), symbols.fresh("sqSW")
         row = indices.letter(self.data.n)
-        meaning = spaced(words("the weight of row"), row)
-        symbols.legend[self._weight] = formula("{} = {}", self._weight.sub(row), meaning)
-        symbols.legend[self._total] = formula("{} = {}", self._total, number(self.data.total))
-        self._unnamed: dict[Math, Any] = {}
+        meaning = words("the weight of row") + notation.SPACE + row
+        symbols.legend[self._weight] = f"{sub(self._weight, row)} = {meaning}"
+        symbols.legend[self._total] = f"{self._total} = {number(self.data.total)}"
+        self._unnamed: dict[str, Any] = {}
         for root, matrix in base.declaration.reading.roots:
             name = symbols.fresh("RUVT")
-            self._unnamed[name.sub(HOLE)] = root
-            symbols.legend[name] = formula("{}ᵀ{} = {}", name, name, base.name_of(matrix))
+            self._unnamed[sub(name, HOLE)] = root
+            symbols.legend[name] = f"{name}ᵀ{name} = {base.name_of(matrix)}"
 
         moved = {name: base.moved({name: STEP}) for name in base.parameters}
         self._moved = {name: probe for name, probe in moved.items() if probe}
@@ -106,10 +95,9 @@ class Recogniser:
             if power is None:
                 # The value is proportional to p + root.
                 root = p * (STEP - ratio) / (ratio - 1)
-                sides = [Product(root), Product(1, ((symbol(name), 1),))]
                 sign = 1.0 if root > 0 or p + root > 0 else -1.0
-                sides = [side.times(size=sign) for side in sides]
-                factors.append((polynomial(sorted(sides, key=lambda s: s.size < 0)).bracketed(), 1))
+                sides = [Product(sign * root), Product(sign).times(symbol(name))]
+                factors.append((notation.bracketed(polynomial(sides)), 1))
                 size /= sign * (p + root)
                 expected.append((p * self._steps[name] + root) / (p + root))
             elif power:
@@ -149,9 +137,9 @@ class Recogniser:
         ]
         for place, axis in enumerate(grid[::-1]):
             if len(values := np.unique(axis.at[nonzero])) <= (FEW if place < summed else 1):
-                relations += self._indices.constants(axis, values)
+                relations += [axis.compared("=", value) for value in values]
         rows = [axis for axis in grid if axis.size == self.data.n]
-        weight, y = self._weight.sub(HOLE), symbol("y").sub(HOLE)
+        weight, y = sub(self._weight, HOLE), sub("y", HOLE)
         weights = [
             tuple(_Lookup(weight, (axis,), power) for axis in some)
             for some in [*combinations(rows, 1), *combinations(rows, 2)]
@@ -161,11 +149,7 @@ class Recogniser:
         targets = [(_Lookup(y, (axis,)),) for axis in rows if self.data.y.ndim == 1]
         # An array may have an entry for each of a function's points, whichever group they are in.
         axes = self._indices.with_labels(grid) + tuple(
-            Axis(
-                formula("{} + {}", a.name, number(start)) if start else a.name,
-                total,
-                a.at + start,
-            )
+            Axis(f"{a.name} + {start}" if start else a.name, total, a.at + start)
             for a in grid
             for start, size, total in self.base.stacked_points
             if a.size == size
@@ -208,11 +192,8 @@ class Recogniser:
             if not (choices := list(combinations(range(len(tried)), count))):
                 return
             own, sums = table[1:][tried], np.array(choices)
-            gram = (
-                (own @ own.T)[sums[:, :, None], sums[:, None, :]]
-                if count > 1
-                else (own**2).sum(axis=1)[:, None, None]
-            )
+            products = own @ own.T if count > 1 else np.diag((own**2).sum(axis=1))
+            gram = products[sums[:, :, None], sums[:, None, :]]
             independent = np.linalg.det(gram) > PROPORTIONAL
             sums, gram = sums[independent], gram[independent]
             along = (own @ table[0])[sums][..., None]
@@ -236,17 +217,16 @@ class Recogniser:
 
         def part(place: int, shape: _Shape) -> Part:
             factors = tuple(
-                (name.filled(*(axis.name for axis in axes)), power)
+                (name.replace(HOLE, notation.NEXT.join(axis.name for axis in axes)), power)
                 for name, axes, power in shape.lookups
             )
             relation = shape.relation
             if relation and relation.sign == "±":
-                factors, relation = (*factors, (relation.left.within("(2[@] − 1)"), 1)), None
+                factors, relation = (*factors, (f"(2[{relation.left}] − 1)", 1)), None
             return Part(self.constant(lambda other: amounts(other)[place]), factors, relation)
 
-        return (
-            [] if np.isnan(amounts(self.base)).any() else [part(*one) for one in enumerate(shapes)]
-        )
+        fits = not np.isnan(amounts(self.base)).any()
+        return [part(*one) for one in enumerate(shapes) if fits]
 
     def _new_array(self, get: Getter, grid: Grid) -> Part:
         """Names an array that has no name, once any parameters are taken out of it."""
@@ -264,18 +244,18 @@ class Recogniser:
         entries = entries * constant.size * sign + 0.0
         array = sparse.coo_array((entries, tuple(axis.at for axis in grid)), sizes)
         if np.isfinite(entries).all() and (len(grid) <= 2 or prod(sizes) <= LARGEST_GRID):
-            self._unnamed[name.sub(HOLE)] = array.tocsr() if len(grid) == 2 else array.toarray()
-        shown = joined(map(number, entries[: FEW + 1]), ", ")
-        what = shown.within("(@, …)" if len(entries) > FEW + 1 else "(@)")
+            self._unnamed[sub(name, HOLE)] = array.tocsr() if len(grid) == 2 else array.toarray()
+        shown = ", ".join(map(number, entries[: FEW + 1]))
+        what = f"({shown}, …)" if len(entries) > FEW + 1 else f"({shown})"
         if grid[1:]:
             what = words(f"an unnamed constant, {' by '.join(map(str, sizes))}")
-        self._symbols.legend[name] = formula("{} = {}", name, what)
-        return Part(constant._replace(size=sign), ((name.sub(*(axis.name for axis in grid)), 1),))
+        self._symbols.legend[name] = f"{name} = {what}"
+        return Part(constant._replace(size=sign), ((sub(name, *(axis.name for axis in grid)), 1),))
 
 
 def _length(parts: list[Part]) -> int:
     """Roughly, in symbols. A constant that is no round number has not been understood."""
     return sum(
-        len(number(abs(constant.size)).text) + len(factors) + bool(relation)
+        len(f"{abs(constant.size):.6g}") + len(factors) + bool(relation)
         for constant, factors, relation in parts
     )

@@ -1,14 +1,14 @@
 """States a primal, its dual and their KKT conditions as a textbook would."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 
-from svmqp.derive.indices import Axis
+from svmqp.derive import notation
 from svmqp.derive.lagrangian import Group, Lagrangian
-from svmqp.derive.notation import Math, Product, formula, joined, spaced, words
+from svmqp.derive.notation import SPACE, THIN, Product, either, raised, sub, words
 from svmqp.derive.sums import Indexed, Numbers, Side, Term, summed, written
 from svmqp.problems.problem import Function
 
@@ -16,26 +16,18 @@ LINE_WIDTH = 64
 """An objective is broken after so many characters, which in LaTeX are about a page's width."""
 
 
-class Line(NamedTuple):
-    keyword: str
-    formula: Math
-    label: Math | None = None
+Line = tuple[str, str, str]
+"""A keyword, a formula and its label."""
+Entry = tuple[str, str]
+"""The last two."""
 
 
-Entry = tuple[Math, Math | None]
-"""A formula and its label."""
+def _ranged(math: str, on: Indexed) -> str:
+    return either(",  ", r",\quad ").join([math, *on.domain])
 
 
-def _ranged(math: Math, on: Indexed) -> Math:
-    return joined([math, *on.domain], ",  ", r",\quad ")
-
-
-def _label(group: Group) -> Math:
+def _label(group: Group) -> str:
     return words(group.name.rstrip("'") if group.block.hidden else group.name)
-
-
-def _squared(math: Math) -> Math:
-    return math.within("@²", "{@}^2")
 
 
 class Writer(Side):
@@ -43,17 +35,15 @@ class Writer(Side):
         form, linear, squares, norms = self.form, [], [], []
         for group, own in self.multipliers:
             linear += self.total(own, _at(lambda f: f.problem.terms.offset, group))
-            square = own._replace(math=_squared(own.math))
+            square = own._replace(math=raised(own.math, 2))
             squares += self.total(square, _at(lambda f: -f.problem.curvature / 2, group))
         constraints: list[Entry] = []
         for group, own in self.multipliers:
             ends = (_at(lambda f: f.problem.lower, group), _at(lambda f: f.problem.upper, group))
             label = words(group.name)
             if group.block.hidden or group.name.startswith("constraint "):
-                label = joined([label, written(self._terms(group, own))], ": ", r":\ ")
-            constraints.append(
-                (self._between(own, [Term(Product(1.0), (), own.math)], *ends), label)
-            )
+                label += f":{SPACE}{written(self._terms(group, own))}"
+            constraints.append((self._between(own, [_bare(own.math)], *ends), label))
         constraints += map(self._stationarity, form.variables)
         for place, function in enumerate(form.problem.functions):
             if function.ridge:
@@ -61,10 +51,7 @@ class Writer(Side):
             else:
                 constraints.append(self._balance(function))
         objective = self._objective([*linear, *norms, *squares])
-        sections: dict[str, Sequence[Entry]] = {
-            "maximise": objective,
-            "subject to": constraints,
-        }
+        sections = {"maximise": objective, "subject to": constraints}
         return self._lines(sections, list(self._coefficients()))
 
     def primal(self) -> list[Line]:
@@ -72,12 +59,12 @@ class Writer(Side):
         for place, function in enumerate(form.problem.functions):
             if function.ridge:
                 outputs = self._outputs(function)
-                norm = formula("‖{}‖²", self.vocabulary.of(function, "w").sub(*outputs))
-                terms.append(self._penalty(place, summed(norm, *outputs)))
+                w = sub(self.vocabulary.of(function, "w"), *outputs)
+                terms.append(self._penalty(place, summed(f"‖{w}‖²", *outputs)))
         for group in (*form.values, *form.variables):
             terms += self.total(self.unknown(group), _at(lambda f: f.problem.cost, group))
         for group, own in self._of_kind(squares=True):
-            square = own._replace(math=_squared(self._factor(group, own)))
+            square = own._replace(math=raised(self._factor(group, own), 2))
             terms += self.total(square, _at(lambda f: 0.5 / _curvature(f), group))
         objective = self._objective(terms)
         return self._lines({"minimise": objective, "subject to": self._constraints()}, [])
@@ -85,50 +72,42 @@ class Writer(Side):
     def kkt(self) -> list[Line]:
         stationary: list[Entry] = []
         for function in self.form.problem.functions:
-            w = self.vocabulary.of(function, "w").sub(*self._outputs(function))
-            expansion = formula("{} = {}", w, written(self._expansion(function))), None
+            w = sub(self.vocabulary.of(function, "w"), *self._outputs(function))
+            expansion = f"{w} = {written(self._expansion(function))}", ""
             stationary.append(expansion if function.ridge else self._balance(function))
         stationary += [*self._coefficients(), *map(self._stationarity, self.form.variables)]
         for group, own in self._of_kind(squares=True):
             factor = self._factor(group, own)
             slopes = self.constants(own, _at(lambda f: 1 / _curvature(f), group))
             slope = written(term._replace(unknown=factor) for term in slopes)
-            stationary.append((_ranged(formula("{} = {}", own.math, slope), own), _label(group)))
+            stationary.append((_ranged(f"{own.math} = {slope}", own), _label(group)))
         signed = [(g, own) for g, own in self._of_kind(False) if not self._is_equality(g)]
-        sections: dict[str, Sequence[Entry]] = {
+        sections = {
             "stationarity": stationary,
             "primal feasibility": self._constraints(),
-            "dual feasibility": [(own.math.within("@ ≥ 0"), _label(g)) for g, own in signed],
+            "dual feasibility": [(f"{own.math} ≥ 0", _label(g)) for g, own in signed],
             "complementarity": [
-                (joined([own.math, self._factor(g, own)], "", r"\,").within("@ = 0"), _label(g))
-                for g, own in signed
+                (f"{own.math}{THIN}{self._factor(g, own)} = 0", _label(g)) for g, own in signed
             ],
         }
         return self._lines(sections, [])
 
-    def _lines(self, sections: dict[str, Sequence[Entry]], definitions: list[Entry]) -> list[Line]:
+    def _lines(self, sections: dict[str, list[Entry]], definitions: list[Entry]) -> list[Line]:
         """Followed by what each symbol in them stands for."""
         symbols, of = self.vocabulary.symbols, self.vocabulary.of
-        entries = [*definitions, *(entry for own in sections.values() for entry in own)]
-        shown = joined((part for entry in entries for part in entry if part), "")
+        shown = "".join(chain(*definitions, *chain(*sections.values())))
         for place, function in enumerate(self.form.problem.functions):
-            outputs, x = self._outputs(function), Math("x", "x")
-            f, w = (of(function, name).sub(*outputs) for name in "fw")
+            f, w = (sub(of(function, name), *self._outputs(function)) for name in "fw")
             if place or "maximise" not in sections:
-                meaning = formula("{}(x) = ⟨{}, {}⟩", f, w, self._image(function, x))
-                definitions.append((meaning, words(function.name) if place else None))
+                meaning = f"{f}(x) = ⟨{w}, {self._image(function, 'x')}⟩"
+                definitions.append((meaning, words(function.name) if place else ""))
             if function.on:
-                definitions.append(
-                    (formula("{} = {}", of(function, "x"), words(function.on)), None)
-                )
-        if padded := [math for math in self.padded if shown.has(Math(math.text[0], ""))]:
-            zero = spaced(joined(padded, ", ").within("@ = 0"), words("out of range"))
-            definitions.append((zero, None))
-        definitions += [
-            (line, None) for letter, line in symbols.legend.items() if shown.has(letter)
-        ]
+                definitions.append((f"{of(function, 'x')} = {words(function.on)}", ""))
+        if padded := [math for math in self.padded if notation.stem(math) in shown]:
+            definitions.append((f"{', '.join(padded)} = 0{SPACE}{words('out of range')}", ""))
+        definitions += [(line, "") for letter, line in symbols.legend.items() if letter in shown]
         return [
-            Line("" if place else keyword, symbols.settled(math), label and symbols.settled(label))
+            ("" if place else keyword, symbols.settled(math), symbols.settled(label))
             for keyword, own in (sections | {"where": definitions}).items()
             for place, (math, label) in enumerate(own)
         ]
@@ -141,33 +120,25 @@ class Writer(Side):
         return bool(np.isinf(self.form.problem.lower[group.members[0]]))
 
     def _objective(self, terms: list[Term]) -> list[Entry]:
-        constant = self.constants(
-            Indexed(words("")), lambda form: np.array([form.problem.constant])
-        )
-        text, latex = written(terms + constant, gap="\n")
-        lines: list[Math] = []
-        for term in map(Math, text.split("\n"), latex.split("\n")):
-            if (
-                lines
-                and len(self.vocabulary.symbols.settled(spaced(lines[-1], term)).text) <= LINE_WIDTH
-            ):
-                term = joined([lines.pop(), term], " ")
+        constant = self.constants(Indexed(""), lambda form: np.array([form.problem.constant]))
+        settled, lines = self.vocabulary.symbols.settled, list[str]()
+        for term in written(terms + constant, gap="\n").split("\n"):
+            if lines and len(notation.as_text(settled(lines[-1] + term))) < LINE_WIDTH:
+                term = f"{lines.pop()} {term}"
             lines.append(term)
-        return [(line, None) for line in lines]
+        return [(line, "") for line in lines]
 
-    def _penalty(self, place: int, norm: Math) -> Term:
+    def _penalty(self, place: int, norm: str) -> Term:
         factor = self.number(lambda form: form.problem.functions[place].ridge / 2).unsigned()
-        return Term(Product(1.0), (), norm if factor.text == "1" else joined([factor, norm], " "))
+        return _bare(norm if factor == "1" else f"{factor} {norm}")
 
     def _residual(self, group: Group, own: Indexed) -> tuple[list[Term], list[Term]]:
         """The terms in the functions, and the others."""
-        form, found = self.form, {False: [], True: []}  # type: ignore[var-annotated]
+        form, found = self.form, defaultdict[bool, list[Term]](list)
         for other in (*form.values, *form.variables):
             start, functions = other.block.start, form.problem.functions
             mine = start < form.problem.n_values or any(start in f.intercept for f in functions)
-            found[mine] += self.linear(
-                own, self.unknown(other), _pull(other, group, transposed=True)
-            )
+            found[mine] += self.linear(own, self.unknown(other), _part(group, other))
         offset = self.constants(own, _at(lambda f: f.problem.terms.offset, group))
         return (found[True], offset + found[False]) if found[True] else (found[False], offset)
 
@@ -175,30 +146,27 @@ class Writer(Side):
         """Of the residual, with the constants first."""
         return sorted(chain(*self._residual(group, own)), key=lambda term: bool(term.unknown))
 
-    def _factor(self, group: Group, own: Indexed) -> Math:
+    def _factor(self, group: Group, own: Indexed) -> str:
         """The residual, as one factor of a product."""
         terms = self._terms(group, own)
         if not self._is_equality(group):
             terms = [term.times(-1) for term in terms]
-        return written(terms) if written(terms) == terms[0].unknown else written(terms).bracketed()
+        return math if (math := written(terms)) == terms[0].unknown else notation.bracketed(math)
 
     def _constraints(self) -> list[Entry]:
         found: list[Entry] = []
         for group, own in self._of_kind(squares=False):
             left, right = self._residual(group, own)
-            alike = [
-                t for t in right if t.unknown and t.factors in [own.factors or None for own in left]
-            ]
+            factors = [term.factors for term in left if term.factors]
+            alike = [term for term in right if term.unknown and term.factors in factors]
             left, right = left + alike, [term for term in right if term not in alike]
             sign = -1.0 if any(term.constant.size < 0 for term in left) else 1.0
             left, right = [t.times(sign) for t in left], [t.times(-sign) for t in right]
             relation = " = " if self._is_equality(group) else " ≤ " if sign > 0 else " ≥ "
-            found.append(
-                (_ranged(joined(map(written, (left, right)), relation), own), _label(group))
-            )
+            found.append((_ranged(written(left) + relation + written(right), own), _label(group)))
         return found
 
-    def _between(self, on: Indexed, terms: list[Term], lower: Numbers, upper: Numbers) -> Math:
+    def _between(self, on: Indexed, terms: list[Term], lower: Numbers, upper: Numbers) -> str:
         """With the first term positive, and without a number that all of them share."""
         sizes = [term.constant.size for term in terms] or [1.0]
         scale = 1 / sizes[0] if np.allclose(np.abs(sizes), abs(sizes[0])) else np.sign(sizes[0])
@@ -206,14 +174,14 @@ class Writer(Side):
         low, high = (
             written(term.times(scale) for term in self.constants(on, end))
             if np.isfinite(end(self.form)).any()
-            else None
+            else ""
             for end in ((lower, upper) if scale > 0 else (upper, lower))
         )
         if not (low or high):
-            return _ranged(spaced(body, words("free")), on)
-        if low and high in (None, low):
-            return _ranged(joined([body, low], " = " if high else " ≥ "), on)
-        return _ranged(joined(filter(None, [low, body, high]), " ≤ "), on)
+            return _ranged(body + SPACE + words("free"), on)
+        if low and high in ("", low):
+            return _ranged(f"{body} {'=' if high else '≥'} {low}", on)
+        return _ranged(" ≤ ".join(filter(None, [low, body, high])), on)
 
     def _pulls(self, on: Group, divisor: Numbers = lambda form: 1.0) -> list[Term]:
         terms = []
@@ -227,15 +195,15 @@ class Writer(Side):
         name = own.math if on.anonymous else _label(on)
         return self._between(own, [*others, *self._pulls(on)], *ends), name
 
-    def _outputs(self, function: Function) -> list[Math]:
+    def _outputs(self, function: Function) -> list[str]:
         return self.unknown(self.form.points_of(function)[0]).indices[1:]
 
-    def _image(self, function: Function, point: Math) -> Math:
+    def _image(self, function: Function, point: str) -> str:
         if len(function.weights) or not function.ridge:
             return point
-        return formula("{}({})", self.vocabulary.of(function, "φ"), point)
+        return self.vocabulary.of(function, "φ") + f"({point})"
 
-    def _coefficient(self, function: Function, group: Group) -> Math:
+    def _coefficient(self, function: Function, group: Group) -> str:
         place = [own.block.start for own in self.form.points_of(function)] + [group.block.start]
         letters = "vV" if group is self.form.weights_of(function) else "cadeg"
         key = letters if letters == "vV" else place.index(group.block.start)
@@ -249,43 +217,44 @@ class Writer(Side):
                 own, ridge = self.unknown(group), _at(lambda f: f.problem.ridges, group, first=True)
                 rest = self.constants(own, _over(_at(lambda f: -f.problem.cost, group), ridge))
                 indices = own.indices[::-1] if group is weights else own.indices
-                name = self._coefficient(function, group).sub(*indices)
-                yield formula("{} = {}", name, written(self._pulls(group, ridge) + rest)), None
+                name = sub(self._coefficient(function, group), *indices)
+                yield f"{name} = {written(self._pulls(group, ridge) + rest)}", ""
 
-    def _expansion(self, function: Function, feature: Axis | None = None) -> list[Term]:
+    def _expansion(self, function: Function, *features: str) -> list[Term]:
         """w as the coefficients give it or, without its direct part, one feature of that."""
         terms, outputs = [], self._outputs(function)
-        features = [feature.name] if feature else []
         for group in self.form.points_of(function):
-            point = self.vocabulary.indices.letter(group.block.shape[0], outputs + features)
-            image = self._image(
-                function, self.vocabulary.point(function, group).sub(point, *features)
-            )
-            coef = self._coefficient(function, group).sub(point, *outputs)
-            terms.append(Term(Product(1.0), (), joined([coef, image], "", r"\,"), point))
+            point = self.vocabulary.indices.letter(group.block.shape[0], [*outputs, *features])
+            x = sub(self.vocabulary.point(function, group), point, *features)
+            coef = sub(self._coefficient(function, group), point, *outputs)
+            terms.append(_bare(coef + THIN + self._image(function, x), over=point))
         if function.ridge and (weights := self.form.weights_of(function)):
-            terms.append(Term(Product(1.0), (), self._coefficient(function, weights).sub(*outputs)))
+            terms.append(_bare(sub(self._coefficient(function, weights), *outputs)))
         return terms
 
     def _balance(self, function: Function) -> Entry:
         """Stationarity in a w that has no ‖w‖² to take up the multipliers' pull."""
         if weights := self.form.weights_of(function):
-            return self._stationarity(
-                weights, self._expansion(function, self.unknown(weights).grid[0])
-            )
-        return written(self._expansion(function)).within("@ = 0"), self.vocabulary.of(function, "w")
+            feature = self.unknown(weights).indices[0]
+            return self._stationarity(weights, self._expansion(function, feature))
+        return f"{written(self._expansion(function))} = 0", self.vocabulary.of(function, "w")
 
-    def _dual_norm(self, function: Function) -> Math:
+    def _dual_norm(self, function: Function) -> str:
         terms, outputs, of = self._expansion(function), self._outputs(function), self.vocabulary.of
         if len(terms) > 1:
-            return summed(written(terms).within("‖@‖²", r"\Bigl\|@\Bigr\|^2"), *outputs)
+            norm = either("‖", r"\Bigl\|") + written(terms) + either("‖", r"\Bigr\|")
+            return summed(f"{norm}²", *outputs)
         rows, letter = self.form.points_of(function)[0], self.vocabulary.indices.letter
         i = letter(rows.block.shape[0], outputs)
         j = letter(rows.block.shape[0], [i, *outputs])
         coef, x = self._coefficient(function, rows), of(function, "x")
-        pair = joined([coef.sub(i, *outputs), coef.sub(j, *outputs)], "")
-        kernel = formula("{}({}, {})", of(function, "k"), x.sub(i), x.sub(j))
-        return summed(joined([pair, kernel], " ", r"\,"), i, j, *outputs)
+        pair = sub(coef, i, *outputs) + sub(coef, j, *outputs)
+        kernel = f"{of(function, 'k')}({sub(x, i)}, {sub(x, j)})"
+        return summed(f"{pair} {THIN}{kernel}", i, j, *outputs)
+
+
+def _bare(unknown: str, over: str = "") -> Term:
+    return Term(Product(1.0), (), unknown, over)
 
 
 def _at(get: Numbers, group: Group, first: bool = False) -> Numbers:
@@ -296,11 +265,12 @@ def _over(above: Numbers, below: Numbers) -> Numbers:
     return lambda form: above(form) / below(form)
 
 
-def _pull(on: Group, by: Group, transposed: bool = False) -> Numbers:
-    """Transposed, it is the part of the terms `by` that is in the variables `on`."""
-    return lambda form: (
-        -form.pull(on.members, by).T.tocsr() if transposed else form.pull(on.members, by)
-    )
+def _pull(on: Group, by: Group) -> Numbers:
+    return lambda form: form.pull(on.members, by)
+
+
+def _part(terms: Group, variables: Group) -> Numbers:
+    return lambda form: form.matrix[terms.members][:, variables.members]
 
 
 def _curvature(form: Lagrangian) -> np.ndarray:

@@ -8,20 +8,11 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
+from svmqp.derive import notation
 from svmqp.derive.derivation import Derivation
 from svmqp.derive.indices import Grid, Indices
 from svmqp.derive.lagrangian import Group, Lagrangian
-from svmqp.derive.notation import (
-    HOLE,
-    Math,
-    Product,
-    Symbols,
-    added,
-    formula,
-    joined,
-    polynomial,
-    symbol,
-)
+from svmqp.derive.notation import Product, Symbols, either, replaced, sub, symbol
 from svmqp.derive.recognition import Factors, Part, Recogniser
 from svmqp.problems.problem import Function
 
@@ -31,39 +22,39 @@ Numbers = Callable[[Lagrangian], Any]
 class Indexed(NamedTuple):
     """A group's typical member, such as αᵢⱼ for (i, j) ∈ P."""
 
-    math: Math
+    math: str
     grid: Grid = ()
-    domain: tuple[Math, ...] = ()
+    domain: tuple[str, ...] = ()
 
     @property
-    def indices(self) -> list[Math]:
+    def indices(self) -> list[str]:
         return [axis.name for axis in self.grid]
 
 
 class Term(NamedTuple):
     constant: Product
     factors: Factors = ()
-    unknown: Math | None = None
-    over: Math | None = None
+    unknown: str = ""
+    over: str = ""
     """What stands under its Σ."""
 
     def times(self, size: float) -> "Term":
         return self._replace(constant=self.constant.times(size=size))
 
 
-def summed(body: Math, *indices: Math) -> Math:
-    return joined([Math("Σ", r"\sum").sub(*indices), body], " ") if indices else body
+def summed(body: str, *indices: str) -> str:
+    return f"{sub('Σ', *indices)} {body}" if any(indices) else body
 
 
-def written(terms: Iterable[Term], gap: str = " ") -> Math:
+def written(terms: Iterable[Term], gap: str = " ") -> str:
     """With common factors taken out, as in Σᵢ yᵢ(αᵢ − βᵢ)."""
 
     def constant(term: Term) -> tuple[str, Factors, bool]:
-        return f"{abs(term.constant.size):.9g}", term.constant.factors, term.unknown is None
+        return f"{abs(term.constant.size):.9g}", term.constant.factors, not term.unknown
 
-    alike: dict[tuple[Math | None, Factors, object], list[Term]] = defaultdict(list)
+    alike: dict[tuple[str, Factors, object], list[Term]] = defaultdict(list)
     for place, term in enumerate(terms):
-        if term.over or (not term.factors and term.constant.unsigned().text != "1"):
+        if term.over or (not term.factors and term.constant.unsigned() != "1"):
             kind: object = constant(term)
         else:
             kind = None if term.factors else place
@@ -75,16 +66,14 @@ def written(terms: Iterable[Term], gap: str = " ") -> Math:
         if len(members) > 1:
             common = len(set(map(constant, members))) == 1
             outer = outer if common else Product(1.0)
-            inside = [
-                Product(t.constant.size / outer.size) if common else t.constant for t in members
-            ]
-            inside = [
-                c.times(*filter(None, [t.unknown])) for c, t in zip(inside, members, strict=True)
-            ]
-            inner = polynomial(inside).bracketed()
-        whole = Product(outer.size, (*outer.factors, *factors)).times(*filter(None, [inner]))
-        found.append((outer.size, summed(whole.unsigned(), *filter(None, [over]))))
-    return added(found, gap)
+            inside = (
+                (Product(t.constant.size / outer.size) if common else t.constant).times(t.unknown)
+                for t in members
+            )
+            inner = notation.bracketed(notation.polynomial(inside))
+        whole = Product(outer.size, (*outer.factors, *factors)).times(inner)
+        found.append((outer.size, summed(whole.unsigned(), over)))
+    return notation.added(found, gap)
 
 
 class Vocabulary:
@@ -98,22 +87,22 @@ class Vocabulary:
         )
         self.indices = Indices(derivation.data, self.symbols)
         self.known = Recogniser(derivation, self.symbols, self.indices)
-        self._letters: dict[object, Math] = {}
+        self._letters: dict[object, str] = {}
 
-    def letter(self, key: object, letters: str) -> Math:
+    def letter(self, key: object, letters: str) -> str:
         if key not in self._letters:
             self._letters[key] = self.symbols.fresh(letters)
         return self._letters[key]
 
-    def of(self, function: Function, name: Math | str) -> Math:
+    def of(self, function: Function, name: str) -> str:
         """A further function's symbols have primes, unless it shares that with the first."""
         first, *_ = functions = self.derivation.primal.problem.functions
         same_kernel = function.embedding.kernel is first.embedding.kernel and not function.on
-        shared = {"k": same_kernel, "φ": same_kernel, "x": not function.on}.get(str(name))
+        shared = {"k": same_kernel, "φ": same_kernel, "x": not function.on}.get(name)
         primes = 0 if shared else [f.name for f in functions].index(function.name)
-        return (symbol(name) if isinstance(name, str) else name).within("@" + "′" * primes)
+        return name + "′" * primes
 
-    def point(self, function: Function, group: Group) -> Math:
+    def point(self, function: Function, group: Group) -> str:
         if group.block.start == function.values[0, 0]:
             return self.of(function, "x")
         return self.letter(("point", group.block.start), "zZ")
@@ -125,7 +114,7 @@ class Side:
     def __init__(self, vocabulary: Vocabulary, name: str) -> None:
         self.vocabulary, self._name, self._indices = vocabulary, name, vocabulary.indices
         self.form: Lagrangian = getattr(vocabulary.derivation, name)
-        self.padded: list[Math] = []
+        self.padded: list[str] = []
         """The unknowns that have been written at indices that they do not have."""
         self._unknowns: dict[int, Indexed] = {}
         form = self.form
@@ -145,8 +134,8 @@ class Side:
     def unknown(self, group: Group) -> Indexed:
         return self._unknowns[group.block.start]
 
-    def _indexed(self, name: Math, grid: Grid) -> Indexed:
-        return Indexed(name.sub(*(axis.name for axis in grid)), grid, self._indices.domain(grid))
+    def _indexed(self, name: str, grid: Grid) -> Indexed:
+        return Indexed(sub(name, *(axis.name for axis in grid)), grid, self._indices.domain(grid))
 
     def _own(self, group: Group) -> Grid:
         if len(group.members) == 1:
@@ -170,10 +159,10 @@ class Side:
             grid = self._indices.lettered(shape[::-1], at[::-1])[::-1]
             point, *output = (axis.name for axis in grid)
             if group is weights:
-                math = of(function, "w").sub(*output, point)
+                math = sub(of(function, "w"), *output, point)
             else:
-                x = self.vocabulary.point(function, group).sub(point)
-                math = formula("{}({})", of(function, "f").sub(*output), x)
+                x = sub(self.vocabulary.point(function, group), point)
+                math = sub(of(function, "f"), *output) + f"({x})"
             self._unknowns[group.block.start] = Indexed(math, grid)
 
     def _index_variable(self, group: Group, grids: Sequence[Grid | None]) -> None:
@@ -184,10 +173,8 @@ class Side:
                 if own.nnz == len(group.members) and (found := self._indices.inferred(own, known)):
                     grid = found
                     break
-        if owner := next(
-            (f for f in self.form.problem.functions if block.start in f.intercept), None
-        ):
-            name = self.vocabulary.of(owner, "b")
+        if owners := [f for f in self.form.problem.functions if block.start in f.intercept]:
+            name = self.vocabulary.of(owners[0], "b")
         elif group.anonymous:
             name = self.vocabulary.letter(("variable", block.start), "ξζρστδ" if grid else "ρστδ")
         self._unknowns[block.start] = self._indexed(name, grid)
@@ -198,7 +185,7 @@ class Side:
     def constants(self, on: Indexed, get: Numbers) -> list[Term]:
         """`get` gives an entry for each member."""
         parts = self.vocabulary.known.array(lambda other: get(getattr(other, self._name)), on.grid)
-        return [self._term(part, None, {}) for part in parts]
+        return [self._term(part, Indexed(""), {}) for part in parts]
 
     def total(self, by: Indexed, get: Numbers) -> list[Term]:
         """The sum over the members, each times its entry."""
@@ -210,7 +197,9 @@ class Side:
             return []
         rows, columns, grid, names = self._indices.joint(matrix, on.grid, by.grid)
         over = {axis.name: axis.size for axis in grid[len(on.grid) :]}
-        renamed = Indexed(by.math.replaced(names), (), tuple(c.replaced(names) for c in by.domain))
+        renamed = Indexed(
+            replaced(by.math, names), (), tuple(replaced(c, names) for c in by.domain)
+        )
 
         def entries(other: Derivation) -> Array:
             return np.asarray(get(getattr(other, self._name))[rows, columns])
@@ -219,35 +208,29 @@ class Side:
         for part in self.vocabulary.known.array(entries, grid, len(over)):
             terms.append(self._term(part, renamed, over))
             if uneven and not terms[-1].over and by.math not in self.padded:
-                reached = (
-                    np.count_nonzero(part.relation.holds) if over and part.relation else len(rows)
-                )
-                self.padded += [by.math] * int(reached < matrix.shape[0])
+                holds = part.relation.holds if over and part.relation else np.ones(len(rows))
+                self.padded += [by.math] * int(np.count_nonzero(holds) < matrix.shape[0])
         return terms
 
     @staticmethod
-    def _term(part: Part, by: Indexed | None, sizes: dict[Math, int]) -> Term:
+    def _term(part: Part, by: Indexed, sizes: dict[str, int]) -> Term:
         constant, factors, relation = part
-        names, over, conditions = {}, list(sizes), list(by.domain if by else ())
+        names, over, conditions = {}, list(sizes), list(by.domain)
         if relation and relation.sign == "=" and relation.left in over:
             over.remove(solved := relation.left)
             # The letter that is set free may be a more familiar one than another that is left.
             if later := [i for i in over if i > solved and sizes[i] == sizes[solved]]:
                 names[later[0]] = over[over.index(later[0])] = solved
-            names[solved] = relation.right.replaced(names)
-        elif relation and relation.math.has(*over):
+            names[solved] = replaced(relation.right, names)
+        elif relation and set(relation.math) & set(over):
             conditions.append(relation.math)
         elif relation:
-            factors = ((relation.math.within("[@]"), 1), *factors)
-        conditions = [c for own in conditions if (c := own.replaced(names)).has(*over)]
-        under = joined(over, ", ") if conditions else HOLE.filled(*over)
-        if conditions:
-            # Σ over (i, j) ∈ P, or over m ≠ yᵢ, needs no list of its indices.
-            plain = (
-                conditions[0].text.lstrip("(").startswith(under.text + (")" if over[1:] else " "))
-            )
-            plain &= conditions[0].text.startswith("(") == bool(over[1:])
-            rule = joined(conditions, ", ", r",\,")
-            under = rule if plain else joined([under, rule], ": ", r"\,:\,")
-        factors = tuple((factor.replaced(names), power) for factor, power in factors)
-        return Term(constant, factors, by and by.math.replaced(names), under if over else None)
+            factors = ((f"[{relation.math}]", 1), *factors)
+        conditions = [c for own in conditions if set(c := replaced(own, names)) & set(over)]
+        if not (under := either(", ", r",\,").join(conditions)):
+            under = notation.NEXT.join(over)
+        # Σ over (i, j) ∈ P, or over m ≠ yᵢ, needs no list of its indices.
+        elif not under.startswith(f"{notation.tupled(over)} "):
+            under = ", ".join(over) + either(": ", r"\,:\,") + under
+        factors = tuple((replaced(factor, names), power) for factor, power in factors)
+        return Term(constant, factors, replaced(by.math, names), under)
