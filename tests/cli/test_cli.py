@@ -92,9 +92,8 @@ def test_every_formulation_goes_through_every_command(run, name):
     problem = f"{data} --formulation {name} --kernel {kernel} --json"
     fit = run(f"fit {problem} --model m")
     assert fit["training"].items() <= run(f"predict m {data} --json").items()
-    if not issubclass(FORMULATIONS[name], svmqp.MultiClassification):
-        audit = run(f"audit m {data} --json")
-        assert audit["primal_objective"] == pytest.approx(fit["primal_objective"], rel=1e-7)
+    audit = run(f"audit m {data} --json")
+    assert audit["primal_objective"] == pytest.approx(fit["primal_objective"], rel=1e-7)
     assert run(f"compare {problem} --backend clarabel")["agree"]
 
 
