@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from formulations import InputError
+from formulations import InputError, NoveltyDetection
 from svmqp.auditing import audit
 from svmqp.auditing.report import AuditReport
 from svmqp.cli.arguments import given
@@ -56,7 +56,7 @@ def _libsvm(options: Namespace) -> tuple[Any, Any, Dataset]:
         raise InputError(f"{flag} does not apply: LIBSVM's model file settles that.")
     file = read_libsvm_model(options.model)
     like = Columns(1, first_index=0) if isinstance(file.kernel, Precomputed) else None
-    data = read(options, "numbers", file.svm_type not in ("one_class", "ONECLASS_SVM"), like)
+    data = read(options, "numbers", not isinstance(file.formulation, NoveltyDetection), like)
     X = kernel_matrix(data.X) if like else data.X
     parameters: dict[str, Any] = given(options, "formulation")
     weights = class_weights(options.class_weight, file.labels or [])

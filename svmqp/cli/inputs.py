@@ -10,21 +10,16 @@ from scipy import sparse
 from sklearn import datasets
 from sklearn.preprocessing import StandardScaler
 
-from formulations import (
-    EpsilonTube,
-    Formulation,
-    InputError,
-    NoveltyDetection,
-    Regression,
-    SoftMargin,
-)
+import formulations
+from formulations import Formulation, InputError, NoveltyDetection, Regression
 from formulations.tasks import LABELLED
 from svmqp.cli.arguments import BUNDLED, given
 from svmqp.cli.naming import KERNELS, build
+from svmqp.files.cells import Labels, Selection
 from svmqp.files.dataset import Columns, Dataset, whole_if_exact
 from svmqp.files.libsvm_data import read_libsvm
 from svmqp.files.streams import ENCODING, SHOWN_ITEMS, listed, plain_suffix
-from svmqp.files.tables import Labels, Selection, read_table
+from svmqp.files.tables import read_table
 from svmqp.kernels.functions import Kernel
 from svmqp.kernels.gram import dense
 
@@ -51,11 +46,8 @@ def read(
     options: Namespace, labels: Labels, needs_target: bool, like: Columns | None = None
 ) -> Dataset:
     """DATA; with `like`, in the columns of a model."""
-    path = Path(options.data)
-    source, asked = (
-        _source(options, like),
-        {k: v for k, v in vars(options).items() if v is not None},
-    )
+    path, source = Path(options.data), _source(options, like)
+    asked = {key: value for key, value in vars(options).items() if value is not None}
     if source == "table":
         settings = {key: asked[key] for key in _TABLE_OPTIONS if key in asked}
         selection = Selection(labels=labels, needs_target=needs_target, **settings)
@@ -164,7 +156,7 @@ class Problem:
     @classmethod
     def of(cls, options: Namespace) -> "Problem":
         regression = _is_bundled(options.data) and options.data == "diabetes"
-        kind = options.kind or (EpsilonTube if regression else SoftMargin)
+        kind = options.kind or (formulations.EpsilonTube if regression else formulations.SoftMargin)
         formulation = build(kind, given(options, "formulation"))
         kernel = build(KERNELS[options.kernel], given(options, "kernel"))
         unlabelled = isinstance(formulation, NoveltyDetection) and options.target is None

@@ -11,10 +11,10 @@ from sklearn.pipeline import Pipeline
 from formulations import InputError, NoveltyDetection, Regression
 from formulations.contract import Array
 from svmqp.cli.inputs import read
+from svmqp.files.cells import Labels
 from svmqp.files.dataset import Columns, Dataset
 from svmqp.files.models import read_model
 from svmqp.files.own_code import Supplying
-from svmqp.files.tables import Labels
 from svmqp.kernels.gram import dense
 from svmqp.problems.inputs import prepare
 from svmqp.runtime.settings import require_memory
@@ -66,9 +66,8 @@ class Applied:
         """X as the model's first step takes it."""
         data, first = self.data.subset(rows), _steps(self.model)[0]
         if self._needs_dense():
-            require_memory(
-                data.X.shape[0], data.X.shape[1], "Centring the features", "Use fewer rows"
-            )
+            n, d = data.X.shape
+            require_memory(n, d, "Centring the features", "Use fewer rows")
             return dense(data.X)
         return data.named_X if hasattr(first, "feature_names_in_") else data.X
 

@@ -1,5 +1,6 @@
 """The model files that LIBSVM's svm-train and LIBLINEAR's train write."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -16,6 +17,7 @@ from svmqp.files.libsvm_data import in_columns, parse_rows
 from svmqp.files.streams import FileError, Name, reading_text, shown
 from svmqp.kernels.functions import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid
 
+Weights = Mapping[Any, float]
 _FORMULATIONS: dict[str, Any] = {
     "c_svc": formulations.SoftMargin,
     "nu_svc": formulations.NuMargin,
@@ -36,146 +38,113 @@ _SOLVERS: dict[str, Any] = {
     "L2R_L1LOSS_SVC_DUAL": partial(formulations.PenalisedIntercept, squared=False),
     "L1R_L2LOSS_SVC": partial(formulations.PenalisedIntercept, l1=True),
     "MCSVM_CS": formulations.CrammerSinger,
-    "ONECLASS_SVM": formulations.OneClass,
+    "ONECLASS_SVM": lambda intercept_scaling: formulations.OneClass(),
 }
 
 
 @dataclass(frozen=True, eq=False)
-class LibsvmModel:
-    """The file's contents. It records neither C, ν and ε nor any class weights."""
+class ModelFile(ABC):
+    """A file's contents. It records neither C, ν and ε nor any class weights."""
 
     svm_type: str
+    """For LIBLINEAR, the solver's name."""
     kernel: Kernel
-    sv_coef: Array
-    rho: Array
-    vectors: Matrix
-    """With index i in column i. For a precomputed kernel, index 0 has the serial number."""
     labels: list[int] | None
-    counts: list[int] | None
+    formulation: Any
+    """With default values for those."""
 
     def described(
         self,
         shape: tuple[int, int],
         *,
         first_index: int = 1,
-        class_weight: Mapping[Any, float] | None = None,
+        class_weight: Weights | None = None,
         **parameters: float,
     ) -> ForeignModel:
         """The model for `svmqp.audit`, on training data X of this shape.
 
         `parameters` are those of C, nu and epsilon that it was trained with. One that is left out
-        is worked out from the coefficients or else is svm-train's default, and the report says so.
+        is worked out from the coefficients or else is the default, and the report says so.
         """
-        kind = _FORMULATIONS[self.svm_type]
-        own = [field.name for field in fields(kind)]
+        own = [name for name in ("C", "nu", "epsilon") if hasattr(self.formulation, name)]
         if foreign := [name for name in parameters if name not in own]:
             raise InputError(f"A {self.svm_type} model has no {foreign[0]}; it has {own}.")
-        if class_weight and (
-            self.svm_type != "c_svc" or set(class_weight) - set(self.labels or ())
-        ):
+        weights, notes = class_weight or {}, []
+        if weights and ("C" not in own or set(weights) - set(self.labels or ())):
             raise InputError(
-                f"LIBSVM weights the classes of a c_svc model only. This is a {self.svm_type} with "
-                f"classes {self.labels}, and the weights are for {list(class_weight)}."
+                f"Only a classifier with C weights its classes. This is a {self.svm_type} with "
+                f"classes {self.labels}, and the weights are for {list(weights)}."
             )
-        notes = []
-        for name in own:
-            if name not in parameters:
-                implied = self._implied(name, shape[0], parameters, class_weight or {})
-                parameters[name] = float(f"{implied:.12g}") if implied else getattr(kind, name)
-                source = "its coefficients imply" if implied else "is svm-train's default"
-                notes.append(_assumed(name, parameters[name], source))
+        for name in [name for name in own if name not in parameters]:
+            implied = self._implied(name, shape[0], parameters, weights)
+            parameters[name] = float(f"{implied or getattr(self.formulation, name):.12g}")
+            source = "its coefficients imply" if implied else "is the training program's default"
+            notes.append(
+                f"The file does not record {name}. This audit takes {parameters[name]:g}, which "
+                f"{source}; if it was another, give it."
+            )
+        model = self._model(replace(self.formulation, **parameters), shape[1], first_index, weights)
+        return replace(model, notes=notes)
+
+    def _implied(self, name: str, n: int, known: Mapping[str, float], weights: Weights) -> float:
+        """Zero if the file gives no hint."""
+        return 0.0
+
+    @abstractmethod
+    def _model(self, formulation: Any, width: int, first: int, weights: Weights) -> ForeignModel:
+        """On data with `width` features, which have indices from `first`."""
+
+
+@dataclass(frozen=True, eq=False)
+class LibsvmModel(ModelFile):
+    sv_coef: Array
+    rho: Array
+    vectors: Matrix
+    """With index i in column i. For a precomputed kernel, index 0 has the serial number."""
+    counts: list[int] | None
+
+    def _model(self, formulation: Any, width: int, first: int, weights: Weights) -> ForeignModel:
         vectors = rows = None
         if isinstance(self.kernel, Precomputed):
             rows = _serials(self.vectors) - 1
-        elif (vectors := in_columns(self.vectors, first_index, shape[1])).nnz < self.vectors.nnz:
-            raise _too_few_features(shape)
-        model = ForeignModel.from_libsvm(
-            kind(**parameters),
-            self.kernel,
-            self.sv_coef,
-            self.rho,
-            vectors,
-            rows,
-            labels=self.labels,
-            counts=self.counts,
-            class_weight=class_weight,
-        )
-        return replace(model, notes=notes)
+        elif (vectors := in_columns(self.vectors, first, width)).nnz < self.vectors.nnz:
+            raise _too_few_features(width)
+        answer = self.sv_coef, self.rho, vectors, rows, self.labels, self.counts
+        return ForeignModel.from_libsvm(formulation, self.kernel, *answer, weights)
 
-    def _implied(
-        self, name: str, n: int, known: Mapping[str, float], class_weight: Mapping[Any, float]
-    ) -> float | None:
+    def _implied(self, name: str, n: int, known: Mapping[str, float], weights: Weights) -> float:
         """The largest coefficient is taken to be at its bound, and their sum follows from ν."""
         size = np.abs(self.sv_coef)
         if not size.any() or name == "epsilon" or (name == "nu" and len(size) > 1):
-            return None
+            return 0.0
         if name == "C":
-            weights = [class_weight.get(label, 1.0) for label in self.labels or []] or [1.0]
-            return float((size / np.repeat(weights, self.counts or size.shape[1])).max())
+            factors = [weights.get(label, 1.0) for label in self.labels or []] or [1.0]
+            return float((size / np.repeat(factors, self.counts or size.shape[1])).max())
         bound = {"one_class": 1.0, "nu_svc": size.max()}.get(self.svm_type) or known["C"]
         return min(float(size.sum() / (bound * n)), 1.0)
 
 
 @dataclass(frozen=True, eq=False)
-class LiblinearModel:
-    """The file's contents. It records neither C and ν nor any class weights."""
-
-    svm_type: str
-    """The solver's name."""
+class LiblinearModel(ModelFile):
     w: Array
     """Features × classes, or one column for two classes or none."""
     b: Array
-    bias: float
-    labels: list[int] | None
-    kernel = Linear()
 
-    def described(
-        self,
-        shape: tuple[int, int],
-        *,
-        first_index: int = 1,
-        class_weight: Mapping[Any, float] | None = None,
-        **parameters: float,
-    ) -> ForeignModel:
-        """As for LIBSVM's. C or nu is train's default if it is left out."""
-        name, default = ("C", 1.0) if self.labels else ("nu", 0.5)
-        if foreign := [
-            *(set(parameters) - {name}),
-            *(set(class_weight or ()) - set(self.labels or ())),
-        ]:
-            raise InputError(
-                f"This model has {name} and the classes {self.labels}, but no {foreign[0]}."
-            )
-        value, kind = parameters.get(name, default), _SOLVERS[self.svm_type]
-        w = np.zeros((max(shape[1], len(self.w) + 1), self.w.shape[1]))
-        w[1 - first_index :][: len(self.w)] = self.w
-        if w[shape[1] :].any():
-            raise _too_few_features(shape)
-        w, b, labels = w[: shape[1]], self.b, self.labels
-        if labels:  # One column is positive for the first label.
-            labels = labels[::-1] if len(b) == 1 else labels
-            model = ForeignModel.from_liblinear(
-                kind(value, self.bias), w, b, labels, class_weight or {}
-            )
-        else:
-            model = ForeignModel(
-                kind(value), Linear(), [ForeignFunction(b=b, w=w)], libsvm_units=True
-            )
-        return replace(
-            model, notes=[_assumed(name, value, "is train's default")] * (not parameters)
-        )
+    def _model(self, formulation: Any, width: int, first: int, weights: Weights) -> ForeignModel:
+        w, b = np.zeros((max(width, len(self.w) + 1), self.w.shape[1])), self.b
+        w[1 - first :][: len(self.w)] = self.w
+        if w[width:].any():
+            raise _too_few_features(width)
+        if not self.labels:
+            only = ForeignFunction(b=b, w=w[:width])
+            return ForeignModel(formulation, functions=[only], libsvm_units=True)
+        labels = self.labels[::-1] if len(b) == 1 else self.labels  # w is positive for the first.
+        return ForeignModel.from_liblinear(formulation, w[:width], b, labels, weights)
 
 
-def _assumed(name: str, value: float, source: str) -> str:
-    return (
-        f"The file does not record {name}. This audit takes {value:g}, which {source}; if it was "
-        "another, give it."
-    )
-
-
-def _too_few_features(shape: tuple[int, int]) -> InputError:
+def _too_few_features(width: int) -> InputError:
     return InputError(
-        f"The model has features that the data, with {shape[1]}, lack. Give the data that it was "
+        f"The model has features that the data, with {width}, lack. Give the data that it was "
         "trained on."
     )
 
@@ -199,7 +168,7 @@ def is_libsvm_model(path: Path) -> bool:
         return file.read(len("solver_type")).startswith((b"svm_type", b"solver_type"))
 
 
-def read_libsvm_model(file: Name) -> LibsvmModel | LiblinearModel:
+def read_libsvm_model(file: Name) -> ModelFile:
     path, header = Path(file), {}
     with reading_text(path) as lines:
         number = 0
@@ -227,25 +196,22 @@ def read_libsvm_model(file: Name) -> LibsvmModel | LiblinearModel:
 
 
 def _linear_model(header: dict[str, list[str]], body: list[list[str]]) -> LiblinearModel:
-    (solver,), d, bias = (
-        header["solver_type"],
-        int(header["nr_feature"][0]),
-        float(header["bias"][0]),
-    )
+    (solver,) = header["solver_type"]
+    d, bias = int(header["nr_feature"][0]), float(header["bias"][0])
     labels = None if solver == "ONECLASS_SVM" else [int(label) for label in header["label"]]
     k = len(labels) if labels and (len(labels) > 2 or solver == "MCSVM_CS") else 1
     if (w := np.array(body, np.float64)).shape != (shape := (d + (bias >= 0), k)):
         raise ValueError(f"it announces weights of shape {shape}, and holds {w.shape}")
     b = bias * w[d:].sum(axis=0) + 0.0 if labels else -np.array(header["rho"], np.float64)
-    return LiblinearModel(solver, w[:d], b, max(bias, 0.0), labels)
+    formulation = _SOLVERS[solver](intercept_scaling=max(bias, 0.0))
+    return LiblinearModel(solver, Linear(), labels, formulation, w[:d], b)
 
 
 def _model(
     header: dict[str, list[str]], body: list[list[str]], path: Path, first_line: int
 ) -> LibsvmModel:
     (svm_type,), kind = header["svm_type"], _KERNELS[header["kernel_type"][0]]
-    if svm_type not in _FORMULATIONS:
-        raise KeyError(svm_type)
+    formulation = _FORMULATIONS[svm_type]()
     settings = {f.name: (int if f.type is int else float)(header[f.name][0]) for f in fields(kind)}
     classes, total = int(header["nr_class"][0]), int(header["total_sv"][0])
     if len(body) != total:
@@ -258,9 +224,9 @@ def _model(
     rho = np.array(header["rho"], np.float64)
     if classes < 2 or len(rho) != classes * (classes - 1) // 2:
         raise ValueError(f"it has {len(rho)} values of rho for {classes} classes")
-    coef = np.array([cells[: classes - 1] for cells in body], np.float64).reshape(
-        total, classes - 1
-    )
+    coef = np.array([cells[: classes - 1] for cells in body], float).reshape(total, classes - 1)
     rows = (" ".join(["0", *cells[classes - 1 :]]) for cells in body)
     vectors = parse_rows(rows, path, first_line)[0]
-    return LibsvmModel(svm_type, kind(**settings), coef.T, rho, vectors, labels, counts)
+    return LibsvmModel(
+        svm_type, kind(**settings), labels, formulation, coef.T, rho, vectors, counts
+    )

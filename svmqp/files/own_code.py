@@ -6,29 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from formulations import (
-    Classification,
-    Data,
-    Formulation,
-    InputError,
-    MultiClassification,
-    NoveltyDetection,
-    Ordinal,
-    Regression,
-    Structured,
-)
+import formulations
+from formulations import Data, Formulation, InputError
 from svmqp.kernels.functions import Kernel, calls_function
 from svmqp.solving.solution import Solution
 from svmqp.structured import StructuredModel
 
 TRIED_ROWS, KERNEL_TOL = 8, 1e-5
 """A kernel that is given to `load` is tried on a few rows. It may well compute in float32."""
+_TASKS = {
+    "classification": formulations.Classification,
+    "multi-classification": formulations.MultiClassification,
+    "ordinal": formulations.Ordinal,
+    "regression": formulations.Regression,
+    "novelty detection": formulations.NoveltyDetection,
+    "structured": formulations.Structured,
+}
 
 
 @dataclass(frozen=True, repr=False)
 class _Absent(Formulation):
     """Stands in for a user's formulation: enough to predict, and not to solve."""
 
+    task: str
     name: str
     parameters: dict[str, Any] | None
 
@@ -39,40 +39,18 @@ class _Absent(Formulation):
     def check(self, data: Data) -> None:
         raise _needed(self.name, "solve or audit")
 
-
-class _AbsentClassification(_Absent, Classification):
-    pass
-
-
-class _AbsentMultiClassification(_Absent, MultiClassification):
-    pass
-
-
-class _AbsentOrdinal(_Absent, Ordinal):
-    pass
-
-
-class _AbsentRegression(_Absent, Regression):
-    pass
-
-
-class _AbsentNoveltyDetection(_Absent, NoveltyDetection):
-    pass
-
-
-class _AbsentStructured(_Absent, Structured):
     def slack_price(self) -> float | None:
         raise _needed(self.name, "solve")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _absent, (self.task, self.name, self.parameters)
 
-_TASKS: dict[str, tuple[type, type[_Absent]]] = {
-    "classification": (Classification, _AbsentClassification),
-    "multi-classification": (MultiClassification, _AbsentMultiClassification),
-    "ordinal": (Ordinal, _AbsentOrdinal),
-    "regression": (Regression, _AbsentRegression),
-    "novelty detection": (NoveltyDetection, _AbsentNoveltyDetection),
-    "structured": (Structured, _AbsentStructured),
-}
+
+_ABSENT = {task: type("_Absent", (_Absent, base), {}) for task, base in _TASKS.items()}
+
+
+def _absent(task: str, name: str, parameters: dict[str, Any] | None) -> Any:
+    return _ABSENT[task](task, name, parameters)
 
 
 class CodeNeeded(InputError):
@@ -93,7 +71,7 @@ class Describing:
         self.kernels: dict[str, Any] = {}
 
     def __call__(self, thing: Any) -> tuple[str, dict[str, Any]]:
-        for task, (base, _) in _TASKS.items():
+        for task, base in _TASKS.items():
             if isinstance(thing, base):
                 return "own formulation", {"task": task, **_described(thing)}
         name = getattr(thing, "__name__", type(thing).__name__)
@@ -118,9 +96,7 @@ def _described(formulation: Any) -> dict[str, Any]:
         return {"name": formulation.name, "parameters": formulation.parameters, "decides": False}
     kind, parameters = type(formulation), None
     if is_dataclass(formulation):
-        found = {
-            field.name: getattr(formulation, field.name) for field in fields(kind) if field.init
-        }
+        found = {f.name: getattr(formulation, f.name) for f in fields(kind) if f.init}
         parameters = found if all(map(_is_data, found.values())) else None
     decides = formulation.declares("evaluate") or formulation.declares("decision")
     return {"name": kind.__name__, "parameters": parameters, "decides": decides}
@@ -157,15 +133,14 @@ class Supplying:
     def own_formulation(
         self, task: str, name: str, parameters: dict[str, Any] | None, decides: bool
     ) -> Any:
-        base, absent = _TASKS[task]
         given = self.formulation
         if given is None:
             if decides:
                 raise _needed(name, "predict")
-            return absent(name, parameters)
+            return _absent(task, name, parameters)
         self.unused.discard("formulation")
         kind = given if isinstance(given, type) else type(given)
-        if kind.__name__ != name or not issubclass(kind, base):
+        if kind.__name__ != name or not issubclass(kind, _TASKS[task]):
             raise CodeNeeded(f"The model was fitted with {name}, and not with {kind.__name__}.")
         if given is not kind:
             own = _described(given)["parameters"] or {}

@@ -29,14 +29,8 @@ from svmqp.solving.solution import Settled, Solution, Stats
 
 def _exported(module: Any, base: type) -> list[Any]:
     found = [getattr(module, name) for name in module.__all__ if not name.startswith("Base")]
-    return [
-        kind
-        for kind in found
-        if is_dataclass(kind)
-        and isinstance(kind, type)
-        and issubclass(kind, base)
-        and kind is not base
-    ]
+    derived = [kind for kind in found if base in getattr(kind, "__mro__", ())[1:]]
+    return list(filter(is_dataclass, derived))
 
 
 FORMULATIONS = _exported(formulations, Formulation)

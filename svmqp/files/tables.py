@@ -9,11 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.files.cells import Labels, Selection, Table, counts_from, number
+from svmqp.files.cells import Selection, Table, counts_from, number
 from svmqp.files.dataset import Columns, Dataset, whole_if_exact
 from svmqp.files.streams import FileError, listed, shown
-
-__all__ = ["Labels", "Selection", "read_table"]
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?")
 """In any letter case."""

@@ -35,15 +35,11 @@ def _sparse(layout: str, shape: tuple[int, int], data: Array, indices: Array, in
     return matrix
 
 
-def _objects(items: list[Any]) -> Array:
-    return np.fromiter(items, object, len(items))
-
-
 _CONTAINERS: dict[str, Callable[..., Any]] = {
     "float": lambda value: float(value),
     "tuple": lambda items: tuple(items),
     "mapping": lambda keys, values: dict(zip(keys, values, strict=True)),
-    "objects": _objects,
+    "objects": lambda items: np.fromiter(items, object),
     "sparse": _sparse,
 }
 
@@ -62,9 +58,8 @@ class Writer:
     def __call__(self, value: Any) -> Any:
         if isinstance(value, np.generic) and value.dtype.kind in "biufU":
             value = value.item()
-        if isinstance(value, str | int | None) or (
-            isinstance(value, float) and math.isfinite(value)
-        ):
+        finite = isinstance(value, float) and math.isfinite(value)
+        if finite or isinstance(value, str | int | None):
             return value
         if isinstance(value, list):
             return [self(item) for item in value]

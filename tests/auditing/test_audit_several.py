@@ -253,6 +253,10 @@ def test_models_of_the_real_liblinear(tmp_path, options, y):
     report = svmqp.audit(file.described(X.shape, class_weight=weights), X, y, tol=1e-4)
     assert not report.ok
     assert "does not record C" in report.notes[0]
+    with pytest.raises(svmqp.InputError, match="has no nu"):
+        file.described(X.shape, nu=0.5)
+    with pytest.raises(svmqp.InputError, match=r"weights are for \[99\]"):
+        file.described(X.shape, class_weight={99: 2})
 
 
 def test_model_files_on_the_command_line(tmp_path):

@@ -1,5 +1,6 @@
 import io
 import json
+import pickle
 import sys
 import zipfile
 from collections.abc import Mapping
@@ -143,7 +144,7 @@ def test_own_formulation_predicts_without_its_class(round_trip, file):
     model = svmqp.Classifier(Mine(2.0, "second")).fit(X, Y)
     round_trip(model, formulation=Mine)
     svmqp.save(svmqp.load(file), file)
-    bare = svmqp.load(file)
+    bare = pickle.loads(pickle.dumps(svmqp.load(file)))
     assert_same(bare.decision_function(NEW), model.decision_function(NEW))
     assert str(bare.formulation) == "Mine(C=2.0, tag='second')"
     with pytest.raises(svmqp.InputError, match="formulation=Mine"):
