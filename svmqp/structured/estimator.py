@@ -1,6 +1,7 @@
 """The structured SVM as a scikit-learn estimator."""
 
 import warnings
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -32,6 +33,7 @@ FEW_EXAMPLES, FEW_PAIRS, FEW_WEIGHTS = 100, 800, 100
 """Within all of these the exact solution takes a second or two at worst."""
 
 
+@dataclass(eq=False, repr=False)
 class StructuredSVM(BaseEstimator):  # type: ignore[misc]
     """Learns the w with which `model` predicts argmax ⟨w, Ψ(x, y)⟩.
 
@@ -53,30 +55,17 @@ class StructuredSVM(BaseEstimator):  # type: ignore[misc]
         learner_, side_, backend_, n_iter_: What ran, and for how many rounds.
     """
 
-    def __init__(
-        self,
-        model: StructuredModel,
-        C: float = 1.0,
-        *,
-        rescaling: str = "margin",
-        formulation: Structured | None = None,
-        learner: str = "auto",
-        side: str = "auto",
-        backend: Any = "auto",
-        tol: float = 1e-4,
-        max_iter: int | None = None,
-        time_limit: float | None = None,
-    ) -> None:
-        self.model = model
-        self.C = C
-        self.rescaling = rescaling
-        self.formulation = formulation
-        self.learner = learner
-        self.side = side
-        self.backend = backend
-        self.tol = tol
-        self.max_iter = max_iter
-        self.time_limit = time_limit
+    model: StructuredModel
+    C: float = 1.0
+    _: KW_ONLY
+    rescaling: str = "margin"
+    formulation: Structured | None = None
+    learner: str = "auto"
+    side: str = "auto"
+    backend: Any = "auto"
+    tol: float = 1e-4
+    max_iter: int | None = None
+    time_limit: float | None = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """A weight counts as that many repeats of its example."""
@@ -155,9 +144,7 @@ class StructuredSVM(BaseEstimator):  # type: ignore[misc]
             small = examples.n <= FEW_EXAMPLES and examples.size <= FEW_WEIGHTS
             if small and (examples.count(FEW_PAIRS) or np.inf) <= FEW_PAIRS:
                 return "enumerated"
-            return next(
-                name for name in ("block-coordinate", "n-slack", "enumerated") if name in usable
-            )
+            return next(n for n in ("block-coordinate", "n-slack", "enumerated") if n in usable)
         if self.learner not in usable:
             reason = obstacles.get(str(self.learner), "there is no such learner")
             raise InputError(f"learner is {self.learner!r}, but {reason}; give one of {usable}.")

@@ -12,7 +12,7 @@ from formulations import InputError
 from formulations.contract import Array, Matrix
 from svmqp.errors import TooLargeError
 from svmqp.problems.validation import LARGEST_VALUE
-from svmqp.runtime.settings import settings
+from svmqp.runtime.settings import GB, settings
 from svmqp.structured.constraints import Constraints, objects
 
 if TYPE_CHECKING:
@@ -24,6 +24,11 @@ LONGEST_COUNT = 1e24
 """A message gives a larger count in powers of ten."""
 ROW_BYTES, ENTRY_BYTES = 100, 24
 """A constraint's own records, and two sparse entries for each nonzero of Ψ."""
+
+
+def inference_for(rescaling: str) -> str:
+    """The model's method that finds the most violated constraint."""
+    return "slack_rescaled_inference" if rescaling == "slack" else "loss_augmented_inference"
 
 
 def items(values: Any, name: str) -> Sequence[Any]:
@@ -104,12 +109,7 @@ class Examples:
 
     def most_violating(self, w: Array, rescaling: str) -> Iterable[Any]:
         """Each example's output with the largest violation."""
-        model = self.model
-        infer = (
-            model.slack_rescaled_inference
-            if rescaling == "slack"
-            else model.loss_augmented_inference
-        )
+        infer = getattr(self.model, inference_for(rescaling))
         return [infer(x, y, w) for x, y in zip(self.X, self.y, strict=True)]
 
     def predictions(self, w: Array) -> Any:
@@ -154,11 +154,8 @@ class Examples:
                 "outputs(x), or use a learner that needs only inference."
             )
         if count > max_constraints or self.bytes_for(count) > settings.memory_limit:
-            limit = (
-                f"{max_constraints:,}"
-                if count > max_constraints
-                else f"{settings.memory_limit / 1e9:.3g} GB of memory"
-            )
+            memory = f"{settings.memory_limit / GB:.3g} GB of memory"
+            limit = f"{max_constraints:,}" if count > max_constraints else memory
             figure = f"{count:,}" if count < LONGEST_COUNT else f"{Decimal(count):.3e}"
             bound = "at least " if count == max_constraints + 1 else ""
             raise TooLargeError(

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from dataclasses import dataclass
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -10,7 +9,7 @@ from tqdm.auto import tqdm
 from formulations.contract import Array
 from svmqp.errors import NotCertifiedError
 from svmqp.runtime.clock import QUIET_SECONDS
-from svmqp.structured.certificate import StructuredReport, certify
+from svmqp.structured.certificate import certify
 from svmqp.structured.training import Point, Training
 
 PATIENCE = 200
@@ -42,13 +41,13 @@ class Learner(ABC):
         return self.absolute_gap / primal if primal else 0.0
 
 
-@dataclass(frozen=True, eq=False)
 class Result:
-    w: Array
-    kkt: StructuredReport
-    rounds: int
-    side: str
-    backend: str
+    """Where a learner has come to, with its certificate."""
+
+    def __init__(self, learner: Learner, rounds: int) -> None:
+        point, training = learner.point(), learner.training
+        self.w, self.side, self.backend = point.w, point.side, point.backend
+        self.kkt, self.rounds = certify(training, point, training.tol), rounds
 
 
 def learn(learner: Learner, max_iter: int | None) -> Result:
@@ -59,10 +58,10 @@ def learn(learner: Learner, max_iter: int | None) -> Result:
     with tqdm(desc="svmqp", unit=" rounds", disable=None, delay=QUIET_SECONDS, leave=False) as bar:
         while True:
             gap = learner.measure()
-            if gap <= training.tol and (result := _result(learner, rounds)).kkt.ok:
+            if gap <= training.tol and (result := Result(learner, rounds)).kkt.ok:
                 return result
             if rounds == max_iter or (rounds and training.clock.seconds_left <= 0):
-                return _result(learner, rounds)
+                return Result(learner, rounds)
             smallest.append(min(smallest[-1], learner.absolute_gap))
             stalled = np.inf > smallest[-1] >= STALLED_SHARE * smallest[0]
             if stalled or not learner.improve():
@@ -70,8 +69,7 @@ def learn(learner: Learner, max_iter: int | None) -> Result:
             rounds += 1
             bar.set_postfix_str(f"gap {gap:.1e}, to reach {training.tol:.1e}", refresh=False)
             bar.update()
-    result = _result(learner, rounds)
-    if result.kkt.ok:
+    if (result := Result(learner, rounds)).kkt.ok:
         return result
     worst = result.kkt.worst_condition
     error = NotCertifiedError(
@@ -82,9 +80,3 @@ def learn(learner: Learner, max_iter: int | None) -> Result:
     )
     error.best = result
     raise error
-
-
-def _result(learner: Learner, rounds: int) -> Result:
-    point = learner.point()
-    report = certify(learner.training, point, learner.training.tol)
-    return Result(point.w, report, rounds, point.side, point.backend)

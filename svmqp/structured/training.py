@@ -11,7 +11,7 @@ from svmqp.certificate.report import KKTReport
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.lazy import cached_property
 from svmqp.structured.constraints import Constraints
-from svmqp.structured.examples import Examples
+from svmqp.structured.examples import Examples, inference_for
 
 INFERENCE_TOL = 1e-6
 """Relative to the scores; it leaves room for inference in float32."""
@@ -67,8 +67,7 @@ class Training:
         examples, rescaling = self.examples, self.formulation.rescaling or "margin"
         worst = examples.constraints(np.arange(examples.n), examples.most_violating(w, rescaling))
         violations = worst.violations(self.formulation, w)
-        method = "slack_rescaled_inference" if rescaling == "slack" else "loss_augmented_inference"
-        self._require_best(method, worst, known - violations, w)
+        self._require_best(inference_for(rescaling), worst, known - violations, w)
         return worst, np.maximum(violations, known)
 
     def new_constraints(self, cache: Constraints, w: Array) -> tuple[Constraints, Array]:
