@@ -83,30 +83,19 @@ class Comparison(Tabular):
             lines += ["No agreement.", *problems]
         else:
             lines.append(f"All {len(solutions)} certified solutions agree.")
-        if (
-            any(not np.array_equal(solutions[0].support, s.support) for s in solutions)
-            and not problems
-        ):
-            lines.append("The multipliers are not unique, so the supports may differ.")
+            if any(not np.array_equal(solutions[0].support, s.support) for s in solutions):
+                lines.append("The multipliers are not unique, so the supports may differ.")
         others = [a for a in self.attempts if a.error and a.status != "mismatch"]
         return lines + [f"{a.side} on {a.backend}: {a.error}" for a in others]
 
     def records(self) -> list[dict[str, Any]]:
-        rows = [
-            {
-                "side": a.side,
-                "backend": a.backend,
-                "solved": a.solved,
-                "status": a.status,
-                **(
-                    _figures(self.solutions[0], a.solution) if a.solution and self.solutions else {}
-                ),
-                "raw residual": a.raw_residual,
-                "residual": a.solution.kkt.worst if a.solution else None,
-                "seconds": a.seconds,
-            }
-            for a in self.attempts
-        ]
+        first, rows = self.solutions[:1], []
+        for a in self.attempts:
+            row = {"side": a.side, "backend": a.backend, "solved": a.solved, "status": a.status}
+            figures = _figures(first[0], a.solution) if first and a.solution else {}
+            residual = a.solution.kkt.worst if a.solution else None
+            last = {"raw residual": a.raw_residual, "residual": residual, "seconds": a.seconds}
+            rows.append(row | figures | last)
         return [{column: row.get(column) for column in max(rows, key=len)} for row in rows]
 
     def format_cell(self, column: str, value: Any) -> str:
@@ -146,11 +135,8 @@ def _figures(first: Solution, other: Solution) -> dict[str, Any]:
 def _attempt(inputs: Inputs, options: Options) -> Attempt:
     backend = options.backend
     attempt = Attempt(options.side, backend if isinstance(backend, str) else backend.name, "failed")
-    if (
-        not isinstance(backend, str)
-        and not inputs.embedding.linear
-        and inputs.data.n > LARGEST_EXPLICIT
-    ):
+    explicit = not (isinstance(backend, str) or inputs.embedding.linear)
+    if explicit and inputs.data.n > LARGEST_EXPLICIT:
         why = f"not tried, as a dense QP of {inputs.data.n:,} rows would take minutes or more."
         return replace(attempt, status="too slow", error=TimeoutError(why))
     started = time.perf_counter()

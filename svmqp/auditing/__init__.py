@@ -5,10 +5,4 @@ from svmqp.auditing.fitted_models import audit
 from svmqp.auditing.foreign import ForeignFunction, ForeignModel
 from svmqp.auditing.report import AuditReport
 
-__all__ = [
-    "AuditReport",
-    "ForeignFunction",
-    "ForeignModel",
-    "audit",
-    "check_kkt",
-]
+__all__ = ["AuditReport", "ForeignFunction", "ForeignModel", "audit", "check_kkt"]

@@ -70,9 +70,8 @@ def audit_function(inputs: Inputs, function: ForeignFunction, tol: float) -> Aud
         return replace(report, row_view={**view, **blank})
 
     # A wrong model's own margin, such as ρ = 0, is no unit to measure it in.
-    best_g = _g(
-        optimum, declaration, _nearest(problem, optimum, exact.point.z, point.z), exact_norms
-    )
+    nearest = _nearest(problem, optimum, exact.point.z, point.z)
+    best_g = _g(optimum, declaration, nearest, exact_norms)
     size = max(abs(optimum.primal_objective), optimum.norm2 / 2) or 1.0
     wrong, needed = _wrong_support(reduction.simplified, coef, checked, optimum, data.rows)
     return replace(
@@ -116,7 +115,6 @@ def _nearest(problem: Problem, optimum: Solution, best: Array, z: Array) -> Arra
     return best
 
 
-@np.errstate(all="ignore")
 def _objective(problem: Problem, point: Point, norms: list[float]) -> float:
     """The model's true cost. The report's own forgives each loss its error within tol."""
     penalty = sum(f.ridge / 2 * norm2 for f, norm2 in zip(problem.functions, norms, strict=True))
@@ -132,15 +130,10 @@ def _support(problem: Problem, checked: Checked) -> tuple[Array, Array]:
     ends = []
     for side in (-close, close):
         slopes = entries * np.clip((residual + side * entries) / problem.curvature[terms], *box)
-        size = np.abs(cost) + scatter(
-            values, np.abs(np.nan_to_num(slopes, posinf=0, neginf=0)), len(cost)
-        )
+        finite = np.abs(slopes, where=np.isfinite(slopes), out=np.zeros(len(slopes)))
         net = cost + scatter(values, slopes, len(cost))
-        ends.append(
-            np.where(np.abs(net) <= SAME * size, 0.0, net)[
-                problem.functions[0].values[: problem.n_rows]
-            ]
-        )
+        net[np.abs(net) <= SAME * (np.abs(cost) + scatter(values, finite, len(cost)))] = 0
+        ends.append(net[problem.functions[0].values[: problem.n_rows]])
     low, high = ends
     return np.asarray(((low > 0) | (high < 0)).any(axis=1)), ((low != 0) | (high != 0)).any(axis=1)
 

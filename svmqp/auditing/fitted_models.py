@@ -92,9 +92,7 @@ def _labels(foreign: ForeignModel, y: Any, weight: Array) -> Array | None:
     if y is None or len(labels) != len(weight):
         raise InputError(f"y must have a label for each of X's {len(weight)} rows.")
     known = {label for f in foreign.functions for label in f.classes or ()} - {None}
-    ignored = {
-        label for f in foreign.functions for label, factor in f.class_weight.items() if not factor
-    }
+    ignored = {label for f in foreign.functions for label, by in f.class_weight.items() if not by}
     present = set(labels[weight > 0].tolist())
     if known and known - ignored != present - ignored:
         raise InputError(

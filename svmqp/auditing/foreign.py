@@ -133,13 +133,11 @@ class ForeignModel:
         return cls(formulation, Linear(), functions)
 
     def in_textbook_units(self, function: ForeignFunction, data: Data) -> ForeignFunction:
-        if self.libsvm_units and isinstance(self.formulation, OneClass):
+        if not self.libsvm_units:
+            return function
+        if isinstance(self.formulation, OneClass):
             return function.scaled(1 / (self.formulation.nu * data.total))
-        if (
-            self.libsvm_units
-            and isinstance(self.formulation, NuMargin)
-            and function.coef is not None
-        ):
+        if isinstance(self.formulation, NuMargin) and function.coef is not None:
             # LIBSVM has divided by ρ, which Σα = ν gives back.
             if not (total := np.abs(function.coef).sum()):
                 raise InputError("Every coefficient of this ν-SVC is zero, so it has no margin.")

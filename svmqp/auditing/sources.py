@@ -63,15 +63,11 @@ def _foreign(fitted: FittedFunction) -> ForeignFunction:
 
 def from_solution(solution: Solution) -> ForeignModel:
     predictor, classes = solution.predictor, solution.predictor.classes
-    in_functions = {
-        f"{name}.{part}".removeprefix("f.") for name in ("f", *predictor.functions) for part in "wb"
-    }
+    names = ["w", "b", *(f"{name}.{part}" for name in predictor.functions for part in "wb")]
     function = replace(
         _foreign(predictor.f),
         classes=None if classes is None else tuple(classes.tolist()),
-        variables={
-            name: own for name, own in solution.variables.items() if name not in in_functions
-        },
+        variables={name: own for name, own in solution.variables.items() if name not in names},
         functions={name: _foreign(own) for name, own in predictor.functions.items()},
     )
     repaired = solution.kkt.convexity == "repaired"
@@ -115,9 +111,8 @@ def from_numbers(
     formulation: Formulation, y: Any, kernel: Any, alpha: Any, **given: Any
 ) -> ForeignModel:
     """A researcher's own answer, in textbook units. `given` has fields of a `ForeignFunction`."""
-    if (alpha is not None and "coef" in given) or (
-        alpha is None and not {"coef", "w"} & set(given)
-    ):
+    coefs = (alpha is not None) + ("coef" in given)
+    if coefs > 1 or not (coefs or "w" in given):
         raise InputError("To audit your own answer, give one of alpha and coef, or w, and b.")
     if alpha is not None:
         if isinstance(formulation, MultiClassification | Ordinal):

@@ -84,16 +84,9 @@ class Incremental(Estimator):
         validate_data(self, X, y, reset=held is None, skip_check_array=True)
         require_same_columns(held.columns if held is not None else {}, X, extras)
         n, seen = matrix.shape[0], vars(self).get("n_samples_seen_", 0)
-        per_row = checked_extras(extras, n)
-        weight = checked_weights(sample_weight, n)
-        new = Held(
-            matrix,
-            self._targets(y, n),
-            weight,
-            per_row,
-            seen + np.arange(n),
-            column_names(X, extras),
-        )
+        per_row, weight = checked_extras(extras, n), checked_weights(sample_weight, n)
+        arrival, columns = seen + np.arange(n), column_names(X, extras)
+        new = Held(matrix, self._targets(y, n), weight, per_row, arrival, columns)
         self.n_samples_seen_ = seen + n
         return held.followed_by(new) if held else new.taken(np.arange(n))
 

@@ -121,10 +121,8 @@ def regions(model: Any, X: Any, y: Any, *, extras: Any = None, ax: Axes | None =
         )
     ax, classes, plane = axes(ax), subject.classes, view(X, 2)
     if subject.has_plane:
-        grid, order = (
-            plane.grid(MESH if np.shape(X)[1] < 1000 else MESH // 4),
-            pandas.Index(classes),
-        )
+        grid = plane.grid(MESH if np.shape(X)[1] < 1000 else MESH // 4)
+        order = pandas.Index(classes)
         winner = plane.evaluate(lambda at: order.get_indexer(subject.predict(at)), grid)
         shades, top = ListedColormap(palette(len(classes))), len(classes) - 0.5
         ax.pcolormesh(*grid, winner, cmap=shades, vmin=-0.5, vmax=top, alpha=0.16, rasterized=True)
@@ -152,10 +150,8 @@ def _level_sets(
         heights = layout.evaluate(subject.decision, grid)
     else:
         layout, scores = view(X, 1), subject.decision(X)
-        points, labels = (
-            np.column_stack([layout.points, scores]),
-            [*layout.labels, "decision value"],
-        )
+        points = np.column_stack([layout.points, scores])
+        labels = [*layout.labels, "decision value"]
         low, high = min(scores.min(), 0, *margins), max(scores.max(), 0, *margins)
         pad = 0.08 * (high - low or 1.0)
         grid = list(np.meshgrid(layout.grid(2)[0], [low - pad, high + pad]))

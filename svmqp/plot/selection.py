@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
@@ -24,9 +25,7 @@ def path(solutions: Any, figure: str = "coef", *, ax: Axes | None = None) -> Axe
         points = np.stack(np.broadcast_arrays(values[order], lines), axis=-1)
         faint = float(np.clip(8 / np.sqrt(len(lines) + 1), 0.1, 1))
         ax.add_collection(LineCollection(list(points), colors=colours, lw=0.9, alpha=faint))
-        label = {"coef": "coefficient of each support vector", "w": "weight of each feature"}[
-            figure
-        ]
+        label = "weight of each feature" if figure == "w" else "coefficient of each support vector"
     elif figure in (table := solutions.to_frame()):
         ax, label = axes(ax), literal(figure)
         ax.plot(values[order], table[figure].to_numpy()[order], "o-", color=BLUE, markersize=3)
@@ -47,8 +46,6 @@ def search(
 
     By default these are the first two that vary. Each cell is the best over any others.
     """
-    import pandas
-
     found = getattr(results, "cv_results_", results)
     # Of several scores, the one that chose the best candidate.
     chosen = getattr(results, "metric", getattr(results, "refit", None))
@@ -67,10 +64,7 @@ def search(
     image = ax.imshow(cells, origin="lower", aspect="auto", cmap="viridis")
     row, column = np.unravel_index(np.nanargmax(cells), cells.shape)
     ax.scatter(column, row, s=160, marker="*", color="white", edgecolors=INK)
-    for axis, name, ticks in (
-        (ax.xaxis, names[0], table.columns),
-        (ax.yaxis, names[1], table.index),
-    ):
+    for axis, name, ticks in zip((ax.xaxis, ax.yaxis), names, table.axes[::-1], strict=True):
         shown = [f"{t:.3g}" if isinstance(t, float) else literal(t) for t in ticks]
         step = 1 + len(shown) // 11
         axis.set_ticks(range(0, len(shown), step), shown[::step])

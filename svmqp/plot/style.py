@@ -10,15 +10,9 @@ from matplotlib.axes import Axes
 from formulations.contract import Array
 from svmqp.tabular import printable
 
-# Okabe and Ito's palette, which readers with colour blindness can tell apart.
-BLUE, ORANGE, GREEN, PINK, SKY, AMBER = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#CC79A7",
-    "#56B4E9",
-    "#E69F00",
-)
+OKABE_ITO = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#56B4E9", "#E69F00"]
+"""Colours that readers with colour blindness can tell apart."""
+BLUE, ORANGE = OKABE_ITO[:2]
 INK, GREY, RED = "#222222", "#8a8a8a", "#c1121f"
 
 
@@ -35,8 +29,8 @@ def literal(text: object) -> str:
 
 
 def palette(size: int) -> list[Any]:
-    if size <= 6:
-        return [BLUE, ORANGE, GREEN, PINK, SKY, AMBER][:size]
+    if size <= len(OKABE_ITO):
+        return OKABE_ITO[:size]
     if size <= 20:
         return list(colormaps["tab10" if size <= 10 else "tab20"](np.arange(size)))
     return list(colormaps["turbo"](np.linspace(0, 1, size)))
@@ -48,13 +42,8 @@ def dot_size(n: int) -> float:
 
 def dots(ax: Axes, points: Array, n: int, **style: Any) -> Any:
     """A scatter of some of n rows. Many rows are rasterised, which keeps a PDF small."""
-    defaults: dict[str, Any] = {
-        "s": dot_size(n),
-        "linewidths": 0,
-        "zorder": 3,
-        "rasterized": n > 5000,
-    }
-    return ax.scatter(points[:, 0], points[:, 1], **(defaults | style))
+    style = {"s": dot_size(n), "linewidths": 0, "zorder": 3, "rasterized": n > 5000} | style
+    return ax.scatter(points[:, 0], points[:, 1], **style)
 
 
 def legend(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:

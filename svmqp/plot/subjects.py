@@ -3,6 +3,7 @@
 from typing import Any, Self, get_args
 
 import numpy as np
+import pandas
 
 from formulations import InputError
 from formulations.contract import Array
@@ -93,6 +94,4 @@ def _named(step: Any, X: Any) -> Any:
     """A mesh has no column names, and a step that was fitted with names would warn."""
     if not (isinstance(X, np.ndarray) and hasattr(step, "feature_names_in_")):
         return X
-    import pandas
-
     return pandas.DataFrame(X, columns=step.feature_names_in_, copy=False)
