@@ -17,7 +17,7 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils.validation import validate_data
 
 from formulations import Formulation, InputError
-from formulations.contract import Array
+from formulations.contract import Array, Matrix
 from formulations.errors import require_positive
 from svmqp.estimators.parameters import named_kernel, nested_parameters, rebuilt
 from svmqp.estimators.problems import (
@@ -130,7 +130,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in super().__getstate__().items() if key != "predictor_"}
+        state = {key: own for key, own in super().__getstate__().items() if key != "predictor_"}
+        return state | ({"solutions_": list(self.solutions_)} if "solutions_" in state else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -211,11 +212,14 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     """Gives the function that solves a part. A search puts one here that starts warm."""
 
     def _solve(self, sample: Sample, parts: Sequence[Part]) -> None:
-        found = self._solve_each(self._solver, sample, parts)
-        blank = unstarted(self.make_formulation(), sample, self.tol)
-        self.solutions_ = [own or blank(part) for own, part in zip(found, parts, strict=True)]
+        self.solutions_: Sequence[Solution] = self._solve_or_leave(sample, parts)
         self.solutions_[0].predictor.require_complete()
         self.rows_ = [part.rows for part in parts]
+
+    def _solve_or_leave(self, sample: Sample, parts: Sequence[Part]) -> list[Solution]:
+        found = self._solve_each(self._solver, sample, parts)
+        blank = unstarted(self.make_formulation(), sample, self.tol)
+        return [own or blank(part) for own, part in zip(found, parts, strict=True)]
 
     def _solve_each(
         self, solver: Callable[[Part], Callable[..., Solved]], sample: Sample, parts: Sequence[Part]
@@ -246,10 +250,13 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             support = support[np.argsort(groups[support], kind="stable")]
         self.solutions_, pool = sharing_points(self.solutions_, self.rows_, sample, support)
         if self._keeps_support:
-            self.vectors_ = Points(pool, np.arange(len(support)), support)
-            self.n_support_ = np.bincount(groups[support], None, groups.max() + 1).astype(np.int32)
+            self._keep_support(pool, support, groups)
         self.units_ = self._units(self.solutions_, sample)
         self.predictor_ = self._joined(self.solutions_, self.rows_)
+
+    def _keep_support(self, pool: Matrix, support: Array, groups: Array) -> None:
+        self.vectors_ = Points(pool, np.arange(len(support)), support)
+        self.n_support_ = np.bincount(groups[support], None, groups.max() + 1).astype(np.int32)
 
     def _joined(self, solutions: Sequence[Solution], rows: Sequence[Array]) -> Predictor:
         predictors = [solution.predictor for solution in solutions]

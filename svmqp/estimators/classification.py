@@ -21,10 +21,12 @@ from svmqp.certificate.report import KKTReport
 from svmqp.estimators import multiclass
 from svmqp.estimators.base import Estimator, Extras, given
 from svmqp.estimators.layout import SupportLayout
+from svmqp.estimators.pairs import FEWEST_CLASSES, DeferredReport, Pairs, solved_family
 from svmqp.estimators.parameters import require_choice
-from svmqp.estimators.problems import Part, Sample
+from svmqp.estimators.problems import Part, Sample, from_scratch
 from svmqp.problems.validation import checked_labels, one_per_row, ordered_labels
 from svmqp.runtime.settings import require_memory
+from svmqp.solving.options import Options
 from svmqp.solving.solution import Solution
 
 
@@ -93,9 +95,33 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         codes, weight = self._encode(y, sample.weight)
         joint = isinstance(self.make_formulation(), MultiClassification | Ordinal)
         self.multiclass_ = "joint" if joint else scheme
-        self._solve(sample, self._parts(codes, weight))
-        self._conclude(sample, codes)
+        parts = self._parts(codes, weight)
+        if pairs := self._together(sample, parts, codes):
+            self.solutions_, self.rows_ = pairs, [part.rows for part in parts]
+            self.units_, self.predictor_ = pairs.units, pairs.predictor
+            self.predictor_.require_complete()
+            self._keep_support(pairs.pool, pairs.support, codes)
+        else:
+            self._solve(sample, parts)
+            self._conclude(sample, codes)
         return codes, weight
+
+    def _together(self, sample: Sample, parts: Sequence[Part], codes: Array) -> Pairs | None:
+        """The pairs from one reading, unless the options ask for something else."""
+        formulation = self.make_formulation()
+        if not (
+            self.multiclass_ in ("ovo", "dag")
+            and len(self.classes_) >= FEWEST_CLASSES
+            and self._solver is from_scratch
+            and self.backend in ("auto", "native")
+            and (self.side, self._iteration_limit()) == ("auto", None)
+            and Options(tol=self.tol, indefinite=self.indefinite)
+            and (found := solved_family(formulation, sample, parts, codes, self.tol))
+        ):
+            return None
+        left = np.flatnonzero(found[0].steps < 0).tolist()
+        others = self._solve_or_leave(sample, [parts[p] for p in left]) if left else []
+        return Pairs(*found, dict(zip(left, others, strict=True)), sample, parts, codes)
 
     def _parts(self, codes: Array, weight: Array) -> list[Part]:
         k, everything = len(self.classes_), np.arange(len(codes))
@@ -127,10 +153,15 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     @property
     def kkt_(self) -> Any:
         self._require_fit()
-        reports = tuple(solution.kkt for solution in self.solutions_)
-        if len(reports) == 1:
-            return reports[0]
-        return KKTReport.of_parts(tuple(self._problem_names()), reports, self.rows_)
+        solutions, rows = self.solutions_, self.rows_
+        if len(solutions) == 1:
+            return solutions[0].kkt
+        names = tuple(self._problem_names())
+
+        def report() -> KKTReport:
+            return KKTReport.of_parts(names, tuple(own.kkt for own in solutions), rows)
+
+        return DeferredReport.of(solutions.ok, report) if isinstance(solutions, Pairs) else report()
 
     def _scores(self, decisions: Array) -> Array:
         """A column for each class or, for two classes, a vector that is positive for the second."""
@@ -215,4 +246,5 @@ class KernelClassifier(BaseClassifier, SupportLayout):
     @property
     def n_iter_(self) -> Array:
         """For each solution, the backend's iterations plus the steps of the exact finish."""
-        return self._iterations()
+        solutions = getattr(self, "solutions_", None)
+        return solutions.iterations.copy() if isinstance(solutions, Pairs) else self._iterations()

@@ -8,6 +8,7 @@ from scipy import sparse
 
 from formulations.contract import Array, Matrix
 from svmqp.estimators.base import Estimator
+from svmqp.estimators.pairs import Pairs
 from svmqp.kernels.points import Points
 
 
@@ -37,7 +38,7 @@ class SupportLayout(Estimator):
     @property
     def _output_units(self) -> Array:
         self._require_fit()
-        return np.repeat(self.units_, [np.size(solution.b) for solution in self.solutions_])
+        return np.repeat(self.units_, [np.size(part.f.b) for part in self.predictor_.parts])
 
     @property
     def support_(self) -> Array:
@@ -56,7 +57,10 @@ class SupportLayout(Estimator):
     def dual_coef_(self) -> Matrix:
         """A column for each support vector; for pairs, a row for each of its opposing classes."""
         support, units = self._support.rows, self._output_units
-        functions = [solution.predictor.f for solution in self.solutions_]
+        if isinstance(pairs := self.solutions_, Pairs):
+            functions = [pairs.function(p) for p in range(len(pairs))]
+        else:
+            functions = [solution.predictor.f for solution in self.solutions_]
         if functions[0].weights is None:
             raise AttributeError("A formulation that uses f.w has no dual_coef_; use coef_.")
         if len(functions) == 1 or self.multiclass_ == "ovr":
@@ -71,8 +75,8 @@ class SupportLayout(Estimator):
             np.arange(k).repeat(self.n_support_),
         )
         coef = np.zeros((k - 1, len(support)))
-        pairs = zip(combinations(range(k), 2), functions, self.rows_, units, strict=True)
-        for (first, second), f, rows, unit in pairs:
+        each = zip(combinations(range(k), 2), functions, self.rows_, units, strict=True)
+        for (first, second), f, rows, unit in each:
             used = rows[f.rows[f.rows >= 0]]
             opponent = np.where(label[used] == first, second - 1, first)
             coef[opponent, place[used]] = (unit * f.weights)[f.rows >= 0]

@@ -98,7 +98,8 @@ class ProbabilityClassifier(KernelClassifier):
         for held_out in _folds(codes, weight, self.random_state):
             if not sample.out_of_time:
                 parts = self._parts(codes, weight * ~np.isin(np.arange(len(codes)), held_out))
-                found = self._solve_each(from_scratch, sample, parts)
+                pairs = self._together(sample, parts, codes)
+                found = [] if pairs else self._solve_each(from_scratch, sample, parts)
             if sample.out_of_time:
                 warnings.warn(
                     f"{type(self).__name__} reached time_limit={self.time_limit} before it had "
@@ -107,6 +108,9 @@ class ProbabilityClassifier(KernelClassifier):
                     stacklevel=4,
                 )
                 break
+            if pairs:
+                score(held_out, pairs.predictor, pairs.units)
+                continue
             rows = [part.rows for part in parts]
             solutions, _ = sharing_points(list(filter(None, found)), rows, sample, held_out[:0])
             score(held_out, self._joined(solutions, rows), self._units(solutions, sample))

@@ -123,6 +123,9 @@ class Incremental(Estimator):
             for name, rows, solution in zip(names, self.rows_, self.solutions_, strict=True)
         }
 
+    def _together(self, sample: Sample, parts: Sequence[Part], codes: Array) -> None:
+        """Each pair goes on from its own last step."""
+
     def _solve(self, sample: Sample, parts: Sequence[Part]) -> None:
         last, arrival = self._steps, self.held_.arrival
 

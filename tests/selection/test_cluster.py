@@ -61,7 +61,7 @@ def own_formulation(folder, fatal_call=None):
 
 
 def multiclass(formulation):
-    return svmqp.Classifier(formulation, RBF).fit(X, FOUR).decision_function(X)
+    return svmqp.Classifier(formulation, RBF, multiclass="ovr").fit(X, FOUR).decision_function(X)
 
 
 def comparison(formulation):
@@ -86,6 +86,14 @@ def test_a_cluster_gives_the_local_result(client, job, tmp_path):
         remote = job(formulation)
     assert (tmp_path / "calls").exists()
     assert_allclose(remote, job(formulation), rtol=0, atol=1e-9)
+
+
+def test_pairs_from_one_reading_give_the_local_result(client, tmp_path):
+    model = svmqp.Classifier(own_formulation(tmp_path), RBF)
+    with joblib.parallel_config(backend="dask"), distributed.get_task_stream() as tasks:
+        remote = model.fit(X, FOUR).decision_function(X)
+    assert tasks.data
+    assert_array_equal(remote, model.fit(X, FOUR).decision_function(X))
 
 
 def test_a_search_outlives_a_worker(client, tmp_path):
