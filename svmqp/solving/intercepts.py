@@ -53,8 +53,7 @@ def _range_around(problem: Problem, point: Point, own_rule: bool) -> InterceptRa
     if len(free) == 1 and held[rows[columns == free[0]]].any():
         return unique
     moves, slopes, size = _moves(problem, held)
-    fixing = np.linalg.qr(slopes[held], mode="r") if held.any() else slopes[:1] * 0
-    open_ = scipy.linalg.null_space(fixing, rcond=JOINED)
+    open_ = _null_basis(slopes[held])
     units, moves = np.abs(moves).max(axis=1), moves @ open_
     b_moves, unit = moves[intercept], units[intercept]
     loose = np.abs(moves).max(axis=1, initial=0) > PROPORTIONAL * units
@@ -98,6 +97,14 @@ def _range_around(problem: Problem, point: Point, own_rule: bool) -> InterceptRa
             ends.append(z + moves @ t)
             limits[j] = ends[-1][intercept[j]] if bounded else side * np.inf
     return InterceptRange(middle(z, np.eye(moves.shape[1])), (low, high), ends)
+
+
+def _null_basis(A: Array) -> Array:
+    """Each vector moves a variable of its own. An orthonormal basis may mix them by so little that
+    the LP solver drops the entries, and finds a way barred that is open."""
+    basis = scipy.linalg.null_space(np.linalg.qr(A, mode="r"), rcond=JOINED)
+    pivots = scipy.linalg.qr(basis.T, mode="r", pivoting=True)[1][: basis.shape[1]]
+    return np.asarray(basis @ np.linalg.inv(basis[pivots]))
 
 
 def _moves(problem: Problem, held: Array) -> tuple[Array, Array, Array]:

@@ -16,6 +16,8 @@ from svmqp.reductions.chain import Reduction
 
 CORRECTION_STEPS = 100
 """Of the least-squares correction to multipliers that couple values; it is only a start."""
+APART = 1e-6
+"""Closer kinks, as in a tube of no width, are one, and their multipliers need not cancel."""
 
 
 def by_name(reduction: Reduction, point: Point) -> tuple[dict[str, Array], dict[str, Array]]:
@@ -64,12 +66,9 @@ def iterate_with(
         own = coefs.get(function.name, np.empty((0, 1)))[: len(function.values)]
         if own.shape[1] == function.values.shape[1]:
             wanted[function.values[: len(own)]] = own
-    found = _multipliers_for(problem, wanted, np.clip(simplified, problem.lower, problem.upper))
+    found = _multipliers_for(problem, wanted, np.clip(simplified, problem.lower, problem.upper), z)
     coef = problem.coef(found)
-    w = [
-        weights.get(f.name) if f.name in weights else f.weights_from(coef)
-        for f in problem.functions
-    ]
+    w = [weights[f.name] if f.name in weights else f.weights_from(coef) for f in problem.functions]
     iterate = reduction.iterate_at(replace(point, multipliers=found, coef=coef, w=tuple(w)))
     if iterate.dual.M.in_kernel.any():
         _meet_equalities(iterate)
@@ -84,20 +83,27 @@ def _vector(blocks: tuple[Block, ...], known: Mapping[str, Array], length: int) 
     return vector
 
 
-def _multipliers_for(problem: Problem, wanted: Array, multipliers: Array) -> Array:
-    """These multipliers, changed so that they give the wanted coef wherever that is not NaN."""
+def _multipliers_for(problem: Problem, wanted: Array, multipliers: Array, z: Array) -> Array:
+    """These multipliers, changed so that they give the wanted coef wherever that is not NaN.
+
+    The free variables in z, such as thresholds, say where each term has its kink.
+    """
     losses, multipliers = problem.row_losses, multipliers.copy()
+    losses = losses._replace(kink=-problem.terms(z)[losses.terms] / losses.slope)
     losses = type(losses)(*(part[~np.isnan(wanted[losses.values])] for part in losses))
     per_multiplier = -losses.slope / problem.ridges[losses.values]
+    # Start at the highest kink that can raise the coef. A term with a lower kink then lowers it.
+    highest = np.full(problem.n_values, -np.inf)
+    np.maximum.at(highest, losses.values[losses.upper > 0], losses.kink[losses.upper > 0])
+    passed = highest[losses.values] - losses.kink > APART * np.abs(losses.kink).max(initial=0)
     x = np.clip(0.0, losses.lower, losses.upper)
+    x = np.where(passed & np.isfinite(losses.lower), losses.lower, x)
     multipliers[losses.terms] = x / per_multiplier
     missing = np.nan_to_num(wanted - problem.coef(multipliers))
 
     coupled = ~np.isnan(wanted)
     coupled[losses.values] = False
-    if np.abs(missing[coupled]).max(initial=0) > NEGLIGIBLE * np.abs(wanted[coupled]).max(
-        initial=0
-    ):
+    if (np.abs(missing[coupled]) > NEGLIGIBLE * np.abs(wanted[coupled]).max(initial=0)).any():
         A = problem.value_terms.matrix(problem.n_values)[:, coupled]
         force = -(missing * problem.ridges)[coupled]
         multipliers += lsqr(A.T, force, atol=SINGULAR, btol=SINGULAR, iter_lim=CORRECTION_STEPS)[0]
