@@ -61,6 +61,15 @@ def first_copies(X: Matrix) -> Array | None:
     return copies
 
 
+def low_rank_root(K: Array) -> Array:
+    """Φ with ΦΦᵀ = K and as many columns as K's numerical rank."""
+    scale = np.sqrt(np.abs(K.diagonal()))
+    scale[scale == 0] = 1
+    K = K / scale / scale[:, None]
+    lower, pivots, rank, _ = scipy.linalg.lapack.dpstrf(K.T, lower=True, overwrite_a=True)
+    return np.asarray(np.tril(lower[:, : max(rank, 1)])[np.argsort(pivots)] * scale[:, None])
+
+
 class Gram(ABC):
     """K[i, j] = k(xᵢ, xⱼ). Float32 results are for search only; float64 ones are exact."""
 
@@ -162,13 +171,7 @@ class Gram(ABC):
         return self.block(self.everything, self.everything)
 
     def factor(self) -> Matrix:
-        """Φ with ΦΦᵀ = K and as many columns as K's numerical rank."""
-        if self.features is not None:
-            return self.features
-        scale = np.where(self.lengths > 0, self.lengths, 1.0)
-        K = self.matrix() / scale / scale[:, None]
-        lower, pivots, rank, _ = scipy.linalg.lapack.dpstrf(K.T, lower=True, overwrite_a=True)
-        return np.tril(lower[:, : max(rank, 1)])[np.argsort(pivots)] * scale[:, None]
+        return low_rank_root(self.matrix()) if self.features is None else self.features
 
     @cached_property
     def lengths(self) -> Array:

@@ -46,11 +46,9 @@ class Simplices(NamedTuple):
     def grouped(self) -> tuple[Array, Array]:
         """An order with each simplex's variables side by side, and where each group starts.
 
-        A variable of no simplex is a group itself. One that is alone in its simplex is left out.
+        A variable of no simplex is a group itself.
         """
-        row = self.row
-        movable = np.flatnonzero((row < 0) | (np.bincount(row + 1)[row + 1] > 1))
-        order = movable[np.argsort(row[movable], kind="stable")]
+        row, order = self.row, np.argsort(self.row, kind="stable")
         starts = (row[order] < 0) | (np.diff(row[order], prepend=-1) > 0)
         return order, np.flatnonzero(np.append(starts, True))
 

@@ -1,9 +1,7 @@
 """Which solver takes a problem."""
 
 from formulations import InputError
-from svmqp.problems.dual import Dual
 from svmqp.reductions.chain import Reduction
-from svmqp.solvers import tuning
 from svmqp.solvers.cvxpy_backend import Cvxpy
 from svmqp.solvers.general import General
 from svmqp.solvers.native.descent import obstacle
@@ -12,21 +10,13 @@ from svmqp.solvers.protocol import Backend
 from svmqp.solvers.solver import Solver
 
 
-def _small_with_simplices(dual: Dual) -> str | None:
-    features = dual.gram.features
-    narrow = features is not None and features.shape[1] <= tuning.FEW_FEATURES
-    if dual.simplices and narrow and dual.size <= tuning.SMALL_PROGRAMME and dual.M.in_kernel.any():
-        return "it is small and sparse, which suits a factorisation"
-    return None
-
-
 def choose_solver(
     reduction: Reduction, backend: str | Backend, side: str, convex: bool
 ) -> tuple[Solver, str]:
     """Also a note, if what runs is not quite what the caller might think."""
     declaration, why, note = reduction.declaration, obstacle(reduction.dual), ""
-    if backend == "auto" and (reason := why or _small_with_simplices(reduction.dual)):
-        backend, note = Cvxpy("CLARABEL"), f"Solved by a general backend because {reason}."
+    if backend == "auto" and why:
+        backend, note = Cvxpy("CLARABEL"), f"Solved by a general backend because {why}."
     if isinstance(backend, str):
         if why:
             raise InputError(f'native cannot solve this problem: {why}. Use backend="auto".')

@@ -75,6 +75,8 @@ MOST_DOMINANT, DOMINANCE = 8, 4.0
 # Interior-point and Newton methods
 FEW_FEATURES, MOST_DENSE_FEATURES, MOST_SPARSE_FEATURES = 64, 1000, 1500
 """Normal equations always pay up to the first; up to the others if rows are twice as many."""
+CHEAP_NORMAL_EQUATIONS, SPARSE_OVERHEAD = 2e8, 100
+"""With simplices they pay up to this cost; making their rows costs that much for each nonzero."""
 INTERIOR_STEPS, NEWTON_STEPS = 200, 30
 INTERIOR_GAP, INTERIOR_INFEASIBILITY = 1e-11, 1e-9
 """Where the interior-point method stops: the active set is then plain."""
@@ -96,7 +98,7 @@ FIRST_EQUALITIES = 128
 """Of those that have a slack, so many are taken in at first, and then as many as are in."""
 
 # Proximal Newton
-FIRST_BOLDNESS, BOLDER, MOST_BOLDNESS = (10.0, 1e4), 3.0, 1e7
+FIRST_BOLDNESS, BOLDER, MOST_BOLDNESS = (10.0, 1e4), 3.0, 1e11
 """The size of a proximal step over that of a coordinate step: its range at first, its growth after
 a round of FEW_NEWTON_STEPS, and the most that leaves a Newton system some digits."""
 FEW_NEWTON_STEPS, IDLE_ROUNDS = 10, 20
@@ -109,8 +111,6 @@ BLAS_ADVANTAGE, SHARED_ENTRIES = 5, 200_000
 """A matrix with one entry in so many filled is made dense; one with that many is worth threads."""
 
 # General backends
-SMALL_PROGRAMME = 3000
-"""Up to so many variables, Clarabel solves a narrow linear problem with simplices sooner."""
 NARROWED_BOX = 1e4
 """The widest box, in scaled units, for a solver that has called a wider one unbounded."""
 LARGEST_POINT = 1e50
@@ -125,6 +125,10 @@ SPARE_VARIABLES = (200, 1600)
 """Variables on their bounds that a face holds beside the free ones, at first and at most."""
 CHEAP_FACE = 2e6
 """A face that costs less to solve exactly is always solved exactly."""
+CLOSE_ENOUGH = 16
+"""Descent that sticks within this factor of the aim is left to the certificate's judgement."""
+RESCUES, LARGEST_RESCUE = 4, 3000
+"""Runs of the interior-point method on the Hessian of so many variables at most."""
 NARROW = 2000
 """Up to this many features, the linear kernel is handled through them and not through K."""
 PIVOTINGS = 8
@@ -171,6 +175,16 @@ def row_cost(length: float) -> float:
 def face_cost(free: int, entry_cost: float) -> float:
     """Of forming and factorising the matrix of the free variables."""
     return free**3 / 200 + free**2 * (4 * entry_cost + 10) + 3 * ROUND_COST
+
+
+def changes_cost(wrong: int, free: int, equalities: int) -> float:
+    """Of the active-set steps that are to be expected. Each equality adds some, and a solve."""
+    return (wrong + equalities // 8) * update_cost(free) * (1 + equalities // 8)
+
+
+def steps_of_a_rescue(free: int, size: int) -> int:
+    """The active-set steps that cost as much."""
+    return 100 + int(size**3 / 8 / update_cost(free))
 
 
 def update_cost(free: int) -> float:

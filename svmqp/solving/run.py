@@ -22,8 +22,9 @@ from svmqp.solvers import tuning
 from svmqp.solvers.choice import choose_solver
 from svmqp.solvers.finish.active_set import Infeasible, Unbounded
 from svmqp.solvers.finish.degenerate import cancels, collapsed, zero_optimum
-from svmqp.solvers.finish.polish import Distance, finish, round_to_bounds
+from svmqp.solvers.finish.polish import Distance, finish
 from svmqp.solvers.native.feasible_start import cold_start
+from svmqp.solvers.native.interior_point import round_to_bounds
 from svmqp.solvers.protocol import Limits
 from svmqp.solvers.solver import Approximation
 from svmqp.solving import failures

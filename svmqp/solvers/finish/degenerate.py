@@ -49,4 +49,7 @@ def cancels(iterate: Iterate) -> bool:
     if not isinstance(dual.M, Selection) or np.count_nonzero(dual.M.in_kernel) <= len(dual.m):
         return False
     tight = iterate.free() | (np.abs(iterate.gradient()) <= tuning.ROUGH * dual.level(iterate.y))
-    return bool(((dual.M @ (tight & (x > 0))) * (dual.M @ (tight & (x < 0)))).any())
+    # Two in different equalities, such as those of two thresholds, cannot give way together.
+    pattern = np.cos(np.arange(len(dual.e))) @ (dual.E != 0)
+    keys, tight = dual.M.point + 1j * pattern, tight & dual.M.in_kernel
+    return bool(np.isin(keys[tight & (x > 0)], keys[tight & (x < 0)]).any())

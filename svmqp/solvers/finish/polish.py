@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from formulations.contract import Array
 from svmqp.kernels.gram import EPS
 from svmqp.problems.dual import FEW_EQUALITIES
 from svmqp.problems.iterate import Iterate, violation
@@ -13,6 +14,7 @@ from svmqp.runtime.settings import fits_memory
 from svmqp.solvers import tuning
 from svmqp.solvers.finish.active_set import ActiveSet, Infeasible, Unbounded
 from svmqp.solvers.finish.faces import face_for
+from svmqp.solvers.finish.rescue import rescue
 from svmqp.solvers.native.descent import obstacle, refine
 from svmqp.solvers.native.dominant_columns import DominantColumns, dominant_columns
 from svmqp.solvers.pivoting import Pivoting, basic_variables
@@ -104,12 +106,15 @@ class Distance:
 
 
 def _finish(iterate: Iterate, accuracy: float, clock: Clock, pivoted: bool = False) -> Finished:
+    """By descent while that is cheaper than a face, and then by faces."""
     dual, features = iterate.dual, iterate.dual.gram.features
     narrow = features is not None and features.shape[1] <= tuning.NARROW
-    many = len(dual.e) > tuning.FEW_FEATURES
-    descending = dual.bounded and (many or not narrow) and not obstacle(dual)
+    many = len(dual.e) > FEW_EQUALITIES and not pivoted
+    descending = dual.bounded and not obstacle(dual)
+    descending &= len(dual.e) > tuning.FEW_FEATURES or not narrow
     steps, spare, least, stalls = 0, tuning.SPARE_VARIABLES[0], np.inf, 0
-    solved = refreshed = False
+    solved = refreshed = crawling = False
+    rescues = tuning.RESCUES * (dual.bounded and (many or not narrow) and not pivoted)
     for attempt in range(tuning.FINISH_ROUNDS):
         distance = Distance(iterate, accuracy, afresh=solved and not refreshed)
         refreshed |= solved and distance.drifted
@@ -117,52 +122,72 @@ def _finish(iterate: Iterate, accuracy: float, clock: Clock, pivoted: bool = Fal
         count = int(np.count_nonzero(free))
         if dual.simplices and not pivoted:  # Each has a basic variable.
             count -= int(np.count_nonzero(np.bincount(dual.simplices.row[free] + 1)[1:]))
-        cost = tuning.face_cost(count, dual.gram.entry_cost)
+        cost, stuck = tuning.face_cost(count, dual.gram.entry_cost), excess >= least / 2
         if excess <= 1 and (solved or cost > tuning.CHEAP_FACE):
             break
-        stalls = 0 if excess < least / 2 else stalls + solved
-        least = min(least, excess)
+        stalls, least = stalls + solved if stuck else 0, min(least, excess)
         if stalls > tuning.STALLED_ROUNDS[excess >= 100]:
+            break
+        if stuck and not solved and excess <= tuning.CLOSE_ENOUGH and accuracy:
             break
 
         allowed = distance.noise + distance.goal
         wrong = int(np.count_nonzero((distance.steepness > allowed) & ~free))
         fits = fits_memory(count + spare, count + spare)
         if descending and excess > 1 and (cost > tuning.CHEAP_FACE or wrong > 2 or not fits):
-            budget = cost + wrong * tuning.update_cost(count) if fits else np.inf
+            budget = (
+                cost + tuning.changes_cost(wrong, count, len(dual.coupling)) if fits else np.inf
+            )
             # Descent weighs the equalities less than this does, and may have to go on for them.
             beyond = 4 if (distance.steepness > allowed).any() else 4 / tuning.COORDINATE_PENALTY
             aim = max(distance.steepness.max() * tuning.DEPTH, distance.goal / beyond)
-            descending = refine(iterate, aim / distance.level, clock, budget) and (
-                attempt < 6 or not fits
-            )
+            descending = refine(iterate, aim / distance.level, clock, budget)
+            descending &= attempt < 6 or not fits
             continue
-        if len(dual.e) > FEW_EQUALITIES and not pivoted:
-            return _finish_pivoted(iterate, accuracy, clock)
+        room = min(2 * (int(free.sum()) + wrong + spare), tuning.LARGEST_RESCUE, dual.size)
+        may_rescue = rescues > 0 and free.sum() < room and fits_memory(2 * room, 2 * room)
+        far = distance.steepness.max() > tuning.DEPTH * distance.level
+        if may_rescue and (crawling or (many and far)):
+            rescue(iterate, _most_urgent(iterate, distance, room), clock)
+            rescues, crawling, descending = rescues - 1, False, False
+            continue
+        if many:
+            finished = _finish_pivoted(iterate, accuracy, clock)
+            return finished._replace(steps=steps + finished.steps)
         size = min(count + spare + min(wrong, 4 * spare), dual.size)
-        steps += _solve_face(iterate, distance, size, narrow, attempt, clock)
-        solved = True
+        limit = 200 + 20 * size
+        if may_rescue:
+            limit = min(limit, tuning.steps_of_a_rescue(count, room))
+        taken = _solve_face(iterate, distance, size, narrow, attempt, clock, limit)
+        steps, solved, crawling = steps + taken, True, taken == limit
         if attempt and fits_memory(2 * size, 2 * size):
             spare = min(2 * spare, tuning.SPARE_VARIABLES[1])
     _settle(iterate, accuracy * dual.level(iterate.y))
     return Finished(steps, distance.clear)
 
 
+def _most_urgent(iterate: Iterate, distance: Distance, size: int) -> Array:
+    """The free variables, the violators, and then those closest to leaving their bounds."""
+    steep, open_ = distance.steepness, iterate.free() | iterate.dual.essential
+    urgency = np.where(open_, np.inf, np.where(steep > 0, steep, -np.abs(distance.gradient)))
+    return np.sort(np.argpartition(-urgency, size - 1)[:size])
+
+
 def _solve_face(
-    iterate: Iterate, distance: Distance, size: int, narrow: bool, attempt: int, clock: Clock
+    iterate: Iterate,
+    distance: Distance,
+    size: int,
+    narrow: bool,
+    attempt: int,
+    clock: Clock,
+    limit: int,
 ) -> int:
-    """In the free variables, the violators, and then those closest to leaving their bounds."""
-    dual, g, steep, free = iterate.dual, distance.gradient, distance.steepness, iterate.free()
-    urgency = np.where(free | dual.essential, np.inf, np.where(steep > 0, steep, -np.abs(g)))
-    chosen = np.sort(np.argpartition(-urgency, size - 1)[:size])
-    face = face_for(dual.subset(chosen, iterate.x), int(free.sum()), narrow, attempt, clock)
-    noise = distance.noise[chosen] / 2
-    method, x = (
-        ActiveSet(face, iterate.x[chosen], g[chosen], noise, distance.reach),
-        iterate.x.copy(),
-    )
+    dual, x, chosen = iterate.dual, iterate.x.copy(), _most_urgent(iterate, distance, size)
+    face = face_for(dual.subset(chosen, x), int(iterate.free().sum()), narrow, attempt, clock)
+    g, noise = distance.gradient[chosen], distance.noise[chosen] / 2
+    method = ActiveSet(face, x[chosen], g, noise, distance.reach)
     try:
-        method.run(distance.level, limit=200 + 20 * size)
+        method.run(distance.level, limit)
     except Infeasible:
         if size == dual.size:
             raise
@@ -186,17 +211,3 @@ def _settle(iterate: Iterate, negligible: float) -> None:
     close = (distance > 0) & (harmless | (distance <= 2 * EPS * size)) & (dual.curvature == 0)
     if close.any():
         iterate.move(np.where(close, nearest, x), None if iterate.w is None else 0 * iterate.w)
-
-
-def round_to_bounds(iterate: Iterate) -> None:
-    """Put each variable of an interior point on the bound that it is heading for.
-
-    Of a distance to a bound and its multiplier, the relatively smaller is the one going to zero.
-    This is only a first guess at the active set, which the finish then corrects.
-    """
-    dual, g = iterate.dual, iterate.gradient()
-    x = np.clip(iterate.x, dual.lower, dual.upper)
-    bound = np.where(g > 0, dual.lower, dual.upper)
-    reach = np.minimum(np.abs(x).max(initial=0), dual.upper - dual.lower)
-    near = np.abs(x - bound) * (dual.level(iterate.y) or 1.0) < np.abs(g) * reach
-    iterate.jump(np.where(near, bound, x), iterate.y)

@@ -19,7 +19,8 @@ class Block:
         if dual.simplices:
             order, self.groups = dual.simplices.take(self.variables).grouped()
             self.variables = self.variables[order]
-        self.dual = dual if self.whole and not dual.simplices else dual.subset(self.variables)
+        same = np.array_equal(self.variables, np.arange(dual.size))
+        self.dual = dual if same else dual.subset(self.variables)
         self.equalities = sparse.csr_array(self.dual.E[coupling].T * root)
 
     def residual(self) -> Array:
@@ -38,8 +39,7 @@ class Block:
         """Move to x. `change` is that of the block's own gradient, less the curvature's part."""
         active, own = self.active, self.variables
         step, dy = x - active.x[own], self.root * multipliers
-        # A simplex with one variable in play was left out, and its gradient would go stale.
-        if len(own) == active.dual.size:
+        if self.whole:
             active.g[own] += change
         else:
             active.g += active.dual.values(self.dual.M @ step, np.float32)

@@ -136,11 +136,19 @@ def _trade(
         top = variables[first + up, UPPER if rise > 0 else LOWER]
         bottom = variables[first + down, UPPER if fall > 0 else LOWER]
         above, below = (top - new[up]) / rise, (bottom - new[down]) / fall
-        share = min(wanted * (tuning.OVERRELAXATION if count == 2 else 1), above, below)
+        share = min(wanted, above, below)
         new[up] = top if share == above else new[up] + share * rise
         new[down] = bottom if share == below else new[down] + share * fall
         for k in range(count):
             g[k] += share * (rise * columns.pool[a + k] + fall * columns.pool[b + k])
+    stretch = tuning.OVERRELAXATION - 1
+    for k in range(count):
+        change = new[k] - x[first + k]
+        if change != 0:
+            room = variables[first + k, UPPER if change > 0 else LOWER] - new[k]
+            stretch = min(stretch, room / change / 2)
+    for k in range(count):
+        new[k] += stretch * (new[k] - x[first + k])
     return steep
 
 

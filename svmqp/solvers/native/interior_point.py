@@ -9,11 +9,12 @@ from formulations.contract import Array
 from svmqp.kernels.gram import EPS
 from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate
+from svmqp.problems.tolerances import TINY
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.compiling import compiled
 from svmqp.solvers import tuning
 from svmqp.solvers.native.feasible_start import cold_start
-from svmqp.solvers.native.normal_equations import NormalEquations
+from svmqp.solvers.native.normal_equations import EliminatingSimplices, NormalEquations
 
 
 @compiled
@@ -47,12 +48,16 @@ def _direction(state: Array, sides: Array, aims: Array, dx: Array, out: Array) -
 
 def interior_point(dual: Dual, clock: Clock) -> Iterate:
     """Stops early at the clock's limits."""
-    equations = NormalEquations(dual)
+    equations = (EliminatingSimplices if dual.simplices else NormalEquations)(dual)
     d = equations.d
     sides = np.isfinite([dual.lower, dual.upper]) & (dual.lower < dual.upper)
     pinned = dual.lower == dual.upper
     level = dual.level(np.zeros(len(dual.e))) or 1.0
     width = np.where(sides.all(axis=0), dual.upper - dual.lower, 2 * level / dual.typical_diagonal)
+    if simplices := dual.simplices:  # Equal shares of each.
+        shares = np.abs(dual.e) / (abs(dual.E) @ np.ones(dual.size) + TINY)
+        own = shares[simplices.row] * ((simplices.row >= 0) & ~sides.all(axis=0))
+        width = np.where(own > 0, 2 * own, width)
     x = np.where(sides[0], dual.lower + width / 2, np.where(sides[1], dual.upper - width / 2, 0.0))
     x = np.where(pinned, dual.lower, x)
     # Rows: the slacks to the lower and upper bounds, then their multipliers. A missing bound has
@@ -115,3 +120,17 @@ def interior_point(dual: Dual, clock: Clock) -> Iterate:
         # Probably there is no optimum. From zero, the finish finds the few rows that show why.
         return cold_start(dual)
     return Iterate(dual, x, u[d:], u[:d])
+
+
+def round_to_bounds(iterate: Iterate) -> None:
+    """Put each variable of an interior point on the bound that it is heading for.
+
+    Of a distance to a bound and its multiplier, the relatively smaller is the one going to zero.
+    This is only a first guess at the active set, which the finish then corrects.
+    """
+    dual, g = iterate.dual, iterate.gradient()
+    x = np.clip(iterate.x, dual.lower, dual.upper)
+    bound = np.where(g > 0, dual.lower, dual.upper)
+    reach = np.minimum(np.abs(x).max(initial=0), dual.upper - dual.lower)
+    near = np.abs(x - bound) * (dual.level(iterate.y) or 1.0) < np.abs(g) * reach
+    iterate.jump(np.where(near, bound, x), iterate.y)

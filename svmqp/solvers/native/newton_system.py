@@ -85,9 +85,7 @@ def _inverse(G: Matrix) -> Callable[[Array], Array]:
     """Of I + GᵀG, by a factorisation on G's shorter side."""
     tall = G.shape[0] >= G.shape[1]
     A = G if tall else G.T.tocsr()
-    A.sort_indices()
-    filled = A.shape[0] * A.shape[1] <= tuning.BLAS_ADVANTAGE * A.nnz
-    square = normal_matrix(A.toarray() if filled else A, np.ones(A.shape[0]))
+    square = normal_matrix(A, np.ones(A.shape[0]))
     square[np.diag_indices_from(square)] += 1 + 16 * EPS * len(square) ** 0.5 * square.diagonal()
     factor = linalg.cho_factor(square.T, lower=True, overwrite_a=True, check_finite=False)
     solve = partial(linalg.cho_solve, factor, check_finite=False)

@@ -10,6 +10,7 @@ from svmqp.problems.dual import Dual
 from svmqp.problems.tolerances import TINY
 from svmqp.runtime.compiling import compiled
 from svmqp.runtime.threads import map_slices
+from svmqp.solvers import tuning
 
 
 @compiled
@@ -23,8 +24,12 @@ def _sparse_normal(data: Array, indices: Array, indptr: Array, weight: Array, ou
 
 
 def normal_matrix(B: Matrix, weight: Array) -> Array:
-    """The upper triangle of Bᵀ·diag(weight)·B. A sparse B has sorted indices."""
+    """The upper triangle of Bᵀ·diag(weight)·B."""
     width = B.shape[1]
+    if sparse.issparse(B) and B.shape[0] * width <= tuning.BLAS_ADVANTAGE * B.nnz:
+        B = B.toarray()
+    elif sparse.issparse(B):
+        B.sort_indices()
 
     def part(rows: slice) -> Array:
         total = np.zeros((width, width))
@@ -57,12 +62,13 @@ class NormalEquations:
     def __init__(self, dual: Dual) -> None:
         Phi = dual.features()
         self.B: Matrix
-        if sparse.issparse(Phi) or (sparse.issparse(dual.E) and len(dual.e) > 4 * Phi.shape[1]):
+        many = sparse.issparse(dual.E) and len(dual.e) > Phi.shape[1]
+        if sparse.issparse(Phi) or many or dual.simplices:
             self.B = sparse.hstack([sparse.csr_array(A) for A in (Phi, dual.E.T)], format="csr")
-            self.B.sort_indices()
         else:
             self.B = np.hstack([Phi, dense(dual.E).T])
         self.d, self.width = Phi.shape[1], self.B.shape[1]
+        self._kept = np.arange(self.width)
         self.ridge = np.arange(self.width) < self.d
         self.wanted = np.concatenate([-(dual.m @ dual.gram.features), dual.e])
         self._shared = not sparse.issparse(self.B) and self.B.size > 1 << 20
@@ -83,11 +89,50 @@ class NormalEquations:
 
     def factorise(self, weight: Array, damping: Array | float = TINY) -> bool:
         """Prepare `solve` for ridge + Bᵀ·diag(weight)·B; False if that is singular."""
-        normal, width = normal_matrix(self.B, weight), self.width
-        diagonal = normal.reshape(-1)[:: width + 1]
-        diagonal += self.ridge + 4 * EPS * diagonal + damping
-        self._factor, failed = lapack.dpotrf(normal.T, lower=True, overwrite_a=True)
+        # Equalities that depend on each other leave it singular but for rounding.
+        for lift in 4 * EPS, tuning.RANK:
+            normal = self._normal(weight)
+            diagonal = normal.reshape(-1)[:: len(normal) + 1]
+            diagonal += self.ridge[self._kept] + lift * diagonal + damping
+            self._factor, failed = lapack.dpotrf(normal.T, lower=True, overwrite_a=True)
+            if not failed:
+                break
         return not failed
+
+    def _normal(self, weight: Array) -> Array:
+        return normal_matrix(self.B, weight)
 
     def solve(self, right: Array) -> Array:
         return np.asarray(lapack.dpotrs(self._factor, right, lower=True)[0])
+
+
+class EliminatingSimplices(NormalEquations):
+    """Their multipliers meet only on the diagonal, so a Schur complement leaves the rest.
+
+    Each row first loses a multiple of its simplex's heaviest, which would otherwise cancel.
+    """
+
+    def __init__(self, dual: Dual) -> None:
+        super().__init__(dual)
+        assert dual.simplices
+        self._kept = np.append(np.arange(self.d), self.d + dual.coupling)
+        self._own = self.d + np.flatnonzero(dual.simplices.rows)
+        self._rest, self._members = self.B[:, self._kept], self.B[:, self._own]
+        self._simplices = self._members.T.tocsr()
+
+    def _normal(self, weight: Array) -> Array:
+        weighted = self._simplices * weight
+        energy = sparse.csr_array(weighted * self._simplices)
+        heaviest, self._total = energy.argmax(axis=1), energy.sum(axis=1) + TINY
+        slope = self._members[heaviest].diagonal()
+        self._pivots = sparse.diags_array(slope / (slope**2 + TINY)) @ self._rest[heaviest]
+        rest = self._rest - self._members @ self._pivots
+        self._cross = sparse.csr_array(weighted) @ rest
+        return normal_matrix(rest, weight) - normal_matrix(self._cross, 1 / self._total)
+
+    def solve(self, right: Array) -> Array:
+        u, own = np.empty(self.width), right[self._own]
+        kept = right[self._kept] - own @ self._pivots - (own / self._total) @ self._cross
+        u[self._kept] = kept = super().solve(kept)
+        u[self._own] = (own - self._cross @ kept) / self._total - self._pivots @ kept
+        return u

@@ -10,8 +10,10 @@ from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.solvers import tuning
 from svmqp.solvers.native.descent import approach
 from svmqp.solvers.native.feasible_start import cold_start
+from svmqp.solvers.native.interior_point import interior_point
 from svmqp.solvers.native.newton import newton
 from svmqp.solvers.native.screening import (
+    affords_interior_point,
     screened_interior_point,
     suits_interior_point,
     with_few_equalities,
@@ -34,7 +36,12 @@ class Native:
         wide = not dual.M.in_kernel.any() and len(dual.e) > tuning.MOST_COUPLING
         if start and _is_near(start):
             iterate, reached = start, False
-        elif narrow and dual.curvature.all() and (found := newton(dual, clock)):
+        elif (
+            narrow
+            and dual.curvature.all()
+            and not dual.simplices
+            and (found := newton(dual, clock))
+        ):
             iterate = found
         elif wide and (found := with_few_equalities(dual, clock)):
             iterate, interior, reached = found, True, not clock.expired
@@ -47,6 +54,9 @@ class Native:
             if dual.bounded:
                 with suppress(LimitReached):
                     reached = approach(iterate, clock)
+                if not (reached or clock.expired) and affords_interior_point(dual):
+                    iterate, interior = interior_point(dual, clock), True
+                    reached = not clock.expired
         status: Status = "solved" if reached else "limit" if clock.expired else "inaccurate"
         raw = RawPoint(iterate.x.copy(), iterate.y.copy(), status, clock.iterations)
         return Approximation(raw, iterate, interior)
