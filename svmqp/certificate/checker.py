@@ -40,10 +40,9 @@ class Checker:
         for function, w in zip(self.problem.functions, point.w, strict=True):
             gram, coef = function.embedding.gram, point.coef[function.values]
             if w is None:
-                values[function.values] = gram.times(
-                    coef if function.shape else coef[:, 0]
-                ).reshape(coef.shape)
-                self.norms.append(float(np.vdot(coef, values[function.values])))
+                products = gram.times(coef if function.shape else coef[:, 0])
+                values[function.values] = products.reshape(coef.shape)
+                self.norms.append(float(np.vdot(coef, products)))
             else:
                 values[function.values] = gram.features @ w
                 values[function.weights] = w[: len(function.weights)]
@@ -56,7 +55,7 @@ class Checker:
     def check(self, point: Point, tol: float, exact: bool) -> Checked:
         """`exact` says that a multiplier which is off its bound at all claims a tight term."""
         point, problem = self.with_values(point), self.problem
-        data = self.declaration.inputs.data
+        y, rows = self.declaration.inputs.data.y, self.declaration.inputs.data.rows
         level = level_of(self.declaration, point, self.norms[0])
         unit, rounding = np.full(problem.n_values, level), np.zeros(problem.n_values)
         net, gross = problem.forces(point.multipliers)
@@ -73,9 +72,7 @@ class Checker:
             if function.ridge:
                 error = np.abs(function.ridge * coef - net[function.values]).max(axis=1)
                 error /= gross[function.values].max() + TINY
-                found.append(
-                    condition("stationarity", f"{prefix}coef", error, MARGIN * EPS, data.rows)
-                )
+                found += [condition("stationarity", f"{prefix}coef", error, MARGIN * EPS, rows)]
             dual_norm2, zero = norm2, not norm2
             if w is not None:
                 in_w, dual_norm2, zero = _stationarity_in_w(function, w, net, gross)
@@ -84,13 +81,13 @@ class Checker:
             dual_penalty += function.ridge / 2 * dual_norm2
             vanishes &= zero
         # With no constant in any constraint, w sets the level. If w is rounding error, so is that.
-        if vanishes and data.y.any() and not problem.terms.offset.any():
+        if vanishes and y.any() and not problem.terms.offset.any():
             rounding += unit
 
         values = Values(unit, rounding, penalty, dual_penalty)
         check = Check(problem, point.z, point.multipliers, values, tol, exact)
         primal, dual, gap = check.objectives()
-        found = [*check.constraints(data.rows), *found, *check.stationarity(data.rows), gap]
+        found = [*check.constraints(rows), *found, *check.stationarity(rows), gap]
         if any(function.embedding.extended for function in problem.functions):
             found = _measured(found, 2 * EPS * float(np.abs(self._values).max()) / level)
         if self._faults is None:  # Later points differ from the first only in b and the like.

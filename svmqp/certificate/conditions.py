@@ -45,26 +45,14 @@ def condition(
     places: Array = np.empty(0, np.intp)
     rows = rows if rows is not None and len(rows) == len(residuals) else None
     if len(residuals) > 1 and worst > 0:
-        places = (
-            np.flatnonzero(residuals >= worst / 10)
-            if worst > floor
-            else residuals.argmax(axis=0, keepdims=True)
-        )
-        if len(places) > 1:
-            places = places[np.argsort(-residuals[places], kind="stable")[:3]]
+        places = np.flatnonzero(residuals >= (worst / 10 if worst > floor else worst))
+        places = places[np.argsort(-residuals[places], kind="stable")[: 3 if worst > floor else 1]]
         places = places if rows is None else rows[places]
     violators = []
     if worst > tol and rows is not None:
         violators = rows[residuals > max(tol, min(floor, HIGHEST_FLOOR))].tolist()
-    return Condition(
-        name,
-        subject,
-        max(0.0, worst),
-        floor,
-        tuple(places.tolist()),
-        tuple(violators),
-        rows is not None,
-    )
+    where = tuple(places.tolist()), tuple(violators), rows is not None
+    return Condition(name, subject, max(0.0, worst), floor, *where)
 
 
 def weights_condition(w: Array, net: Array, size: Array, count: int) -> tuple[Condition, Array]:
@@ -123,14 +111,12 @@ class Check:
         units follow from those of the values, unless they are given."""
         self.problem, self.z, self.multipliers = problem, z, multipliers
         self.values, self.tol, self.exact = values, tol, exact
-        self.sizes = sizes = problem.terms.magnitudes()
-        self.residual = problem.terms(z)
+        sizes, self.residual = problem.terms.magnitudes(), problem.terms(z)
         error = EPS * np.abs(z)
         error[: problem.n_values] += values.rounding
         curved = problem.curvature * multipliers
-        self.rounding = MARGIN * (sizes._replace(offset=EPS * (sizes.offset + np.abs(curved))))(
-            error
-        )
+        constants = EPS * (sizes.offset + np.abs(curved))
+        self.rounding = MARGIN * sizes._replace(offset=constants)(error)
         self.excess = self.residual - curved
         self.units = units or _units(problem, sizes, z, multipliers, values.unit)
 
@@ -173,18 +159,12 @@ class Check:
         net = np.abs(problem.cost + scatter(terms.columns, forces, problem.width))
         gross = np.abs(problem.cost) + scatter(terms.columns, np.abs(forces), problem.width)
         count = np.bincount(terms.columns, minlength=problem.width)
-        net, floor = (
-            net / self.units.force,
-            MARGIN * EPS * gross * np.sqrt(1 + count) / self.units.force,
-        )
-
-        def of(block: Block) -> Condition:
-            own = _by_row(block, net, rows)
-            return condition("stationarity", block.name, own, floor[block.span], rows, self.tol)
-
-        in_use = problem.in_use
+        net /= self.units.force
+        floor = MARGIN * EPS * gross * np.sqrt(1 + count) / self.units.force
         return [
-            of(b) for b in problem.variables if b.start >= problem.n_values and in_use[b.span].any()
+            condition("stationarity", v.name, _by_row(v, net, rows), floor[v.span], rows, self.tol)
+            for v in problem.variables
+            if v.start >= problem.n_values and problem.in_use[v.span].any()
         ]
 
     def objectives(self) -> tuple[float, float, Condition]:

@@ -7,6 +7,7 @@ import scipy.linalg
 
 from formulations.contract import Array
 from formulations.errors import InputError
+from svmqp.certificate.report import CONVEXITY
 from svmqp.certificate.tolerances import EIGENVALUE_SAMPLE
 from svmqp.errors import IndefiniteKernelError
 from svmqp.kernels.gram import EPS, Gram
@@ -17,7 +18,6 @@ from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory
 from svmqp.runtime.waiting import interruptibly
 
-_WEAKEST_FIRST = ["assumed", "repaired", "verified", "by construction"]
 FORMULA_ERRORS = 1000
 """Rounding errors allowed in one entry that a kernel has computed in float64."""
 _tested: WeakKeyDictionary[Gram, dict[bool, str]] = WeakKeyDictionary()
@@ -30,7 +30,7 @@ def convexity(inputs: Inputs, declared: Problem, centred: Problem) -> str:
         _convexity(inputs, function.embedding, other.embedding.gram)
         for function, other in zip(declared.functions, centred.functions, strict=True)
     ]
-    return min(found, key=_WEAKEST_FIRST.index)
+    return min(found, key=CONVEXITY.index)
 
 
 def _convexity(inputs: Inputs, embedding: Embedding, gram: Gram) -> str:

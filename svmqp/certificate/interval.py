@@ -60,10 +60,10 @@ def _held_back(problem: Problem, point: Point, column: int, side: int, width: fl
     """
     scalar, multipliers = ~problem.slacks(), point.multipliers
     scalar[: problem.n_values] = False
-    rows, columns, slopes, _ = problem.terms.entries(scalar[problem.terms.columns])
+    rows, columns, slopes, _ = on_scalars = problem.terms.entries(scalar[problem.terms.columns])
     can_fall, can_rise = multipliers > problem.lower, multipliers < problem.upper
     held = can_fall & can_rise
-    if (held & (np.bincount(rows, minlength=len(held)) == 1))[rows[columns == column]].any():
+    if (held & (on_scalars.counts() == 1))[rows[columns == column]].any():
         return True
     excess = problem.terms(point.z) - problem.curvature * multipliers
     size = scatter_max(rows, np.abs(slopes), len(held))

@@ -5,7 +5,6 @@ import numpy as np
 from formulations import Regression
 from formulations.contract import Array
 from svmqp.certificate.tolerances import FAR_KINK, LEAST_LEVEL, VANISHED
-from svmqp.problems.affine import scatter
 from svmqp.problems.declaration import Declaration
 from svmqp.problems.problem import Point, Problem, named
 from svmqp.problems.tolerances import NEGLIGIBLE
@@ -13,13 +12,8 @@ from svmqp.problems.tolerances import NEGLIGIBLE
 
 def level_of(declaration: Declaration, point: Point, norm2: float) -> float:
     """The formulation's own, if it gives one."""
-    problem, formulation, data = (
-        declaration.problem,
-        declaration.described_by,
-        declaration.inputs.data,
-    )
-    variables = named(problem.variables, point.z)
-    level = formulation.level(data, variables, norm2)
+    problem, formulation = declaration.problem, declaration.described_by
+    level = formulation.level(declaration.inputs.data, named(problem.variables, point.z), norm2)
     if level is None:
         level = _spread_of_kinks(problem, point.z)
         # At w = 0 the kinks may all be at zero, and their spread is then only rounding error.
@@ -28,9 +22,8 @@ def level_of(declaration: Declaration, point: Point, norm2: float) -> float:
             level = constant if level < VANISHED * constant else level
     elif type(formulation).level is Regression.level:
         # The spread of the targets is too large for a declaration that scales them down.
-        terms = problem.terms.magnitudes()
-        slope = scatter(terms.rows, terms.values * (terms.columns < problem.n_values), terms.size)
-        constants = terms.offset[slope > 0] / slope[slope > 0]
+        on_values = problem.slopes > 0
+        constants = np.abs(problem.terms.offset[on_values]) / problem.slopes[on_values]
         if constants.any():
             level = min(level, max(constants.max(), np.abs(point.z[: problem.n_values]).max()))
     return max(level, LEAST_LEVEL)
@@ -40,9 +33,7 @@ def _spread_of_kinks(problem: Problem, z: Array) -> float:
     """Half the range of the values at which the rows' own constraints become tight."""
     losses, shared = problem.row_losses, np.where(problem.slacks(), 0.0, z)
     largest, shared[: problem.n_values] = np.abs(z[: problem.n_values]).max(), 0
-    rows, _, entries, _ = problem.value_terms
-    slope = scatter(rows, np.abs(entries), problem.terms.size)
-    near, slope = slope > 0, np.where(slope > 0, slope, np.inf)
+    near, slope = problem.slopes > 0, np.where(problem.slopes > 0, problem.slopes, np.inf)
     margins = np.abs(problem.terms(shared)) / slope
     for function in problem.functions:
         shared[function.intercept] = 0
@@ -61,7 +52,6 @@ def _spread_of_kinks(problem: Problem, z: Array) -> float:
 
 def _least_constant(problem: Problem, multipliers: Array) -> float:
     """Among the terms with a multiplier, per unit of their coefficients; 0 if they have none."""
-    rows, _, entries, offset = problem.terms.magnitudes()
-    slope = scatter(rows, entries, len(offset))
+    offset, slope = np.abs(problem.terms.offset), problem.terms.lengths()
     binding = (multipliers != 0) & (offset > 0) & (slope > 0)
     return float((offset[binding] / slope[binding]).min()) if binding.any() else 0.0

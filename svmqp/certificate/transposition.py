@@ -15,11 +15,9 @@ from svmqp.problems.tolerances import PROPORTIONAL
 def transposition_faults(declaration: Declaration, columns: Array) -> Iterator[Condition]:
     """The primal's own dual must have the same bounds, objective, coef and equations."""
     primal, dual = declaration.problem, declaration.reading.problem
-    n, length = primal.n_values, np.bincount(dual.terms.rows, minlength=dual.terms.size)
-    inequality, square = (
-        (dual.upper > 0) & (dual.lower == 0),
-        (dual.upper > 0) & (dual.curvature > 0),
-    )
+    n, length = primal.n_values, dual.terms.counts()
+    inequality = (dual.upper > 0) & (dual.lower == 0)
+    square = (dual.upper > 0) & (dual.curvature > 0)
     equality = (dual.lower < 0) & ~square
     slack = (inequality | square) & (length != 1)
     coupled = equality | slack
@@ -47,9 +45,8 @@ def transposition_faults(declaration: Declaration, columns: Array) -> Iterator[C
         yield from differ("objective", parts.sum(), np.abs(parts).sum())
 
         gradient = primal.cost + primal.terms.adjoint(multipliers, primal.width)
-        size = primal.terms.magnitudes().adjoint(np.abs(multipliers), primal.width) + np.abs(
-            primal.cost
-        )
+        size = primal.terms.magnitudes().adjoint(np.abs(multipliers), primal.width)
+        size += np.abs(primal.cost)
         cvxpy = Evaluation(declaration.reading, x)
         for f, K in zip(primal.functions, declaration.placeholders, strict=True):
             yield from cvxpy.faults("coef", K.coefs[0], -gradient[f.values].T.ravel() / f.ridge)

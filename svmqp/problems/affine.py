@@ -74,6 +74,21 @@ class Affine(NamedTuple):
     def __call__(self, z: Array) -> Array:
         return scatter(self.rows, self.values * z[self.columns], self.size) + self.offset
 
+    def counts(self) -> Array:
+        """How many entries each row has."""
+        return np.bincount(self.rows, minlength=self.size)
+
+    def lengths(self) -> Array:
+        """The sum of the sizes of each row's entries."""
+        return scatter(self.rows, np.abs(self.values), self.size)
+
+    def shared(self, groups: Array, width: int) -> Array:
+        """Which columns have entries in more than one group. `groups` has that of each row."""
+        of_entry, one, shared = groups[self.rows], np.zeros(width, np.intp), np.zeros(width, bool)
+        one[self.columns] = of_entry
+        shared[self.columns[one[self.columns] != of_entry]] = True
+        return shared
+
     def adjoint(self, weights: Array, width: int) -> Array:
         """Aᵀ·weights."""
         return scatter(self.columns, self.values * weights[self.rows], width)
@@ -120,13 +135,10 @@ class Affine(NamedTuple):
         width = int(self.columns.max(initial=0)) + 1
         left, right = sparse.csr_array(matrix), self.matrix(width)
         product = left @ right
-        if (
-            np.diff(left.indptr).max(initial=0) > 1
-            and np.bincount(self.columns, minlength=1).max() > 1
-        ):
-            product = product * (
-                abs(product) > SAME * (abs(left) @ abs(right))
-            )  # As in (I − 1/n)·b.
+        adds_rows = np.diff(left.indptr).max(initial=0) > 1
+        if adds_rows and np.bincount(self.columns, minlength=1).max() > 1:
+            # What cancels is zero, as in (I − 1/n)·b.
+            product = product * (abs(product) > SAME * (abs(left) @ abs(right)))
         product = product.tocoo()
         rows, columns = product.row.astype(np.intp), product.col.astype(np.intp)
         return Affine(rows, columns, product.data, np.asarray(matrix @ self.offset).ravel())
@@ -145,6 +157,5 @@ class Affine(NamedTuple):
             size = np.add.reduceat(np.abs(values), first)
             order, values = order[first], np.add.reduceat(values, first)
             values[np.abs(values) < SAME * size] = 0
-        return Affine(self.rows[order], self.columns[order], values, self.offset).entries(
-            values != 0
-        )
+        merged = Affine(self.rows[order], self.columns[order], values, self.offset)
+        return merged.entries(values != 0)

@@ -38,10 +38,8 @@ class Declaration:
     @property
     def described_by(self) -> Formulation:
         """Whose optional methods apply. Beside a primal, they read the primal's variables."""
-        formulation = self.inputs.formulation
-        return (
-            Formulation() if self.side == "dual" and formulation.declares("primal") else formulation
-        )
+        beside_primal = self.side == "dual" and self.inputs.formulation.declares("primal")
+        return Formulation() if beside_primal else self.inputs.formulation
 
 
 def declare(inputs: Inputs, side: str = "auto") -> Declaration:
@@ -91,11 +89,9 @@ def _read_primal(inputs: Inputs, data: Data) -> Declaration:
     declared, unknowns = _call("primal", first, data), tuple(first.family.values())
     mistakes.require_an_output_per_target(inputs, unknowns[0].shape)
     reading = Reader(declared, unknowns).reading()
-    problem = reading.problem
-    used = problem.in_use
-    functions = tuple(_function(f, reading, used) for f in unknowns)
-    problem = replace(problem, functions=functions, n_rows=data.n)
-    if not used[: problem.n_values].any():
+    functions = tuple(_function(f, reading) for f in unknowns)
+    problem = replace(reading.problem, functions=functions, n_rows=data.n)
+    if not reading.problem.in_use[: problem.n_values].any():
         raise DeclarationError(
             f"{type(inputs.formulation).__name__}.primal has no constraint or cost on f.values, so "
             "no row bears on the function. Use f.values, or data.X @ f.w, and pass the "
@@ -106,8 +102,8 @@ def _read_primal(inputs: Inputs, data: Data) -> Declaration:
     return Declaration(inputs, "primal", _with_a_term(problem), reading, unknowns)
 
 
-def _function(f: FunctionPlaceholder, reading: Reading, used: Array) -> Function:
-    k = f.values.size // f.inputs.data.n
+def _function(f: FunctionPlaceholder, reading: Reading) -> Function:
+    k, used = f.values.size // f.inputs.data.n, reading.problem.in_use
 
     def columns(variable: cp.Variable | None) -> Array:
         if variable is None or (block := reading.columns.get(variable.id)) is None:
@@ -167,10 +163,8 @@ def _read_dual(inputs: Inputs, data: Data) -> Declaration:
 
 
 def _misused(K: KernelPlaceholder) -> DeclarationError:
-    which, n = (
-        "" if len(K.family) == 1 else f" for the function {K.name!r}",
-        len(K.embedding().weight),
-    )
+    which = "" if len(K.family) == 1 else f" for the function {K.name!r}"
+    n = len(K.embedding().weight)
     return DeclarationError(
         f"{type(K.inputs.formulation).__name__}.dual must subtract K.quad(coef) once{which}, with "
         f"coef linear in the variables and of shape ({n},), or ({n}, k) for k outputs."

@@ -42,6 +42,10 @@ class Embedding:
         return isinstance(self.kernel, Linear)
 
     @property
+    def precomputed(self) -> bool:
+        return isinstance(self.kernel, Precomputed)
+
+    @property
     def repaired(self) -> bool:
         return self.treatment == "repaired" and not self.kernel.positive
 
@@ -90,6 +94,6 @@ class Embedding:
 
     def plain_entries(self, rows: Array, columns: Array) -> Array:
         """K[rows][:, columns] by the kernel's formula, with no compiled code and no cache."""
-        if isinstance(self.kernel, Precomputed):
+        if self.precomputed:
             return np.asarray(self.points[np.ix_(rows, columns)])
         return formula(self.kernel, self.points[rows], self.points[columns])

@@ -19,18 +19,9 @@ from formulations import (
 from formulations.contract import Array
 from svmqp.kernels.functions import Kernel, Linear, Precomputed, as_kernel
 from svmqp.kernels.gram import EPS, Gram, dense
+from svmqp.problems import validation
 from svmqp.problems.embedding import Embedding, Treatment
-from svmqp.problems.validation import (
-    Extras,
-    checked_extras,
-    checked_labels,
-    checked_matrix,
-    checked_targets,
-    checked_weights,
-    column_names,
-    one_value_per_row,
-    ordered_labels,
-)
+from svmqp.problems.validation import Extras
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import require_memory
 
@@ -69,7 +60,7 @@ class Inputs:
         """The same, on these of the rows of `data`."""
         data = self.data
         X = data.X[np.ix_(rows, rows)] if isinstance(self.kernel, Precomputed) else data.X[rows]
-        extras = Extras({key: value[rows] for key, value in data.extras.items()})
+        extras = Extras(data.extras).at(rows)
         some = Data(X, data.y[rows], data.weight[rows], data.rows[rows], extras, data.k)
         return replace(self, data=some, known_gram=None)
 
@@ -84,8 +75,9 @@ class Inputs:
 
 def _classes(formulation: Formulation, y: Any, n: int, rows: Array) -> tuple[Array, Array]:
     """The classes, and `data.y`."""
-    order = ordered_labels(y) if isinstance(formulation, Ordinal) else None
-    classes, codes = checked_labels(one_value_per_row(y, n, "y")[rows], rows, order)
+    order = validation.ordered_labels(y) if isinstance(formulation, Ordinal) else None
+    labels = validation.one_value_per_row(y, n, "y")[rows]
+    classes, codes = validation.checked_labels(labels, rows, order)
     if len(classes) == 1:
         raise InputError(
             f"Only one class, {classes.tolist()[0]!r}, has rows of positive weight. A classifier "
@@ -125,9 +117,9 @@ def prepare(
     """Validate the arguments, drop the rows of weight zero, and let the formulation check them."""
     require_formulation(formulation)
     kernel = Linear() if kernel is None else as_kernel(kernel)
-    columns, X = column_names(X, extras), checked_matrix(X, kernel=kernel)
+    columns, X = validation.column_names(X, extras), validation.checked_matrix(X, kernel=kernel)
     n, shape = X.shape[0], X.shape
-    weight = checked_weights(sample_weight, n)
+    weight = validation.checked_weights(sample_weight, n)
     rows = np.flatnonzero(weight)
     kept = rows if len(rows) < n else slice(None)
 
@@ -140,7 +132,7 @@ def prepare(
     if labelled:
         classes, y = _classes(formulation, y, n, rows)
     elif isinstance(formulation, Regression):
-        y = checked_targets(y, n)[kept]
+        y = validation.checked_targets(y, n)[kept]
     else:
         y = np.ones(len(rows))
 
@@ -154,7 +146,7 @@ def prepare(
             rounding = float(np.finfo(np.float32).eps)
     elif len(rows) < n:
         X = X[rows]
-    per_row = Extras({key: value[kept] for key, value in checked_extras(extras, n).items()})
+    per_row = validation.checked_extras(extras, n).at(kept)
     data = Data(X, y, weight[kept], rows, per_row, 0 if classes is None else len(classes))
     formulation.check(data)
     kernel = kernel.fitted(X, data.weight)

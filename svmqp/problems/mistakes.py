@@ -42,7 +42,7 @@ def require_no_sum_over_rows(
     def costs(reading: Problem) -> list[Any]:
         boxed = np.isfinite(reading.upper - reading.lower) & (reading.lower < reading.upper)
         counts = [np.count_nonzero(part) for part in (reading.cost, reading.curvature, boxed)]
-        return [*counts, np.bincount(reading.terms.rows, minlength=1).max()]
+        return [*counts, reading.terms.counts().max()]
 
     data, twice = inputs.data, np.tile(np.arange(inputs.data.n), 2)
     with suppress(ValueError, IndexError):  # It holds a constant that fits only these rows.
@@ -77,10 +77,8 @@ def require_no_accidental_broadcast(inputs: Inputs, problem: Problem) -> None:
         inside[block.start :][: n * n] = True
         terms, probe = problem.terms.only(inside), np.zeros(problem.width)
         probe[: problem.n_values] = np.random.default_rng(0).normal(size=problem.n_values)
-        effect, offset = (
-            terms._replace(offset=np.zeros(n * n))(probe).reshape(n, n),
-            terms.offset.reshape(n, n),
-        )
+        effect = terms._replace(offset=np.zeros(n * n))(probe).reshape(n, n)
+        offset = terms.offset.reshape(n, n)
         # With as many levels or quantiles as rows, the other axis would not follow the rows.
         slack = any(
             np.isin(np.arange(own.start, own.span.stop), terms.columns).all()
@@ -114,10 +112,8 @@ def require_plain_intercept(inputs: Inputs, problem: Problem) -> None:
         return
     in_output = np.zeros(problem.width, bool)
     in_output[function.values[:, 0]] = True
-    response, own = (
-        scatter(rows, entries * which, len(offset))
-        for which in (in_output[columns], columns == function.intercept[0, 0])
-    )
+    response = scatter(rows, entries * in_output[columns], len(offset))
+    own = scatter(rows, entries * (columns == function.intercept[0, 0]), len(offset))
     moved = (np.abs(response) > NEGLIGIBLE * np.abs(response).max(initial=0)) & (own != 0)
     ratios = own[moved] / response[moved]
     alike = len(ratios) and np.ptp(ratios) <= PROPORTIONAL * abs(ratios[0])

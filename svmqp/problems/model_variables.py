@@ -59,20 +59,18 @@ def _shifts(inputs: Inputs, problem: Problem) -> Iterator[tuple[str, Array, Arra
     model = problem.functions[0]
     if not (candidates := list(_candidates(problem))):
         return
-    values = model.values[: problem.n_rows]
+    values = problem.model_values
     on_model = np.zeros(problem.width, bool)
     on_model[values] = True
     on_values = problem.terms.entries(on_model[problem.terms.columns])
-    judged = np.bincount(on_values.rows, minlength=problem.terms.size) > 0
+    judged = on_values.counts() > 0
     # Terms that couple rows count only if there are no others, and they outnumber the rows.
     coupled = not (judged & (problem.term_rows >= 0)).any()
     if coupled and judged.sum() <= values.size:
         return
     judged &= coupled | (problem.term_rows >= 0)
     # A bound on f.values alone says nothing of g.
-    with_b = np.isin(
-        np.arange(len(judged)), problem.terms.rows[np.isin(problem.terms.columns, model.intercept)]
-    )
+    with_b = problem.terms.entries(np.isin(problem.terms.columns, model.intercept)).counts() > 0
     judged = judged & with_b if (judged & with_b).any() else judged
     terms, on_values = problem.terms.only(judged), on_values.only(judged)
     rows = np.arange(terms.size) if coupled else problem.term_rows[judged]
@@ -81,7 +79,7 @@ def _shifts(inputs: Inputs, problem: Problem) -> Iterator[tuple[str, Array, Arra
         moved = np.zeros(problem.width, bool)
         moved[columns] = True
         if not always_shared:
-            moved &= _shared(terms, rows, problem.width)
+            moved &= terms.shared(rows, problem.width)
         # All together, as for group slacks; if they then cancel, each by another amount.
         for amounts in (moved * 1.0, moved * np.sqrt(np.arange(problem.width))):
             if (change := terms(amounts) - terms.offset).any():
@@ -103,30 +101,21 @@ def _candidates(problem: Problem) -> Iterator[tuple[str, Array, bool]]:
     """Each one's name, its entries of z, and whether rows share it whatever its terms are."""
     for function in problem.functions[1:]:
         yield f"the function {function.name}", function.values.ravel(), True
-    visible = [v for v in problem.variables if not v.hidden and v.start >= problem.n_values]
     visible = [
         v
-        for v in visible
-        if v.start not in problem.functions[0].intercept and problem.in_use[v.span].any()
+        for v in problem.variables
+        if not v.hidden and v.start >= problem.n_values and problem.in_use[v.span].any()
+        if v.start not in problem.functions[0].intercept
     ]
     if not visible:
         return
-    on_values = np.bincount(problem.value_terms.rows, minlength=problem.terms.size) > 0
-    rows = np.where(
-        problem.term_rows >= 0, problem.term_rows, problem.n_rows + np.arange(len(on_values))
-    )
-    shared = _shared(problem.terms.entries(on_values[problem.terms.rows]), rows, problem.width)
+    # A term that couples rows counts as a row of its own.
+    rows = np.where(problem.term_rows >= 0, problem.term_rows, -1 - np.arange(problem.terms.size))
+    on_values = problem.terms.entries(problem.slopes[problem.terms.rows] > 0)
+    shared = on_values.shared(rows, problem.width)
     for block in visible:
         if shared[block.span].any():
             yield block.name, np.arange(block.start, block.span.stop), False
-
-
-def _shared(terms: Affine, rows: Array, width: int) -> Array:
-    """Which columns stand in the terms of more than one row."""
-    of_entry, one, shared = rows[terms.rows], np.zeros(width, np.intp), np.zeros(width, bool)
-    one[terms.columns] = of_entry
-    shared[terms.columns[one[terms.columns] != of_entry]] = True
-    return shared
 
 
 def _shift_in_g(on_values: Affine, change: Array, width: int) -> Array | None:

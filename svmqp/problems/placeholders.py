@@ -1,6 +1,5 @@
 """What a declaration is called with: cvxpy variables that stand in for the kernel's part."""
 
-from abc import ABC, abstractmethod
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self, cast
@@ -21,7 +20,7 @@ MODEL = "f"
 """The name of the function that a declaration is given."""
 
 
-class Placeholder(ABC):
+class Placeholder:
     """One function of a declaration. `family` has them all by name, the model's own first."""
 
     def __init__(
@@ -46,12 +45,8 @@ class Placeholder(ABC):
         self.reads_diag = True
         return self.rows.gram.diag.copy()
 
-    @abstractmethod
-    def at(self, Z: Any) -> Any: ...
-
-    def another(self, name: str, kernel: Any = None, on: str | None = None) -> Self:
-        given: object = name
-        if not isinstance(given, str) or name in self.family:
+    def another(self, name: Any, kernel: Any = None, on: str | None = None) -> Self:
+        if not isinstance(name, str) or name in self.family:
             raise DeclarationError(
                 f"A further function is named {name!r}; give it a text that is not one of "
                 f"{list(self.family)}."
@@ -59,7 +54,7 @@ class Placeholder(ABC):
         inputs, rows = self.inputs, self.inputs.embedding
         if kernel is not None or on is not None:
             kernel = inputs.kernel if kernel is None else as_kernel(kernel)
-            if isinstance(kernel, Precomputed) or (on is None and _is_precomputed(rows)):
+            if isinstance(kernel, Precomputed) or (on is None and rows.precomputed):
                 raise DeclarationError(
                     f"The function {name!r} has a kernel or points of its own, which a precomputed "
                     "matrix cannot serve. Give it both: another(name, kernel=..., on=...)."
@@ -70,7 +65,7 @@ class Placeholder(ABC):
         return type(self)(inputs, name, rows, on, self.family)
 
     def _add_points(self, Z: Any) -> int:
-        if _is_precomputed(self.rows):
+        if self.rows.precomputed:
             raise DeclarationError(
                 "at(Z) needs the kernel at other points, which a precomputed matrix does not give. "
                 "Pass the kernel as a function."
@@ -91,10 +86,6 @@ class Placeholder(ABC):
         points = stacked([self.rows.points, *self.other_points])
         weight = np.append(self.rows.weight, np.ones(points.shape[0] - len(self.rows.weight)))
         return replace(self.rows, points=points, weight=weight, known=None)
-
-
-def _is_precomputed(embedding: Embedding) -> bool:
-    return isinstance(embedding.kernel, Precomputed)
 
 
 def _points(extra: Array, key: str, kernel: Kernel) -> Matrix:
@@ -131,9 +122,9 @@ class FunctionPlaceholder(Placeholder):
         self.at_points.append(cp.Variable(shape, name=f"{self.name}.at(Z)"))
         return self.at_points[-1]
 
-    def outputs(self, k: int) -> "FunctionPlaceholder":
-        current, count = self.family[self.name], k
-        if not (isinstance(count, Integral) and k >= 1):
+    def outputs(self, k: Any) -> "FunctionPlaceholder":
+        current = self.family[self.name]
+        if not (isinstance(k, Integral) and int(k) >= 1):
             raise DeclarationError(f"outputs(k) got {k!r}; give a whole number, 1 or more.")
         if current.shape == (k,):
             return cast(FunctionPlaceholder, current)
@@ -142,9 +133,8 @@ class FunctionPlaceholder(Placeholder):
                 f"{self.name}.outputs({k}) follows {self.name}.outputs({current.shape[0]}). For "
                 f"further functions, use {self.name}.another(name).outputs({k})."
             )
-        several = type(self)(
-            self.inputs, self.name, self.rows, self.on, self.family, shape=(int(k),)
-        )
+        rows, shape = self.rows, (int(k),)
+        several = type(self)(self.inputs, self.name, rows, self.on, self.family, shape=shape)
         several.replaces = self
         return several
 

@@ -165,6 +165,16 @@ class Problem:
         return self.terms.entries(self.terms.columns < self.n_values)
 
     @cached_property
+    def slopes(self) -> Array:
+        """How far each term moves, at most, when the values move by 1."""
+        return self.value_terms.lengths()
+
+    @property
+    def model_values(self) -> Array:
+        """The entries of z that are the model's values on the training rows, rows × outputs."""
+        return self.functions[0].values[: self.n_rows]
+
+    @cached_property
     def ridges(self) -> Array:
         """For each value, its function's ridge, or 1 if that has none."""
         ridges = np.empty(self.n_values)
@@ -191,25 +201,26 @@ class Problem:
 
     @cached_property
     def row_losses(self) -> RowLosses:
-        entries = self.value_terms
-        alone = np.bincount(entries.rows, minlength=entries.size) == 1
-        terms, values, slope, offset = entries.entries(
-            (alone & (self.term_rows >= 0))[entries.rows]
-        )
+        alone = (self.value_terms.counts() == 1) & (self.term_rows >= 0)
+        terms, values, slope, offset = self.value_terms.entries(alone[self.value_terms.rows])
         per_multiplier = -slope / self.ridges[values]
         ends = self.lower[terms] * per_multiplier + 0.0, self.upper[terms] * per_multiplier + 0.0
         curvature = -self.curvature[terms] / (slope * per_multiplier) + 0.0
-        kink = -offset[terms] / slope
-        return RowLosses(
-            terms, values, slope, kink, np.minimum(*ends), np.maximum(*ends), curvature
-        )
+        lower, upper = np.minimum(*ends), np.maximum(*ends)
+        return RowLosses(terms, values, slope, -offset[terms] / slope, lower, upper, curvature)
+
+    def coef_range(self) -> tuple[Array, Array]:
+        """The least and the greatest coef that each row's own terms allow the model."""
+        losses, base = self.row_losses, self.coef(np.zeros(self.terms.size))
+        least = base + scatter(losses.values, losses.lower, self.n_values)
+        most = base + scatter(losses.values, losses.upper, self.n_values)
+        return least[self.model_values], most[self.model_values]
 
     @cached_property
     def in_use(self) -> Array:
         """Which entries of z stand in a term or have a cost."""
-        return np.asarray(
-            (np.bincount(self.terms.columns, minlength=self.width) > 0) | (self.cost != 0)
-        )
+        in_terms = np.bincount(self.terms.columns, minlength=self.width) > 0
+        return np.asarray(in_terms | (self.cost != 0))
 
     @cached_property
     def free_columns(self) -> Array:
@@ -240,6 +251,10 @@ class Problem:
     def between(self, multipliers: Array) -> Array:
         """Which multipliers are on neither bound."""
         return np.asarray((self.lower < multipliers) & (multipliers < self.upper))
+
+    def held(self, multipliers: Array) -> Array:
+        """Which terms these multipliers hold exactly at their kink."""
+        return np.asarray(self.between(multipliers) & (self.curvature == 0))
 
     def best_response(self, residual: Array, multipliers: Array) -> Array:
         """Each term's maximising λ; the given one where that is not unique or not finite."""

@@ -1,75 +1,34 @@
-"""Reads a cvxpy QP into a `Problem` by walking its expression trees.
+"""Reads a cvxpy QP into a `Problem` from its expression trees.
 
 cvxpy's own compilation hides the multipliers inside atoms, pins auxiliary variables wrongly for
-some solvers, and takes longer than a small solve. This is the one module that knows cvxpy's atoms.
+some solvers, and takes longer than a small solve. Here atoms and constraints become terms.
 """
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any, NoReturn
+from typing import Any, TypeAlias
 
 import cvxpy as cp
 import numpy as np
 from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.affine_atom import AffAtom
-from cvxpy.atoms.affine.binary_operators import DivExpression, MulExpression
-from cvxpy.atoms.affine.index import index, special_index
 from cvxpy.atoms.affine.promote import Promote
-from cvxpy.atoms.affine.sum import Sum
-from cvxpy.atoms.affine.unary_operators import NegExpression
 from cvxpy.atoms.elementwise.huber import HuberAtom
 from cvxpy.atoms.elementwise.power import Power
 from cvxpy.atoms.pnorm import Pnorm
 from cvxpy.atoms.quad_form import QuadForm
 from cvxpy.constraints import Equality, Inequality, NonNeg, NonPos, Zero
-from scipy import sparse
 
 from formulations.contract import Array, Matrix
-from svmqp.errors import DeclarationError
-from svmqp.kernels.gram import dense, row_norms2
 from svmqp.problems.affine import Affine
+from svmqp.problems.expressions import ExpressionReader, flat, number, owners, positions, refuse
 from svmqp.problems.placeholders import FunctionPlaceholder
 from svmqp.problems.problem import Block, Problem
 from svmqp.problems.reading import Reading
 from svmqp.problems.roots import root
-from svmqp.problems.tolerances import CANCELLED
-from svmqp.runtime.settings import require_memory
 
-LARGE_EXPRESSION, WORDS_PER_ENTRY = 1_000_000, 16
-"""Past this many entries, the numbers that reading takes for each are held to the memory limit."""
-_SHRINK = "Check that no column is broadcast against a row, use fewer pairs"
+Shape: TypeAlias = tuple[int, ...]
 _LINEAR_ATTRIBUTES = {"nonneg", "nonpos", "pos", "neg", "bounds", "symmetric", "diag", "sparsity"}
-
-
-def _refuse(what: Any, why: str) -> NoReturn:
-    text = " ".join(str(what).split())
-    raise DeclarationError(
-        f"{text if len(text) <= 100 else text[:97] + '...'} {why}. A declaration is a convex QP: "
-        "linear constraints, and an objective of linear, piecewise linear and squared terms."
-    )
-
-
-def _number(expression: Any) -> Any:
-    value = expression.value
-    if value is None:
-        raise DeclarationError(f"{expression} has no value; give every Parameter one.")
-    return value
-
-
-def _flat(value: Any, shape: tuple[int, ...]) -> Array:
-    array = np.asarray(dense(value), dtype=np.float64)
-    return (array if array.shape == shape else np.broadcast_to(array, shape)).ravel(order="F")
-
-
-def _positions(shape: tuple[int, ...]) -> Array:
-    return np.arange(int(np.prod(shape))).reshape(shape, order="F")
-
-
-def _owners(shape: tuple[int, ...], axis: Any) -> Array:
-    """For each entry, the one that it goes into when this axis is reduced."""
-    kept = np.sum(np.zeros(shape), axis=axis, keepdims=True).shape
-    return np.broadcast_to(_positions(kept), shape).ravel(order="F")
 
 
 def _unique(blocks: list[Block]) -> tuple[Block, ...]:
@@ -82,23 +41,12 @@ def _unique(blocks: list[Block]) -> tuple[Block, ...]:
     return tuple(result)
 
 
-def _row_factors(A: Matrix, X: Matrix) -> Array | None:
-    """The factors that turn each row of X into that of A, if there are any."""
-    if A.shape != X.shape or sparse.issparse(A) != sparse.issparse(X):
-        return None
-    A = sparse.csr_array(A) if sparse.issparse(A) else A
-    lengths = row_norms2(X)
-    factors = np.divide((A * X).sum(axis=1), lengths, out=np.ones(len(lengths)), where=lengths > 0)
-    excess = abs(A - X * factors[:, None]) - CANCELLED * abs(A)
-    return np.asarray(factors) if excess.max() <= 0 else None
-
-
-class Reader:
+class Reader(ExpressionReader):
     """Collects the columns and terms of one problem. The functions' values come first."""
 
     def __init__(self, declared: cp.Problem, functions: Sequence[FunctionPlaceholder] = ()) -> None:
+        super().__init__(functions)
         self._declared, self._functions = declared, functions
-        self._by_weights = {f.weights.id: f for f in functions if f.weights is not None}
         self._width = 0
         self._columns: dict[int, Block] = {}
         self._rows: dict[int, Block] = {}
@@ -110,8 +58,6 @@ class Reader:
         self._terms: list[Affine] = []
         self._lower: list[float] = []
         self._squares: list[tuple[Block, Block]] = []
-        self._seen: dict[int, tuple[Any, Affine]] = {}
-        self._atoms: list[tuple[Any, Affine]] = []
         self._hidden = {part.id for f in functions for part in (*f.at_points, f.norm2)}
         for f in functions:
             for variable in f.in_feature_space:
@@ -128,7 +74,7 @@ class Reader:
         if self._atoms:
             for part in (declared.objective, *declared.constraints):
                 if not part.is_dcp():
-                    _refuse(part, "is not convex by cvxpy's rules")
+                    refuse(part, "is not convex by cvxpy's rules")
 
         terms = Affine.stack(self._terms).canonical()
         cost = objective.canonical().adjoint(np.ones(1), self._width)
@@ -139,9 +85,9 @@ class Reader:
         def take_weight(block: Block) -> Array:
             weight = cost[block.span].copy()
             if in_terms[block.span].any():
-                _refuse(block.name, "stands in a constraint or inside another atom")
+                refuse(block.name, "stands in a constraint or inside another atom")
             if (weight < 0).any():
-                _refuse(block.name, "has the wrong sign in the objective, which is then not convex")
+                refuse(block.name, "has the wrong sign in the objective, which is then not convex")
             cost[block.span] = 0
             return weight
 
@@ -154,111 +100,18 @@ class Reader:
             for norm2 in (*norms, *(f.norm2 for f in self._functions))
             if norm2.id in self._columns
         }
-        if not all(
-            np.isfinite(part).all()
-            for part in (terms.values, cost, curvature, np.array([*ridges.values()]))
-        ):
-            _refuse("A coefficient", "is NaN or infinite")
+        if not np.isfinite(np.hstack([terms.values, cost, curvature, *ridges.values()])).all():
+            refuse("A coefficient", "is NaN or infinite")
         vacuous = (terms.offset == -np.inf) & (lower == 0)
         upper[vacuous] = terms.offset[vacuous] = 0
         if not np.isfinite(terms.offset).all():
-            _refuse("A constant", "is NaN or infinite")
+            refuse("A constant", "is NaN or infinite")
         names = _unique(self._variables), _unique(self._constraints), np.arange(terms.size)
         problem = Problem(terms, lower, upper, curvature, cost, float(objective.offset[0]), *names)
         places = self._columns, self._rows, self._domains
         rules, roots = tuple(self._rules), tuple(self._roots)
         squares, atoms = tuple(self._squares), tuple(self._atoms)
         return Reading(declared, problem, *places, ridges, rules, roots, squares, atoms)
-
-    def read(self, expression: Any) -> Affine:
-        """The entries of an expression, in column-major order."""
-        if id(expression) not in self._seen:
-            # Holding the expression keeps its id from being used again.
-            self._seen[id(expression)] = expression, self._read(expression)
-        return self._seen[id(expression)][1]
-
-    def _read(self, e: Any) -> Affine:
-        kind = type(e)
-        if isinstance(e, cp.Variable):
-            return self._variable(e)
-        if e.size > LARGE_EXPRESSION and not e.is_constant():
-            require_memory(e.size, WORDS_PER_ENTRY, f"An expression of shape {e.shape}", _SHRINK)
-        if e.is_constant():
-            return Affine.constant(_flat(_number(e), e.shape))
-        if kind is AddExpression:
-            return Affine.sum_of([self._broadcast(part, e.shape) for part in e.args])
-        if kind is NegExpression:
-            return self.read(e.args[0]).times(-1.0)
-        if kind is Promote:
-            return self._broadcast(e.args[0], e.shape)
-        if kind is Sum and e.size == 1:
-            if (length := self._length_in(e.args[0])) is not None:
-                return self._noted(e, self.read(length))
-            return self.read(e.args[0]).total()
-        if kind is Sum:  # cvxpy's Jacobian takes quadratic memory.
-            owner = _owners(e.args[0].shape, e.axis)
-            entries = np.ones(len(owner)), (owner, np.arange(len(owner)))
-            return self.read(e.args[0]).after(sparse.csr_array(entries))
-        if kind in (index, special_index, cp.reshape, cp.transpose, cp.broadcast_to):
-            positions = np.asarray(e.numeric([_positions(e.args[0].shape)]))
-            return self.read(e.args[0]).take(positions.astype(np.intp).ravel(order="F"))
-        if kind is DivExpression and e.args[1].is_constant():
-            return self._broadcast(e.args[0], e.shape).times(1 / _flat(_number(e.args[1]), e.shape))
-        if isinstance(e, MulExpression) and any(part.is_constant() for part in e.args):
-            on_left = e.args[0].is_constant()
-            factor, other = e.args if on_left else e.args[::-1]
-            value = _number(factor)
-            if kind is cp.multiply:
-                return self._broadcast(other, e.shape).times(_flat(value, e.shape))
-            # X·w is the values, which are n entries and not n × d.
-            f = self._function_of(other) if on_left and factor.ndim == 2 else None
-            if f and (factors := _row_factors(value, f.rows.points)) is not None:
-                return self._noted(e, self.read(f.values).times(np.resize(factors, e.size)))
-            if other.ndim == 1 and factor.ndim == 1:
-                return self.read(other).times(_flat(value, other.shape)).total()
-            if other.ndim == 1 and factor.ndim == 2:
-                return self.read(other).after(value if on_left else value.T)
-            if other.ndim == 2 and factor.ndim in (1, 2):  # cvxpy's Jacobian takes quadratic time.
-                A = sparse.csr_array(
-                    (value if on_left else value.T).reshape(-1, other.shape[not on_left])
-                )
-                same = sparse.eye_array(other.shape[on_left])
-                pair = (same, A) if on_left else (A, same)
-                return self.read(other).after(sparse.kron(*pair, format="csr"))
-        if isinstance(e, AffAtom):
-            return self._any_linear_atom(e)
-        return self._noted(e, self._atom(e))
-
-    def _noted(self, e: Any, reading: Affine) -> Affine:
-        """For the checker, which holds each such reading to cvxpy's value."""
-        self._atoms.append((e, reading))
-        return reading
-
-    def _length_in(self, e: Any) -> cp.Variable | None:
-        """The placeholder for the sum of e, if e is the square of a function's weights."""
-        f = self._function_of(e.args[0]) if isinstance(e, Power) and _number(e.p) == 2 else None
-        return f.norm2 if f else None
-
-    def _function_of(self, e: Any) -> FunctionPlaceholder | None:
-        """The function whose weights e is, if it is any."""
-        return self._by_weights.get(e.id) if isinstance(e, cp.Variable) else None
-
-    def _any_linear_atom(self, e: Any) -> Affine:
-        """Ask cvxpy for the Jacobian."""
-        stand_ins = [
-            part if part.is_constant() else cp.Variable(part.shape, value=np.zeros(part.shape))
-            for part in e.args
-        ]
-        twin = e.copy(stand_ins)
-        if not twin.is_affine():
-            _refuse(e, "multiplies or divides unknowns")
-        jacobians, parts = twin.grad, [Affine.constant(_flat(twin.value, e.shape))]
-        for part, stand_in in zip(e.args, stand_ins, strict=True):
-            if stand_in is not part:
-                jacobian = jacobians[stand_in]
-                jacobian = jacobian if sparse.issparse(jacobian) else np.atleast_2d(jacobian)
-                parts.append(self.read(part).after(jacobian.T))
-        return Affine.sum_of(parts)
 
     def _atom(self, e: Any) -> Affine:
         x, name = e.args[0], e.label or type(e).__name__
@@ -273,7 +126,7 @@ class Reader:
         if isinstance(e, cp.max | cp.min):
             sign = 1.0 if isinstance(e, cp.max) else -1.0
             piece = self.read(x).times(sign)
-            top, owner = self._new_columns(name, e.shape), _owners(x.shape, e.axis)
+            top, owner = self._new_columns(name, e.shape), owners(x.shape, e.axis)
             self._term(name, x.shape, piece.minus(top.take(owner)), 0.0, hidden=True)
             return top.times(sign)
         if isinstance(e, cp.norm1 | cp.norm_inf):
@@ -282,13 +135,13 @@ class Reader:
         if isinstance(e, cp.sum_largest) and e.size == 1:
             return self._sum_largest(name, x, min(float(e.k), x.size))
         if isinstance(e, HuberAtom):
-            inner, limit = self.read(x), float(_number(e.M))
+            inner, limit = self.read(x), float(number(e.M))
             core = self._auxiliary("huber", e.shape, lambda z: np.clip(inner(z), -limit, limit))
             tail = self._abs("abs", inner.minus(core), e.shape).times(2 * limit)
             return Affine.sum_of([self._square(core, e.shape), tail])
-        if isinstance(e, Power) and _number(e.p) == 1:
+        if isinstance(e, Power) and number(e.p) == 1:
             return self.read(x)
-        if isinstance(e, Power) and _number(e.p) == 2:
+        if isinstance(e, Power) and number(e.p) == 2:
             if isinstance(x, Pnorm) and x.p == 2 and x.size == 1:
                 return self.read(cp.sum_squares(x.args[0]))
             return self._square(self.read(x), e.shape)
@@ -297,25 +150,15 @@ class Reader:
             return self.read(squares / e.args[1])
         if isinstance(e, QuadForm) and e.args[1].is_constant():
             sign = 1.0 if e.is_atom_convex() else -1.0
-            if (R := root(sign * _number(e.args[1]))) is None:
-                _refuse(e, "has an indefinite matrix, so it is not convex")
+            if (R := root(sign * number(e.args[1]))) is None:
+                refuse(e, "has an indefinite matrix, so it is not convex")
             self._roots.append((R, sign * e.args[1]))
             roots = self.read(x).after(R)
             return self._square(roots, (roots.size,)).total().times(sign)
-        _refuse(
-            e,
-            f"uses {type(e).__name__.removesuffix('Approx')}, which cannot be read as part of a QP",
-        )
+        kind = type(e).__name__.removesuffix("Approx")
+        refuse(e, f"uses {kind}, which cannot be read as part of a QP")
 
-    def _broadcast(self, expression: Any, shape: tuple[int, ...]) -> Affine:
-        affine = self.read(expression)
-        if expression.shape == shape:
-            return affine
-        if affine.size == 1:
-            return affine.take(np.zeros(int(np.prod(shape)), np.intp))
-        return affine.take(np.broadcast_to(_positions(expression.shape), shape).ravel(order="F"))
-
-    def _new_columns(self, name: str, shape: tuple[int, ...], hidden: bool = True) -> Affine:
+    def _new_columns(self, name: str, shape: Shape, hidden: bool = True) -> Affine:
         block = Block(name, self._width, shape, hidden)
         self._variables.append(block)
         self._width += block.size
@@ -325,7 +168,7 @@ class Reader:
         name, shape = variable.name(), variable.shape
         attributes = {key for key, value in variable.attributes.items() if value}
         if attributes - _LINEAR_ATTRIBUTES:
-            _refuse(f"The variable {name}", f"is {', '.join(sorted(attributes))}")
+            refuse(f"The variable {name}", f"is {', '.join(sorted(attributes))}")
         own = self._new_columns(name, shape, hidden=variable.id in self._hidden)
         self._columns[variable.id], first = self._variables[-1], len(self._constraints)
         if attributes & {"nonneg", "pos"}:
@@ -333,40 +176,34 @@ class Reader:
         if attributes & {"nonpos", "neg"}:
             self._term(f"{name} <= 0", shape, own, 0.0)
         if "symmetric" in attributes:
-            skew = own.minus(own.take(_positions(shape).swapaxes(-1, -2).ravel(order="F")))
+            skew = own.minus(own.take(positions(shape).swapaxes(-1, -2).ravel(order="F")))
             self._term(f"{name} symmetric", shape, skew, -np.inf, hidden=True)
         if attributes & {"diag", "sparsity"}:
             zero = np.ones(shape)
             zero[np.diag_indices(shape[0]) if "diag" in attributes else variable.sparse_idx] = 0
-            self._term(
-                f"{name} pattern", shape, own.times(_flat(zero, shape)), -np.inf, hidden=True
-            )
-        for bound, sign, side in zip(
-            variable.bounds or (), (-1, 1), ("lower", "upper"), strict=False
-        ):
-            limit = _flat(_number(bound) if isinstance(bound, cp.Expression) else bound, shape)
+            outside = own.times(flat(zero, shape))
+            self._term(f"{name} pattern", shape, outside, -np.inf, hidden=True)
+        for bound, sign in zip(variable.bounds or (), (-1, 1), strict=False):
+            limit = flat(number(bound) if isinstance(bound, cp.Expression) else bound, shape)
             if np.isfinite(limit).any():
-                self._term(
-                    f"{name} {side} bound", shape, own._replace(offset=-limit).times(sign), 0.0
-                )
+                label = f"{name} {'lower' if sign < 0 else 'upper'} bound"
+                self._term(label, shape, own._replace(offset=-limit).times(sign), 0.0)
         if domain := self._constraints[first:]:
             self._domains[variable.id] = domain
         return own
 
-    def _auxiliary(
-        self, name: str, shape: tuple[int, ...], rule: Callable[[Array], Array]
-    ) -> Affine:
+    def _auxiliary(self, name: str, shape: Shape, rule: Callable[[Array], Array]) -> Affine:
         own = self._new_columns(name, shape)
         self._rules.append((self._variables[-1], rule))
         return own
 
-    def _maximum(self, name: str, shape: tuple[int, ...], pieces: list[Affine]) -> Affine:
+    def _maximum(self, name: str, shape: Shape, pieces: list[Affine]) -> Affine:
         top = self._new_columns(name, shape)
         for piece in pieces:
             self._term(name, shape, piece.minus(top), 0.0, hidden=True)
         return top
 
-    def _largest_piece(self, x: Any, shape: tuple[int, ...]) -> Affine:
+    def _largest_piece(self, x: Any, shape: Shape) -> Affine:
         """The largest entry of an `abs` or a `maximum`, with no variable for each entry."""
         pieces = [self.read(part.args[0] if type(part) is Promote else part) for part in x.args]
         if isinstance(x, cp.abs):
@@ -377,7 +214,7 @@ class Reader:
             self._term("max", (piece.size,), excess, 0.0, hidden=True)
         return top
 
-    def _pieces(self, e: Any, shape: tuple[int, ...]) -> list[Affine]:
+    def _pieces(self, e: Any, shape: Shape) -> list[Affine]:
         """Affine maps whose largest is e, entry by entry."""
         if isinstance(e, cp.maximum):
             return [piece for part in e.args for piece in self._pieces(part, shape)]
@@ -403,7 +240,7 @@ class Reader:
         cut = self._auxiliary(
             name, (), lambda z: np.sort(np.max([p(z) for p in whole], 0))[[-rank]]
         )
-        pieces = [p for p, flat in zip(whole, level, strict=True) if not flat] or whole
+        pieces = [p for p, fixed in zip(whole, level, strict=True) if not fixed] or whole
         both, zero = Affine.sum_of(pieces).canonical(), Affine.constant(np.zeros(x.size))
         # Of two pieces such as r and −r, at most one is above the cut.
         apart = len(pieces) == 2 and not len(both.rows) and (both.offset <= 2 * floor).all()
@@ -414,24 +251,18 @@ class Reader:
             self._term(name, (), Affine.constant(np.array([floor])).minus(cut), 0.0, hidden=True)
         return Affine.sum_of([*over, cut.times(k)])
 
-    def _abs(self, name: str, inner: Affine, shape: tuple[int, ...]) -> Affine:
+    def _abs(self, name: str, inner: Affine, shape: Shape) -> Affine:
         return self._maximum(name, shape, [inner, inner.times(-1.0)])
 
-    def _square(self, inner: Affine, shape: tuple[int, ...]) -> Affine:
+    def _square(self, inner: Affine, shape: Shape) -> Affine:
         """A stand-in whose cost, once the objective is read, becomes the term's curvature."""
         own = self._new_columns("A square", shape)
-        self._squares.append(
-            (self._variables[-1], self._term("square", shape, inner, -np.inf, True))
-        )
+        term = self._term("square", shape, inner, -np.inf, hidden=True)
+        self._squares.append((self._variables[-1], term))
         return own
 
     def _term(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        residual: Affine,
-        lower: float,
-        hidden: bool = False,
+        self, name: str, shape: Shape, residual: Affine, lower: float, hidden: bool = False
     ) -> Block:
         start = self._constraints[-1].span.stop if self._constraints else 0
         self._constraints.append(Block(name, start, shape, hidden))
@@ -441,7 +272,7 @@ class Reader:
 
     def _constraint(self, constraint: Any, name: str) -> None:
         if not isinstance(constraint, Equality | Zero | Inequality | NonPos | NonNeg):
-            _refuse(constraint, "is not a linear equality or inequality")
+            refuse(constraint, "is not a linear equality or inequality")
         residual = self.read(constraint.expr)
         residual = residual.times(-1.0) if isinstance(constraint, NonNeg) else residual
         lower = -np.inf if isinstance(constraint, Equality | Zero) else 0.0

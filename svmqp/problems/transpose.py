@@ -22,7 +22,7 @@ def transposed(
 
     # A term on one variable alone is a bound, or a diagonal entry of the Hessian.
     equality = (dual.lower < 0) & (dual.curvature == 0)
-    alone = (np.bincount(terms.rows, minlength=terms.size) == 1) & ~equality
+    alone = (terms.counts() == 1) & ~equality
     idle = dual.lower == dual.upper
     row, column, a, _ = terms.entries((alone & ~idle)[terms.rows])
     zero_at, squared = -terms.offset[row] / a, dual.curvature[row] > 0
@@ -123,5 +123,5 @@ def _shares(equations: Affine, total: Array) -> Array:
         return np.zeros(equations.size)
     shares = np.where(np.abs(shares) > PROPORTIONAL * np.abs(shares).max(), shares * unit, 0.0)
     # Equations such as coef = yα only rename the variables.
-    renames = np.bincount(equations.rows, minlength=equations.size) <= 2
+    renames = equations.counts() <= 2
     return shares * ~renames if shares[~renames].any() else shares

@@ -95,9 +95,7 @@ def one_value_per_row(values: Any, n: int, name: str) -> Array:
 def checked_numbers(values: Any, n: int, name: str) -> Array:
     column = one_value_per_row(values, n, name)
     try:
-        numbers = column.astype(
-            np.float64, casting="safe" if column.dtype.kind == "c" else "unsafe"
-        )
+        numbers = column.astype(float, casting="safe" if column.dtype.kind == "c" else "unsafe")
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be numbers: {error}.") from None
     return np.asarray(checked_matrix(numbers[:, None], name)[:, 0])
@@ -143,6 +141,9 @@ class Extras(dict[str, Array]):
             f"The formulation reads extras[{key!r}], but extras has {list(self)}. Pass "
             f"extras={{{key!r}: one value for each row}}."
         )
+
+    def at(self, rows: Array | slice) -> "Extras":
+        return Extras({key: value[rows] for key, value in self.items()})
 
 
 def _keys(extras: Any) -> Any:

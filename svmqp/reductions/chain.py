@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 from svmqp.problems.declaration import Declaration
 from svmqp.problems.dual import Dual
@@ -42,10 +42,10 @@ class Chain:
             problem = self._steps[-1].reduced if self._steps else problem
         self.reduced = problem
 
-    def invert(self, point: Any) -> Any:
+    def invert(self, point: Any) -> Point:
         for step in reversed(self._steps):
             point = step.invert(point)
-        return point
+        return cast(Point, point)
 
     def restrict(self, point: Any) -> Any:
         for step in self._steps:
@@ -80,25 +80,19 @@ class Reduction:
 
     def simplified_point(self, iterate: Iterate) -> Point:
         """With the values in z left at zero."""
-        point: Point = self._centring.invert(self._dualisation.invert(iterate))
-        return point
+        return self._centring.invert(self._dualisation.invert(iterate))
 
     def declared_point(self, point: Point, exact: bool) -> Point:
         """From a point of `simplified` that has its values."""
-        declared: Point = self._simplification.invert(point)
+        declared = self._simplification.invert(point)
         if exact:
             return declared
         # Inexact multipliers do not say which constraints are tight, but the values do.
-        residual = self.simplified.terms(point.z)
-        best = replace(
-            point, multipliers=self.simplified.best_response(residual, point.multipliers)
-        )
-        return replace(declared, z=self._simplification.invert(best).z)
+        best = self.simplified.best_response(self.simplified.terms(point.z), point.multipliers)
+        return replace(declared, z=self._simplification.invert(replace(point, multipliers=best)).z)
 
     def simplify(self, declared: Point) -> Point:
-        point: Point = self._simplification.restrict(declared)
-        return point
+        return cast(Point, self._simplification.restrict(declared))
 
     def iterate_at(self, simplified: Point) -> Iterate:
-        iterate: Iterate = self._dualisation.restrict(self._centring.restrict(simplified))
-        return iterate
+        return cast(Iterate, self._dualisation.restrict(self._centring.restrict(simplified)))

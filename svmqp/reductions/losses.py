@@ -47,12 +47,11 @@ class LossConjugation:
             for path in trace(losses):
                 some = _Gathered(*(part[path.which] for part in where))
                 some = some._replace(terms=place[some.terms], leader=place[some.leader])
-                step = cls(
-                    steps[-1].reduced if steps else problem, some, losses.at(path.which), path
-                )
+                step = cls(problem, some, losses.at(path.which), path)
                 # A loss with no kink and no curvature leaves no term, and a dual needs a variable.
                 if step.reduced.terms.size:
                     steps.append(step)
+                    problem = step.reduced
                     place = np.maximum(np.cumsum(step.survives) - 1, 0)[place]
         return steps
 
@@ -178,9 +177,7 @@ def _gather(problem: Problem) -> Iterator[tuple[_Gathered, Losses]]:
         return
     # A variable in the terms of several rows, as a threshold is, belongs to their arguments.
     on_rows = terms.entries(problem.term_rows[terms.rows] >= 0)
-    row, one_row = problem.term_rows[on_rows.rows], np.zeros(problem.width, np.intp)
-    one_row[on_rows.columns] = row
-    own[on_rows.columns[one_row[on_rows.columns] != row]] = False
+    own &= ~on_rows.shared(problem.term_rows, problem.width)
     inner, outer = terms.entries(own[terms.columns]), terms.entries(~own[terms.columns])
     nodes = terms.size + problem.width
     links = (np.ones(len(inner.rows)), (inner.rows, terms.size + inner.columns))
@@ -192,14 +189,10 @@ def _gather(problem: Problem) -> Iterator[tuple[_Gathered, Losses]]:
     # Terms have the same argument if their outer parts are proportional at two random points.
     outer = outer._replace(offset=np.zeros(terms.size))
     probes = np.array([outer(z) for z in np.random.default_rng(0).normal(size=(2, problem.width))])
-    size, B = outer.magnitudes()(np.ones(problem.width)), inner.matrix(problem.width)
+    size, B = outer.lengths(), inner.matrix(problem.width)
     for shape in np.unique(np.column_stack([m, k])[small], axis=0):
         alike = (m == shape[0]) & (k == shape[1])
-        rows, columns = (
-            members[np.argsort(of[members], kind="stable")].reshape(-1, width)
-            for of, width in zip((of_term, of_column), shape, strict=True)
-            for members in [np.flatnonzero(alike[of])]
-        )
+        rows, columns = _members(of_term, alike, shape[0]), _members(of_column, alike, shape[1])
         leader = rows[np.arange(len(rows)), (size[rows] > 0).argmax(axis=1)]
         lead = probes[:, leader, None]
         a = (probes[:, rows] * lead).sum(axis=0) / np.maximum((lead**2).sum(axis=0), TINY)
@@ -210,6 +203,12 @@ def _gather(problem: Problem) -> Iterator[tuple[_Gathered, Losses]]:
             grid = np.broadcast_arrays(rows[:, :, None], columns[:, None, :])
             entries = B[grid[0].ravel(), grid[1].ravel()].reshape(grid[0].shape)
             yield _in_units(problem, rows, columns, leader[single], a[single], entries)
+
+
+def _members(groups: Array, chosen: Array, size: int) -> Array:
+    """A row for each of the chosen groups, which all have this size."""
+    members = np.flatnonzero(chosen[groups])
+    return members[np.argsort(groups[members], kind="stable")].reshape(-1, size)
 
 
 def _in_units(
@@ -230,9 +229,6 @@ def _in_units(
     s_unit = np.abs(h).max(axis=1, keepdims=True)
     s_unit = np.where(s_unit > 0, s_unit, np.where(curved * unit > 0, curved * unit, 1.0))
     unit = np.where(unit > 0, unit, s_unit / np.where(curved > 0, curved, s_unit))
-    return (
-        _Gathered(rows, columns, leader, s_unit[:, 0], unit[:, 0], s_unit / height, unit / length),
-        Losses(
-            a, B, h / s_unit, lower / unit, upper / unit, curvature * unit / s_unit, cost / unit
-        ),
-    )
+    units = s_unit[:, 0], unit[:, 0], s_unit / height, unit / length
+    scaled = h / s_unit, lower / unit, upper / unit, curvature * unit / s_unit, cost / unit
+    return _Gathered(rows, columns, leader, *units), Losses(a, B, *scaled)

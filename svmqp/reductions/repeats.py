@@ -33,13 +33,8 @@ class RepeatMerge:
         join = sparse.hstack if sparse.issparse(dual.E) else np.hstack
         key = join([key, dual.E.T])
         first = first_copies(sparse.csr_array(key) if sparse.issparse(key) else key)
-        return [
-            cls(
-                dual,
-                replace(dual, M=M, m=scatter(copies, dual.m, len(copies))),
-                np.arange(dual.size) if first is None else first,
-            )
-        ]
+        on_first_copies = replace(dual, M=M, m=scatter(copies, dual.m, len(copies)))
+        return [cls(dual, on_first_copies, np.arange(dual.size) if first is None else first)]
 
     def __init__(self, dual: Dual, on_first_copies: Dual, first: Array) -> None:
         leaders = first == np.arange(dual.size)

@@ -51,11 +51,7 @@ class SlackElimination:
         self.survives = np.ones(terms.size, bool)
         self.survives[self.dropped] = False
 
-        lower, upper, curvature = (
-            problem.lower.copy(),
-            problem.upper.copy(),
-            problem.curvature.copy(),
-        )
+        lower, upper = problem.lower.copy(), problem.upper.copy()
         lower[self.kept] = np.maximum(lower[self.kept], np.minimum(*self.ends))
         upper[self.kept] = np.minimum(upper[self.kept], np.maximum(*self.ends))
         if (lower > upper).any():
@@ -63,7 +59,7 @@ class SlackElimination:
                 f"The primal is unbounded: its objective falls without limit along {block.name}. "
                 "Check the sign of its cost and of the constraints on it."
             )
-        curved = curvature[self.dropped]
+        curvature, curved = problem.curvature.copy(), problem.curvature[self.dropped]
         curvature[self.kept] += curved * self.slope**2
 
         # The dropped term joins the kept one, times slope, and the objective, times shift.
@@ -71,11 +67,8 @@ class SlackElimination:
         others[kept] = others[dropped] = False
         rest = terms.entries(others)
         shift, slope, into = np.zeros(terms.size), np.ones(terms.size), np.arange(terms.size)
-        shift[self.dropped], slope[self.dropped], into[self.dropped] = (
-            self.shift,
-            self.slope,
-            self.kept,
-        )
+        shift[self.dropped], slope[self.dropped] = self.shift, self.slope
+        into[self.dropped] = self.kept
         cost, shifted = problem.cost.copy(), rest.entries(shift[rest.rows] != 0)
         if len(shifted.rows):  # Summed in pairs: a running sum would leave Σcoef = 0 unmet.
             cost += shifted.times(shift).total().canonical().adjoint(np.ones(1), problem.width)
@@ -108,16 +101,13 @@ class SlackElimination:
         z = point.z.copy()
         z[self.columns] = 0
         missing = problem.curvature * multipliers - problem.terms(z)
-        by_kept, by_dropped = (
-            missing[self.kept] / self.entries[0],
-            missing[self.dropped] / self.entries[1],
-        )
+        by_kept = missing[self.kept] / self.entries[0]
+        by_dropped = missing[self.dropped] / self.entries[1]
         can_fall, can_rise = self.limits[0] < other, other < self.limits[1]
         # With no cost both are on a bound, and the choice must leave the other term satisfied.
         excess = (by_kept - by_dropped) * self.entries[1]
-        pinned = (self.reduced.lower == self.reduced.upper)[
-            (np.cumsum(self.survives) - 1)[self.kept]
-        ]
+        place = (np.cumsum(self.survives) - 1)[self.kept]
+        pinned = self.reduced.lower[place] == self.reduced.upper[place]
         broken = pinned & np.where(excess > 0, can_rise, can_fall)
         z[self.columns] = np.where((can_fall & can_rise) | broken, by_dropped, by_kept) + 0.0
         return replace(point, z=z, multipliers=multipliers)

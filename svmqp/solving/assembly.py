@@ -7,7 +7,7 @@ import numpy as np
 
 from formulations import Classification, Fit
 from formulations.contract import Array
-from svmqp.problems.affine import Affine, scatter
+from svmqp.problems.affine import Affine
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.model_variables import unpredicted_variable
 from svmqp.problems.problem import Block, Function, Point, Problem, named
@@ -44,23 +44,18 @@ def assemble(outcome: Outcome, **origin: Any) -> Solution:
     g = values + b
     if formulation is inputs.formulation:
         g = predictor.evaluate(data.X, data.extras, g, further)
-    margin = (
-        _margin(simplified, point, data.y) if isinstance(formulation, Classification) else np.nan
-    )
+    classifies = isinstance(formulation, Classification)
+    margin = _margin(simplified, point, data.y) if classifies else np.nan
     fit = Fit(g, b, outcome.norms[0], at_rows(pull), on_margin, variables, multipliers, margin)
     fit = replace(fit, on_margin=formulation.on_margin(data, fit))
-    view = {
-        "row": data.rows,
-        **formulation.columns(data, fit),
-        "role": formulation.roles(data, fit),
-    }
-    low, high = (_shaped(model, end) for end in outcome.b_interval)
+    view = {"row": data.rows, **formulation.columns(data, fit)}
+    view["role"] = formulation.roles(data, fit)
     return Solution(
         predictor=predictor,
         kkt=replace(outcome.report, row_view=view),
         w=predictor.f.w,
         coef=inputs.spread(coef) if _has_coef(model) else None,
-        b_interval=(low, high),
+        b_interval=(_shaped(model, outcome.b_interval[0]), _shaped(model, outcome.b_interval[1])),
         margin=formulation.margin(fit) if isinstance(formulation, Classification) else np.nan,
         norm2=fit.norm2,
         values=inputs.spread(values, np.nan),
@@ -91,11 +86,10 @@ def _shaped(function: Function, intercept: Array) -> Any:
 def _predictor(outcome: Outcome, variables: dict[str, Array]) -> Predictor:
     declaration, point, report = outcome.reduction.declaration, outcome.declared, outcome.report
     inputs, problem, fitted = declaration.inputs, declaration.problem, {}
-    for function, w in zip(problem.functions, point.w, strict=True):
-        embedding, coef = (
-            function.embedding,
-            function.embedding.unrepaired(point.coef[function.values]),
-        )
+    for function, w, norm2 in zip(problem.functions, point.w, outcome.norms, strict=True):
+        variables = variables | {f"{function.name}.norm2": np.asarray(norm2)}
+        embedding = function.embedding
+        coef = embedding.unrepaired(point.coef[function.values])
         fitted[function.name] = FittedFunction.of(
             embedding.kernel,
             embedding.points,
@@ -107,21 +101,16 @@ def _predictor(outcome: Outcome, variables: dict[str, Array]) -> Predictor:
             on=function.on,
             rounding=embedding.rounding,
         )
-    norms = {
-        f"{name}.norm2": np.asarray(own) for name, own in zip(fitted, outcome.norms, strict=True)
-    }
-    refusal = (
-        "" if inputs.formulation.declares("evaluate") else declaration.refusal
-    ) or unpredicted_variable(declaration, outcome.reduction.simplified)
+    refusal = "" if inputs.formulation.declares("evaluate") else declaration.refusal
     return Predictor(
         inputs.formulation,
         fitted.pop(problem.functions[0].name),
         fitted,
-        variables | norms,
+        variables,
         inputs.classes,
         inputs.columns,
         4 * outcome.level * max(report.worst, report.floor) if report.ok else 0.0,
-        refusal,
+        refusal or unpredicted_variable(declaration, outcome.reduction.simplified),
     )
 
 
@@ -143,25 +132,22 @@ def _follows_rows(problem: Problem, block: Block, blocks: tuple[Block, ...]) -> 
     """Whether entry i bears on row i, if on any. There may happen to be as many pairs as rows."""
     terms, columns, _, _ = problem.value_terms
     n, rows = problem.n_rows, problem.value_rows[columns]
-    on_row = (
-        Affine(terms, rows, np.ones(len(rows)), problem.terms.offset).entries(rows >= 0).matrix(n)
-    )
+    on_row = Affine(terms, rows, np.ones(len(rows)), problem.terms.offset)
+    matrix = on_row.entries(rows >= 0).matrix(n)
     if blocks is problem.variables:
-        on_row = abs(problem.terms.matrix(problem.width)).T @ on_row
-    entry, row = on_row[block.span].nonzero()
+        matrix = abs(problem.terms.matrix(problem.width)).T @ matrix
+    entry, row = matrix[block.span].nonzero()
     return bool(np.isin(entry, entry[entry % n == row]).all())
 
 
 def _at_kink(problem: Problem, outcome: Outcome) -> Array:
     """Which terms have no residual."""
     point, report, terms = outcome.simplified, outcome.report, problem.terms
-    slope = scatter(problem.value_terms.rows, np.abs(problem.value_terms.values), terms.size)
-    if not slope.all():
-        slope = np.where(slope > 0, slope, scatter(terms.rows, np.abs(terms.values), terms.size))
+    slope = np.where(problem.slopes > 0, problem.slopes, terms.lengths())
     # A finished point is far more exact than `tol`, and its ties can be told more sharply.
     width = max(4 * report.worst, report.floor, SAME) if outcome.finished else report.tol
     near = np.abs(terms(point.z)) <= min(width, WIDEST_KINK) * outcome.level * slope
-    held = problem.between(point.multipliers) & (problem.curvature == 0) & outcome.finished
+    held = problem.held(point.multipliers) & outcome.finished
     return np.asarray((near & (problem.lower < problem.upper)) | held)
 
 
@@ -170,7 +156,7 @@ def _own_parts(problem: Problem, point: Point, at_kink: Array) -> tuple[Array, A
     that has none, the terms that couple it to others count."""
     terms, columns, _, _ = problem.value_terms
     on_model = np.zeros(problem.n_values, bool)
-    on_model[problem.functions[0].values[: problem.n_rows]] = True
+    on_model[problem.model_values] = True
     terms, rows = terms[on_model[columns]], problem.value_rows[columns[on_model[columns]]]
     own = problem.term_rows[terms] >= 0
     has_own = np.bincount(rows[own], minlength=problem.n_rows) > 0
@@ -200,10 +186,8 @@ def _shared(problem: Problem, outcome: Outcome) -> Array:
     model, shared = problem.functions[0], np.zeros(problem.n_rows, bool)
     if outcome.finished and model.ridge and (copies := model.embedding.gram.copies) is not None:
         losses = problem.row_losses
-        free = (problem.between(outcome.simplified.multipliers) & (problem.curvature == 0))[
-            losses.terms
-        ]
-        for values in model.values[: problem.n_rows].T:
+        free = problem.held(outcome.simplified.multipliers)[losses.terms]
+        for values in problem.model_values.T:
             rows = np.flatnonzero(np.isin(values, losses.values[free]))
             shared[rows[np.bincount(copies[rows], minlength=1)[copies[rows]] > 1]] = True
     return shared

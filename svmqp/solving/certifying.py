@@ -8,6 +8,7 @@ from formulations.contract import Array
 from svmqp.certificate.checker import Checked, Checker
 from svmqp.certificate.interval import interval_faults
 from svmqp.certificate.report import KKTReport
+from svmqp.problems.affine import Affine
 from svmqp.problems.iterate import Iterate
 from svmqp.problems.problem import Point, Problem
 from svmqp.problems.simplices import MANY
@@ -73,10 +74,8 @@ def _with_exact_weights(problem: Problem, point: Point) -> Point:
     """A weight that a term of its own holds at a kink is exactly there: L1's zeros are zero."""
     if not any(len(function.weights) for function in problem.functions):
         return point
-    terms, kinks = problem.terms, np.full(problem.width, np.nan)
-    holds = problem.between(point.multipliers) & (problem.curvature == 0)
-    holds &= np.bincount(terms.rows, minlength=terms.size) == 1
-    rows, columns, entries, offset = terms.entries(holds[terms.rows])
+    rows, columns, entries, offset = _holding(problem.terms, problem.held(point.multipliers))
+    kinks = np.full(problem.width, np.nan)
     kinks[columns] = -offset[rows] / entries + 0.0
     w = [
         np.where(np.isnan(kinks[f.weights]), own, kinks[f.weights])
@@ -94,10 +93,13 @@ def _with_exact_slacks(problem: Problem, point: Point) -> Point:
     """
     if len(problem.free_columns) < MANY:
         return point
-    rows, columns, entries, _ = problem.terms.entries(problem.slacks()[problem.terms.columns])
-    holds = problem.between(point.multipliers) & (problem.curvature == 0)
-    holds = (holds & (np.bincount(rows, minlength=len(holds)) == 1))[rows]
-    z = point.z.copy()
-    z[columns[holds]] = 0
-    z[columns[holds]] = -problem.terms(z)[rows[holds]] / entries[holds] + 0.0
+    on_slacks, z = problem.terms.entries(problem.slacks()[problem.terms.columns]), point.z.copy()
+    rows, columns, entries, _ = _holding(on_slacks, problem.held(point.multipliers))
+    z[columns] = 0
+    z[columns] = -problem.terms(z)[rows] / entries + 0.0
     return replace(point, z=z)
+
+
+def _holding(terms: Affine, held: Array) -> Affine:
+    """The entries that stand alone in a held term, which then fixes their variable."""
+    return terms.entries((held & (terms.counts() == 1))[terms.rows])

@@ -34,12 +34,9 @@ def own_explanation(reduction: Reduction, ray: Array | None) -> InputError | Non
         factor, copies = inputs.gram.factor(), inputs.gram.copies
         return factor if copies is None else factor[copies]
 
-    linear = inputs.embedding.linear
-    if linear or ray is not None or (n <= VERIFIED_ROWS and fits_memory(n, n)):
-        return reduction.declaration.described_by.explain(
-            inputs.data, Failure(ray, features, linear)
-        )
-    return None
+    failure = Failure(ray, features, inputs.embedding.linear)
+    affordable = failure.linear or ray is not None or (n <= VERIFIED_ROWS and fits_memory(n, n))
+    return reduction.declaration.described_by.explain(inputs.data, failure) if affordable else None
 
 
 def no_optimum(reduction: Reduction, failure: Unbounded | Infeasible) -> InputError:
@@ -49,15 +46,17 @@ def no_optimum(reduction: Reduction, failure: Unbounded | Infeasible) -> InputEr
             "the primal is unbounded. Check the costs of its free variables, and that each slack "
             "has a sign, as in xi >= 0."
         )
-    dual, model, data = reduction.dual, reduction.simplified.functions[0], reduction.inputs.data
+    dual, problem, data = reduction.dual, reduction.simplified, reduction.inputs.data
     far, origin = (
         reduction.simplified_point(Iterate(dual, x, np.zeros(len(dual.e)))).coef
         for x in (failure.ray, 0 * failure.ray)
     )
-    ray = (far - origin)[model.values[: data.n]]
+    ray = (far - origin)[problem.model_values]
     rows = data.rows[ray.any(axis=1)]
     which = f"on rows {np.array2string(rows, threshold=12)}" if len(rows) else "on its scalars"
-    return own_explanation(reduction, ray.reshape(-1, *model.shape)) or NoSolutionError(
+    return own_explanation(
+        reduction, ray.reshape(-1, *problem.functions[0].shape)
+    ) or NoSolutionError(
         f"The primal is infeasible, to within rounding: the constraints {which} cannot all hold. "
         "Give them slacks.",
         rows=rows,

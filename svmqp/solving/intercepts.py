@@ -44,9 +44,7 @@ def _range_around(problem: Problem, point: Point, own_rule: bool) -> InterceptRa
     z, intercept = point.z, problem.functions[0].intercept.ravel()
     held, unique = problem.between(point.multipliers), InterceptRange(z, (z[intercept],) * 2, [])
     free = problem.free_columns
-    others = (
-        free[~np.isin(free, intercept)] if own_rule and len(free) <= FEW_VARIABLES else free[:0]
-    )
+    others = np.setdiff1d(free, intercept) if own_rule and len(free) <= FEW_VARIABLES else free[:0]
     if not len(centred := np.append(intercept[problem.in_use[intercept]], others)):
         return unique
     rows, columns, _, _ = problem.terms
@@ -81,13 +79,12 @@ def _range_around(problem: Problem, point: Point, own_rule: bool) -> InterceptRa
 
     _, values, directions = np.linalg.svd(np.linalg.qr(np.vstack([slopes, 0 * open_]), mode="r"))
     endless = directions[values <= JOINED].T
-    if (
-        np.abs(b_moves @ endless) > JOINED * unit[:, None]
-    ).any():  # As when only the differences between outputs count.
+    runs_off = np.abs(b_moves @ endless).max(axis=1, initial=0) > JOINED * unit
+    if runs_off.any():  # As when only the differences between outputs count.
         z = z - moves @ endless @ np.linalg.lstsq(b_moves @ endless, z[intercept])[0]
         z = middle(z, scipy.linalg.null_space((b_moves @ endless).T @ b_moves))
         ends = [z + side * far * move for move in (moves @ endless).T for side in (-1, 1)]
-        reach = np.where(np.abs(b_moves @ endless).max(axis=1) > JOINED * unit, np.inf, 0.0)
+        reach = np.where(runs_off, np.inf, 0.0)
         return InterceptRange(z, (z[intercept] - reach, z[intercept] + reach), ends)
 
     (low, high), ends = (z[intercept] for _ in range(2)), []
@@ -143,10 +140,8 @@ def _furthest(direction: Array, slopes: Array, room: Array, far: float) -> tuple
     unit = max(float(np.median(room[room > 0])), SAME * far) if room.any() else far
     options = {"bounds": (None, None), "options": {"primal_feasibility_tolerance": JOINED}}
     result = linprog(-direction, slopes, room / unit, **options)
-    if bounded := result.success:
-        return result.x * unit, bounded
+    if result.success:
+        return result.x * unit, True
     limit = far * np.abs(direction).max()
-    result = linprog(
-        -direction, np.vstack([slopes, direction]), np.append(room, limit) / unit, **options
-    )
-    return result.x * unit, False
+    slopes, room = np.vstack([slopes, direction]), np.append(room, limit)
+    return linprog(-direction, slopes, room / unit, **options).x * unit, False

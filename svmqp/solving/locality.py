@@ -16,11 +16,8 @@ def _by_rows(problem: Problem) -> bool:
     """Whether it has one function, and every term is a loss of one row's value."""
     n, losses = problem.n_rows, problem.row_losses
     plain = problem.n_values == n and problem.functions[0].ridge and not problem.cost[:n].any()
-    return bool(
-        plain
-        and len(losses.terms) == problem.terms.size
-        and not problem.slacks()[problem.free_columns].any()
-    )
+    has_slacks = problem.slacks()[problem.free_columns].any()
+    return bool(plain and len(losses.terms) == problem.terms.size and not has_slacks)
 
 
 def _on_rows(inputs: Inputs, rows: Array) -> Problem | None:

@@ -18,15 +18,13 @@ def mismatch(primal: Outcome, problem: Problem, dual: Outcome | None) -> DualMis
     inputs = primal.reduction.inputs
     differences = _differences(primal.reduction.simplified, problem, inputs.data.rows)
     if dual is None:
-        if not differences:
-            return (
-                None  # The same problem, which rounding let one reading certify and not the other.
-            )
+        if not differences:  # The same problem, which rounding let only one reading certify.
+            return None
         effect = "the primal has an optimum, but the dual has none"
     else:
         slack = LENIENCE * max(max(o.report.worst, o.report.floor, JOINED) for o in (primal, dual))
         mine, theirs = primal.report.primal_objective, dual.report.dual_objective
-        values, others = (_values(outcome) for outcome in (primal, dual))
+        values, others = (o.declared.z[o.reduction.simplified.model_values] for o in (primal, dual))
         drift = np.abs(values - others).max() if values.shape == others.shape else np.inf
         b = primal.declared.z[primal.reduction.simplified.functions[0].intercept]
         if abs(mine - theirs) > slack * max(abs(mine), abs(theirs), primal.norms[0]):
@@ -43,19 +41,14 @@ def mismatch(primal: Outcome, problem: Problem, dual: Outcome | None) -> DualMis
     )
 
 
-def _values(outcome: Outcome) -> Array:
-    problem = outcome.reduction.simplified
-    return np.asarray(outcome.declared.z[problem.functions[0].values[: problem.n_rows]])
-
-
 def _profile(problem: Problem) -> dict[str, Array]:
     """What a dual says about each row, in terms that do not depend on how it was spelt."""
     losses, n = problem.row_losses, problem.n_rows
-    base = problem.coef(np.zeros(problem.terms.size))[:n]
+    least, most = problem.coef_range()
     count = np.maximum(np.bincount(losses.values, minlength=n), 1)
     return {
-        "the lowest coef allowed": base + scatter(losses.values, losses.lower, n),
-        "the highest coef allowed": base + scatter(losses.values, losses.upper, n),
+        "the lowest coef allowed": least[:, 0],
+        "the highest coef allowed": most[:, 0],
         "the linear term, per unit of coef,": scatter(losses.values, losses.kink, n) / count,
         "the term added to K's diagonal": scatter(losses.values, losses.curvature, n) / count,
     }
@@ -63,9 +56,7 @@ def _profile(problem: Problem) -> dict[str, Array]:
 
 def _constants(problem: Problem) -> Array:
     """Of the equalities, each divided by its largest factor on a coef."""
-    slope = scatter(
-        problem.value_terms.rows, np.abs(problem.value_terms.values), problem.terms.size
-    )
+    slope = problem.slopes
     rows, columns, entries, _ = problem.terms.entries((slope > 0)[problem.terms.rows])
     size = scatter_max(columns, np.abs(entries) / slope[rows], problem.width)[problem.free_columns]
     costs = np.abs(problem.cost[problem.free_columns]) / problem.functions[0].ridge

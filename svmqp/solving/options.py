@@ -40,12 +40,9 @@ class Options:
         require_positive("tol", self.tol)
         if self.time_limit is not None:
             require_positive("time_limit", self.time_limit)
-        if self.max_iter is not None and not (
-            isinstance(self.max_iter, Integral) and self.max_iter > 0
-        ):
-            raise InputError(
-                f"max_iter is {self.max_iter!r}; give a whole number above 0, or None."
-            )
+        steps = self.max_iter
+        if steps is not None and not (isinstance(steps, Integral) and steps > 0):
+            raise InputError(f"max_iter is {steps!r}; give a whole number above 0, or None.")
         start: Any = self.warm_start
         if not isinstance(start, Solution | None):
             raise InputError(f"warm_start is a {type(start).__name__}; give an earlier Solution.")

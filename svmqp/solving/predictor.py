@@ -104,7 +104,7 @@ class Predictor:
             new = NewRows(
                 g[rows],
                 as_matrix(X[rows], self.f.kernel),
-                Extras({key: value[rows] for key, value in extras.items()}),
+                Extras(extras).at(rows),
                 Named("variable", variables, variables.__getitem__),
                 Named("function", self.functions, lambda name: known(name)[rows]),
             )
@@ -178,7 +178,7 @@ class Predictor:
         def block(rows: slice) -> Array:
             if rows.stop - rows.start == n:  # Slicing sparse rows is slow.
                 return then(self._decisions(X, per_row))
-            return then(self._decisions(X[rows], Extras({k: v[rows] for k, v in per_row.items()})))
+            return then(self._decisions(X[rows], per_row.at(rows)))
 
         return in_blocks(block, n, max(own.cost(X) for own in (self.f, *self.functions.values())))
 

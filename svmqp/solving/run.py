@@ -199,9 +199,7 @@ class Run:
                     self._finish(accuracy)
             except (Unbounded, Infeasible) as failure:
                 error = failures.no_optimum(self.solved, failure)
-                error.best = self._assemble(
-                    self._certify(self.solved, self.iterate, finished=False)
-                )
+                error.best = self._assemble(self._certify(self.solved, self.iterate, False))
                 raise error from None
             outcome, self._finished = self._certify(self.solved, self.iterate, finished=True), False
             if (report := outcome.report).ok:
@@ -222,9 +220,8 @@ class Run:
         if declaration.inputs.treatment != "plain" or not kernels:
             return False
         for f in kernels:
-            if not can_extend(
-                f.embedding.kernel, f.embedding.points, int(np.count_nonzero(coef[f.values]))
-            ):
+            support = int(np.count_nonzero(coef[f.values]))
+            if not can_extend(f.embedding.kernel, f.embedding.points, support):
                 return False
         extended = replace(declaration.inputs, treatment="extended")
         self.solved = Reduction(declare(extended, declaration.side))

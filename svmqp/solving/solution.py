@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from svmqp.runtime.lazy import cached_property
 from svmqp.solvers.protocol import RawPoint
 from svmqp.solving.functions import FittedFunction
 from svmqp.solving.predictor import Named, Predictor
+from svmqp.solving.uniqueness import Kinks
 from svmqp.tabular import Tabular
 
 
@@ -31,18 +32,9 @@ class Stats:
         return sum(self.seconds.values())
 
 
-class Trades(Protocol):
-    """What it takes to tell, when asked, whether other multipliers are optimal too."""
-
-    def tradable(self) -> bool: ...
-
-    def with_points(self, change: Callable[[Points], Points]) -> Self:
-        """A copy with `change` applied to each set of points that it keeps."""
-
-
 @dataclass(frozen=True)
 class Settled:
-    """`Trades` whose answer is known."""
+    """Stands for `Kinks` where it is known whether other multipliers are optimal too."""
 
     answer: bool
 
@@ -89,7 +81,7 @@ class Solution(Tabular):
     """Why `auto` did not take the native backend."""
     raw: RawPoint
     stats: Stats
-    tight: Trades
+    tight: Kinks | Settled
 
     @classmethod
     def unstarted(

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
-from svmqp.kernels.functions import Kernel, Linear, Precomputed
+from svmqp.kernels.functions import Kernel, Linear
 from svmqp.kernels.gram import EPS, dense
 from svmqp.kernels.points import Points
 from svmqp.problems.affine import Affine
@@ -25,6 +25,9 @@ QUICK_SVD = 64
 """Beyond this a Cholesky test comes first, since `save` asks every problem of a model."""
 DEPENDENT = 64 * EPS
 """A relative singular value that rounding could explain, per root of the size."""
+
+Effect: TypeAlias = tuple[Matrix, Callable[[], Array] | None]
+"""What each multiplier adds to one w or to the equalities; for a kernel, as a factor of its K."""
 
 
 class Touched(NamedTuple):
@@ -55,7 +58,7 @@ class Kinks:
         for f in problem.functions:
             own, embedding = np.flatnonzero(used[f.values].any(axis=1)), f.embedding
             points: Points | Array
-            if isinstance(embedding.kernel, Precomputed) or embedding.repaired:
+            if embedding.precomputed or embedding.repaired:
                 points = embedding.gram.block(own, own)
             else:
                 points = Points.of(embedding.points, own, f.numbered(rows), f.on)
@@ -77,10 +80,9 @@ class Kinks:
         # A free multiplier on one variable alone takes up any change in that variable's equation.
         rows, columns, _, _ = self.terms
         width = max(self.n_values, int(columns.max(initial=0)) + 1)
-        absorbs = (np.bincount(rows, minlength=len(self.side)) == 1) & (self.side == 0)
-        absorbs[
-            rows[np.isin(columns, np.concatenate([f.values.ravel() for f in self.functions]))]
-        ] = False
+        absorbs = (self.terms.counts() == 1) & (self.side == 0)
+        for f in self.functions:
+            absorbs[rows[np.isin(columns, f.values)]] = False
         absorbing = np.bincount(columns, absorbs[rows], width)
         A, side = self.terms.only(~absorbs).matrix(width), self.side[~absorbs]
         if absorbing.max() > 1 or not len(side):
@@ -95,31 +97,23 @@ class Kinks:
             equations = [dense(effect if K is None else effect @ K()).T for effect, K in effects]
             return _has_feasible_null_direction(np.vstack(equations), side)
 
-    def _effects(
-        self, A: Matrix, binding: Array
-    ) -> Iterator[tuple[Matrix, Callable[[], Array] | None]]:
-        """What each multiplier adds to each w or equality; for a kernel, as a factor of its K."""
+    def _effects(self, A: Matrix, binding: Array) -> Iterator[Effect]:
         for kernel, points, values, weights in self.functions:
             X = points.matrix() if isinstance(points, Points) else None
             for own, direct in zip(values.T, weights.T, strict=True):
                 if isinstance(kernel, Linear) and X is not None:
                     effect = sparse.csr_array(A[:, own] @ X)
-                    yield (
-                        (effect + A[:, direct])[:, binding[direct]] if len(direct) else effect,
-                        None,
-                    )
+                    if len(direct):
+                        effect = (effect + A[:, direct])[:, binding[direct]]
+                    yield effect, None
                 elif len(own):
-                    yield (
-                        A[:, own],
-                        partial(np.asarray, points) if X is None else partial(kernel, X, X),
-                    )
+                    K = partial(np.asarray, points) if X is None else partial(kernel, X, X)
+                    yield A[:, own], K
         free = np.unique(A.indices[A.indices >= self.n_values])
         yield A[:, free[binding[free]]], None
 
 
-def _clearly_independent(
-    effects: list[tuple[Matrix, Callable[[], Array] | None]], size: int
-) -> bool:
+def _clearly_independent(effects: list[Effect], size: int) -> bool:
     from svmqp.solvers.finish.cholesky import factorise  # It loads numba.
 
     if not fits_memory(size, size) or size > sum(effect.shape[1] for effect, _ in effects):

@@ -69,9 +69,8 @@ class WarmSolver:
             if self._last and _same_kernel_matrix(inputs, self._last):
                 inputs = inputs.with_gram(self._last.gram)
             else:
-                inputs = inputs.with_gram(
-                    self.shared.serving(inputs.gram, self.rows[inputs.data.rows])
-                )
+                rows = self.rows[inputs.data.rows]
+                inputs = inputs.with_gram(self.shared.serving(inputs.gram, rows))
                 start = start and replace(start, values=None)
             self._last, self._start = inputs if self.keeps_kernel else None, None
             solution, self._start = conclude(Run(inputs, chosen, started, start))

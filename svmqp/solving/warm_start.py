@@ -11,7 +11,6 @@ from svmqp.problems.affine import scatter
 from svmqp.problems.coefficient_map import Selection
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Problem
 from svmqp.problems.tolerances import SAME
 from svmqp.reductions.chain import Reduction
 from svmqp.solving.restating import by_name, iterate_with
@@ -48,7 +47,7 @@ class WarmStart:
         """`values` are those that a checker has computed; otherwise the iterate's own serve."""
         problem, spread = reduction.simplified, reduction.inputs.spread
         point, travel = reduction.simplified_point(iterate), iterate.travel * (values is None)
-        coef, (least, most) = point.coef[_rows(problem)], _coef_range(problem)
+        coef, (least, most) = point.coef[problem.model_values], problem.coef_range()
         end = 1.0 * (coef >= most - SAME * np.abs(coef)) - (coef <= least + SAME * np.abs(coef))
         if not (M := _plain_selection(reduction)):
             values = None
@@ -56,10 +55,8 @@ class WarmStart:
             values, copies = np.full(len(coef), np.nan), reduction.inputs.gram.copies
             values[M.point[M.in_kernel]] = iterate.values[M.in_kernel]
             values = spread(values if copies is None else values[copies], np.nan)
-        names = by_name(reduction, point)
-        return cls(
-            spread(coef), *names, spread(end * (coef != 0)), point.multipliers, values, travel
-        )
+        names, end = by_name(reduction, point), spread(end * (coef != 0))
+        return cls(spread(coef), *names, end, point.multipliers, values, travel)
 
     def taken(self, rows: Array) -> "WarmStart":
         """For a problem whose rows were these; −1 stands for a new row."""
@@ -76,9 +73,8 @@ class WarmStart:
             return self
         gram, gone, values = inputs.gram, np.flatnonzero(leaving[inputs.data.rows]), self.values
         if values is not None:
-            values = values - inputs.spread(
-                gram.product(gram.everything, gone, self.coef[leaving, 0])
-            )
+            lost = gram.product(gram.everything, gone, self.coef[leaving, 0])
+            values = values - inputs.spread(lost)
         coef, end = (part * ~leaving[:, None] for part in (self.coef, self.end))
         travel = self.travel + float(np.abs(self.coef[leaving]).sum())
         return replace(self, coef=coef, end=end, simplified=None, values=values, travel=travel)
@@ -92,7 +88,7 @@ class WarmStart:
         problem, dual, inputs = reduction.simplified, reduction.dual, reduction.inputs
         everyone, rows = np.arange(inputs.shape[0]), inputs.data.rows
         start = self.taken(np.where(everyone < len(self.coef), everyone, -1))
-        before, end, (least, most) = start.coef[rows], start.end[rows], _coef_range(problem)
+        before, end, (least, most) = start.coef[rows], start.end[rows], problem.coef_range()
         if before.shape != least.shape:
             return None
         bound = np.where(end > 0, most, least)
@@ -107,22 +103,9 @@ class WarmStart:
         if start.values is not None and (M := _plain_selection(reduction)):
             _carry(iterate, M, growth * before[:, 0], growth * start.values[rows])
             iterate.travel += growth * start.travel
-        overgrown = growth > 2 and dual.target @ iterate.x < OVERGROWN * (
-            iterate.values @ iterate.x
-        )
+        x = iterate.x
+        overgrown = growth > 2 and dual.target @ x < OVERGROWN * (iterate.values @ x)
         return None if overgrown else iterate
-
-
-def _rows(problem: Problem) -> Array:
-    return problem.functions[0].values[: problem.n_rows]
-
-
-def _coef_range(problem: Problem) -> tuple[Array, Array]:
-    """The least and the greatest coef that each row's own terms allow."""
-    losses, base = problem.row_losses, problem.coef(np.zeros(problem.terms.size))
-    ends = losses.lower, losses.upper
-    least, most = (base + scatter(losses.values, end, problem.n_values) for end in ends)
-    return least[_rows(problem)], most[_rows(problem)]
 
 
 def _plain_selection(reduction: Reduction) -> Selection | None:
@@ -136,9 +119,8 @@ def _plain_selection(reduction: Reduction) -> Selection | None:
 def _carry(iterate: Iterate, M: Selection, coef: Array, values: Array) -> None:
     """Set the iterate's values from `values` = K·coef, with kernel work only for what differs."""
     dual, now = iterate.dual, iterate.dual.coefficients(iterate.x)
-    change = now - (
-        coef if dual.gram.copies is None else scatter(dual.gram.copies, coef, len(coef))
-    )
+    copies = dual.gram.copies
+    change = now - (coef if copies is None else scatter(copies, coef, len(coef)))
     change[np.abs(change) <= 4 * EPS * np.abs(now)] = 0
     if 2 * np.count_nonzero(change) > np.count_nonzero(now):
         return

@@ -11,7 +11,7 @@ from scipy import sparse
 import svmqp
 from svmqp.kernels import cache
 from svmqp.kernels.fused import FusedGram, LinearGram
-from svmqp.problems import declaration, reader
+from svmqp.problems import declaration, expressions, reader
 from svmqp.problems.reader import Reader
 from svmqp.reductions.centring import Centring
 from svmqp.reductions.dualisation import Dualisation
@@ -177,7 +177,7 @@ def test_a_factor_that_misreads_the_small_part_of_a_quadratic_form(plant, form):
 
 def test_a_product_with_other_rows_taken_for_the_values(monkeypatch):
     other = X * [1, 1, SLIGHTLY]
-    monkeypatch.setattr(reader, "_row_factors", lambda *_: np.ones(len(X)))
+    monkeypatch.setattr(expressions, "_row_factors", lambda *_: np.ones(len(X)))
     assert refusal(Own(lambda f, r: [cp.norm1(TARGETS - other @ f.w)]), X, TARGETS) == {"reading"}
 
 
