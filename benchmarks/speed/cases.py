@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from benchmarks.speed.data import Blobs
+
 KERNEL_PEERS = ("scikit-learn", "intelex")
 
 
@@ -19,6 +21,8 @@ class Case:
 STD = {"standardise": True}
 SPARSE = {"keep_sparse": True}
 LINEAR = {"kernel": "linear", "C": 1}
+SKLEARN = ("scikit-learn",)
+"""For many pairs, on which intelex is several times slower still."""
 INTELEX = ("intelex",)
 """For the large hard cases, to keep the run short."""
 CVXPY = ("cvxpy osqp", "cvxpy clarabel")
@@ -56,6 +60,21 @@ GROUPS = {
         ),
         Case("letter, one-vs-one", "letter", rbf(10, 0.25), loading=STD),
         Case("usps, one-vs-one", "usps", rbf(10, 1 / 128)),
+    ],
+    "multiclass": [
+        Case("letter", "letter", rbf(10, 0.25), peers=SKLEARN, loading=STD),
+        Case("usps", "usps", rbf(10, 1 / 128)),
+        Case("shuttle, 11,000 rows", "shuttle", rbf(10, 1 / 9), loading=STD | {"rows": 11000}),
+        Case("digits", "digits", rbf(1, 4e-4)),
+        Case("10 blobs of 800 rows", Blobs(10, 800, 20, 3), rbf(1, 1e-3)),
+        Case("40 blobs of 30 rows", Blobs(40, 30, 20, 4), rbf(1, 1e-3), peers=SKLEARN),
+        Case("80 blobs of 4 rows", Blobs(80, 4, 10, 1), rbf(1, 3e-3), peers=SKLEARN),
+        # The constants were not tuned on these.
+        Case("untuned: letter.t", "letter.t", rbf(1, 1 / 16), peers=SKLEARN, loading=STD),
+        Case("untuned: usps.t, cubic", "usps.t", rbf(10, 1 / 256, kernel="poly", coef0=1)),
+        Case("untuned: 6 blobs of 1,500 rows", Blobs(6, 1500, 8, 3), rbf(10, 0.01)),
+        Case("untuned: generated 6,000 × 40", (6000, 40, 8), rbf(3, 1 / 40)),
+        Case("untuned: 60 blobs of 3 rows", Blobs(60, 3, 5, 2), rbf(10, 0.05), peers=SKLEARN),
     ],
     "hard": [
         Case("magic, C 1000", "magic", rbf(1000, 0.1), peers=INTELEX, loading=STD),

@@ -2,10 +2,17 @@
 
 import lzma
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from sklearn.datasets import load_svmlight_file, make_classification, make_friedman1
+from sklearn.datasets import (
+    load_digits,
+    load_svmlight_file,
+    make_blobs,
+    make_classification,
+    make_friedman1,
+)
 from sklearn.preprocessing import normalize, scale
 
 # name: rows, features, classes (0 for regression)
@@ -17,6 +24,7 @@ SHAPES = {
     "cpusmall": (8192, 12, 0),
     "heart_scale": (270, 13, 2),
     "letter": (16000, 16, 26),
+    "letter.t": (4000, 16, 26),
     "magic": (19020, 10, 2),
     "phishing": (11055, 68, 2),
     "shuttle": (43500, 9, 2),
@@ -24,8 +32,16 @@ SHAPES = {
     "spambase": (4601, 57, 2),
     "svmguide1": (3089, 4, 2),
     "usps": (7291, 256, 10),
+    "usps.t": (2007, 256, 10),
     "w8a": (49749, 300, 2),
 }
+
+
+class Blobs(NamedTuple):
+    classes: int
+    rows_each: int
+    features: int
+    spread: float
 
 
 def generated(rows, features, classes=2):
@@ -60,7 +76,12 @@ def generated_text(rows, features, words=40):
 
 def load(source, folder, *, standardise=False, rows=None, keep_sparse=False):
     """Shuffled rows of a named set, or of a generated one if `source` is a shape."""
-    if not isinstance(source, str):
+    if isinstance(source, Blobs):
+        sizes = [source.rows_each] * source.classes
+        X, y = make_blobs(sizes, source.features, cluster_std=source.spread, random_state=0)
+    elif source == "digits":
+        X, y = load_digits(return_X_y=True)
+    elif not isinstance(source, str):
         X, y = generated(*source)
     elif folder is None:
         X, y = generated(*SHAPES[source])

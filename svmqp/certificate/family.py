@@ -12,10 +12,10 @@ SAFETY = 100
 """A member passes this far within the tolerance, so that its own report is sure to hold too."""
 
 
-def certified(
+def residuals(
     starts: Array, terms: Array, lengths: Array, coef: Array, values: Array, b: Array, tol: float
 ) -> Array:
-    """Which members are optimal, with b in the middle of its range and no tie in the support.
+    """Each member's worst residual; infinite unless it is optimal, with a centred b and no tie.
 
     Args:
         starts: Member p has the rows starts[p]:starts[p + 1].
@@ -38,4 +38,4 @@ def certified(
     off_centre = np.abs(largest(below) - largest(above))
     worst = np.max([largest(violation), imbalance / unit, gap / np.abs(dual), off_centre], axis=0)
     floor, tol = MARGIN * EPS * largest(lengths) * total(lengths * size), min(tol, AT_KINK)
-    return np.asarray((worst <= tol / SAFETY) & (floor <= tol) & ~largest(~clear))
+    return np.where((worst <= tol / SAFETY) & (floor <= tol) & ~largest(~clear), worst, np.inf)

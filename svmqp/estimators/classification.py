@@ -23,7 +23,7 @@ from svmqp.estimators.base import Estimator, Extras, given
 from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.pairs import FEWEST_CLASSES, DeferredReport, Pairs, solved_family
 from svmqp.estimators.parameters import require_choice
-from svmqp.estimators.problems import Part, Sample, from_scratch
+from svmqp.estimators.problems import Part, Sample
 from svmqp.problems.validation import checked_labels, one_per_row, ordered_labels
 from svmqp.runtime.settings import require_memory
 from svmqp.solving.options import Options
@@ -112,7 +112,6 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         if not (
             self.multiclass_ in ("ovo", "dag")
             and len(self.classes_) >= FEWEST_CLASSES
-            and self._solver is from_scratch
             and self.backend in ("auto", "native")
             and (self.side, self._iteration_limit()) == ("auto", None)
             and Options(tol=self.tol, indefinite=self.indefinite)

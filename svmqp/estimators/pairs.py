@@ -26,7 +26,7 @@ from svmqp.solving.solution import Solution
 
 FEWEST_CLASSES = 4
 """Three pairs take no more readings one by one."""
-BATCH_ROWS, BATCH_CLASSES = 600, 32
+BATCH_ROWS, BATCH_CLASSES = 400, 32
 """Classes go into runs of about this size, and the pairs between two runs are solved together."""
 
 
@@ -52,8 +52,8 @@ def solved_family(
         except Exception:  # If the pairs have this fault too, they will say so in their own terms.
             return None
         groups = codes[inputs.data.rows]
-        cost = np.clip(np.bincount(groups), BATCH_ROWS // BATCH_CLASSES, BATCH_ROWS)
-        run = (cost.cumsum() - cost) // BATCH_ROWS
+        cost = np.clip(np.bincount(groups), BATCH_ROWS // BATCH_CLASSES, 2 * BATCH_ROWS)
+        run = np.unique((cost.cumsum() - cost // 2) // BATCH_ROWS, return_inverse=True)[1]
         batch = run[first] * k + run[second]
         order = np.argsort(batch, kind="stable")
         batches = np.split(order, np.flatnonzero(np.diff(batch[order])) + 1)
@@ -86,6 +86,7 @@ class Pairs(Sequence[Solution]):
         ((sampled, model),) = known.items()
         self._family, self._parts, self._columns = family, parts, sample.columns
         self._tol, self.ok = model.kkt.tol, all(own.kkt.ok for own in others.values())
+        self.worst = max([family.worst, *(own.kkt.worst for own in others.values())])
         margins, self.iterations = np.full(len(parts), model.margin), family.steps.copy()
         for p, own in others.items():
             family.coef[family.span(p)], family.b[p], margins[p] = own.coef, own.b, own.margin

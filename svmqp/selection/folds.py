@@ -17,6 +17,7 @@ from sklearn.utils import _safe_indexing, get_tags
 from sklearn.utils.validation import has_fit_parameter
 
 from formulations.contract import Array
+from svmqp.estimators.pairs import Pairs
 from svmqp.estimators.problems import Part
 from svmqp.kernels.cache import SharedKernel
 from svmqp.runtime.settings import fits_memory
@@ -135,7 +136,7 @@ def _trial(model: Any, solver: _WarmSolvers, train: Rows, test: Rows, scorer: An
         {name: float(score) for name, score in scores.items()},
         solved - started,
         time.perf_counter() - solved,
-        estimator.kkt_.worst,
+        pairs.worst if isinstance(pairs := estimator.solutions_, Pairs) else estimator.kkt_.worst,
     )
 
 

@@ -16,7 +16,7 @@ from formulations import Classification
 from formulations.contract import Array
 from svmqp.certificate.convexity import convexity
 from svmqp.certificate.evaluation import misreadings
-from svmqp.certificate.family import certified
+from svmqp.certificate.family import residuals
 from svmqp.certificate.tolerances import FOREIGN_EVALUATION, SAME_EVALUATION, SAMPLED_ROWS
 from svmqp.kernels.functions import calls_function
 from svmqp.kernels.gram import EPS
@@ -70,6 +70,8 @@ class Family:
         self.coef, self.b = np.zeros(len(rows)), np.zeros(len(starts) - 1)
         self.steps = np.full(len(self.b), -1)
         """Negative for a member that is not certified."""
+        self.worst = 0.0
+        """The largest residual of the others."""
         kind, data = type(inputs.formulation), inputs.data
         own = ("evaluate", "decision", "check", "level", "margin")
         if any(getattr(kind, name) is not getattr(Classification, name) for name in own):
@@ -127,9 +129,11 @@ class Family:
         work = partial(self._solve_batch, merged, first, count, likely, tol, deadline)
         for batches in filter(None, waves):
             found = parallel_map(work, batches, "binary problems", len(self.rows) < THREADED_ROWS)
-            for batch, (entries, coef, b, steps) in zip(batches, found, strict=True):
+            for batch, (entries, coef, b, steps, worst) in zip(batches, found, strict=True):
                 self.coef[entries], self.b[batch], self.steps[batch] = coef, b, steps
-                likely[self.rows[entries]] = True
+                likely[self.rows[entries]], self.worst = True, float(worst.max(initial=self.worst))
+            if np.median(self.steps[np.concatenate(batches)]) < 0:
+                break  # The others would mostly fail too.
         self._hold_to_formula()
         self.inputs = replace(self.inputs, known_gram=None)
         del self._tables
@@ -144,8 +148,8 @@ class Family:
         tol: float,
         deadline: float | None,
         batch: Array,
-    ) -> tuple[Array, Array, Array, Array]:
-        """The places of its nonzero coef, that coef, and each member's b and steps."""
+    ) -> tuple[Array, ...]:
+        """The places of its nonzero coef, that coef, each member's b and steps, and residuals."""
         sizes, n, gram = self.starts[batch + 1] - self.starts[batch], len(first), self.inputs.gram
         owner = np.repeat(np.arange(len(batch)), sizes)
         entries = np.arange(len(owner)) + (self.starts[batch + 1] - sizes.cumsum())[owner]
@@ -156,7 +160,8 @@ class Family:
         terms, clock = merged.take(cells, axis=1), Clock(deadline and deadline - time.time())
         with computing():
             x, values, b, steps = optima(gram, rows, starts, terms, likely[rows], clock)
-        steps[~certified(starts, terms, gram.lengths[rows], x, values, b, tol)] = -1
+        worst = residuals(starts, terms, gram.lengths[rows], x, values, b, tol)
+        steps[worst == np.inf] = -1
 
         used, coef = np.flatnonzero(x * (steps >= 0)[owner[kept]]), np.zeros(len(every))
         x, (_, lower, upper, _) = x[used], terms[:, used]
@@ -166,7 +171,7 @@ class Family:
         if len(later := np.flatnonzero(count[every] == 0)):
             leaders = owner[later] * n + first[every[later]]
             coef[later] = coef[np.searchsorted(owner * n + every, leaders)]
-        return entries[coef != 0], coef[coef != 0], b * self.margin, steps
+        return entries[coef != 0], coef[coef != 0], b * self.margin, steps, worst[steps >= 0]
 
     def _hold_to_formula(self) -> None:
         """A fault in the compiled kernel would be shared by the solver and the check."""

@@ -12,16 +12,20 @@ from svmqp.kernels.lanes import INDEX_MASK, larger
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.compiling import compiled
 
-ROUGH = 3e-3
-"""The violation at which the free set is usually right, and worth a factorisation."""
+ROUGH, CLOSE = 1e-2, 1e-4
+"""The violations at which the support is mostly known, and at which the free set is usually right
+and so worth a factorisation."""
 EXACT = 1e-12
 """Well under any accuracy that a check asks for, and above rounding."""
 SNAP = 1e-12
 """A step this close to its bound has missed it only by rounding."""
 SINGULAR = 1e-11
 """A pivot this far below its diagonal entry leaves the multipliers open."""
-STEPS, FACTORISATIONS = 200, 12
-"""For each variable, and for each member. A harder problem is for the general methods."""
+WORK, STEP_COST, FACTORISATIONS = 10_000_000, 100, 12
+"""A member's steps may visit about as many entries as a single solve would take time for, and one
+step costs so many beside its rows. A harder problem is for the general methods."""
+CALL_WORK = 50 * WORK
+"""Half a second, after which Ctrl-C and the time limit get their turn."""
 FIRST_ROWS = 48
 """In a first working set that has nothing to go by, and the fewest that a round may add."""
 MOST_ROWS = 1000
@@ -46,7 +50,7 @@ def optima(
     k, sizes = len(starts) - 1, np.diff(starts)
     owner, working = np.repeat(np.arange(k), sizes), likely.copy()
     x, values, b, steps = np.zeros(len(rows)), np.zeros(len(rows)), np.zeros(k), np.zeros(k, int)
-    state = np.where(sizes <= FIRST_ROWS, FINISHING, SEARCHING)
+    state = np.where(sizes <= 2 * FIRST_ROWS, FINISHING, SEARCHING)
     for side in np.flatnonzero(terms[0] < 0), np.flatnonzero(terms[0] > 0):
         stride = -(-np.bincount(owner[side]) // (FIRST_ROWS // 2)) * (state == SEARCHING)
         working[side[np.arange(len(side)) % np.maximum(stride, 1)[owner[side]] == 0]] = True
@@ -60,14 +64,17 @@ def optima(
         own, ends, some = x[chosen], np.searchsorted(chosen, starts), points[some]
         K = np.ascontiguousarray(gram.block(some, some), np.float64)
         _solve(K, ends, places, terms.take(chosen, axis=1), own, b, state, steps)
-        x[chosen], coef = own, np.zeros((len(some), k))
-        coef[places, owner[chosen]] = own
-        if not len(used := np.flatnonzero(coef.any(axis=1))):
+        x[chosen], support = own, chosen[own != 0]
+        if not len(support):
             break
         dtype = np.float64 if (state == FINISHING).any() else np.float32
-        found = gram.product(points, some[used], coef[used] if k > 1 else coef[used, 0], dtype)
-        found = np.ascontiguousarray(found, np.float64).reshape(-1, k)
-        chosen = _choose(found, starts, place, terms, x, b, state, working, values)
+        if k == 1:
+            values = gram.product(rows, rows[support], x[support], dtype).astype(np.float64)
+        else:
+            used, slots = _distinct(place[support], len(points))
+            K = np.ascontiguousarray(gram.block(points[used], points), np.float64)
+            _products(K, starts, place, np.searchsorted(support, starts), slots, x[support], values)
+        chosen = _choose(starts, terms, x, values, b, state, working)
     # With no free variable b has a range, whose ends may be set by rows outside the working set.
     tight = terms[0] - values - terms[3] * x
     low = np.maximum.reduceat(np.where(x < terms[2], tight, -np.inf), starts[:-1])
@@ -85,18 +92,23 @@ def _distinct(numbers: Array, limit: int) -> tuple[Array, Array]:
 
 
 @compiled
+def _products(
+    K: Array, starts: Array, place: Array, ends: Array, slots: Array, x: Array, values: Array
+) -> None:
+    """K·x for each member that has some of this x. `slots` are rows of K, and `place` columns."""
+    for p in range(len(starts) - 1):
+        own, at = values[starts[p] : starts[p + 1]], place[starts[p] : starts[p + 1]]
+        for j in range(ends[p], ends[p + 1]):
+            row, weight, first = K[slots[j]], x[j], j == ends[p]
+            for i in range(len(own)):
+                own[i] = (0.0 if first else own[i]) + weight * row[np.uint64(at[i])]
+
+
+@compiled
 def _choose(
-    found: Array,
-    starts: Array,
-    place: Array,
-    terms: Array,
-    x: Array,
-    b: Array,
-    state: Array,
-    working: Array,
-    values: Array,
+    starts: Array, terms: Array, x: Array, values: Array, b: Array, state: Array, working: Array
 ) -> Array:
-    """The next working sets: the support, and the worst of the others. `found` is K·x."""
+    """The next working sets: the support, and the worst of the others."""
     chosen, size, violation = np.empty(len(x), np.int64), 0, np.empty(len(x))
     for p in range(len(b)):
         if state[p] >= SOLVED:
@@ -104,7 +116,6 @@ def _choose(
         span, wrong, support, worst = range(starts[p], starts[p + 1]), 0, 0, 0.0
         allowed = EXACT if state[p] == FINISHING else ROUGH
         for i in span:
-            values[i] = found[place[i], p]
             excess = values[i] + b[p] - terms[0, i]
             own = -excess if terms[1, i] == 0 else excess if terms[2, i] == 0 else abs(excess)
             violation[i] = own = own if x[i] == 0 else -np.inf
@@ -146,6 +157,7 @@ def _solve(
     taken: Array,
 ) -> None:
     """Each member on its working set, which stands at these `places` of K."""
+    left = CALL_WORK
     for p in range(len(b)):
         first, m = starts[p], starts[p + 1] - starts[p]
         own, at = x[first : first + m], places[first : first + m]
@@ -159,11 +171,12 @@ def _solve(
             for j in range(m):
                 total += Q[i, j] * own[j]
             g[i] = total - terms[0, first + i]
-        goal, done = ROUGH, m == 0
+        goal, done = ROUGH if state[p] == SEARCHING else CLOSE, m == 0
         for _ in range(FACTORISATIONS * (m > 0)):
-            steps, b[p] = _pair_steps(Q, g, own, lower, upper, b[p], goal)
-            taken[p] += steps
-            if steps == STEPS * m:
+            limit = max(min(WORK // (m + STEP_COST) - taken[p], left // (m + STEP_COST)), 0)
+            steps, b[p] = _pair_steps(Q, g, own, lower, upper, b[p], goal, limit)
+            taken[p], left = taken[p] + steps, left - steps * (m + STEP_COST)
+            if steps == limit:
                 break
             if state[p] == SEARCHING:
                 done = True
@@ -177,7 +190,7 @@ def _solve(
 
 @compiled
 def _pair_steps(
-    Q: Array, g: Array, x: Array, lower: Array, upper: Array, b: float, goal: float
+    Q: Array, g: Array, x: Array, lower: Array, upper: Array, b: float, goal: float, limit: int
 ) -> tuple[int, float]:
     """SMO with second-order selection (Fan, Chen and Lin, 2005). Returns the steps, and b."""
     m = len(g)
@@ -187,7 +200,7 @@ def _pair_steps(
         rises[k], falls[k], diagonal[k] = x[k] < upper[k], x[k] > lower[k], Q[k, k]
     i = j = np.int64(0)
     step = 0.0
-    for steps in range(STEPS * m):
+    for steps in range(limit):
         best, row_i, row_j = np.int32(0), Q[i], Q[j]
         for k in range(m):
             g[k] += step * (row_i[k] - row_j[k])
@@ -217,7 +230,7 @@ def _pair_steps(
             rises[at], falls[at] = x[at] < upper[at], x[at] > lower[at]
         at = i if rises[i] else j
         b = -(g[at] + step * (Q[i, at] - Q[j, at]))
-    return STEPS * m, b
+    return limit, b
 
 
 @compiled
@@ -233,7 +246,7 @@ def _finish(
     if count:
         # The first free variable keeps Σx = 0. The last row of L is the right-hand side.
         n, first = count - 1, free[0]
-        L, move = np.empty((count, count)), np.zeros(count)
+        L, column, move = np.zeros((count + 3, count)), np.empty(count + 3), np.zeros(count)
         for i in range(count):
             k = free[min(i + 1, n)]
             for j in range(min(i + 1, n)):
@@ -241,15 +254,19 @@ def _finish(
                 entry = Q[k, other] - Q[first, other] - Q[k, first] + Q[first, first]
                 L[i, j] = entry if i < n else g[first] - g[other]
         for j in range(n):
-            pivot = L[j]
-            for i in range(j, count):
-                row, total = L[i], 0.0
+            for i in range(j, count, 4):  # Four rows share each load of row j.
+                s0 = s1 = s2 = s3 = 0.0
                 for k in range(j):
-                    total += row[k] * pivot[k]
-                row[j] -= total
-                if i == j and not row[j] > SINGULAR * Q[first, first]:
-                    return b, False
-                row[j] = np.sqrt(row[j]) if i == j else row[j] / pivot[j]
+                    own = L[j, k]
+                    s0, s1 = s0 + own * L[i, k], s1 + own * L[i + 1, k]
+                    s2, s3 = s2 + own * L[i + 2, k], s3 + own * L[i + 3, k]
+                column[i], column[i + 1], column[i + 2], column[i + 3] = s0, s1, s2, s3
+            pivot = L[j, j] - column[j]
+            if not pivot > SINGULAR * Q[first, first]:
+                return b, False
+            inverse = 1 / np.sqrt(pivot)
+            for i in range(j, count):
+                L[i, j] = (L[i, j] - column[i]) * inverse
         for i in range(n - 1, -1, -1):
             move[i + 1] = own = L[n, i] / L[i, i]
             move[0] -= own
