@@ -39,10 +39,8 @@ class Condition(NamedTuple):
         # A file of format version 1 does not say which are features, and those may be too high.
         if numbers is None or not self.by_row or max(self.rows, default=0) >= len(numbers):
             return self.rows, self.violators
-        worst, every = (
-            tuple(int(numbers[row]) for row in own) for own in (self.rows, self.violators)
-        )
-        return worst, every
+        worst, every = numbers[list(self.rows)], numbers[list(self.violators)]
+        return tuple(worst.tolist()), tuple(every.tolist())
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -74,12 +72,12 @@ class KKTReport(Tabular):
         conditions = []
         for name, report, numbers in zip_longest(names, reports, rows):
             floor = report.floor
-            conditions += [
-                Condition(
-                    c.name, f"{name}: {c.subject}", c.residual, floor, *c.placed(numbers)
-                )._replace(by_row=c.by_row)
-                for c in report.conditions
-            ]
+            for c in report.conditions:
+                worst, every = c.placed(numbers)
+                subject = f"{name}: {c.subject}"
+                conditions += [
+                    Condition(c.name, subject, c.residual, floor, worst, every, c.by_row)
+                ]
         return cls(
             tuple(conditions),
             reports[0].tol,
@@ -178,11 +176,9 @@ class KKTReport(Tabular):
         if self.names:
             count = sum(part.verdict == verdict for part in self)
             verdict += f" in {count} of {len(self)} binary problems"
-        convexity = (
-            "the kernel is indefinite"
-            if self.convexity == INDEFINITE
-            else f"convexity {self.convexity}"
-        )
+        convexity = f"convexity {self.convexity}"
+        if self.convexity == INDEFINITE:
+            convexity = "the kernel is indefinite"
         cut = f"The worst {LONGEST_TABLE} of {lines:,} follow; .to_frame() has them all"
         return [
             f"KKT: {verdict}; worst residual {self.worst:.1e}, tolerance {self.tol:.1e}, "

@@ -14,7 +14,7 @@ from svmqp.kernels.gram import EPS, PointGram, dense
 from svmqp.kernels.points import Points
 from svmqp.problems.validation import Extras, checked_extras, checked_table
 from svmqp.runtime.lazy import cached_property
-from svmqp.solving.blocks import Cost, in_blocks
+from svmqp.solving.batches import Cost, in_batches
 
 SPARSE_BELOW = 1 / 8
 """The share of nonzero weights below which a sparse product beats BLAS."""
@@ -161,7 +161,7 @@ class FittedFunction:
         return Cost(max(outputs, points * (not dense_outputs)), stored, X.shape[1], products)
 
     def at(self, X: Matrix) -> Array:
-        """The values, intercept included, on a block of checked rows."""
+        """The values, intercept included, on a batch of checked rows."""
         if self.w is not None:
             values = dense(as_matrix(X) @ self.w)
         elif not len(self.rows):
@@ -187,4 +187,4 @@ class FittedFunction:
             given = np.asarray(X) if not sparse.issparse(X) else X
             X = given if extras is None else checked_extras(extras, given.shape[0])[self.on]
         X = self.checked(X)
-        return in_blocks(lambda rows: self.at(X[rows]), X.shape[0], self.cost(X))
+        return in_batches(lambda rows: self.at(X[rows]), X.shape[0], self.cost(X))

@@ -19,8 +19,9 @@ from svmqp.problems.tolerances import JOINED, PROPORTIONAL, SAME
 
 FEW_VARIABLES = 64
 """With more free variables, slacks are not searched over: they follow the terms that hold them."""
-FAR_OUT = 1e3
-"""The way back from so far along an endless range loses digits, so its end is taken again."""
+FAR_OUT, RETURNS = 1e3, 8
+"""The way back from so far along an endless range loses digits, so its end is taken again from
+nearer, up to that many times."""
 
 
 class InterceptRange(NamedTuple):
@@ -34,9 +35,11 @@ class InterceptRange(NamedTuple):
 def intercept_range(problem: Problem, point: Point, own_rule: bool = False) -> InterceptRange:
     """A model's `own_rule` may read other variables, such as thresholds. They are centred too."""
     found = _range_around(problem, point, own_rule)
-    if np.abs(point.z).max() > FAR_OUT * np.abs(found.z).max():
-        near = replace(point, z=found.z + SAME * (point.z - found.z))
-        return _range_around(problem, near, own_rule)
+    for _ in range(RETURNS):
+        if np.abs(point.z).max() <= FAR_OUT * np.abs(found.z).max():
+            break
+        point = replace(point, z=found.z + SAME * (point.z - found.z))
+        found = _range_around(problem, point, own_rule)
     return found
 
 

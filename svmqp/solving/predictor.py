@@ -23,7 +23,7 @@ from svmqp.kernels.functions import Precomputed, as_matrix
 from svmqp.kernels.points import Points
 from svmqp.problems.validation import Extras, checked_extras, require_same_columns
 from svmqp.runtime.lazy import cached_property
-from svmqp.solving.blocks import in_blocks
+from svmqp.solving.batches import in_batches
 from svmqp.solving.functions import FittedFunction
 
 
@@ -169,18 +169,18 @@ class Predictor:
         return np.column_stack(columns)
 
     def map(self, then: Callable[[Array], Array], X: Any, extras: Any = None) -> Array:
-        """`then` of the decision values, which are only ever held for a block of rows."""
+        """`then` of the decision values, which are only ever held for a batch of rows."""
         self.require_complete()
         require_same_columns(self.columns, X, extras)
         X = self.f.checked(X)
         per_row, n = checked_extras(extras, X.shape[0]), X.shape[0]
 
-        def block(rows: slice) -> Array:
+        def batch(rows: slice) -> Array:
             if rows.stop - rows.start == n:  # Slicing sparse rows is slow.
                 return then(self._decisions(X, per_row))
             return then(self._decisions(X[rows], per_row.at(rows)))
 
-        return in_blocks(block, n, max(own.cost(X) for own in (self.f, *self.functions.values())))
+        return in_batches(batch, n, max(own.cost(X) for own in (self.f, *self.functions.values())))
 
     def decision_function(self, X: Any, extras: Any = None) -> Array:
         return self.map(np.asarray, X, extras)

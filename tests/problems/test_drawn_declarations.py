@@ -10,7 +10,7 @@ NOISE_AT_W_ZERO, CANCELLED_INTERCEPT, FAR_INTERCEPT = (
     [465, 810, 821],
     [322, 793, 1115, 1614],
 )
-LARGE_MULTIPLIER = [497, 742]
+LARGE_MULTIPLIER, FAR_VARIABLE_WITH_NO_COST = [497, 742], [2456]
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,7 @@ LARGE_MULTIPLIER = [497, 742]
         *CANCELLED_INTERCEPT,
         *FAR_INTERCEPT,
         *LARGE_MULTIPLIER,
+        *FAR_VARIABLE_WITH_NO_COST,
     ],
 )
 def test_the_optimum_is_that_of_plain_cvxpy(seed):

@@ -15,7 +15,7 @@ CACHED_ENTRIES = 2**16
 LARGEST_ENTRIES = 2**21
 """16 MB, which no temporary exceeds unless one row does."""
 FEWEST_ROWS = 64, 384
-"""To repay reading the support vectors, a block has a row for each feature, within this range."""
+"""To repay reading the support vectors, a batch has a row for each feature, within this range."""
 MOST_ROWS = 8192
 """More would keep Ctrl-C waiting."""
 UNTHREADED_PRODUCTS = 2**18
@@ -33,8 +33,8 @@ class Cost(NamedTuple):
     products: int
 
 
-def in_blocks(work: Callable[[slice], Array], n: int, cost: Cost) -> Array:
-    """The results of `work` on consecutive blocks of n rows, one below the other."""
+def in_batches(work: Callable[[slice], Array], n: int, cost: Cost) -> Array:
+    """The results of `work` on consecutive batches of n rows, one below the other."""
     fewest = min(max(cost.features, FEWEST_ROWS[0]), FEWEST_ROWS[1])
     most = int(min(LARGEST_ENTRIES, settings.memory_limit / 8)) // max(cost.entries, cost.stored)
     step = max(min(max(CACHED_ENTRIES // cost.entries, fewest), MOST_ROWS, most), 1)
@@ -44,11 +44,11 @@ def in_blocks(work: Callable[[slice], Array], n: int, cost: Cost) -> Array:
     lock = threading.Lock()
 
     def fill(rows: slice) -> None:
-        block = work(rows)
-        with lock:  # Only a block tells the result's type and width.
+        batch = work(rows)
+        with lock:  # Only a batch tells the result's type and width.
             if not result:
-                result.append(np.empty((n, *block.shape[1:]), block.dtype))
-        result[0][rows] = block
+                result.append(np.empty((n, *batch.shape[1:]), batch.dtype))
+        result[0][rows] = batch
 
     with computing():
         map_slices(fill, n, step)
