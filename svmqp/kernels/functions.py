@@ -183,7 +183,16 @@ class Laplacian(_WithGamma):
 
     gamma: float | str = "scale"
 
+    def gram(self, X: Matrix) -> PointGram:
+        if sparse.issparse(X):
+            return PointGram(self, X, self.diag(X))
+        from svmqp.kernels.fused import LaplacianGram
+
+        return LaplacianGram(self, X, self._gamma)
+
     def __call__(self, A: Matrix, B: Matrix) -> Array:
+        if not (sparse.issparse(A) or sparse.issparse(B)):
+            return self.gram(as_matrix(B)).against(as_matrix(A))
         from sklearn.metrics.pairwise import manhattan_distances
 
         def compact(X: Matrix) -> Matrix:  # scikit-learn's sparse loop takes 32-bit indices only.

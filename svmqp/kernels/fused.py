@@ -1,4 +1,4 @@
-"""Gram operators for kernels of an inner product, on the compiled tiles."""
+"""Gram operators for kernels of an inner product or a distance, on the compiled tiles."""
 
 import math
 from collections.abc import Callable
@@ -123,7 +123,7 @@ class FusedGram(PointGram):
         return scale * self._evaluate(self.points(dtype), rows, columns, scaled, dtype)
 
     def magnitude(self, columns: Array, weights: Array) -> Array:
-        if self.profile[2] % 2 == 0:  # No entry is negative.
+        if self.profile[2] % 2 == 0 or self.profile[2] == tiles.MANHATTAN:  # No entry is negative.
             return self.product(self.everything, columns, np.abs(weights))
         return super().magnitude(columns, weights)
 
@@ -135,6 +135,24 @@ class FusedGram(PointGram):
     def at(self, new: Matrix, weights: Array) -> Array:
         rows = np.arange(new.shape[0])
         return self._evaluate(self._prepare(new), rows, self.everything, weights, np.float64)
+
+
+class LaplacianGram(FusedGram):
+    """exp(−gamma·‖a − b‖₁) on dense rows."""
+
+    def __init__(self, kernel: Any, X: Array, gamma: float) -> None:
+        PointGram.__init__(self, kernel, X, np.ones(len(X)))
+        self.d, self.layout, self._points = X.shape[1], tiles.PANEL, {}
+        self.profile = -gamma / math.log(2), 0.0, tiles.MANHATTAN
+        self.entry_cost = tuning.tile_costs(self.d, self.d, self.d)[tiles.PANEL]
+        # Differences of the rows as they are lose nothing in float64, but may in float32.
+        size = np.abs(X).sum(axis=1).max(initial=0)
+        self.wide_range = gamma * size > tuning.SAFE_NORM or max(size, gamma) > tuning.FLOAT32_RANGE
+
+    def _prepare(self, X: Matrix) -> tiles.Points:
+        data, n = np.require(dense(X), np.float64, ["C", "W"]).ravel(), X.shape[0]
+        indices = np.tile(np.arange(self.d, dtype=np.uint32), n)
+        return data, indices, np.arange(n + 1) * self.d, np.zeros(n), data
 
 
 class LinearGram(Gram):

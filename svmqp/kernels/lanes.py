@@ -119,6 +119,11 @@ def add(context: Any, a: Any, b: Any) -> Any:
     return _operation(a, (a, b), lambda builder, vector, a, b: builder.fadd(a, b))
 
 
+@intrinsic(np.abs)
+def absolute(context: Any, a: Any) -> Any:
+    return _operation(a, (a,), lambda builder, vector, a: _call(builder, "fabs", vector, a))
+
+
 @intrinsic(np.sum)
 def total(context: Any, a: Any) -> Any:
     def emit(builder: Any, vector: Any, a: Any) -> Any:

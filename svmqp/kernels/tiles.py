@@ -25,6 +25,8 @@ Points: TypeAlias = tuple[Array, Array, Array, Array, Array]
 # How a tile of inner products is made: by BLAS, by sparse rows against a dense panel of columns,
 # or by sparse rows against sparse columns.
 GEMM, PANEL, SCATTER = 0, 1, 2
+MANHATTAN = -1
+"""In the place of a degree: K is 2^(gain·‖a − b‖₁), for full rows against a panel."""
 
 
 @compiled
@@ -166,7 +168,12 @@ def evaluate(
             matters = -np.log2(norm) - EXPONENT_ROUNDINGS * eps * norm if norm > SAFE_NORM else 0.0
             for j in range(0, m, count):
                 inner = lanes.zeros(data)
-                if layout == PANEL:
+                if degree == MANHATTAN:
+                    for k in range(d):
+                        feature = lanes.load(tile, j * d + k * count)
+                        apart = lanes.add(feature, -data[begin + np.uint64(k)])
+                        inner = lanes.add(inner, lanes.absolute(apart))
+                elif layout == PANEL:
                     # Two sums, because one would wait on the latency of each multiply-add.
                     other, at, one = inner, begin, np.uint64(1)
                     while at + one < end:
@@ -184,7 +191,9 @@ def evaluate(
                     if layout == SCATTER:
                         lanes.store(tile, j, lanes.zeros(data))
 
-                if degree:
+                if degree == MANHATTAN:
+                    entries = lanes.exp2(lanes.multiply_add(inner, gain, -0.0))
+                elif degree:
                     entries = base = lanes.multiply_add(inner, gain, offset)
                     for _ in range(degree - 1):
                         entries = lanes.multiply_add(entries, base, -0.0)
