@@ -7,14 +7,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
 from formulations.errors import InputError, require_positive
-from svmqp.kernels.gram import Gram, MatrixGram, PointGram, dense, first_copies, row_norms2
+from svmqp.kernels.gram import (
+    Gram,
+    MatrixGram,
+    PairGram,
+    PointGram,
+    dense,
+    first_copies,
+    row_norms2,
+)
 
 if TYPE_CHECKING:
     from svmqp.kernels.fused import FusedGram
@@ -270,6 +278,7 @@ class Constant(Kernel):
 class _Pair(Kernel):
     left: Kernel
     right: Kernel
+    _join: ClassVar[np.ufunc]
 
     @property
     def positive(self) -> bool:
@@ -278,15 +287,22 @@ class _Pair(Kernel):
     def fitted(self, X: Matrix, weight: Array) -> Kernel:
         return type(self)(self.left.fitted(X, weight), self.right.fitted(X, weight))
 
+    def __call__(self, A: Matrix, B: Matrix) -> Array:
+        return np.asarray(self._join(self.left(A, B), self.right(A, B)))
+
+    def gram(self, X: Matrix) -> Gram:
+        if calls_function(self) or not self.positive:
+            return super().gram(X)
+        right = self.right.value if isinstance(self.right, Constant) else self.right.gram(X)
+        return PairGram(self, X, self._join, self.left.gram(X), right)
+
 
 class Sum(_Pair):
-    def __call__(self, A: Matrix, B: Matrix) -> Array:
-        return np.asarray(self.left(A, B) + self.right(A, B))
+    _join = np.add
 
 
 class Product(_Pair):
-    def __call__(self, A: Matrix, B: Matrix) -> Array:
-        return np.asarray(self.left(A, B) * self.right(A, B))
+    _join = np.multiply
 
 
 def calls_function(kernel: Kernel) -> bool:

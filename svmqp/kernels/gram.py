@@ -220,6 +220,35 @@ class PointGram(Gram):
         )
 
 
+class PairGram(PointGram):
+    """The sum or the product of two kernels' matrices. A number stands for a constant kernel."""
+
+    def __init__(
+        self, kernel: Any, X: Matrix, join: np.ufunc, left: Gram, right: Gram | float
+    ) -> None:
+        super().__init__(kernel, X, join(left.diag, getattr(right, "diag", right)))
+        self.join, self.left, self.right = join, left, right
+        self.entry_cost = left.entry_cost + getattr(right, "entry_cost", 0) + tuning.STREAMED
+        size = np.abs(self.diag).max(initial=0)
+        self._narrow = 1 / tuning.FLOAT32_RANGE < size < tuning.FLOAT32_RANGE
+
+    def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
+        dtype, right = dtype if self._narrow else np.float64, self.right
+        own = self.left.block(rows, columns, dtype)
+        other = right.block(rows, columns, dtype) if isinstance(right, Gram) else right
+        return np.asarray(self.join(own, other, out=own))
+
+    def product(
+        self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
+    ) -> Array:
+        left, right = self.left, self.right
+        if self.join is np.add and isinstance(right, Gram):
+            return np.add(*(own.product(rows, columns, weights, dtype) for own in (left, right)))
+        if self.join is np.multiply and not isinstance(right, Gram):
+            return right * left.product(rows, columns, weights, dtype)
+        return super().product(rows, columns, weights, dtype)
+
+
 class MatrixGram(Gram):
     """A kernel matrix that is held whole."""
 
