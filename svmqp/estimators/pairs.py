@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cache
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -30,6 +29,21 @@ BATCH_ROWS, BATCH_CLASSES = 400, 32
 """Classes go into runs of about this size, and the pairs between two runs are solved together."""
 
 
+def _waves(sizes: Array) -> list[list[Array]]:
+    """Batches of pairs. A class has much the same support in all of them, so a few go ahead."""
+    first, second = np.triu_indices(len(sizes), 1)
+    cost = np.clip(sizes, BATCH_ROWS // BATCH_CLASSES, 2 * BATCH_ROWS)
+    run = np.unique((cost.cumsum() - cost // 2) // BATCH_ROWS, return_inverse=True)[1]
+    large = sizes[first] + sizes[second] > 4 * BATCH_ROWS  # A batch's blocks would grow with it.
+    batch = np.where(large, -1 - np.arange(len(first)), run[first] * len(sizes) + run[second])
+    order = np.argsort(batch, kind="stable")
+    batches = np.split(order, np.flatnonzero(np.diff(batch[order])) + 1)
+    if len(batches) == 1:  # A lone batch would not go to the joblib backend that a user chose.
+        return [np.array_split(order, 2)]
+    ahead = run[second] == run[first] + 1
+    return [[own for own in batches if ahead[own[0]] == wave] for wave in (True, False)]
+
+
 def solved_family(
     formulation: Formulation, sample: Sample, parts: Sequence[Part], codes: Array, tol: float
 ) -> tuple[Family, dict[int, Solution]] | None:
@@ -37,7 +51,7 @@ def solved_family(
     if not (sample.kernel.positive or len(codes) <= VERIFIED_ROWS):
         return None  # Its convexity can be verified only pair by pair.
     k, sizes = codes.max() + 1, [len(part.rows) for part in parts]
-    rows, (first, second) = np.concatenate([part.rows for part in parts]), np.triu_indices(k, 1)
+    rows, second = np.concatenate([part.rows for part in parts]), np.triu_indices(k, 1)[1]
     weight = np.zeros(len(codes))
     weight[rows] = np.concatenate([part.weight for part in parts])
     signs = np.where(codes[rows] == second.repeat(sizes), 1, -1)
@@ -52,17 +66,7 @@ def solved_family(
         except Exception:  # If the pairs have this fault too, they will say so in their own terms.
             return None
         groups = codes[inputs.data.rows]
-        cost = np.clip(np.bincount(groups), BATCH_ROWS // BATCH_CLASSES, 2 * BATCH_ROWS)
-        run = np.unique((cost.cumsum() - cost // 2) // BATCH_ROWS, return_inverse=True)[1]
-        batch = run[first] * k + run[second]
-        order = np.argsort(batch, kind="stable")
-        batches = np.split(order, np.flatnonzero(np.diff(batch[order])) + 1)
-        if len(batches) == 1:  # A lone batch would not go to the joblib backend that a user chose.
-            batches = np.array_split(order, 2)
-        # A class has much the same support in all its pairs, so a few of them go ahead.
-        ahead = [run[second[own[0]]] == run[first[own[0]]] + 1 for own in batches]
-        waves = [list(compress(batches, ahead)), list(compress(batches, np.logical_not(ahead)))]
-        family.solve(waves, groups, tol, sample.deadline)
+        family.solve(_waves(np.bincount(groups)), groups, tol, sample.deadline)
     if (family.steps < 0).all():
         return None
     smallest = int(np.where(family.steps < 0, np.inf, sizes).argmin())

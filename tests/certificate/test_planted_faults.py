@@ -391,7 +391,8 @@ def test_the_diagonal_that_a_declaration_reads(plant):
 @pytest.fixture(scope="module")
 def many_rows():
     rows = np.random.default_rng(0).normal(size=(700, 300))
-    return rows, np.sign(rows[:, 0]), svmqp.Laplacian(1 / 300)
+    # On sparse rows this kernel has no float32 form, so the finish reads the cache too.
+    return sparse.csr_array(rows), np.sign(rows[:, 0]), svmqp.Laplacian(1 / 300)
 
 
 def test_a_solvers_cache(plant, many_rows):

@@ -15,6 +15,7 @@ from scipy import sparse
 from sklearn.datasets import load_digits, make_blobs
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.model_selection import GridSearchCV
 from sklearn.svm import SVC
 
 import svmqp
@@ -84,6 +85,17 @@ def test_ties_repeats_and_open_intercepts(seed, C, linear, squared):
     X, y = rng.integers(0, 4, (16, 2)) * 1.0, np.append(np.arange(12) % 4, rng.integers(0, 4, 4))
     formulation = (svmqp.SquaredHinge if squared else svmqp.SoftMargin)(C)
     assert_same_as_separate(formulation, X, y, svmqp.Linear() if linear else svmqp.RBF(0.3))
+
+
+def test_one_large_class_among_small_ones():
+    X, y = make_blobs([1700, 12, 30, 5, 500], 4, cluster_std=3, random_state=0)
+    assert_same_as_separate(svmqp.SoftMargin(10), X, y, RBF)
+
+
+def test_a_search_scores_as_separate_fits_do():
+    found = svmqp.search(svmqp.SVC(), X, Y, cv=3, C=[0.1, 10])
+    wanted = GridSearchCV(SVC(tol=1e-9, break_ties=True), {"C": [0.1, 10]}, cv=3).fit(X, Y)
+    assert_allclose(*(own.cv_results_["mean_test_score"] for own in (found, wanted)))
 
 
 def test_an_open_intercept_is_centred_among_all_rows():
