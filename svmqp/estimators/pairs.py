@@ -41,7 +41,8 @@ def _waves(sizes: Array) -> list[list[Array]]:
     if len(batches) == 1:  # A lone batch would not go to the joblib backend that a user chose.
         return [np.array_split(order, 2)]
     ahead = run[second] == run[first] + 1
-    return [[own for own in batches if ahead[own[0]] == wave] for wave in (True, False)]
+    early, late = ([own for own in batches if ahead[own[0]] == wave] for wave in (True, False))
+    return [early[:2], early[2:], late]  # Two are enough to show that the pairs are too hard.
 
 
 def solved_family(
