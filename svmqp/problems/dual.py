@@ -175,6 +175,6 @@ class Dual:
 
     def values(self, coef: Array, dtype: Any = np.float64) -> Array:
         """MᵀK·coef."""
-        if not len(used := np.flatnonzero(coef)):
+        if not len(used := np.flatnonzero(coef != 0)):
             return np.zeros(self.size)
         return self.M.adjoint(lambda sites: self.gram.product(sites, used, coef[used], dtype))

@@ -39,8 +39,9 @@ FIRST_DEPTH = 0.03
 """The reduction in violation before those multipliers are first updated."""
 LEAST_CURVATURE = 1e-6
 """Of a pair step, relative to the diagonal; float32 cannot tell a smaller one from zero."""
-KINDS = 4
-"""A block takes equal shares of up to so many kinds of variable, by their signs in E."""
+KINDS = 4, 64
+"""A block takes equal shares of up to so many kinds of variable, by their signs in E; and a block
+of coordinate descent, of that many."""
 ROUND_COST, WRITE_COST = 1e5, 0.3
 """Of a round's Python, and of storing one entry of K."""
 
@@ -54,8 +55,6 @@ WORK_FOR_SETUP = 2.0
 """A round's passes may cost this many times what it costs to prepare them."""
 BLOCK_TILES, MOST_TILES = 4e6, 2e7
 """The entries of K in a block; and the most, if that holds all variables."""
-MANY_KINDS = 64
-"""As KINDS, for its larger blocks."""
 LAZINESS = 0.3
 """A step costs rows of K, so it is taken only at this share of the last pass's worst violation."""
 OVERRELAXATION, STEPS_IN_SIMPLEX = 1.4, 16

@@ -46,7 +46,8 @@ class Neighbourhoods:
         fall = np.where(active.x > dual.lower, active.g, -np.inf)
         score = np.maximum(rise, fall) * random.random(dual.size)
         # Equal shares of every kind and direction let the block keep the equalities.
-        kind, kinds = active.kinds(tuning.MANY_KINDS)
+        kind, kinds = active.kinds
+        kind = kind[active.variables].astype(np.intp)
         if len(dual.coupling):
             kind, kinds = 2 * kind + (rise > fall), 2 * kinds
         strata = self.seeds // kinds + 1

@@ -12,9 +12,6 @@ from svmqp.problems.iterate import Iterate, violation
 from svmqp.runtime.lazy import cached_property
 from svmqp.solvers import tuning
 
-PRIME = 8191
-"""Patterns of signs are told apart by a hash below this."""
-
 
 def _suits_coordinates(dual: Dual) -> bool:
     if dual.simplices or sparse.issparse(dual.E):
@@ -66,18 +63,16 @@ class Active:
         return twins
 
     @cached_property
-    def _signs(self) -> Array:
-        """A number for each common pattern of signs in the coupling equalities."""
-        E = self.whole.E[self.whole.coupling]
-        signs = E.sign() if sparse.issparse(E) else np.sign(E)
-        key = (3 ** np.arange(E.shape[0]) % PRIME @ signs).astype(np.intp) % PRIME
-        common = np.bincount(key) > len(key) / 1000 + 1
-        return np.asarray(np.maximum(np.cumsum(common) - 1, 0)[key])
-
-    def kinds(self, most: int) -> tuple[Array, int]:
+    def kinds(self) -> tuple[Array, int]:
         """Each variable's kind, and their number. Those of one kind have the same signs in E."""
-        count = min(int(self._signs.max()) + 1, most)
-        return self._signs[self.variables] % count, count
+        whole = self.whole
+        E = whole.E[whole.coupling] if whole.simplices else whole.E
+        signs = E.sign() if sparse.issparse(E) else np.sign(E)
+        key = (3.0 ** (np.arange(E.shape[0]) % 8) + np.arange(E.shape[0]) // 8) @ signs
+        key = (key - key.min()).astype(np.intp)
+        common = np.bincount(key) > len(key) / 1000 + 1
+        count = int(np.clip(common.sum(), 1, tuning.KINDS[self.by_coordinates]))
+        return ((np.cumsum(common) - 1) % count).astype(np.int8)[key], count
 
     def worst(self) -> float:
         """The largest violation; the equalities count by the change in g that would mend them."""

@@ -53,14 +53,14 @@ class WorkingSet:
             kept = kept[(np.arange(half) + 97 * active.rounds) % len(kept)]
         chosen = dual.essential.copy()
         chosen[kept] = True
-        kind, kinds = active.kinds(tuning.KINDS)
+        kind, kinds = active.kinds
         strata = (self.size - len(kept)) // (2 * kinds) - active.rounds % 3
         pair_steps.select(
             active.g,
             active.x,
             dual.lower,
             dual.upper,
-            kind.astype(np.int8),
+            kind[active.variables],
             kinds,
             strata,
             worst,
