@@ -1,4 +1,4 @@
-"""Prints Markdown tables of svmqp, certified at its defaults, against the fastest peer."""
+"""Prints Markdown tables of svmqp, certified at its defaults, against its peers."""
 
 import argparse
 import math
@@ -25,24 +25,24 @@ def timed(call, repeats):
     return statistics.median(times), result
 
 
+def peer_seconds(call, optimum, repeats):
+    try:
+        seconds, value = timed(call, repeats)
+    except cp.SolverError:
+        return math.inf
+    wrong = isinstance(value, float) and not math.isclose(value, optimum, rel_tol=AGREEMENT)
+    return math.inf if wrong else seconds
+
+
 def measure(name, call, peers, repeats):
     call()  # Loading compiled code is start-up.
     seconds, found = timed(call, repeats)
     report = getattr(found, "kkt_", None) or found.kkt
     row = {"case": name, "svmqp": f"{seconds:.3g} s", "violation": f"{report.worst:.0e}"}
-    times = {}
-    for peer, theirs in peers.items():
-        try:
-            taken, value = timed(theirs, repeats)
-        except cp.SolverError:
-            continue
-        if not isinstance(value, float) or math.isclose(
-            value, report.primal_objective, rel_tol=AGREEMENT
-        ):
-            times[peer] = taken
-    if times:
-        best = min(times, key=times.get)
-        row |= {"peer": f"{best}: {times[best]:.3g} s", "speed": f"{times[best] / seconds:.3g}x"}
+    for peer, calls in peers.items():
+        calls = calls if isinstance(calls, list) else [calls]
+        best = min(peer_seconds(theirs, report.primal_objective, repeats) for theirs in calls)
+        row[peer] = f"{best:.3g} s, {best / seconds:.3g}x" if best < math.inf else "no answer"
     return row
 
 

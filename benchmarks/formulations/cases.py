@@ -1,4 +1,4 @@
-"""Each group yields (name, svmqp's call, the peers' calls by name)."""
+"""Each group yields (name, svmqp's call, each peer's call or calls by name)."""
 
 import warnings
 from functools import partial
@@ -22,13 +22,13 @@ from examples.gallery.twin_svm import Twin
 from examples.gallery.universum import Universum
 
 RBF = svmqp.RBF()
-PEER_SECONDS = 20
+PEER_SECONDS = 10
 """A solver in cvxpy that needs longer is not the best one."""
 CONVERGED = {"max_iter": 10**6, "random_state": 0}
 
 
 def in_cvxpy(formulation, X, y, kernel=None, **more):
-    """The same declaration, on each side that it declares and on two solvers."""
+    """The same declaration, on two solvers; and its hand-written dual, if it has one."""
 
     def run(side, solver):
         problem = svmqp.problem(formulation, X, y, kernel, side, **more)
@@ -37,7 +37,11 @@ def in_cvxpy(formulation, X, y, kernel=None, **more):
         return problem.value if problem.status == "optimal" else np.nan
 
     sides = [side for side in ("primal", "dual") if formulation.declares(side)]
-    return {f"{s}, {side}": partial(run, side, s) for side in sides for s in ("CLARABEL", "OSQP")}
+    names = {"primal": "cvxpy", "dual": "cvxpy, hand-written dual"}
+    return {
+        names[side]: [partial(run, side, solver) for solver in ("CLARABEL", "OSQP")]
+        for side in sides
+    }
 
 
 def with_cvxpy(name, *arguments, **more):

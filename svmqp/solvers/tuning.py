@@ -181,9 +181,9 @@ def changes_cost(wrong: int, free: int, equalities: int) -> float:
     return (wrong + equalities // 8) * update_cost(free) * (1 + equalities // 8)
 
 
-def steps_of_a_rescue(free: int, size: int) -> int:
+def steps_of_a_rescue(free: int, equalities: int, size: int) -> int:
     """The active-set steps that cost as much."""
-    return 100 + int(size**3 / 8 / update_cost(free))
+    return int((100 + size**3 / 8 / update_cost(free)) / (1 + equalities // 8)) + 10
 
 
 def update_cost(free: int) -> float:

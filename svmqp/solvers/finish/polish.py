@@ -114,7 +114,7 @@ def _finish(iterate: Iterate, accuracy: float, clock: Clock, pivoted: bool = Fal
     descending &= len(dual.e) > tuning.FEW_FEATURES or not narrow
     steps, spare, least, stalls = 0, tuning.SPARE_VARIABLES[0], np.inf, 0
     solved = refreshed = crawling = False
-    rescues = tuning.RESCUES * (dual.bounded and (many or not narrow) and not pivoted)
+    rescues = tuning.RESCUES * (dual.bounded and (many or not narrow))
     for attempt in range(tuning.FINISH_ROUNDS):
         distance = Distance(iterate, accuracy, afresh=solved and not refreshed)
         refreshed |= solved and distance.drifted
@@ -146,7 +146,7 @@ def _finish(iterate: Iterate, accuracy: float, clock: Clock, pivoted: bool = Fal
             continue
         room = min(2 * (int(free.sum()) + wrong + spare), tuning.LARGEST_RESCUE, dual.size)
         may_rescue = rescues > 0 and free.sum() < room and fits_memory(2 * room, 2 * room)
-        far = distance.steepness.max() > tuning.DEPTH * distance.level
+        far = distance.steepness.max() > tuning.ROUGH * distance.level
         if may_rescue and (crawling or (many and far)):
             rescue(iterate, _most_urgent(iterate, distance, room), clock)
             rescues, crawling, descending = rescues - 1, False, False
@@ -157,7 +157,7 @@ def _finish(iterate: Iterate, accuracy: float, clock: Clock, pivoted: bool = Fal
         size = min(count + spare + min(wrong, 4 * spare), dual.size)
         limit = 200 + 20 * size
         if may_rescue:
-            limit = min(limit, tuning.steps_of_a_rescue(count, room))
+            limit = min(limit, tuning.steps_of_a_rescue(count, len(dual.e), room))
         taken = _solve_face(iterate, distance, size, narrow, attempt, clock, limit)
         steps, solved, crawling = steps + taken, True, taken == limit
         if attempt and fits_memory(2 * size, 2 * size):

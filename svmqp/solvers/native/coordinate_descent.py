@@ -14,7 +14,7 @@ from svmqp.problems.dual import Dual
 from svmqp.runtime.clock import Clock
 from svmqp.solvers import tuning
 from svmqp.solvers.native.block import Block
-from svmqp.solvers.native.coordinate_steps import REST, Columns, Rows, Tiles, sweep
+from svmqp.solvers.native.coordinate_steps import REST, Columns, Rows, Tiles, sweep, tiles_times
 from svmqp.solvers.native.copies import trade_between_copies
 from svmqp.solvers.native.neighbourhoods import Neighbourhoods
 from svmqp.solvers.native.shrinking import Active
@@ -55,9 +55,9 @@ class CoordinateDescent:
             if max(steepest, push) <= enough:
                 break
         else:
-            if not tiles and not self.simplices:
+            if not self.simplices:
                 new = self._face_step(x, self.variables[:, REST] + curvature * x + worst * (A @ u))
-                u += (new - x) @ A / worst
+                u += self._through((new - x) @ A) / worst
                 x = new
         if tiles:
             length = self.diagonal @ (x - active.x[block.variables]) ** 2
@@ -68,11 +68,12 @@ class CoordinateDescent:
     def _prepare(self, block: Block) -> None:
         active, dual, part = self.active, self.active.dual, block.dual
         self.block, self.tiles, setup, self.step_cost = block, None, 0.0, 0.0
+        self.entries = 0
         self.A = block.beside(part.features() if active.by_features else part.M.on_sites())
         if not active.by_features:
             self.tiles = _tiles(part, len(block.root))
-            entries = len(self.tiles.entries) + len(dual.M.sites) * self.A.shape[1]
-            setup = entries * dual.gram.entry_cost
+            self.entries = len(self.tiles.entries)
+            setup = (self.entries + len(dual.M.sites) * self.A.shape[1]) * dual.gram.entry_cost
             self.step_cost = tuning.row_cost(float(self.tiles.length.mean()))
         setup += tuning.round_cost(dual.size, self.A.nnz)
         active.cost += setup
@@ -86,6 +87,14 @@ class CoordinateDescent:
         pool, place = np.empty(tuning.POOL * part.size), np.append(np.full(part.size, -1), 0)
         self.simplices = part.simplices and (block.groups, Columns(pool, place))
 
+    def _through(self, v: Array) -> Array:
+        """Gv. Its scale is taken out, to be within the range of float32."""
+        if not self.tiles or not (size := np.abs(v).max()):
+            return v
+        return np.asarray(
+            size * tiles_times(self.tiles, (v / size).astype(self.tiles.entries.dtype))
+        )
+
     def _face_step(self, x: Array, g: Array) -> Array:
         """Conjugate gradients on the free variables, once the passes change few of them (Moré and
         Toraldo, 1991)."""
@@ -97,8 +106,8 @@ class CoordinateDescent:
         transposed = A.T
 
         def times(step: Array) -> Array:
-            active.cost += tuning.iteration_cost(A.nnz, len(g))
-            return np.asarray(A @ (transposed @ step) + curvature * step)
+            active.cost += tuning.iteration_cost(A.nnz + self.entries // 16, len(g))
+            return np.asarray(A @ self._through(transposed @ step) + curvature * step)
 
         H = LinearOperator((len(g), len(g)), times, dtype=float)
         M = sparse.diags_array(1 / self.diagonal[free])

@@ -192,6 +192,18 @@ def _column(
 
 
 @compiled
+def tiles_times(tiles: Tiles, v: Array) -> Array:
+    """Gv, for a v of G's own type."""
+    result = np.empty(len(v))
+    for p in range(len(v)):
+        total, offset, first = v.dtype.type(0), tiles.offset[p], tiles.first[p]
+        for q in range(tiles.length[p]):
+            total += tiles.entries[offset + q] * v[first + q]
+        result[p] = total
+    return result
+
+
+@compiled
 def _dot(rows: Rows, j: int, u: Array) -> float:
     total = 0.0
     for entry in range(rows.starts[j], rows.starts[j + 1]):
