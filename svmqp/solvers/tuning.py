@@ -147,7 +147,7 @@ SETTLING = 1e-11
 """A variable is put on a bound, or on zero, from this share of the largest away."""
 LEAST_STIFFNESS = 1e-8
 """Of the equalities in a face's matrix, relative to target over box, where K is all but zero."""
-FLAT_RIDGE, CURVED_RIDGE = 1e-27, 1e-10
+FLAT_RIDGE, CURVED_RIDGE = 1e-27, 1e-8
 """The ridge of a linear kernel's face, with no curvature and with some: an SVD spans no more."""
 CG_ACCURACY, CG_STEPS, PRECONDITIONER_RANK = 1e-6, 2000, 2000
 
