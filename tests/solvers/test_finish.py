@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.finish import cholesky, polish
-from svmqp.solvers.finish.rescue import rescue
+from svmqp.solvers.finish.rescue import Rescue
 from svmqp.solvers.native.feasible_start import cold_start
 from svmqp.solvers.pivoting import Pivoting, basic_variables
 
@@ -39,7 +39,7 @@ def test_the_active_set_method_does_so_alone(shape, monkeypatch):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_rescue_ends_near_the_optimum(shape):
     iterate = cold_start(random_dual(0, "rbf", shape))
-    rescue(iterate, np.arange(iterate.dual.size), Clock())
+    Rescue(iterate, np.arange(iterate.dual.size), Clock()).invert()
     assert_optimal(iterate.dual, iterate.x, 1e-7)
     assert iterate.violations().max() < 1e-5
 

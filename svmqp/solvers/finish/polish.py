@@ -1,5 +1,6 @@
 """Drives the finish: chooses the variables that matter, solves for them, and checks the rest."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from svmqp.runtime.settings import fits_memory
 from svmqp.solvers import tuning
 from svmqp.solvers.finish.active_set import ActiveSet, Infeasible, Unbounded
 from svmqp.solvers.finish.faces import face_for
-from svmqp.solvers.finish.rescue import rescue
+from svmqp.solvers.finish.rescue import Rescue, Root
 from svmqp.solvers.native.descent import obstacle, refine
 from svmqp.solvers.native.dominant_columns import DominantColumns, dominant_columns
 from svmqp.solvers.pivoting import Pivoting, basic_variables
@@ -83,7 +84,9 @@ class Distance:
         dual, x = iterate.dual, iterate.x
         self.level = dual.level(iterate.y) or 1.0
         # With a tiny C, the active set turns on differences in g far below the level.
-        self.goal = accuracy * min(self.level, float(np.ptp(iterate.values)) or self.level)
+        # Values that cancel, as where w is 0, are no such case.
+        spread = max(np.ptp(iterate.values), dual.typical_diagonal * np.abs(x).max() * tuning.ROUGH)
+        self.goal = accuracy * min(self.level, float(spread) or self.level)
         self.noise = iterate.rounding(self.goal)
         drift = EPS * iterate.travel * float(dual.gram.lengths.max()) ** 2
         self.drifted = drift > self.goal if iterate.w is None else iterate.travel > 0
@@ -114,7 +117,9 @@ def _finish(iterate: Iterate, accuracy: float, clock: Clock, pivoted: bool = Fal
     descending &= len(dual.e) > tuning.FEW_FEATURES or not narrow
     steps, spare, least, stalls = 0, tuning.SPARE_VARIABLES[0], np.inf, 0
     solved = refreshed = crawling = False
-    rescues = tuning.RESCUES * (dual.bounded and (many or not narrow))
+    rescues = tuning.RESCUES * (
+        dual.bounded and (many or not narrow) and not isinstance(dual.gram, Root)
+    )
     for attempt in range(tuning.FINISH_ROUNDS):
         distance = Distance(iterate, accuracy, afresh=solved and not refreshed)
         refreshed |= solved and distance.drifted
@@ -148,8 +153,11 @@ def _finish(iterate: Iterate, accuracy: float, clock: Clock, pivoted: bool = Fal
         may_rescue = rescues > 0 and free.sum() < room and fits_memory(2 * room, 2 * room)
         far = distance.steepness.max() > tuning.ROUGH * distance.level
         if may_rescue and (crawling or (many and far)):
-            rescue(iterate, _most_urgent(iterate, distance, room), clock)
-            rescues, crawling, descending = rescues - 1, False, False
+            rescue = Rescue(iterate, _most_urgent(iterate, distance, room), clock)
+            with suppress(Infeasible, Unbounded):  # That would be so only in these variables.
+                steps += _finish(rescue.inner, accuracy, clock, pivoted).steps
+            rescue.invert()
+            rescues, crawling, descending, solved = rescues - 1, False, False, True
             continue
         if many:
             finished = _finish_pivoted(iterate, accuracy, clock)

@@ -13,21 +13,33 @@ from svmqp.runtime.clock import Clock
 from svmqp.solvers.native.interior_point import interior_point, round_to_bounds
 
 
-def rescue(iterate: Iterate, chosen: Array, clock: Clock) -> None:
-    """The interior-point method in these variables, on a factor of their part of the Hessian."""
-    part, x = iterate.dual.subset(chosen, iterate.x), iterate.x.copy()
-    own = np.arange(part.size)
-    root = low_rank_root(part.block(own))
-    linear = replace(
-        part,
-        gram=LinearGram(root),
-        M=Selection(own, np.ones(part.size, bool), part.size),
-        m=np.zeros(part.size),
-        target=part.target - iterate.values[chosen] + root @ (x[chosen] @ root),
-    )
-    found = interior_point(linear, Clock(clock.seconds_left))
-    clock.tick()
-    round_to_bounds(found)
-    x[chosen] = found.x
-    iterate.move(x)
-    iterate.y = np.where(abs(part.E) @ np.ones(part.size) > 0, found.y, iterate.y)
+class Root(LinearGram):
+    """Marks a problem that a rescue has made, and that another would not help."""
+
+
+class Rescue:
+    """`inner` is the interior-point method's answer in some variables, on a factor of their Hessian.
+
+    As features, that factor also tells the flat directions of a face from the curved ones.
+    """
+
+    def __init__(self, iterate: Iterate, chosen: Array, clock: Clock) -> None:
+        self.outer, self.chosen = iterate, chosen
+        part, own = iterate.dual.subset(chosen, iterate.x), np.arange(len(chosen))
+        root = low_rank_root(part.block(own))
+        linear = replace(
+            part,
+            gram=Root(root),
+            M=Selection(own, np.ones(part.size, bool), part.size),
+            m=np.zeros(part.size),
+            target=part.target - iterate.values[chosen] + root @ (iterate.x[chosen] @ root),
+        )
+        self.inner = interior_point(linear, Clock(clock.seconds_left))
+        clock.tick()
+        round_to_bounds(self.inner)
+
+    def invert(self) -> None:
+        outer, inner, x = self.outer, self.inner, self.outer.x.copy()
+        x[self.chosen] = inner.x
+        outer.move(x)
+        outer.y = np.where(abs(inner.dual.E) @ np.ones(len(inner.x)) > 0, inner.y, outer.y)
