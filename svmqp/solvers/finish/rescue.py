@@ -18,7 +18,7 @@ class Root(LinearGram):
 
 
 class Rescue:
-    """`inner` is the interior-point method's answer in some variables, on a factor of their Hessian.
+    """`inner` is an interior point's answer in some variables, on a factor of their Hessian.
 
     As features, that factor also tells the flat directions of a face from the curved ones.
     """
