@@ -154,6 +154,9 @@ def _finish(iterate: Iterate, accuracy: float, clock: Clock, pivoted: bool = Fal
         far = distance.steepness.max() > tuning.ROUGH * distance.level
         if may_rescue and (crawling or (many and far)):
             rescue = Rescue(iterate, _most_urgent(iterate, distance, room), clock)
+            if rescue.failed:
+                rescues = 0
+                continue
             with suppress(Infeasible, Unbounded):  # That would be so only in these variables.
                 steps += _finish(rescue.inner, accuracy, clock, pivoted).steps
             rescue.invert()

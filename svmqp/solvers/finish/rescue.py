@@ -36,6 +36,7 @@ class Rescue:
         )
         self.inner = interior_point(linear, Clock(clock.seconds_left))
         clock.tick()
+        self.failed = not self.inner.free().any()
         round_to_bounds(self.inner)
 
     def invert(self) -> None:
