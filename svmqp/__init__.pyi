@@ -81,11 +81,11 @@ from .runtime.settings import configure as configure
 from .selection import leave_one_out as leave_one_out
 from .selection import path as path
 from .selection import search as search
+from .solvers.backend import QP as QP
+from .solvers.backend import Backend as Backend
+from .solvers.backend import Limits as Limits
+from .solvers.backend import RawPoint as RawPoint
 from .solvers.cvxpy_backend import Cvxpy as Cvxpy
-from .solvers.protocol import QP as QP
-from .solvers.protocol import Backend as Backend
-from .solvers.protocol import Limits as Limits
-from .solvers.protocol import RawPoint as RawPoint
 from .solving.linear_system import linear_system as linear_system
 from .solving.solution import Solution as Solution
 from .solving.solve import problem as problem

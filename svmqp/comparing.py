@@ -12,7 +12,7 @@ from formulations import Formulation, InputError, NoSolutionError
 from svmqp.errors import BackendError, DualMismatchError
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.runtime.threads import computing
-from svmqp.solvers.protocol import Backend
+from svmqp.solvers.backend import Backend
 from svmqp.solving.options import Options
 from svmqp.solving.run import Run
 from svmqp.solving.solution import Solution

@@ -18,7 +18,7 @@ from svmqp.problems.inputs import require_formulation
 from svmqp.problems.validation import checked_table
 from svmqp.runtime.parallel import parallel_map
 from svmqp.selection.grids import listed
-from svmqp.solvers.protocol import Backend
+from svmqp.solvers.backend import Backend
 from svmqp.solving.solution import Solution
 from svmqp.solving.warm_solver import WarmSolver
 from svmqp.tabular import Tabular

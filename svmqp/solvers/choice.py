@@ -2,11 +2,11 @@
 
 from formulations import InputError
 from svmqp.reductions.chain import Reduction
+from svmqp.solvers.backend import Backend
 from svmqp.solvers.cvxpy_backend import Cvxpy
 from svmqp.solvers.general import General
-from svmqp.solvers.native.descent import obstacle
-from svmqp.solvers.native.solver import Native
-from svmqp.solvers.protocol import Backend
+from svmqp.solvers.native.methods import Native
+from svmqp.solvers.native.suitability import obstacle
 from svmqp.solvers.solver import Solver
 
 

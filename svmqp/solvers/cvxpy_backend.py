@@ -13,7 +13,7 @@ from formulations.errors import InputError
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.runtime.threads import library_share
 from svmqp.runtime.waiting import interruptibly
-from svmqp.solvers.protocol import QP, Limits, RawPoint, Status
+from svmqp.solvers.backend import QP, Limits, RawPoint, Status
 
 GRACE = 0.5
 """Seconds past the time limit in which a solver may still hand over its point."""

@@ -10,7 +10,7 @@ from formulations.contract import Array
 from svmqp.errors import BackendError
 from svmqp.problems.iterate import Iterate
 from svmqp.reductions.chain import Reduction
-from svmqp.solvers.protocol import Backend, Limits, RawPoint
+from svmqp.solvers.backend import Backend, Limits, RawPoint
 from svmqp.solvers.qp import DeclaredPrimal, ReducedDual
 from svmqp.solvers.solver import Approximation
 from svmqp.solvers.tuning import LARGEST_POINT, NARROWED_BOX

@@ -13,7 +13,7 @@ from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate
 from svmqp.problems.problem import Function, Point
 from svmqp.reductions.chain import Reduction, centring
-from svmqp.solvers.protocol import QP
+from svmqp.solvers.backend import QP
 
 FEW_MORE_VARIABLES = 1.2
 """With up to this many variables a point, P is on the variables; with more, on coef."""

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from svmqp.problems.iterate import Iterate
 from svmqp.reductions.chain import Reduction
-from svmqp.solvers.protocol import Limits, RawPoint
+from svmqp.solvers.backend import Limits, RawPoint
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,8 @@ from svmqp.reductions.chain import Reduction, simplification
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.parallel import parallel_map
 from svmqp.runtime.threads import computing
+from svmqp.solvers.backend import RawPoint
 from svmqp.solvers.native.family import optima
-from svmqp.solvers.protocol import RawPoint
 from svmqp.solving.assembly import assemble
 from svmqp.solving.certifying import certify
 from svmqp.solving.solution import Solution, Stats

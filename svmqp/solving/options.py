@@ -5,8 +5,8 @@ from numbers import Integral
 from typing import Any
 
 from formulations.errors import InputError, require_positive
+from svmqp.solvers.backend import Backend
 from svmqp.solvers.cvxpy_backend import Cvxpy
-from svmqp.solvers.protocol import Backend
 from svmqp.solving.solution import Solution
 
 

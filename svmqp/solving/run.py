@@ -19,13 +19,14 @@ from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.runtime.lazy import cached_property
 from svmqp.solvers import tuning
+from svmqp.solvers.backend import Limits
 from svmqp.solvers.choice import choose_solver
 from svmqp.solvers.finish.active_set import Infeasible, Unbounded
 from svmqp.solvers.finish.degenerate import cancels, collapsed, zero_optimum
-from svmqp.solvers.finish.polish import Distance, finish
+from svmqp.solvers.finish.distance import Distance
+from svmqp.solvers.finish.driver import finish
 from svmqp.solvers.native.feasible_start import cold_start
 from svmqp.solvers.native.interior_point import round_to_bounds
-from svmqp.solvers.protocol import Limits
 from svmqp.solvers.solver import Approximation
 from svmqp.solving import failures
 from svmqp.solving.assembly import assemble

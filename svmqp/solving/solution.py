@@ -12,7 +12,7 @@ from svmqp.certificate.report import Condition, KKTReport
 from svmqp.kernels.functions import Kernel, Linear, Precomputed
 from svmqp.kernels.points import Points
 from svmqp.runtime.lazy import cached_property
-from svmqp.solvers.protocol import RawPoint
+from svmqp.solvers.backend import RawPoint
 from svmqp.solving.functions import FittedFunction
 from svmqp.solving.predictor import Named, Predictor
 from svmqp.solving.uniqueness import Kinks

@@ -13,7 +13,7 @@ from formulations import Formulation
 from svmqp.problems.inputs import prepare
 from svmqp.runtime.clock import showing_progress
 from svmqp.runtime.threads import computing
-from svmqp.solvers.protocol import Backend
+from svmqp.solvers.backend import Backend
 from svmqp.solving.options import Options
 from svmqp.solving.solution import Solution
 

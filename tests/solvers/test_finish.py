@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from svmqp.runtime.clock import Clock
-from svmqp.solvers.finish import cholesky, polish
+from svmqp.solvers.finish import cholesky, driver
 from svmqp.solvers.finish.rescue import Rescue
 from svmqp.solvers.native.feasible_start import cold_start
 from svmqp.solvers.pivoting import Pivoting, basic_variables
@@ -21,7 +21,7 @@ SHAPES = "rows", "pairs", "simplices"
 @given(seed=st.integers(0, 10**6), curved=st.booleans())
 def test_it_reaches_the_optimum_from_a_cold_start(kernel, shape, seed, curved):
     iterate = cold_start(random_dual(seed, kernel, shape, curved=curved))
-    polish.finish(iterate, 1e-11, Clock())
+    driver.finish(iterate, 1e-11, Clock())
     assert_optimal(iterate.dual, iterate.x, 1e-9)
     iterate.refresh()
     assert iterate.violations().max() < 1e-9
@@ -29,10 +29,10 @@ def test_it_reaches_the_optimum_from_a_cold_start(kernel, shape, seed, curved):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_active_set_method_does_so_alone(shape, monkeypatch):
-    monkeypatch.setattr(polish, "refine", lambda *_: False)
-    monkeypatch.setattr(polish.tuning, "RESCUES", 0)
+    monkeypatch.setattr(driver, "refine", lambda *_: False)
+    monkeypatch.setattr(driver.tuning, "RESCUES", 0)
     iterate = cold_start(random_dual(0, "rbf", shape))
-    assert polish.finish(iterate, 1e-11, Clock()).steps > 10
+    assert driver.finish(iterate, 1e-11, Clock()).steps > 10
     assert_optimal(iterate.dual, iterate.x, 1e-9)
 
 
@@ -46,7 +46,7 @@ def test_a_rescue_ends_near_the_optimum(shape):
 
 def test_pivoting_keeps_the_optimum_and_finds_the_multipliers_again():
     iterate = cold_start(random_dual(0, "rbf", "simplices"))
-    polish.finish(iterate, 1e-12, Clock())
+    driver.finish(iterate, 1e-12, Clock())
     x, y = iterate.x.copy(), iterate.y.copy()
     rows, basic = basic_variables(iterate, iterate.free(), np.ones(len(y), bool))
     pivoting = Pivoting(iterate, rows, basic)

@@ -7,7 +7,7 @@ from svmqp.problems.dual import FEW_EQUALITIES, Dual
 from svmqp.problems.iterate import Iterate
 from svmqp.problems.tolerances import CANCELLED
 from svmqp.solvers import tuning
-from svmqp.solvers.finish.polish import Distance
+from svmqp.solvers.finish.distance import Distance
 
 
 def zero_optimum(dual: Dual) -> Iterate | None:

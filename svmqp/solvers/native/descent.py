@@ -24,13 +24,6 @@ from svmqp.solvers.native.shrinking import Active
 from svmqp.solvers.native.working_set import WorkingSet, all_at_once
 
 
-def obstacle(dual: Dual) -> str | None:
-    """Why descent does not suit this dual, if it does not."""
-    if dual.M.in_kernel.any() and (count := len(dual.coupling)) > tuning.MOST_COUPLING:
-        return f"{count:,} equalities of its dual share variables, which suits a factorisation"
-    return None
-
-
 def approach(iterate: Iterate, clock: Clock) -> bool:
     """From any point to near the optimum; False if it stalled on the way."""
     if not len(columns := dominant_columns(iterate.dual)):

@@ -13,28 +13,6 @@ from svmqp.solvers.native.interior_point import interior_point
 from svmqp.solvers.pivoting import Pivoting, basic_variables
 
 
-def affords_interior_point(dual: Dual) -> bool:
-    """Whether the normal equations are small enough to factorise again and again."""
-    if (features := dual.gram.features) is None:
-        return False
-    compressed = sparse.issparse(features) or sparse.issparse(dual.E)
-    most = tuning.MOST_SPARSE_FEATURES if compressed else tuning.MOST_DENSE_FEATURES
-    return bool(features.shape[1] + len(dual.coupling) <= most)
-
-
-def suits_interior_point(dual: Dual) -> bool:
-    """Whether they are also far fewer than the variables, or descent has no ridge to lean on."""
-    if (features := dual.gram.features) is None or not affords_interior_point(dual):
-        return False
-    if dual.simplices:  # Descent soon drops most variables of a large problem.
-        row = features.size / len(dual.m) * dual.M.transposed().nnz / dual.size
-        if dual.size * row * (row + tuning.SPARSE_OVERHEAD) > tuning.CHEAP_NORMAL_EQUATIONS:
-            return False
-    few = features.shape[1] <= tuning.FEW_FEATURES and len(dual.coupling) <= FEW_EQUALITIES
-    width = features.shape[1] + len(dual.coupling)
-    return bool(few or 2 * width <= dual.size or not dual.M.in_kernel.any())
-
-
 def with_few_equalities(dual: Dual, clock: Clock) -> Iterate | None:
     """Sets aside each equality that has a slack, until the slack leaves its box.
 

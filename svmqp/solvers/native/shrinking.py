@@ -7,18 +7,10 @@ from scipy import sparse
 
 from formulations.contract import Array
 from svmqp.problems.coefficient_map import Selection
-from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate, violation
 from svmqp.runtime.lazy import cached_property
 from svmqp.solvers import tuning
-
-
-def _suits_coordinates(dual: Dual) -> bool:
-    if dual.simplices or sparse.issparse(dual.E):
-        return True
-    return dual.size > tuning.SMALL and (
-        sparse.issparse(dual.gram.features) or dual.size > tuning.CROWDED * len(dual.m)
-    )
+from svmqp.solvers.native.suitability import suits_coordinates
 
 
 class Active:
@@ -27,7 +19,7 @@ class Active:
     def __init__(self, iterate: Iterate) -> None:
         self.whole = self.dual = iterate.dual
         iterate.meet_simplices()
-        self.by_coordinates = _suits_coordinates(self.whole)
+        self.by_coordinates = suits_coordinates(self.whole)
         features = self.whole.gram.features
         narrow = features is not None and features.shape[1] <= tuning.MOST_DENSE_FEATURES
         self.by_features = self.by_coordinates and (narrow or sparse.issparse(features))

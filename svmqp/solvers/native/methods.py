@@ -8,17 +8,13 @@ from svmqp.problems.iterate import Iterate
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.solvers import tuning
+from svmqp.solvers.backend import Limits, RawPoint, Status
 from svmqp.solvers.native.descent import approach
 from svmqp.solvers.native.feasible_start import cold_start
 from svmqp.solvers.native.interior_point import interior_point
 from svmqp.solvers.native.newton import newton
-from svmqp.solvers.native.screening import (
-    affords_interior_point,
-    screened_interior_point,
-    suits_interior_point,
-    with_few_equalities,
-)
-from svmqp.solvers.protocol import Limits, RawPoint, Status
+from svmqp.solvers.native.screening import screened_interior_point, with_few_equalities
+from svmqp.solvers.native.suitability import affords_interior_point, suits_interior_point
 from svmqp.solvers.solver import Approximation
 
 
@@ -32,20 +28,20 @@ class Native:
 
     def solve(self, reduction: Reduction, start: Iterate | None, limits: Limits) -> Approximation:
         dual, clock = reduction.dual, Clock(limits.time_limit, limits.max_iter)
-        narrow, interior, reached = suits_interior_point(dual), False, True
-        wide = not dual.M.in_kernel.any() and len(dual.e) > tuning.MOST_COUPLING
+        few_unknowns, interior, reached = suits_interior_point(dual), False, True
+        many_weights = not dual.M.in_kernel.any() and len(dual.e) > tuning.MOST_COUPLING
         if start and _is_near(start):
             iterate, reached = start, False
         elif (
-            narrow
+            few_unknowns
             and dual.curvature.all()
             and not dual.simplices
             and (found := newton(dual, clock))
         ):
             iterate = found
-        elif wide and (found := with_few_equalities(dual, clock)):
+        elif many_weights and (found := with_few_equalities(dual, clock)):
             iterate, interior, reached = found, True, not clock.expired
-        elif narrow and dual.bounded:
+        elif few_unknowns and dual.bounded:
             iterate, interior = screened_interior_point(dual, clock), True
             reached = not clock.expired
         else:
