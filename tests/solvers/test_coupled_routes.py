@@ -65,6 +65,18 @@ def test_thresholds_that_share_a_row_are_not_taken_to_cancel():
     assert svmqp.solve(svmqp.OrdinalMargin(0.01), 1000 * X, y).stats.finish_steps < 100
 
 
+@pytest.mark.parametrize("kernel", [None, RBF], ids=["linear", "rbf"])
+def test_simplices_that_cannot_be_met(kernel):
+    class CheapToMiss(svmqp.MultiClassification):
+        def primal(self, f, data):
+            f, xi = f.outputs(data.k), cp.Variable(data.n)
+            misses = cp.pos(f.values - xi[:, None]) / (2 * data.k)
+            return cp.Problem(cp.Minimize(f.norm2 + cp.sum(xi) + cp.sum(misses)))
+
+    with pytest.raises(svmqp.NoSolutionError, match="unbounded"):
+        svmqp.solve(CheapToMiss(), *classes(300, 3), kernel)
+
+
 LONG = {
     "simplices on a kernel": lambda: (svmqp.CrammerSinger(1e3), *classes(3000, 10, 4), RBF),
     "simplices on features": lambda: (svmqp.CrammerSinger(1e3), *classes(4000, 20, 30)),

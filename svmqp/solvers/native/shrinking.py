@@ -73,7 +73,8 @@ class Active:
             self.pairs = dual.simplices.balance(self.g, self.y, self.x, dual.lower, dual.upper)
         self.steepness = violation(self.g, self.x, dual.lower, dual.upper)
         self.imbalance = dual.E @ self.x - dual.e
-        imbalance = np.abs(self.imbalance) / self.whole.equation_sizes
+        # Every step keeps the simplices, so none would mend one that cannot be met.
+        imbalance = (np.abs(self.imbalance) / self.whole.equation_sizes)[self.whole.coupling]
         return float(max(self.steepness.max(), self.stiffness * imbalance.max(initial=0)))
 
     def penalty(self, worst: float) -> Array:
