@@ -9,7 +9,7 @@ import pytest
 from scipy import sparse
 
 import svmqp
-from benchmarks.formulations.declarations import LOSSES, PENALTIES, Written
+from benchmarks.margins.declarations import LOSSES, PENALTIES, Written
 from svmqp.runtime.clock import cancelled
 
 RBF = svmqp.RBF(0.2)

@@ -81,8 +81,10 @@ def sweep(
             wanted = x[first] - tuning.OVERRELAXATION * g[0] / variables[first, DIAGONAL]
             new[0] = min(max(wanted, variables[first, LOWER]), variables[first, UPPER])
         elif simplices is not None:
-            members = first, end
-            steep = _trade(rows, tiles, variables, simplices[1], members, g, x, new, scratch, least)
+            members, steep = (first, end), _steepest_pair(variables, first, end, g, x, first)[2]
+            if steep > least:
+                enough = max(least, tuning.BLOCK_DEPTH * steep)
+                _trade(rows, tiles, variables, simplices[1], members, g, x, new, scratch, enough)
         worst = max(worst, steep)
         if steep > least:
             steps += 1
@@ -91,6 +93,23 @@ def sweep(
                     _add(rows, tiles, j, (new[j - first] - x[j]) / unit, u)
                     x[j] = new[j - first]
     return worst, steps
+
+
+@compiled
+def _steepest_pair(
+    variables: Array, first: int, end: int, g: Array, x: Array, start: int
+) -> tuple[int, int, float]:
+    """The members to raise and to lower, and their violation. Theirs are in x from `start`."""
+    up, down, lowest, highest = 0, 0, np.inf, -np.inf
+    for k in range(end - first):
+        slope = variables[first + k, SLOPE]
+        rises = x[start + k] != variables[first + k, UPPER if slope > 0 else LOWER]
+        falls = x[start + k] != variables[first + k, LOWER if slope > 0 else UPPER]
+        if rises and g[k] / slope < lowest:
+            up, lowest = k, g[k] / slope
+        if falls and g[k] / slope > highest:
+            down, highest = k, g[k] / slope
+    return up, down, (highest - lowest) * abs(variables[first, SLOPE]) / 2
 
 
 @compiled
@@ -104,25 +123,15 @@ def _trade(
     x: Array,
     new: Array,
     scratch: Array,
-    least: float,
-) -> float:
-    """Steps in pairs within one simplex, from x to `new`. Returns the violation that it had."""
-    first, count, steep = members[0], members[1] - members[0], 0.0
+    enough: float,
+) -> None:
+    """Steps in pairs within one simplex, from x to `new`."""
+    first, count = members[0], members[1] - members[0]
     for k in range(count):
         new[k] = x[first + k]
-    for step in range(min(2 * count - 3, tuning.STEPS_IN_SIMPLEX)):
-        up, down, lowest, highest = 0, 0, np.inf, -np.inf
-        for k in range(count):
-            slope = variables[first + k, SLOPE]
-            rises = new[k] != variables[first + k, UPPER if slope > 0 else LOWER]
-            falls = new[k] != variables[first + k, LOWER if slope > 0 else UPPER]
-            if rises and g[k] / slope < lowest:
-                up, lowest = k, g[k] / slope
-            if falls and g[k] / slope > highest:
-                down, highest = k, g[k] / slope
-        now = (highest - lowest) * abs(variables[first, SLOPE]) / 2
-        steep = steep if step else now
-        if now <= max(least, tuning.BLOCK_DEPTH * steep):
+    for _ in range(min(2 * count - 3, tuning.STEPS_IN_SIMPLEX)):
+        up, down, steep = _steepest_pair(variables, first, members[1], g, new, 0)
+        if steep <= enough:
             break
         if columns.place[-1] + 2 * count > len(columns.pool):
             for j in range(len(columns.place)):
@@ -132,7 +141,7 @@ def _trade(
         rise, fall = 1 / variables[first + up, SLOPE], -1 / variables[first + down, SLOPE]
         apart = columns.pool[a + up] * rise**2 + columns.pool[b + down] * fall**2
         curvature = apart + 2 * rise * fall * columns.pool[a + down]
-        wanted = (highest - lowest) / max(curvature, tuning.LEAST_CURVATURE * apart)
+        wanted = -(g[up] * rise + g[down] * fall) / max(curvature, tuning.LEAST_CURVATURE * apart)
         top = variables[first + up, UPPER if rise > 0 else LOWER]
         bottom = variables[first + down, UPPER if fall > 0 else LOWER]
         above, below = (top - new[up]) / rise, (bottom - new[down]) / fall
@@ -149,7 +158,6 @@ def _trade(
             stretch = min(stretch, room / change / 2)
     for k in range(count):
         new[k] += stretch * (new[k] - x[first + k])
-    return steep
 
 
 @compiled

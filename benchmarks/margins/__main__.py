@@ -8,7 +8,7 @@ import time
 import cvxpy as cp
 from tabulate import tabulate
 
-from benchmarks.formulations.cases import GROUPS
+from benchmarks.margins.cases import GROUPS
 
 AGREEMENT = 1e-3
 """A solver in cvxpy counts only if its objective is this close to the certified one."""
@@ -48,7 +48,7 @@ def measure(name, call, peers, repeats):
 
 def main():
     groups = {group.__name__: group for group in GROUPS}
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.formulations", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.margins", description=__doc__)
     parser.add_argument("--data", help="a folder of NAME.svm.xz files; without it, generated data")
     parser.add_argument("--only", nargs="+", choices=groups, default=groups)
     parser.add_argument("--repeats", type=int, default=3)

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn import svm
 
 import svmqp
-from benchmarks.formulations.declarations import LOSSES, PENALTIES, Written, noisy_rows
+from benchmarks.margins.declarations import LOSSES, PENALTIES, Written, noisy_rows
 from benchmarks.speed.data import load
 from examples.gallery.fairness import FairMargin
 from examples.gallery.huberised_hinge import HuberisedHinge
