@@ -183,7 +183,7 @@ def changes_cost(wrong: int, free: int, equalities: int) -> float:
 
 def steps_of_a_rescue(free: int, equalities: int, size: int) -> int:
     """The active-set steps that cost as much."""
-    return int((100 + size**3 / 8 / update_cost(free)) / (1 + equalities // 8)) + 10
+    return int((100 + size**3 / 8 / update_cost(free)) / (1 + equalities // 8)) + 2
 
 
 def update_cost(free: int) -> float:
