@@ -44,6 +44,15 @@ def sum_by(groups: Array, weights: Array, length: int) -> Array:
     return sums
 
 
+def distinct_points(points: Array, limit: int) -> tuple[Array, Array]:
+    """`np.unique` with its inverse, without a sort, for numbers under `limit`."""
+    present, place = np.zeros(limit, bool), np.empty(limit, np.intp)
+    present[points] = True
+    distinct = present.nonzero()[0]
+    place[distinct] = np.arange(len(distinct))
+    return distinct, place[points]
+
+
 def first_copies(X: Matrix) -> Array | None:
     """For each row, the first row equal to it; None if all rows differ."""
     probe = np.cos(np.arange(1.0, X.shape[1] + 1) ** 2)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
-from svmqp.kernels.gram import Gram
+from svmqp.kernels.gram import Gram, distinct_points
 from svmqp.problems.affine import scatter
 from svmqp.runtime.compiling import compiled
 from svmqp.runtime.lazy import cached_property
@@ -112,11 +112,8 @@ class Selection(CoefficientMap):
     @cached_property
     def _sites(self) -> tuple[Array, Array | slice]:
         """The points in use, each once, and each variable's place among them."""
-        used = np.zeros(self.n_points, bool)
-        used[self.point] = True
-        if np.count_nonzero(used) == len(self.point):
-            return self.point, slice(None)
-        return np.flatnonzero(used), (np.cumsum(used) - 1)[self.point]
+        sites, place = distinct_points(self.point, self.n_points)
+        return (self.point, slice(None)) if len(sites) == len(self.point) else (sites, place)
 
     def adjoint(self, at_points: Callable[[Array], Array]) -> Array:
         sites, place = self._sites

@@ -135,11 +135,11 @@ def _finish(iterate: Iterate, accuracy: float, clock: Clock, pivoted: bool = Fal
             finished = _finish_pivoted(iterate, accuracy, clock)
             return finished._replace(steps=steps + finished.steps)
         size = min(count + spare + min(wrong, 4 * spare), dual.size)
-        limit = 200 + 20 * size
+        limit = most = 200 + 20 * size
         if may_rescue and dual.size <= tuning.LARGEST_RESCUE:  # On a part, it gains too little.
-            limit = min(limit, tuning.steps_of_a_rescue(count, len(dual.e), room))
+            limit = min(most, tuning.steps_of_a_rescue(count, len(dual.e), room))
         taken = _solve_face(iterate, distance, size, narrow, attempt, clock, limit)
-        steps, solved, crawling = steps + taken, True, taken == limit < 200 + 20 * size
+        steps, solved, crawling = steps + taken, True, taken == limit < most
         if attempt and fits_memory(2 * size, 2 * size):
             spare = min(2 * spare, tuning.SPARE_VARIABLES[1])
     _settle(iterate, accuracy * dual.level(iterate.y))

@@ -7,7 +7,7 @@ Members go through these rounds together, and share the kernel's blocks and prod
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.kernels.gram import Gram
+from svmqp.kernels.gram import Gram, distinct_points
 from svmqp.kernels.lanes import INDEX_MASK, larger
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.compiling import compiled
@@ -55,12 +55,12 @@ def optima(
         stride = -(-np.bincount(owner[side]) // (FIRST_ROWS // 2)) * (state == SEARCHING)
         working[side[np.arange(len(side)) % np.maximum(stride, 1)[owner[side]] == 0]] = True
     state[np.bincount(owner, working) > MOST_ROWS] = FAILED
-    points, place = _distinct(rows, len(gram.diag))
+    points, place = distinct_points(rows, len(gram.diag))
     chosen = np.flatnonzero(working & (state != FAILED)[owner])
     for _ in range(ROUNDS):
         if not len(chosen) or clock.expired_after(0):
             break
-        some, places = _distinct(place[chosen], len(points))
+        some, places = distinct_points(place[chosen], len(points))
         own, ends, some = x[chosen], np.searchsorted(chosen, starts), points[some]
         K = np.ascontiguousarray(gram.block(some, some), np.float64)
         _solve(K, ends, places, terms.take(chosen, axis=1), own, b, state, steps)
@@ -71,7 +71,7 @@ def optima(
         if k == 1:
             values = gram.product(rows, rows[support], x[support], dtype).astype(np.float64)
         else:
-            used, slots = _distinct(place[support], len(points))
+            used, slots = distinct_points(place[support], len(points))
             K = np.ascontiguousarray(gram.block(points[used], points), np.float64)
             _products(K, starts, place, np.searchsorted(support, starts), slots, x[support], values)
         chosen = _choose(starts, terms, x, values, b, state, working)
@@ -80,15 +80,6 @@ def optima(
     low = np.maximum.reduceat(np.where(x < terms[2], tight, -np.inf), starts[:-1])
     high = np.minimum.reduceat(np.where(x > terms[1], tight, np.inf), starts[:-1])
     return x, values, (low + high) / 2, np.where(state == SOLVED, steps, -1)
-
-
-def _distinct(numbers: Array, limit: int) -> tuple[Array, Array]:
-    """`np.unique` with its inverse, without a sort."""
-    present, place = np.zeros(limit, bool), np.empty(limit, np.intp)
-    present[numbers] = True
-    distinct = present.nonzero()[0]
-    place[distinct] = np.arange(len(distinct))
-    return distinct, place[numbers]
 
 
 @compiled
