@@ -46,6 +46,7 @@ class Applied:
             data = replace(data, y=np.array([known.get(str(t), str(t)) for t in data.y], object))
         if data.columns.count != columns.count:
             own_rule = predictor.formulation.declares("evaluate")
+            own_rule |= isinstance(getattr(predictor.f.kernel, "gamma", None), tuple)
             if training or saved.columns is None or data.columns.names or own_rule:
                 raise InputError(
                     f"{options.data} has {data.columns.count} features, but the model was fitted "

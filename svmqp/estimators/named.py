@@ -26,7 +26,7 @@ from svmqp.estimators.parameters import named_kernel, require_choice
 from svmqp.estimators.probability import ProbabilityClassifier
 from svmqp.estimators.problems import Sample
 from svmqp.estimators.single import BaseDetector, BaseRegressor
-from svmqp.kernels.functions import Kernel
+from svmqp.kernels.functions import Gamma, Kernel
 from svmqp.solving.solution import Solution
 
 
@@ -36,7 +36,7 @@ class NamedKernel(Estimator):
 
     kernel: Any = "rbf"
     degree: int = 3
-    gamma: float | str = "scale"
+    gamma: Gamma = "scale"
     coef0: float = 0.0
     shrinking: bool = True
     cache_size: float = 200

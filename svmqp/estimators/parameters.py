@@ -7,6 +7,7 @@ from typing import Any
 from formulations import Formulation, InputError
 from svmqp.kernels.functions import (
     RBF,
+    Gamma,
     Kernel,
     Laplacian,
     Linear,
@@ -23,7 +24,7 @@ def require_choice(name: str, value: Any, *choices: Any) -> None:
 
 
 def named_kernel(
-    kernel: Any, degree: int = 3, gamma: float | str = "scale", coef0: float = 0.0
+    kernel: Any, degree: int = 3, gamma: Gamma = "scale", coef0: float = 0.0
 ) -> Kernel:
     """The kernel for one of scikit-learn's names; a kernel or a function stands for itself."""
     if not isinstance(kernel, str):

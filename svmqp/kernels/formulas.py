@@ -1,6 +1,7 @@
 """Each kernel's textbook formula, in the precision of its arguments, with no compiled code."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,9 +47,11 @@ _FORMULAS: dict[type[Kernel], Callable[[Any, Matrix, Matrix], Any]] = {
 }
 
 
-def formula(kernel: Kernel, A: Matrix, B: Matrix) -> Array:
+def formula(kernel: Any, A: Matrix, B: Matrix) -> Array:
     """k over the rows of A and of B. Any other kernel's own call is its formula."""
     known = _FORMULAS.get(type(kernel))
+    if known and isinstance(getattr(kernel, "gamma", None), tuple):
+        kernel, A, B = replace(kernel, gamma=1.0), kernel.stretched(A), kernel.stretched(B)
     return np.asarray(known(kernel, A, B) if known else kernel(A, B))
 
 

@@ -4,10 +4,10 @@ The compiled operators are imported where they are first needed, because numba i
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -26,6 +26,8 @@ from svmqp.kernels.gram import (
 
 if TYPE_CHECKING:
     from svmqp.kernels.fused import FusedGram
+
+Gamma: TypeAlias = float | str | Sequence[float] | Array
 
 
 def as_matrix(X: Any, kernel: Any = None) -> Matrix:
@@ -71,7 +73,8 @@ class Kernel(ABC):
         return PointGram(self, X, self.diag(X))
 
     def __add__(self, other: Any) -> "Kernel":
-        return Sum(self, as_kernel(other))
+        starts_sum = isinstance(other, Real) and not other
+        return self if starts_sum else Sum(self, as_kernel(other))
 
     def __mul__(self, other: Any) -> "Kernel":
         return Product(
@@ -99,12 +102,18 @@ class Linear(Kernel):
 
 
 class _WithGamma(Kernel):
-    """gamma is a number, "auto" for 1/d, or "scale" for 1/(d·Var X) with weighted rows."""
+    """gamma is a number, "auto" for 1/d, "scale" for 1/(d·Var X) with weighted rows, or a number
+    for each feature, which is kept as a tuple."""
 
-    gamma: float | str
+    gamma: Gamma
+    _gamma_root: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
-        if self.gamma not in ("scale", "auto"):
+        if np.iterable(self.gamma) and not isinstance(self.gamma, str):
+            for j, own in enumerate(self.gamma):
+                require_positive(f"gamma[{j}]", own, or_zero=True)
+            object.__setattr__(self, "gamma", tuple(map(float, self.gamma)))
+        elif self.gamma not in ("scale", "auto"):
             require_positive("gamma", self.gamma)  # type: ignore[arg-type]
         coef0 = getattr(self, "coef0", 0.0)
         if not (isinstance(coef0, Real) and np.isfinite(float(coef0))):
@@ -133,7 +142,22 @@ class _WithGamma(Kernel):
                 f"gamma is {self.gamma!r}, which depends on the training data. Give a number, or "
                 "use the kernel of a solution."
             )
-        return float(self.gamma)
+        return float(self.gamma) if isinstance(self.gamma, Real) else 1.0
+
+    def stretched(self, X: Matrix) -> Matrix:
+        """The rows on which one gamma of 1 does what a gamma for each feature does on X."""
+        if not isinstance(self.gamma, tuple):
+            return X
+        if len(self.gamma) != X.shape[1]:
+            raise InputError(
+                f"gamma has {len(self.gamma)} entries, but there are {X.shape[1]} features. Give "
+                "one number, or one for each feature."
+            )
+        factors = np.array(self.gamma) ** (1 / self._gamma_root)
+        if not sparse.issparse(X):
+            return X * factors
+        X = sparse.csr_array(X)
+        return sparse.csr_array((X.data * factors[X.indices], X.indices, X.indptr), X.shape)
 
 
 class _Fused(_WithGamma):
@@ -148,7 +172,7 @@ class _Fused(_WithGamma):
 class RBF(_Fused):
     """exp(−gamma·‖a − b‖²)."""
 
-    gamma: float | str = "scale"
+    gamma: Gamma = "scale"
 
     def diag(self, X: Matrix) -> Array:
         return np.ones(X.shape[0])
@@ -164,7 +188,7 @@ class Polynomial(_Fused):
     """(gamma·⟨a, b⟩ + coef0)^degree."""
 
     degree: int = 3
-    gamma: float | str = "scale"
+    gamma: Gamma = "scale"
     coef0: float = 0.0
 
     def __post_init__(self) -> None:
@@ -177,7 +201,7 @@ class Polynomial(_Fused):
         return self.coef0 >= 0
 
     def diag(self, X: Matrix) -> Array:
-        return (self._gamma * row_norms2(X) + self.coef0) ** self.degree
+        return (self._gamma * row_norms2(self.stretched(X)) + self.coef0) ** self.degree
 
     def gram(self, X: Matrix) -> "FusedGram":
         from svmqp.kernels.fused import FusedGram
@@ -189,7 +213,8 @@ class Polynomial(_Fused):
 class Laplacian(_WithGamma):
     """exp(−gamma·‖a − b‖₁)."""
 
-    gamma: float | str = "scale"
+    gamma: Gamma = "scale"
+    _gamma_root = 1
 
     def gram(self, X: Matrix) -> PointGram:
         if sparse.issparse(X):
@@ -209,7 +234,7 @@ class Laplacian(_WithGamma):
             indices, indptr = sparse.safely_cast_index_arrays(X)
             return sparse.csr_array((X.data, indices, indptr), X.shape, copy=True)
 
-        distances = manhattan_distances(compact(as_matrix(A)), compact(as_matrix(B)))
+        distances = manhattan_distances(*(compact(self.stretched(as_matrix(M))) for M in (A, B)))
         return np.asarray(np.exp(-self._gamma * distances))
 
     def diag(self, X: Matrix) -> Array:
@@ -220,11 +245,12 @@ class Laplacian(_WithGamma):
 class Sigmoid(_WithGamma):
     """tanh(gamma·⟨a, b⟩ + coef0), which is often indefinite."""
 
-    gamma: float | str = "scale"
+    gamma: Gamma = "scale"
     coef0: float = 0.0
     positive = False
 
     def __call__(self, A: Matrix, B: Matrix) -> Array:
+        A, B = self.stretched(as_matrix(A)), self.stretched(as_matrix(B))
         return np.asarray(np.tanh(self._gamma * Linear()(A, B) + self.coef0))
 
 

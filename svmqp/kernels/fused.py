@@ -20,10 +20,13 @@ _NOTHING = np.empty(0)
 class FusedGram(PointGram):
     """(gamma·⟨a, b⟩ + coef0)^degree or, for degree 0, exp(−gamma·‖a − b‖²)."""
 
+    kernel: Any
+
     def __init__(self, kernel: Any, X: Matrix, gamma: float, coef0: float, degree: int) -> None:
         n, self.d = X.shape
+        given, X = X, kernel.stretched(X) if kernel else X
         norms = row_norms2(X)
-        super().__init__(kernel, X, (gamma * norms + coef0) ** degree if degree else np.ones(n))
+        super().__init__(kernel, given, (gamma * norms + coef0) ** degree if degree else np.ones(n))
         self.profile = (gamma if degree else 2 * gamma / math.log(2), float(coef0), int(degree))
 
         per_row = (X.nnz if sparse.issparse(X) else np.count_nonzero(X != 0)) / max(n, 1)
@@ -48,7 +51,7 @@ class FusedGram(PointGram):
         return float(np.square(counts / max(X.shape[0], 1)).sum())
 
     def _prepare(self, X: Matrix) -> tiles.Points:
-        n = X.shape[0]
+        n, X = X.shape[0], self.kernel.stretched(X) if self.kernel else X
         few = not sparse.issparse(X) and X.size <= tuning.FEW_ENTRIES and self._shift is None
         if self.layout == tiles.GEMM or self.centre is not None or few:
             raw = np.require(dense(X), np.float64, ["C", "W"])
@@ -146,10 +149,11 @@ class LaplacianGram(FusedGram):
         self.profile = -gamma / math.log(2), 0.0, tiles.MANHATTAN
         self.entry_cost = tuning.tile_costs(self.d, self.d, self.d)[tiles.PANEL]
         # Differences of the rows as they are lose nothing in float64, but may in float32.
-        size = np.abs(X).sum(axis=1).max(initial=0)
+        size = np.abs(kernel.stretched(X)).sum(axis=1).max(initial=0)
         self.wide_range = gamma * size > tuning.SAFE_NORM or max(size, gamma) > tuning.FLOAT32_RANGE
 
     def _prepare(self, X: Matrix) -> tiles.Points:
+        X = self.kernel.stretched(X)
         data, n = np.require(dense(X), np.float64, ["C", "W"]).ravel(), X.shape[0]
         indices = np.tile(np.arange(self.d, dtype=np.uint32), n)
         return data, indices, np.arange(n + 1) * self.d, np.zeros(n), data

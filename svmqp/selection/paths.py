@@ -1,4 +1,4 @@
-"""The solutions of one formulation along one of its parameters."""
+"""The solutions of one formulation along one of its parameters, or of its kernel's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from formulations import Formulation, InputError, NoSolutionError
 from formulations.contract import Array
 from svmqp.errors import NotCertifiedError
 from svmqp.estimators.base import THREADED_ROWS
-from svmqp.estimators.parameters import rebuilt
+from svmqp.estimators.parameters import nested_parameters, rebuilt
 from svmqp.kernels.cache import SharedKernel
 from svmqp.problems.inputs import require_formulation
 from svmqp.problems.validation import checked_table
@@ -65,8 +65,10 @@ class Path(Tabular, Sequence[Solution]):
         if not self.solutions:
             return [f"An empty path over {self.parameter}"]
         name, certified = type(self[0].formulation).__name__, sum(s.kkt.ok for s in self)
+        first, last = self[0].kernel, self[-1].kernel
+        kernel = first if first == last else type(first).__name__
         return [
-            f"{name} with {self[0].kernel} over {self.parameter}: "
+            f"{name} with {kernel} over {self.parameter}: "
             f"{certified} of {len(self)} solutions certified"
         ]
 
@@ -122,15 +124,20 @@ def path(
         )
     ((name, given),) = parameter.items()
     values = tuple(listed(name, given))
-    members = [rebuilt(formulation, {name: value}) for value in values]
+    if key := _in_kernel(name, formulation, kernel):
+        members = [(formulation, rebuilt(kernel, {key: value})) for value in values]
+    else:
+        members = [(rebuilt(formulation, {name: value}), kernel) for value in values]
     points = checked_table(X)
     count = -(-len(members) // STRETCH)
     stretches = [
         members[len(members) * i // count : len(members) * (i + 1) // count] for i in range(count)
     ]
-    shared = SharedKernel(points, solves=len(members) // count, users=count)
+    shared = SharedKernel(points, solves=0 if key else len(members) // count, users=count)
     options = {"side": side, "backend": backend, "tol": tol, "indefinite": indefinite}
-    work = partial(_follow, shared, (X, y, kernel, sample_weight, extras), options)
+    work = partial(
+        _follow, shared, X, y, options | {"sample_weight": sample_weight, "extras": extras}
+    )
     solutions: list[Solution] = []
     for found, error in parallel_map(work, stretches, "path", points.shape[0] < THREADED_ROWS):
         solutions += found
@@ -141,18 +148,29 @@ def path(
     return Path(name, values, tuple(solutions))
 
 
+def _in_kernel(name: str, formulation: Formulation, kernel: Any) -> str:
+    """The kernel's parameter that is meant, if any. A name of both is the formulation's."""
+    found = [key for key in nested_parameters("kernel", kernel) if f"__{key}".endswith(f"__{name}")]
+    if not found or f"__{name}" in nested_parameters("", formulation):
+        return ""
+    if len(found) > 1:
+        raise InputError(f"{name!r} could be any of {', '.join(found)}; give the full name.")
+    return found[0].removeprefix("kernel__")
+
+
 def _follow(
     shared: SharedKernel,
-    arguments: tuple[Any, ...],
+    X: Any,
+    y: Any,
     options: dict[str, Any],
-    members: list[Formulation],
+    members: list[tuple[Formulation, Any]],
 ) -> tuple[list[Solution], InputError | None]:
     """The solutions up to the first failure, and that failure."""
     solve, solutions = WarmSolver(shared, np.arange(shared.X.shape[0])), []
     with shared:
-        for member in members:
+        for formulation, kernel in members:
             try:
-                solutions.append(solve(member, *arguments, **options))
+                solutions.append(solve(formulation, X, y, kernel, **options))
             except (NoSolutionError, NotCertifiedError) as error:
                 return solutions, error
     return solutions, None
