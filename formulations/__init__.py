@@ -2,11 +2,13 @@
 
 from formulations.contract import Data, Failure, Fit, Formulation, Function, KernelMatrix, NewRows
 from formulations.crammer_singer import CrammerSinger
+from formulations.distance_weighted import DistanceWeighted
 from formulations.epsilon_tube import EpsilonTube
 from formulations.errors import InputError, NoSolutionError
 from formulations.hard_margin import HardMargin
 from formulations.least_squares import LeastSquares
 from formulations.least_squares_regression import LeastSquaresRegression
+from formulations.logistic import Logistic
 from formulations.nu_margin import NuMargin
 from formulations.nu_tube import NuTube
 from formulations.one_class import OneClass
@@ -32,6 +34,7 @@ __all__ = [
     "Classification",
     "CrammerSinger",
     "Data",
+    "DistanceWeighted",
     "EpsilonTube",
     "Failure",
     "Fit",
@@ -42,6 +45,7 @@ __all__ = [
     "KernelMatrix",
     "LeastSquares",
     "LeastSquaresRegression",
+    "Logistic",
     "MultiClassification",
     "NewRows",
     "NoSolutionError",

@@ -56,6 +56,10 @@ class Function(Protocol):
         """‖w‖²."""
 
     @property
+    def norm(self) -> cp.Expression:
+        """‖w‖."""
+
+    @property
     def b(self) -> cp.Variable:
         """The intercept. A primal that does not use it has none."""
 

@@ -13,6 +13,7 @@ from .catalogue import SVDD as SVDD
 from .catalogue import Classification as Classification
 from .catalogue import CrammerSinger as CrammerSinger
 from .catalogue import Data as Data
+from .catalogue import DistanceWeighted as DistanceWeighted
 from .catalogue import EpsilonTube as EpsilonTube
 from .catalogue import Failure as Failure
 from .catalogue import Fit as Fit
@@ -23,6 +24,7 @@ from .catalogue import InputError as InputError
 from .catalogue import KernelMatrix as KernelMatrix
 from .catalogue import LeastSquares as LeastSquares
 from .catalogue import LeastSquaresRegression as LeastSquaresRegression
+from .catalogue import Logistic as Logistic
 from .catalogue import MultiClassification as MultiClassification
 from .catalogue import NewRows as NewRows
 from .catalogue import NoSolutionError as NoSolutionError

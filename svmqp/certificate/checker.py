@@ -1,6 +1,6 @@
 """Checks a point against its data and declaration, with g computed afresh from the kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -50,14 +50,22 @@ class Checker:
 
     def with_values(self, point: Point) -> Point:
         z = np.concatenate([self._values, point.z[len(self._values) :]])
+        if not self.problem.is_qp:
+            for function, norm2 in zip(self.problem.functions, self.norms, strict=True):
+                for column, power in function.norms:
+                    z[column] = max(norm2, 0.0) ** (power / 2)
+            # Until the slacks are restored, a loss may be outside its domain.
+            z = np.nan_to_num(self.problem.with_curves(z), nan=np.nan, posinf=0.0)
         return Point(z, point.multipliers, self._coef, self._w)
 
     def check(self, point: Point, tol: float, exact: bool) -> Checked:
         """`exact` says that a multiplier which is off its bound at all claims a tight term."""
         point, problem = self.with_values(point), self.problem
+        if problem.curves:
+            point = replace(point, z=problem.with_curves(point.z))
         y, rows = self.declaration.inputs.data.y, self.declaration.inputs.data.rows
         level = level_of(self.declaration, point, self.norms[0])
-        unit, rounding = np.full(problem.n_values, level), np.zeros(problem.n_values)
+        unit, rounding = np.full(problem.n_values, level), np.zeros(problem.width)
         net, gross = problem.forces(point.multipliers)
         found, penalty, dual_penalty, vanishes = [], 0.0, 0.0, True
         for function, w, norm2 in zip(problem.functions, point.w, self.norms, strict=True):
@@ -69,20 +77,31 @@ class Checker:
             if len(function.weights):
                 unit[function.weights] /= function.feature_sizes()[:, None]
             prefix = "" if function is problem.functions[0] else f"{function.name}."
-            if function.ridge:
-                error = np.abs(function.ridge * coef - net[function.values]).max(axis=1)
+            ridge = quadratic = function.ridge
+            if function.norms:
+                weights = problem.weights(point.multipliers)
+                ridge = function.ridge_at(weights, norm2)
+                quadratic += sum(2 * weights[own] for own, power in function.norms if power == 2)
+                moved = rounding[function.values] * np.abs(coef) if w is None else EPS * w**2
+                for column, power in function.norms:
+                    rounding[column] = moved.sum() * (norm2 or 1.0) ** (power / 2 - 1)
+                if ridge == np.inf:
+                    found.append(_held_at_zero(function, weights, net, gross, f"{prefix}w"))
+                    continue
+            if ridge or w is None:
+                error = np.abs(ridge * coef - net[function.values]).max(axis=1)
                 error /= gross[function.values].max() + TINY
                 found += [condition("stationarity", f"{prefix}coef", error, MARGIN * EPS, rows)]
             dual_norm2, zero = norm2, not norm2
             if w is not None:
-                in_w, dual_norm2, zero = _stationarity_in_w(function, w, net, gross)
+                in_w, dual_norm2, zero = _stationarity_in_w(function, ridge, w, net, gross)
                 found.append(in_w._replace(subject=f"{prefix}w"))
             penalty += function.ridge / 2 * norm2
-            dual_penalty += function.ridge / 2 * dual_norm2
+            dual_penalty += quadratic / 2 * dual_norm2
             vanishes &= zero
         # With no constant in any constraint, w sets the level. If w is rounding error, so is that.
-        if vanishes and y.any() and not problem.terms.offset.any():
-            rounding += unit
+        if vanishes and y.any() and not (problem.curves or problem.terms.offset.any()):
+            rounding[: len(unit)] += unit
 
         values = Values(unit, rounding, penalty, dual_penalty)
         check = Check(problem, point.z, point.multipliers, values, tol, exact)
@@ -110,11 +129,28 @@ def _measured(found: list[Condition], storage_error: float) -> list[Condition]:
     return capped if max(c.residual for c in found) <= HIGHEST_FLOOR - error else found
 
 
+def _held_at_zero(
+    function: Function, weights: Array, net: Array, gross: Array, subject: str
+) -> Condition:
+    """w = 0 is stationary if the pull on it is within the weight on ‖w‖."""
+    weight = next(float(weights[column]) for column, power in function.norms if power == 1)
+    gram, own = function.embedding.gram, net[function.values]
+    size = float(np.linalg.norm(gram.lengths @ gross[function.values])) + TINY
+    if (pull := function.weights_from(net)) is not None:
+        length, error = float(np.linalg.norm(pull)), EPS * size
+    else:
+        length = max(float(np.vdot(own, gram.times(own))), 0.0) ** 0.5
+        error = EPS * size**2 / max(length, weight)
+    unit = max(length, weight)
+    floor = MARGIN * error / unit if length + MARGIN * error > weight else 0.0
+    return condition("dual feasibility", subject, np.array([(length - weight) / unit]), floor, None)
+
+
 def _stationarity_in_w(
-    function: Function, w: Array, net: Array, gross: Array
+    function: Function, ridge: float, w: Array, net: Array, gross: Array
 ) -> tuple[Condition, float, bool]:
     """ridge·w = Σ netᵢxᵢ, feature by feature; the dual's ‖w‖²; and whether w may as well be 0."""
-    features, ridge = function.embedding.gram.features, function.ridge
+    features = function.embedding.gram.features
     assert features is not None
     used = np.flatnonzero(gross[function.values].any(axis=1))
     rows, values = features[used], function.values[used]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from formulations.contract import Array
+from svmqp.certificate.curves import conjugates, curve_residuals
 from svmqp.certificate.report import HIGHEST_FLOOR, Condition
 from svmqp.certificate.tolerances import AT_KINK, MARGIN
 from svmqp.kernels.gram import EPS
@@ -113,8 +114,13 @@ class Check:
         self.values, self.tol, self.exact = values, tol, exact
         sizes, self.residual = problem.terms.magnitudes(), problem.terms(z)
         error = EPS * np.abs(z)
-        error[: problem.n_values] += values.rounding
+        error[: len(values.rounding)] += values.rounding
         curved = problem.curvature * multipliers
+        for curve in problem.curves:
+            curved[curve.terms] = 0
+            moved = sizes._replace(offset=EPS * sizes.offset)(error)[curve.terms]
+            slope = np.abs(curve.slope(self.residual[curve.terms])) if curve.loss else 1.0
+            error += scatter(curve.columns, slope * moved, len(z))
         constants = EPS * (sizes.offset + np.abs(curved))
         self.rounding = MARGIN * sizes._replace(offset=constants)(error)
         self.excess = self.residual - curved
@@ -137,12 +143,20 @@ class Check:
             np.minimum(above, np.maximum(-off, 0) * ~no_lower),
             np.minimum(below, np.maximum(off, 0) * ~no_upper),
         )
+        plain = no_lower & no_upper
+        for curve in problem.curves:
+            own = curve_residuals(
+                problem, curve, self.residual, multipliers, self.rounding, self.units
+            )
+            for whole, part in zip((infeasible, outside, slack, floor), own, strict=True):
+                whole[curve.terms] = part
+            plain[curve.terms] = False
 
         found = []
         for block in problem.constraints:
             span = block.span
             tests = [("primal feasibility", infeasible, floor[span])]
-            if not (no_lower[span] & no_upper[span]).all():
+            if not plain[span].all():
                 tests += [("dual feasibility", outside, EPS)]  # type: ignore[list-item]
                 tests += [("complementary slackness", slack, floor[span])]
             found += [
@@ -165,6 +179,7 @@ class Check:
             condition("stationarity", v.name, _by_row(v, net, rows), floor[v.span], rows, self.tol)
             for v in problem.variables
             if v.start >= problem.n_values and problem.in_use[v.span].any()
+            if problem.is_qp or not problem.stand_ins[v.start]
         ]
 
     def objectives(self) -> tuple[float, float, Condition]:
@@ -174,10 +189,14 @@ class Check:
         at_kink = np.abs(self.excess) <= np.maximum(self.rounding, close)
         residual = np.where(at_kink, problem.curvature * multipliers, self.residual)
         best = problem.best_response(residual, np.zeros(len(residual)))
+        conjugate = multipliers * problem.curvature * multipliers / 2
+        if problem.curves:  # Their stand-ins have their costs.
+            best[problem.in_curve] = at_kink[problem.in_curve] = 0
+            conjugate = np.where(problem.in_curve, conjugates(problem, multipliers), conjugate)
         loss = float(best @ (residual - problem.curvature * best / 2))
         loss += float(multipliers[at_kink] @ self.excess[at_kink])  # What reaching it would cost.
         primal = values.penalty + float(problem.cost @ z) + loss + problem.constant
-        gain = multipliers @ (problem.terms.offset - problem.curvature * multipliers / 2)
+        gain = np.sum(multipliers * problem.terms.offset - conjugate)
         dual = float(gain) - values.dual_penalty + problem.constant
         scale = max(abs(primal), abs(dual), abs(values.penalty), self.units.objective, TINY)
         rounding = np.abs(multipliers) @ self.rounding
@@ -187,7 +206,7 @@ class Check:
 
 
 def _units(problem: Problem, sizes: Affine, z: Array, multipliers: Array, known: Array) -> Units:
-    unit, variable_unit, anchored = _spread_units(problem, sizes, z, known)
+    unit, variable_unit, anchored = spread_units(problem, sizes, z, known)
     # λ·unit is in units of the objective, so it can be compared between constraints.
     work = np.abs(multipliers) * unit
     reference = float(work.max(where=anchored, initial=0) or work.max())
@@ -197,7 +216,7 @@ def _units(problem: Problem, sizes: Affine, z: Array, multipliers: Array, known:
     return Units(unit, unit, np.maximum(largest_work / unit, TINY), force, reference)
 
 
-def _spread_units(
+def spread_units(
     problem: Problem, sizes: Affine, z: Array, known: Array
 ) -> tuple[Array, Array, Array]:
     """The unit of each term and of each variable, and which terms have theirs at first hand.
@@ -206,7 +225,7 @@ def _spread_units(
     takes it from ξ.
     """
     rows, columns, entries, _ = sizes
-    on_values = columns < problem.n_values
+    on_values = columns < len(known)
     unit = scatter(rows[on_values], entries[on_values] * known[columns[on_values]], sizes.size)
     anchored = unit > 0
     variable_unit = np.zeros(problem.width)

@@ -9,6 +9,7 @@ from typing import Any
 
 import cvxpy as cp
 import numpy as np
+from cvxpy.atoms.elementwise.power import Power
 
 from formulations.contract import Array
 from svmqp.certificate.independent import READING, fault, worst
@@ -17,6 +18,7 @@ from svmqp.certificate.tolerances import PROBE_STEPS, SAME_EVALUATION
 from svmqp.kernels.gram import EPS, dense
 from svmqp.problems.affine import scatter_max
 from svmqp.problems.declaration import Declaration
+from svmqp.problems.expressions import stated
 from svmqp.problems.problem import Point, by_block
 from svmqp.problems.reading import Reading
 from svmqp.problems.tolerances import INDEFINITE, NEGLIGIBLE
@@ -27,7 +29,7 @@ class Evaluation:
 
     def __init__(self, reading: Reading, z: Array, given: Sequence[tuple[Any, Array]] = ()) -> None:
         """`given` has expressions whose entries are to be taken as they are."""
-        self._columns, self._z = reading.columns, z
+        self._columns, self._z, self._curved = reading.columns, z, bool(reading.problem.curves)
         self._known = {id(e): (e, entries.reshape(e.shape, order="F")) for e, entries in given}
         self._given = set(self._known)
 
@@ -37,7 +39,10 @@ class Evaluation:
                 block = self._columns.get(e.id)
                 value = block.of(self._z) if block else np.zeros(e.shape)
             else:
-                value = e.numeric([self._value(part) for part in e.args]) if e.args else e.value
+                parts = [self._value(part) for part in e.args]
+                # Outside its domain, which a constraint of its own excludes, it is read as even.
+                parts = [abs(parts[0])] if isinstance(e, Power) and e.p.value > 1 else parts
+                value = e.numeric(parts) if e.args else e.value
             self._known[id(e)] = e, value
         return self._known[id(e)][1]
 
@@ -48,6 +53,9 @@ class Evaluation:
         parts = [self._size(part) for part in e.args]
         if isinstance(e, cp.minimum | cp.min):
             parts = [-dense(part) for part in parts]
+        if isinstance(e, cp.quad_over_lin) or (isinstance(e, Power) and e.p.value < 1):
+            divisor = abs(self._value(e.args[-1]))  # What cancels in it is magnified.
+            return abs(e.numeric([*parts[:-1], divisor])) * parts[-1] / divisor
         return abs(e.numeric(parts))
 
     def __call__(self, e: Any) -> Array:
@@ -61,6 +69,9 @@ class Evaluation:
             precision += INDEFINITE  # Such negative eigenvalues are read as zero.
         error = np.where(np.isinf(value) & (read == 0), 0.0, value - read)  # As in x <= inf.
         size = np.ravel(dense(self._size(e)), order="F")
+        if self._curved:  # A probe may overflow, or be outside a domain.
+            known = np.isfinite(error) & np.isfinite(size)
+            error, size = error[known], size[known]
         return fault(READING, subject, error, precision * size, size)
 
 
@@ -126,7 +137,7 @@ def _differences(
     for constraint in reading.declared.constraints:
         name, span = reading.rows[constraint.id].name, reading.rows[constraint.id].span
         own = -residual[span] if isinstance(constraint, cp.NonNeg) else residual[span]
-        yield from cvxpy.faults(name, constraint.expr, own)
+        yield from cvxpy.faults(name, stated(constraint), own)
         equality = isinstance(constraint, cp.constraints.Equality | cp.Zero)
         if (problem.lower[span] != (-np.inf if equality else 0)).any():
             yield Condition(READING, name, np.inf, 0.0)
@@ -136,9 +147,9 @@ def _differences(
     for variable, domain in domains:
         violation = np.where(problem.lower < 0, np.abs(residual), residual) * (problem.upper > 0)
         x = cvxpy(variable).reshape(variable.shape, order="F")
-        stated = [cvxpy(bound.expr) for bound in domain] + list(_off_pattern(variable, x))
+        given = [cvxpy(bound.expr) for bound in domain] + list(_off_pattern(variable, x))
         found = [violation[block.span] for block in read_by_id.pop(variable.id, [])]
-        one, other = (np.concatenate([[0], *parts]) for parts in (stated, found))
+        one, other = (np.concatenate([[0], *parts]) for parts in (given, found))
         if not np.array_equal(np.unique(one[one > 0]), np.unique(other[other > 0])):
             yield Condition(READING, variable.name(), np.inf, 0.0)
     yield from (Condition(READING, reading.columns[key].name, np.inf, 0.0) for key in read_by_id)

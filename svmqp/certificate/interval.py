@@ -58,14 +58,14 @@ def _held_back(problem: Problem, point: Point, column: int, side: int, width: fl
 
     By Farkas's lemma they do if their slopes, each with a sign that it may take, add up to it.
     """
-    scalar, multipliers = ~problem.slacks(), point.multipliers
+    scalar, multipliers = ~(problem.slacks() | problem.stand_ins), point.multipliers
     scalar[: problem.n_values] = False
     rows, columns, slopes, _ = on_scalars = problem.terms.entries(scalar[problem.terms.columns])
     can_fall, can_rise = multipliers > problem.lower, multipliers < problem.upper
     held = can_fall & can_rise
     if (held & (on_scalars.counts() == 1))[rows[columns == column]].any():
         return True
-    excess = problem.terms(point.z) - problem.curvature * multipliers
+    excess = problem.terms(point.z) - problem.tight_residuals(multipliers)
     size = scatter_max(rows, np.abs(slopes), len(held))
     tight = (size > 0) & (held | (np.where(can_fall, excess, -excess) <= width * size))
     used, keep = np.unique(columns), tight[rows]

@@ -14,7 +14,12 @@ def level_of(declaration: Declaration, point: Point, norm2: float) -> float:
     """The formulation's own, if it gives one."""
     problem, formulation = declaration.problem, declaration.described_by
     level = formulation.level(declaration.inputs.data, named(problem.variables, point.z), norm2)
-    if level is None:
+    if level is None and problem.curves and not problem.terms.offset[problem.slopes > 0].any():
+        # A loss such as the logistic has a scale of its own, and otherwise g sets it.
+        units = [curve.loss.unit for curve in problem.curves if curve.loss]
+        sizes = np.abs(point.z[np.append(problem.model_values, problem.functions[0].intercept)])
+        level = max(float(sizes.max()), float(1 in units)) or 1.0
+    elif level is None:
         level = _spread_of_kinks(problem, point.z)
         # At w = 0 the kinks may all be at zero, and their spread is then only rounding error.
         if level < VANISHED * np.abs(problem.terms.offset).max():

@@ -16,6 +16,8 @@ HIGHEST_FLOOR = 1e-5
 INDEFINITE = "indefinite"
 CONVEXITY = (INDEFINITE, "repaired", "assumed", "verified", "by construction")
 """How convexity is known, the weakest first."""
+SMOOTH = "smooth loss"
+"""The role of a row that has one, and so is a support vector wherever it lies."""
 LONGEST_TABLE = 45
 """Lines to print: about a screen, and enough for the pairs of ten classes."""
 
@@ -179,10 +181,12 @@ class KKTReport(Tabular):
         convexity = f"convexity {self.convexity}"
         if self.convexity == INDEFINITE:
             convexity = "the kernel is indefinite"
+        smooth = SMOOTH in (self[0] if self.names else self).row_view.get("role", ())
         cut = f"The worst {LONGEST_TABLE} of {lines:,} follow; .to_frame() has them all"
         return [
             f"KKT: {verdict}; worst residual {self.worst:.1e}, tolerance {self.tol:.1e}, "
             f"rounding floor {self.floor:.1e}; {convexity}",
+            *["With a smooth loss, every row is a support vector."] * smooth,
             *[cut] * (lines > LONGEST_TABLE),
         ]
 

@@ -112,7 +112,8 @@ def _function(f: FunctionPlaceholder, reading: Reading) -> Function:
 
     formulation = type(f.inputs.formulation).__name__
     if (single := f.replaces) and any(
-        part.id in reading.columns for part in (*single.in_feature_space, single.b, single.norm2)
+        part.id in reading.columns
+        for part in (*single.in_feature_space, single.b, *(own for own, _ in single.norms))
     ):
         raise DeclarationError(
             f"{formulation} uses {f.name} itself beside {f.name}.outputs({k}), which takes its "
@@ -120,14 +121,17 @@ def _function(f: FunctionPlaceholder, reading: Reading) -> Function:
         )
     values, weights = np.vstack([columns(part) for part in f.at_points]), columns(f.weights)
     ridge = reading.ridges.get(f.norm2.id, 0.0)
+    blocks = [(reading.columns.get(own.id), power) for own, power in f.norms]
+    norms = tuple((block.start, power) for block, power in blocks if block and used[block.start])
     if not (ridge or used[values].any() or used[weights].any()):
         ridge = 1.0  # Nothing bears on this function, so it is zero.
-    if not (ridge or f.rows.linear):
+    if not (ridge or norms or f.rows.linear):
         raise DeclarationError(
             f"{formulation} does not penalise {f.name}.norm2, so it has no kernel form, but the "
             f"kernel is {f.rows.kernel}. Add {f.name}.norm2 to the objective, or use Linear()."
         )
-    return Function(f.name, f.embedding(), ridge, values, weights, columns(f.b), f.shape, f.on)
+    places = values, weights, columns(f.b)
+    return Function(f.name, f.embedding(), ridge, *places, f.shape, f.on, norms)
 
 
 def _with_a_term(problem: Problem) -> Problem:
@@ -150,6 +154,11 @@ def _read_dual(inputs: Inputs, data: Data) -> Declaration:
             raise _misused(K)
         coefs.append(reader.read(K.coefs[0]).canonical())
     reading = reader.reading([K.norm2 for K in unknowns])
+    if reading.problem.curves:
+        raise DeclarationError(
+            f"{type(inputs.formulation).__name__}.dual has a smooth term or a cone, which only a "
+            "primal may have. Declare the primal alone; svmqp derives its dual."
+        )
     for K, coef in zip(unknowns, coefs, strict=True):
         if not (ridge := reading.ridges.get(K.norm2.id)):
             raise _misused(K)

@@ -32,8 +32,9 @@ _SHRINK = "Check that no column is broadcast against a row, use fewer pairs"
 def refuse(what: Any, why: str) -> NoReturn:
     text = " ".join(str(what).split())
     raise DeclarationError(
-        f"{text if len(text) <= 100 else text[:97] + '...'} {why}. A declaration is a convex QP: "
-        "linear constraints, and an objective of linear, piecewise linear and squared terms."
+        f"{text if len(text) <= 100 else text[:97] + '...'} {why}. A declaration is convex, and "
+        "made of linear, piecewise linear and squared terms, logistic, exp, log_sum_exp, power, "
+        "inv_pos, norm2 and quad_over_lin."
     )
 
 
@@ -42,6 +43,14 @@ def number(expression: Any) -> Any:
     if value is None:
         raise DeclarationError(f"{expression} has no value; give every Parameter one.")
     return value
+
+
+def stated(constraint: Any) -> Any:
+    """The expression that a constraint compares with zero."""
+    if not isinstance(constraint, cp.SOC):
+        return constraint.expr
+    radius, x = constraint.args
+    return cp.norm2(x, axis=constraint.axis if x.ndim > 1 else None) - radius
 
 
 def flat(value: Any, shape: tuple[int, ...]) -> Array:

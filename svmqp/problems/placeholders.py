@@ -102,7 +102,20 @@ class FunctionPlaceholder(Placeholder):
         self.b = cp.Variable(shape, name=f"{self._prefix}b")
         self.at_points = [self.values]
         self.weights: cp.Variable | None = None
+        self.length: cp.Variable | None = None
         self.replaces: FunctionPlaceholder | None = None
+
+    @property
+    def norm(self) -> cp.Expression:
+        """`abs` tells cvxpy's rules that it is convex and not negative."""
+        if self.length is None:
+            self.length = cp.Variable(name=f"{self.name}.norm")
+        return cp.abs(self.length)
+
+    @property
+    def norms(self) -> list[tuple[cp.Variable, int]]:
+        """The variables that are powers of ‖w‖, with those powers."""
+        return [(self.norm2, 2)] + ([] if self.length is None else [(self.length, 1)])
 
     @property
     def w(self) -> cp.Variable:

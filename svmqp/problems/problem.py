@@ -1,6 +1,6 @@
 """The one shape in which every declaration is held, and its sign conventions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
@@ -9,8 +9,9 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.kernels.gram import dense
 from svmqp.problems.affine import Affine, scatter
+from svmqp.problems.curves import Curve
 from svmqp.problems.embedding import Embedding
-from svmqp.problems.tolerances import CANCELLED
+from svmqp.problems.tolerances import CANCELLED, TINY
 from svmqp.runtime.lazy import cached_property
 
 
@@ -67,6 +68,17 @@ class Function:
     """Of g at one point: (k,) for `f.outputs(k)`."""
     on: str | None = None
     """The entry of `extras` that holds its points, if X does not."""
+    norms: tuple[tuple[int, int], ...] = ()
+    """Each entry of z that stands in for a power of ‖w‖ beside the ridge, and that power."""
+
+    def ridge_at(self, weights: Array, norm2: float) -> float:
+        """The one ridge that acts as these `weights` on its norms do here; infinite if ‖w‖ has
+        some, and holds w at zero."""
+        ridge = self.ridge
+        for column, power in self.norms:
+            if weight := float(weights[column]):
+                ridge += 2 * weight if power == 2 else weight / norm2**0.5 if norm2 > 0 else np.inf
+        return ridge
 
     @cached_property
     def columns(self) -> Array:
@@ -103,7 +115,7 @@ class Point:
 
 
 class RowLosses(NamedTuple):
-    """The terms that bear on one value alone, in the units of g and of coef."""
+    """The terms that bear on one value alone and are in no curve, in the units of g and of coef."""
 
     terms: Array
     values: Array
@@ -135,6 +147,10 @@ class Problem:
     and −ridge·coef on the values. The dual is read off directly:
 
         max  offsetᵀλ − ½Σ curvature·λ² − Σ ½·ridge·coefᵀK·coef + constant   over the box.
+
+    Beyond the QP, some entries of z are *stand-ins*: by definition ‖w‖, or h(r) for a function of
+    `curves`. There cost + Aᵀλ is not zero but the weight μ on h. The terms inside h have
+    λ ∈ μ·∂h(r), and μ·h*(λ/μ) in the place of their square. Their `curvature` is only a scale.
     """
 
     terms: Affine
@@ -150,6 +166,83 @@ class Problem:
     functions: tuple[Function, ...] = ()
     """The model's own comes first."""
     n_rows: int = 0
+    declared_curves: tuple[Curve, ...] = ()
+    """With their terms numbered as in `origin`."""
+
+    @cached_property
+    def curves(self) -> list[Curve]:
+        places = self.origin.searchsorted
+        return [curve._replace(terms=places(curve.terms)) for curve in self.declared_curves]
+
+    @cached_property
+    def is_qp(self) -> bool:
+        return not (self.declared_curves or any(f.norms for f in self.functions))
+
+    @cached_property
+    def in_curve(self) -> Array:
+        """Which terms are the argument of a curve."""
+        inside = np.zeros(self.terms.size, bool)
+        for curve in self.curves:
+            inside[curve.terms] = True
+        return inside
+
+    @cached_property
+    def stand_ins(self) -> Array:
+        """Which entries of z are."""
+        own = np.zeros(self.width, bool)
+        for curve in self.curves:
+            own[curve.columns] = True
+        own[[column for f in self.functions for column, _ in f.norms]] = True
+        return own
+
+    @cached_property
+    def only_losses(self) -> bool:
+        """Whether every curve is a smooth loss in the objective, so that its weight is its cost."""
+        used = np.bincount(self.terms.columns, minlength=self.width)
+        return all(curve.loss and not used[curve.columns].any() for curve in self.curves)
+
+    def weights(self, multipliers: Array) -> Array:
+        """The Lagrangian's gradient in z, which on a stand-in is its weight μ."""
+        return np.asarray(self.cost + self.terms.adjoint(multipliers, self.width))
+
+    @np.errstate(all="ignore")
+    def with_curves(self, z: Array) -> Array:
+        """z with each curve's stand-in at its value."""
+        for _ in self.variables:  # Each pass settles one more level of nested curves.
+            before, z, residual = z, z.copy(), self.terms(z)
+            for curve in self.curves:
+                z[curve.columns] = curve.value(residual[curve.terms])
+            if self.only_losses or np.array_equal(z, before, equal_nan=True):
+                break
+        return z
+
+    @np.errstate(all="ignore")
+    def tight_residuals(self, multipliers: Array) -> Array:
+        """The residual at which each term has this multiplier, if no box holds that back."""
+        residual = self.curvature * multipliers
+        for loss, terms, columns in self.curves:
+            if loss and self.only_losses:
+                own = loss.argument(multipliers[terms] / self.cost[columns])
+                residual[terms] = np.where(np.isfinite(own), own, 0.0)
+        return np.asarray(residual)
+
+    @np.errstate(all="ignore")
+    def quadratic_at(self, z: Array) -> "Problem":
+        """The QP in which each smooth loss is its second-order expansion at z: a square whose
+        `curvature` is 1/(μ·h″). It has the same terms and variables. Needs `only_losses`."""
+        assert self.only_losses
+        residual, cost = self.terms(z), self.cost.copy()
+        offset, curvature = self.terms.offset.copy(), self.curvature.copy()
+        for loss, terms, columns in self.curves:
+            assert loss
+            weight, cost[columns] = self.cost[columns], 0
+            free = weight * loss.derivatives(residual[terms])[0]
+            slope = np.clip(free, self.lower[terms], self.upper[terms])
+            u = np.where(slope == free, residual[terms], loss.argument(slope / weight))
+            curvature[terms] = 1 / np.clip(weight * loss.derivatives(u)[1], TINY**0.5, TINY**-0.5)
+            offset[terms] += slope * curvature[terms] - u
+        moved = self.terms._replace(offset=offset)
+        return replace(self, terms=moved, curvature=curvature, cost=cost, declared_curves=())
 
     @property
     def width(self) -> int:
@@ -202,6 +295,8 @@ class Problem:
     @cached_property
     def row_losses(self) -> RowLosses:
         alone = (self.value_terms.counts() == 1) & (self.term_rows >= 0)
+        if self.curves:
+            alone &= ~self.in_curve
         terms, values, slope, offset = self.value_terms.entries(alone[self.value_terms.rows])
         per_multiplier = -slope / self.ridges[values]
         ends = self.lower[terms] * per_multiplier + 0.0, self.upper[terms] * per_multiplier + 0.0
@@ -224,8 +319,9 @@ class Problem:
 
     @cached_property
     def free_columns(self) -> Array:
-        """The entries of z, past the values, that are in use."""
-        return self.n_values + np.flatnonzero(self.in_use[self.n_values :])
+        """The entries of z, past the values, that are in use and are no stand-ins."""
+        free = self.in_use if self.is_qp else self.in_use & ~self.stand_ins
+        return self.n_values + np.flatnonzero(free[self.n_values :])
 
     def slacks(self) -> Array:
         """Which entries of z belong to vectors such as ξ, and not to b or a scalar such as ρ."""
@@ -234,7 +330,7 @@ class Problem:
             slacks[block.span] = bool(block.shape) and block.start >= self.n_values
         for function in self.functions:
             slacks[function.intercept] = False
-        return slacks
+        return slacks if self.is_qp else slacks & ~self.stand_ins
 
     def forces(self, multipliers: Array) -> tuple[Array, Array]:
         """ridge·coef as the multipliers give it, and the sum of the sizes of its parts."""
@@ -259,5 +355,9 @@ class Problem:
     def best_response(self, residual: Array, multipliers: Array) -> Array:
         """Each term's maximising λ; the given one where that is not unique or not finite."""
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-            best = np.clip(residual / self.curvature, self.lower, self.upper)
+            best = residual / self.curvature
+            for loss, terms, columns in self.curves:
+                own = loss.derivatives(residual[terms])[0] if loss and self.only_losses else np.nan
+                best[terms] = self.cost[columns] * own
+            best = np.clip(best, self.lower, self.upper)
         return np.where(np.isfinite(best), best, multipliers)

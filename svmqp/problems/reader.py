@@ -1,4 +1,4 @@
-"""Reads a cvxpy QP into a `Problem` from its expression trees.
+"""Reads a cvxpy problem into a `Problem` from its expression trees.
 
 cvxpy's own compilation hides the multipliers inside atoms, pins auxiliary variables wrongly for
 some solvers, and takes longer than a small solve. Here atoms and constraints become terms.
@@ -6,6 +6,7 @@ some solvers, and takes longer than a small solve. Here atoms and constraints be
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import Any, TypeAlias
 
@@ -17,11 +18,22 @@ from cvxpy.atoms.elementwise.huber import HuberAtom
 from cvxpy.atoms.elementwise.power import Power
 from cvxpy.atoms.pnorm import Pnorm
 from cvxpy.atoms.quad_form import QuadForm
-from cvxpy.constraints import Equality, Inequality, NonNeg, NonPos, Zero
+from cvxpy.constraints import SOC, Equality, Inequality, NonNeg, NonPos, Zero
+from cvxpy.utilities.power_tools import is_power2
 
 from formulations.contract import Array, Matrix
-from svmqp.problems.affine import Affine
-from svmqp.problems.expressions import ExpressionReader, flat, number, owners, positions, refuse
+from svmqp.problems import curves
+from svmqp.problems.affine import Affine, scatter
+from svmqp.problems.curves import Curve, Loss
+from svmqp.problems.expressions import (
+    ExpressionReader,
+    flat,
+    number,
+    owners,
+    positions,
+    refuse,
+    stated,
+)
 from svmqp.problems.placeholders import FunctionPlaceholder
 from svmqp.problems.problem import Block, Problem
 from svmqp.problems.reading import Reading
@@ -41,6 +53,18 @@ def _unique(blocks: list[Block]) -> tuple[Block, ...]:
     return tuple(result)
 
 
+def _with_curves(problem: Problem, found: list[Curve]) -> Problem:
+    """One curve for each function. A term's curvature is that of its loss at the start."""
+    merged, curvature = [], problem.curvature.copy()
+    for loss in dict.fromkeys(curve.loss for curve in found):
+        same = sorted((own for own in found if own.loss == loss), key=lambda own: own.columns[0])
+        terms, columns = (np.concatenate([own[part] for own in same]) for part in (1, 2))
+        second = loss.derivatives(np.array([loss.start]))[1] if loss else 1.0
+        curvature[terms] = 1 / (second * np.where(problem.cost > 0, problem.cost, 1.0)[columns])
+        merged.append(Curve(loss, terms, columns))
+    return replace(problem, curvature=curvature, declared_curves=tuple(merged))
+
+
 class Reader(ExpressionReader):
     """Collects the columns and terms of one problem. The functions' values come first."""
 
@@ -58,7 +82,10 @@ class Reader(ExpressionReader):
         self._terms: list[Affine] = []
         self._lower: list[float] = []
         self._squares: list[tuple[Block, Block]] = []
+        self._curves: list[Curve] = []
+        self._lengths = {f.length.id for f in functions if f.length is not None}
         self._hidden = {part.id for f in functions for part in (*f.at_points, f.norm2)}
+        self._hidden |= self._lengths
         for f in functions:
             for variable in f.in_feature_space:
                 self.read(variable)
@@ -84,14 +111,22 @@ class Reader(ExpressionReader):
 
         def take_weight(block: Block) -> Array:
             weight = cost[block.span].copy()
-            if in_terms[block.span].any():
-                refuse(block.name, "stands in a constraint or inside another atom")
+            if in_terms[block.start]:  # cvxpy takes ‖w‖² for linear, so its rules say nothing.
+                rows, _, entries, _ = terms.entries(terms.columns == block.start)
+                if norms or (entries < 0).any() or lower[rows].any():
+                    refuse(block.name, "is bounded from below, or stands in an atom but a maximum")
             if (weight < 0).any():
                 refuse(block.name, "has the wrong sign in the objective, which is then not convex")
             cost[block.span] = 0
             return weight
 
+        squares = []
         for square, term in self._squares:
+            if in_terms[square.span].any():
+                own = (np.arange(block.start, block.span.stop) for block in (term, square))
+                self._curves.append(Curve(curves.Power(2), *own))
+                continue
+            squares.append((square, term))
             weight = take_weight(square)
             curvature[term.span] = 0.5 / np.where(weight > 0, weight, 1.0)
             lower[term.span][weight == 0] = upper[term.span][weight == 0] = 0
@@ -108,10 +143,11 @@ class Reader(ExpressionReader):
             refuse("A constant", "is NaN or infinite")
         names = _unique(self._variables), _unique(self._constraints), np.arange(terms.size)
         problem = Problem(terms, lower, upper, curvature, cost, float(objective.offset[0]), *names)
+        problem = _with_curves(problem, self._curves) if self._curves else problem
         places = self._columns, self._rows, self._domains
         rules, roots = tuple(self._rules), tuple(self._roots)
-        squares, atoms = tuple(self._squares), tuple(self._atoms)
-        return Reading(declared, problem, *places, ridges, rules, roots, squares, atoms)
+        atoms = tuple(self._atoms)
+        return Reading(declared, problem, *places, ridges, rules, roots, tuple(squares), atoms)
 
     def _atom(self, e: Any) -> Affine:
         x, name = e.args[0], e.label or type(e).__name__
@@ -119,6 +155,10 @@ class Reader(ExpressionReader):
             sign = 1.0 if isinstance(e, cp.maximum) else -1.0
             pieces = [self._broadcast(part, e.shape).times(sign) for part in e.args]
             return self._maximum(name, e.shape, pieces).times(sign)
+        if isinstance(e, cp.abs) and isinstance(x, cp.Variable) and x.id in self._lengths:
+            length = self.read(x)
+            self._rules.append((self._columns[x.id], lambda z: np.abs(length(z))))
+            return length
         if isinstance(e, cp.abs):
             return self._abs(name, self.read(x), e.shape)
         if isinstance(e, cp.max) and e.size == 1 and isinstance(x, cp.abs | cp.maximum):
@@ -155,8 +195,69 @@ class Reader(ExpressionReader):
             self._roots.append((R, sign * e.args[1]))
             roots = self.read(x).after(R)
             return self._square(roots, (roots.size,)).total().times(sign)
-        kind = type(e).__name__.removesuffix("Approx")
-        refuse(e, f"uses {kind}, which cannot be read as part of a QP")
+        return self._curved_atom(e, x)
+
+    def _curved_atom(self, e: Any, x: Any) -> Affine:
+        name = e.label or type(e).__name__.removesuffix("Approx")
+        if isinstance(e, cp.logistic | cp.exp):
+            loss = curves.Exponential() if isinstance(e, cp.exp) else curves.Logistic()
+            return self._curve(loss, name, self.read(x), x.shape)
+        if isinstance(e, Power):
+            return self._power(e.label or "power", x, float(number(e.p)))
+        if isinstance(e, cp.log_sum_exp):  # It is the least top − 1 + Σ exp(x − top).
+            inner, owner = self.read(x), owners(x.shape, e.axis)
+
+            def value(z: Array) -> Array:
+                return np.ravel(e.numeric([inner(z).reshape(x.shape, order="F")]), order="F")
+
+            top = self._auxiliary(name, e.shape, value)
+            parts = self._curve(curves.Exponential(), name, inner.minus(top.take(owner)), x.shape)
+            total = Affine(owner, parts.columns, parts.values, np.full(e.size, -1.0))
+            return Affine.sum_of([top, total])
+        if isinstance(e, Pnorm) and e.p == 2:
+            return self._curve(
+                None, e.label or "norm", self.read(x), x.shape, owners(x.shape, e.axis)
+            )
+        if isinstance(e, cp.quad_over_lin):  # ‖u‖² ≤ top·v is ‖(2u, top − v)‖ ≤ top + v.
+            u, v, owner = self.read(x), self._broadcast(e.args[1], e.shape), owners(x.shape, e.axis)
+
+            def ratio(z: Array) -> Array:
+                squares = scatter(owner, u(z) ** 2, e.size)
+                return np.asarray(np.divide(squares, v(z), out=0 * squares, where=squares != 0))
+
+            top = self._auxiliary(name, e.shape, ratio)
+            inner = Affine.stack([u.times(2.0), top.minus(v)])
+            length = self._curve(None, name, inner, (inner.size,), np.append(owner, range(e.size)))
+            self._term(name, e.shape, length.minus(top).minus(v), 0.0, hidden=True)
+            return top
+        refuse(e, f"uses {type(e).__name__.removesuffix('Approx')}, which svmqp cannot solve")
+
+    def _power(self, name: str, x: Any, p: float) -> Affine:
+        """A `pos` or an `abs` inside becomes part of the loss, which leaves no kink."""
+        if not p:
+            return Affine.constant(np.ones(x.size))
+        if p > 1 and isinstance(x, cp.abs):
+            return self._curve(curves.Power(p), name, self.read(x.args[0]), x.shape)
+        if p > 1 and isinstance(x, cp.maximum) and len(x.args) == 2:
+            inner, floor = x.args[::-1] if x.args[0].is_constant() else x.args
+            if floor.is_constant() and not np.any(number(floor)):
+                own = self._broadcast(inner, x.shape)
+                return self._curve(curves.Power(p, one_sided=True), name, own, x.shape)
+        if p > 1 and not ((is_power2(int(p)) and p.is_integer()) or x.is_nonneg()):
+            self._term(f"{name} domain", x.shape, self.read(x).times(-1.0), 0.0)
+        return self._curve(curves.Power(p), name, self.read(x), x.shape).times(
+            1 - 2.0 * (0 < p < 1)
+        )
+
+    def _curve(
+        self, loss: Loss | None, name: str, inner: Affine, shape: Shape, owner: Array | None = None
+    ) -> Affine:
+        """The stand-ins. `owner` has the one that each entry goes into, if several share one."""
+        owner = np.arange(inner.size) if owner is None else owner
+        own = self._new_columns(name, shape if loss else (int(owner.max()) + 1,))
+        term, order = self._term(name, shape, inner, -np.inf, hidden=True), np.argsort(owner)
+        self._curves.append(Curve(loss, term.start + order, own.columns[owner[order]]))
+        return own
 
     def _new_columns(self, name: str, shape: Shape, hidden: bool = True) -> Affine:
         block = Block(name, self._width, shape, hidden)
@@ -168,7 +269,10 @@ class Reader(ExpressionReader):
         name, shape = variable.name(), variable.shape
         attributes = {key for key, value in variable.attributes.items() if value}
         if attributes - _LINEAR_ATTRIBUTES:
-            refuse(f"The variable {name}", f"is {', '.join(sorted(attributes))}")
+            kinds = ", ".join(sorted(attributes - _LINEAR_ATTRIBUTES)).replace(
+                "SD", "SD (semidefinite)"
+            )
+            refuse(f"The variable {name}", f"is {kinds}, which svmqp cannot solve")
         own = self._new_columns(name, shape, hidden=variable.id in self._hidden)
         self._columns[variable.id], first = self._variables[-1], len(self._constraints)
         if attributes & {"nonneg", "pos"}:
@@ -271,9 +375,10 @@ class Reader(ExpressionReader):
         return self._constraints[-1]
 
     def _constraint(self, constraint: Any, name: str) -> None:
-        if not isinstance(constraint, Equality | Zero | Inequality | NonPos | NonNeg):
-            refuse(constraint, "is not a linear equality or inequality")
-        residual = self.read(constraint.expr)
+        if not isinstance(constraint, Equality | Zero | Inequality | NonPos | NonNeg | SOC):
+            kind = type(constraint).__name__.replace("PSD", "semidefinite")
+            refuse(constraint, f"is a constraint of the kind {kind}, which svmqp cannot solve")
+        residual = self.read(expression := stated(constraint))
         residual = residual.times(-1.0) if isinstance(constraint, NonNeg) else residual
         lower = -np.inf if isinstance(constraint, Equality | Zero) else 0.0
-        self._rows[constraint.id] = self._term(name, constraint.shape, residual, lower)
+        self._rows[constraint.id] = self._term(name, expression.shape, residual, lower)

@@ -41,17 +41,19 @@ class Reading:
         bounding = np.zeros(problem.terms.size, bool)
         for block in problem.constraints:
             bounding[block.span] = block.hidden
+        rules = self.rules or problem.curves
         # An atom's variable is made after those of its argument, so it comes last in its terms.
         last = np.append(rows[1:] != rows[:-1], True)[: len(rows)]
         last &= (bounding & (problem.lower == 0) & (problem.upper > 0))[rows]
         pieces, own, owners = problem.terms.entries(~last), rows[last], columns[last]
-        nested = self.rules or np.isin(pieces.columns, owners, kind="table").any()
+        nested = rules or np.isin(pieces.columns, owners, kind="table").any()
         for _ in problem.variables:  # Each pass settles one more level of nested atoms.
             before, residuals = z.copy(), pieces(z)[own] / -entries[last]
             z[owners] = -np.inf
             np.maximum.at(z, owners, residuals)
             for block, rule in self.rules:
                 z[block.span] = rule(z)
+            z = problem.with_curves(z) if problem.curves else z
             if not nested or np.array_equal(z, before, equal_nan=True):
                 break
         return z

@@ -89,6 +89,6 @@ def _absorbing(problem: Problem, place: int) -> tuple[Array, Array, Array] | Non
             return None
     drift = np.array(rates) @ problem.cost[columns] - problem.cost[function.values].sum(axis=0)
     drift[np.abs(drift) <= SAME * np.abs(problem.cost[function.values]).sum(axis=0)] = 0
-    if not function.ridge and drift.any():
+    if (function.norms or not function.ridge) and drift.any():
         return None
     return columns, np.array(rates).T, drift / (function.ridge or 1.0)

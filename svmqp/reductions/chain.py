@@ -36,19 +36,19 @@ class Chain:
     """Steps in a row, which together are one."""
 
     def __init__(self, kinds: Sequence[type[Step]], problem: Any) -> None:
-        self._steps: list[Step] = []
+        self.steps: list[Step] = []
         for kind in kinds:
-            self._steps += kind.apply(problem)
-            problem = self._steps[-1].reduced if self._steps else problem
+            self.steps += kind.apply(problem)
+            problem = self.steps[-1].reduced if self.steps else problem
         self.reduced = problem
 
     def invert(self, point: Any) -> Point:
-        for step in reversed(self._steps):
+        for step in reversed(self.steps):
             point = step.invert(point)
         return cast(Point, point)
 
     def restrict(self, point: Any) -> Any:
-        for step in self._steps:
+        for step in self.steps:
             point = step.restrict(point)
         return point
 
@@ -73,14 +73,28 @@ class Reduction:
         self.declaration, self.inputs = declaration, declaration.inputs
         self._simplification = simplification(declaration.problem)
         self.simplified: Problem = self._simplification.reduced
-        self._centring = centring(self.simplified)
+        problem = self.simplified
+        steps: list[type[Step]] = [Dualisation, RepeatMerge]
+        if not problem.is_qp:  # Its dual is then a frame, in which a solver puts the curves.
+            functions = (
+                replace(f, ridge=f.ridge or 1.0 * bool(f.norms)) for f in problem.functions
+            )
+            problem, steps = replace(problem, functions=tuple(functions)), steps[:1]
+        self._centring = centring(problem)
         self.centred: Problem = self._centring.reduced
-        self._dualisation = Chain([Dualisation, RepeatMerge], self.centred)
+        self._dualisation = Chain(steps, self.centred)
         self.dual: Dual = self._dualisation.reduced
+
+    @property
+    def dualisation(self) -> Dualisation:
+        return cast(Dualisation, self._dualisation.steps[0])
+
+    def uncentred(self, point: Point) -> Point:
+        return self._centring.invert(point)
 
     def simplified_point(self, iterate: Iterate) -> Point:
         """With the values in z left at zero."""
-        return self._centring.invert(self._dualisation.invert(iterate))
+        return self.uncentred(self._dualisation.invert(iterate))
 
     def declared_point(self, point: Point, exact: bool) -> Point:
         """From a point of `simplified` that has its values."""

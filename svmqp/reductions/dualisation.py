@@ -138,7 +138,9 @@ def _joint_space(problem: Problem, ridge: float) -> tuple[Gram, Array, Array]:
 def _equalities(problem: Problem) -> tuple[Matrix, Array]:
     """Stationarity in each free variable, and then in the weights that have no ridge."""
     terms, free = problem.terms, problem.free_columns
-    rows, own, entries, _ = terms.entries(terms.columns >= problem.n_values)
+    is_free = terms.columns >= problem.n_values
+    is_free = is_free if problem.is_qp else is_free & ~problem.stand_ins[terms.columns]
+    rows, own, entries, _ = terms.entries(is_free)
     places, shape = (np.searchsorted(free, own), rows), (len(free), terms.size)
     if len(free) <= FEW_EQUALITIES:
         E = np.zeros(shape)

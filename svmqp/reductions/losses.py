@@ -185,6 +185,7 @@ def _gather(problem: Problem) -> Iterator[tuple[_Gathered, Losses]]:
     of_term, of_column = component[: terms.size], component[terms.size :]
     m, k = np.bincount(of_term, minlength=count), np.bincount(of_column, minlength=count)
     small = (m > 0) & (m <= MAX_TERMS) & (k > 0) & (k <= MAX_VARIABLES)
+    small[of_term[problem.in_curve]] = False
 
     # Terms have the same argument if their outer parts are proportional at two random points.
     outer = outer._replace(offset=np.zeros(terms.size))

@@ -31,8 +31,13 @@ class SlackElimination:
             pairs = places[np.argsort(columns[places], kind="stable")].reshape(-1, 2)
             # Variables that share a term would have to be eliminated one after another.
             pairs = pairs[(np.bincount(rows[places])[rows[pairs]] == 1).all(axis=1)]
+            length = np.bincount(rows)[rows[pairs]]
+            if problem.curves:  # A smooth loss is kept, and can take only a box from the other.
+                curved = problem.in_curve[rows[pairs]]
+                one_flat = (problem.curvature[rows[pairs]] == 0).any(axis=1) & problem.only_losses
+                usable = ~curved.any(axis=1) | (one_flat)
+                pairs, length = pairs[usable], np.where(curved, np.inf, length)[usable]
             if len(pairs):
-                length = np.bincount(rows)[rows[pairs]]
                 kept, dropped = np.where(length[:, 0] >= length[:, 1], pairs.T, pairs.T[::-1])
                 steps.append(cls(problem, block, kept, dropped))
                 problem = steps[-1].reduced
@@ -100,7 +105,7 @@ class SlackElimination:
         # The variable makes a term tight: the one whose multiplier is off its bounds.
         z = point.z.copy()
         z[self.columns] = 0
-        missing = problem.curvature * multipliers - problem.terms(z)
+        missing = problem.tight_residuals(multipliers) - problem.terms(z)
         by_kept = missing[self.kept] / self.entries[0]
         by_dropped = missing[self.dropped] / self.entries[1]
         can_fall, can_rise = self.limits[0] < other, other < self.limits[1]

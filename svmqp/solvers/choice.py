@@ -1,9 +1,12 @@
 """Which solver takes a problem."""
 
 from formulations import InputError
+from svmqp.errors import BackendError
 from svmqp.reductions.chain import Reduction
 from svmqp.solvers.backend import Backend
-from svmqp.solvers.cvxpy_backend import Cvxpy
+from svmqp.solvers.curved.methods import Conic, Smooth
+from svmqp.solvers.curved.newton import newton_obstacle
+from svmqp.solvers.cvxpy_backend import NO_CONES, Cvxpy
 from svmqp.solvers.general import General
 from svmqp.solvers.native.methods import Native
 from svmqp.solvers.native.suitability import obstacle
@@ -14,13 +17,21 @@ def choose_solver(
     reduction: Reduction, backend: str | Backend, side: str, convex: bool
 ) -> tuple[Solver, str]:
     """Also a note, if what runs is not quite what the caller might think."""
-    declaration, why, note = reduction.declaration, obstacle(reduction.dual), ""
+    declaration, is_qp, note = reduction.declaration, reduction.simplified.is_qp, ""
+    why = obstacle(reduction.dual) if is_qp else newton_obstacle(reduction)
+    if not (convex or is_qp):
+        raise InputError('Smooth losses and cones need a convex problem; use indefinite="clip".')
     if backend == "auto" and why:
         backend, note = Cvxpy("CLARABEL"), f"Solved by a general backend because {why}."
     if isinstance(backend, str):
         if why:
             raise InputError(f'native cannot solve this problem: {why}. Use backend="auto".')
-        return Native(), "native solved the dual derived from this primal." * (side == "primal")
+        note = "native solved the dual derived from this primal." * (side == "primal")
+        return Native() if is_qp else Smooth(), note
+    if not is_qp:
+        if not isinstance(backend, Cvxpy):
+            raise BackendError(f"{backend.name} {NO_CONES}")
+        return Conic(backend, "dual" if side == "dual" else "primal"), note
     if not convex:
         raise InputError(f'{backend.name} needs a convex problem; use backend="native".')
     if side == "auto":

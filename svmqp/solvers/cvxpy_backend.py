@@ -1,4 +1,4 @@
-"""Any installed cvxpy QP solver as a backend. cvxpy's private solver chain is used only here."""
+"""Any installed cvxpy solver as a backend. cvxpy's private solver chain is used only here."""
 
 import threading
 from contextlib import nullcontext
@@ -10,6 +10,7 @@ import cvxpy as cp
 import numpy as np
 
 from formulations.errors import InputError
+from svmqp.errors import BackendError
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.runtime.threads import library_share
 from svmqp.runtime.waiting import interruptibly
@@ -21,6 +22,7 @@ LEAST_SECONDS = 1e-6
 """Solvers refuse a time limit of 0, or take it for none."""
 LARGEST_LIMIT = 2**31 - 1
 """Solvers count iterations in 32 bits."""
+NO_CONES = 'cannot take a cone or a smooth loss. Use backend="auto", "clarabel" or "scs".'
 
 
 class _Options(NamedTuple):
@@ -96,17 +98,6 @@ class Cvxpy:
         return options
 
     def solve(self, qp: QP, limits: Limits) -> RawPoint:
-        clock = Clock(limits.time_limit)
-        patience = Clock(clock.seconds_left + GRACE)
-        try:
-            raw = interruptibly(lambda: self._solve(qp, limits, clock), patience)
-        except LimitReached:
-            return RawPoint(None, status="limit")
-        # Some solvers report a guess at the outcome instead of the limit that stopped them.
-        spent = clock.seconds_left <= 0 or raw.iterations >= (limits.max_iter or np.inf)
-        return replace(raw, status="limit") if spent and raw.status != "solved" else raw
-
-    def _solve(self, qp: QP, limits: Limits, clock: Clock) -> RawPoint:
         x = cp.Variable(len(qp.q))
         A, equal = qp.A.tocsr(), qp.lower == qp.upper
         groups = [
@@ -123,8 +114,34 @@ class Cvxpy:
         # Convexity is established elsewhere; cvxpy's own test rejects valid Gram matrices.
         curvature = cp.quad_form(x, qp.P / 2, assume_PSD=True) if qp.P.nnz else 0
         problem = cp.Problem(cp.Minimize(curvature + qp.q @ x), constraints)
+        solution, raw = self.solve_problem(problem, limits)
+        if not solution:
+            return raw
+        y = np.zeros(len(equal))
+        for constraint, (rows, _, sign) in zip(constraints, groups, strict=True):
+            y[rows] += sign * np.ravel(solution.dual_vars.get(constraint.id, 0.0))
+        return replace(raw, x=np.ravel(solution.primal_vars[x.id]), y=y)
+
+    def solve_problem(self, problem: cp.Problem, limits: Limits) -> tuple[Any, RawPoint]:
+        """cvxpy's solution, if it has a point; and how the solver ended."""
+        clock = Clock(limits.time_limit)
+        patience = Clock(clock.seconds_left + GRACE)
+        try:
+            solution, raw = interruptibly(lambda: self._solve(problem, limits, clock), patience)
+        except LimitReached:
+            return None, RawPoint(None, status="limit")
+        # Some solvers report a guess at the outcome instead of the limit that stopped them.
+        spent = clock.seconds_left <= 0 or raw.iterations >= (limits.max_iter or np.inf)
+        return solution, replace(raw, status="limit") if spent and raw.status != "solved" else raw
+
+    def _solve(self, problem: cp.Problem, limits: Limits, clock: Clock) -> tuple[Any, RawPoint]:
         # A new problem each time carries no state over, and these steps warn of nothing.
-        data, chain, inverse = problem.get_problem_data(self.solver, solver_opts=dict(self.options))
+        try:
+            data, chain, inverse = problem.get_problem_data(
+                self.solver, solver_opts={**self.options}
+            )
+        except cp.SolverError:
+            raise BackendError(f"{self.name} {NO_CONES}") from None
         try:
             with _ONE_AT_A_TIME.get(self.solver, nullcontext()):
                 if limits.time_limit is not None:
@@ -137,15 +154,10 @@ class Cvxpy:
                 raise InputError(f"{self} is refused: {error}. See the solver's manual.") from None
             if not isinstance(error, cp.SolverError):
                 raise
-            return RawPoint(None, status="failed")
+            return None, RawPoint(None, status="failed")
         if getattr(getattr(answer, "info", None), "status", None) == "interrupted":
             raise KeyboardInterrupt  # OSQP takes the signal for itself.
         solution = chain.invert(answer, inverse)
         status = _STATUSES.get(solution.status, "failed")
         iterations = int(solution.attr.get("num_iters") or 0)
-        if x.id not in solution.primal_vars:
-            return RawPoint(None, None, status, iterations)
-        y = np.zeros(len(equal))
-        for constraint, (rows, _, sign) in zip(constraints, groups, strict=True):
-            y[rows] += sign * np.ravel(solution.dual_vars.get(constraint.id, 0.0))
-        return RawPoint(np.ravel(solution.primal_vars[x.id]), y, status, iterations)
+        return solution if solution.primal_vars else None, RawPoint(None, None, status, iterations)

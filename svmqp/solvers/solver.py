@@ -4,8 +4,22 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from svmqp.problems.iterate import Iterate
+from svmqp.problems.problem import Point
 from svmqp.reductions.chain import Reduction
+from svmqp.runtime.clock import Clock
 from svmqp.solvers.backend import Limits, RawPoint
+
+
+class Method(Protocol):
+    """Holds a point of a problem that is no QP, and is its finish."""
+
+    @property
+    def steps(self) -> int: ...
+
+    def refine(self, accuracy: float, clock: Clock) -> bool: ...
+
+    def point(self) -> Point:
+        """Of the simplified problem."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +30,7 @@ class Approximation:
     """The same as a point of the dual; None if there is no usable one."""
     interior: bool = False
     """Whether its variables are near their bounds, and not on them."""
+    method: Method | None = None
 
 
 class Solver(Protocol):

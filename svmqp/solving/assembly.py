@@ -7,6 +7,7 @@ import numpy as np
 
 from formulations import Classification, Fit
 from formulations.contract import Array
+from svmqp.certificate.report import SMOOTH
 from svmqp.problems.affine import Affine
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.model_variables import unpredicted_variable
@@ -50,6 +51,9 @@ def assemble(outcome: Outcome, **origin: Any) -> Solution:
     fit = replace(fit, on_margin=formulation.on_margin(data, fit))
     view = {"row": data.rows, **formulation.columns(data, fit)}
     view["role"] = formulation.roles(data, fit)
+    if problem.curves and fit.active.all() and _smooth_on_every_row(simplified):
+        kept = fit.on_margin | (view["role"] == "misclassified")
+        view["role"] = np.where(kept, view["role"], SMOOTH)
     return Solution(
         predictor=predictor,
         kkt=replace(outcome.report, row_view=view),
@@ -73,8 +77,13 @@ def assemble(outcome: Outcome, **origin: Any) -> Solution:
     )
 
 
+def _smooth_on_every_row(problem: Problem) -> bool:
+    rows = [problem.term_rows[curve.terms] for curve in problem.curves if curve.loss]
+    return bool(rows and np.isin(np.arange(problem.n_rows), np.concatenate(rows)).all())
+
+
 def _has_coef(function: Function) -> bool:
-    return bool(function.ridge and not len(function.weights))
+    return bool((function.ridge or function.norms) and not len(function.weights))
 
 
 def _shaped(function: Function, intercept: Array) -> Any:
@@ -148,6 +157,7 @@ def _at_kink(problem: Problem, outcome: Outcome) -> Array:
     width = max(4 * report.worst, report.floor, SAME) if outcome.finished else report.tol
     near = np.abs(terms(point.z)) <= min(width, WIDEST_KINK) * outcome.level * slope
     held = problem.held(point.multipliers) & outcome.finished
+    near &= ~problem.in_curve
     return np.asarray((near & (problem.lower < problem.upper)) | held)
 
 

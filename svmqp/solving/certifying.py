@@ -32,11 +32,13 @@ class Outcome:
 
 
 def certify(
-    reduction: Reduction, iterate: Iterate, convexity: str, tol: float, finished: bool
+    reduction: Reduction, found: Iterate | Point, convexity: str, tol: float, finished: bool
 ) -> Outcome:
-    if finished:
-        _drop_noise(iterate)
-    problem, point = reduction.simplified, reduction.simplified_point(iterate)
+    """`found` is of the dual, or of the simplified problem."""
+    if finished and isinstance(found, Iterate):
+        _drop_noise(found)
+    problem = reduction.simplified
+    point = reduction.simplified_point(found) if isinstance(found, Iterate) else found
     if finished:
         point = _with_exact_weights(problem, point)
     checker = Checker(reduction.declaration, point, convexity)

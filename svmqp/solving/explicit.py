@@ -48,10 +48,15 @@ def explicit_problem(declaration: Declaration) -> cp.Problem:
         if w is None:
             w = cp.Variable((factor.shape[1], *f.shape), name=f.b.name().removesuffix("b") + "w")
         known[id(f.norm2)] = cp.sum_squares(w)
+        known[id(f.length)] = cp.norm2(cp.vec(w, order="F"))
         for part in f.at_points:
             known[id(part)] = factor[start : (start := start + part.shape[0])] @ w
 
+    lengths = declaration.placeholders if declaration.side == "primal" else ()
+
     def substituted(e: Any) -> Any:
+        if isinstance(e, cp.abs) and any(e.args[0] is f.length for f in lengths):
+            return known[id(e.args[0])]
         if id(e) not in known:
             known[id(e)] = e.copy([substituted(part) for part in e.args]) if e.args else e
             if getattr(e, "label", None):

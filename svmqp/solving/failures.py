@@ -10,12 +10,15 @@ from svmqp.certificate.report import HIGHEST_FLOOR, KKTReport
 from svmqp.errors import NotCertifiedError
 from svmqp.problems.embedding import VERIFIED_ROWS
 from svmqp.problems.iterate import Iterate
+from svmqp.problems.problem import Problem
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.settings import fits_memory
 from svmqp.solvers.finish.active_set import Infeasible, Unbounded
 
 NO_SCALE = 0.1
 """With no constants, a rounding floor this high means that w itself is rounding error."""
+LARGEST_EXPONENT = 36.0
+"""Past e to this power, a term of size 1 is lost in rounding."""
 _OWN_FAULTS = {
     READING: "its reading of the declaration differs from cvxpy's evaluation, in {}. Write that "
     "part with other atoms",
@@ -63,13 +66,31 @@ def no_optimum(reduction: Reduction, failure: Unbounded | Infeasible) -> InputEr
     )
 
 
-def not_certified(reduction: Reduction, report: KKTReport) -> InputError:
+def _outside_range(problem: Problem, z: Array) -> str:
+    residual = problem.terms(z)
+    for loss, terms, _ in problem.curves:
+        if loss and loss.steep > 0 and (largest := residual[terms].max()) > LARGEST_EXPONENT:
+            return (
+                f"exp overflows the digits of float64, as its argument reaches {largest:.3g}. "
+                "Scale that argument, or use cp.logistic or cp.log_sum_exp"
+            )
+        if loss and loss.steep < 0 and (least := residual[terms].min()) <= 0:
+            return (
+                f"the argument of inv_pos or a power stays at {least:.3g}, and no point seems to "
+                "make it positive on every row. Add a slack to it"
+            )
+    return ""
+
+
+def not_certified(reduction: Reduction, report: KKTReport, z: Array) -> InputError:
     worst = report.worst_condition
     remedy = "Standardise the features, or regularise more (a smaller C, a larger nu)"
     if own := next((c for c in report.failures if c.name in _OWN_FAULTS), None):
         reason = "svmqp found a fault in its own work: " + _OWN_FAULTS[own.name].format(own.subject)
     elif error := own_explanation(reduction, None):
         return error
+    elif outside := _outside_range(reduction.declaration.problem, z):
+        reason = outside
     elif report.floor > NO_SCALE and not reduction.declaration.problem.terms.offset.any():
         reason = (
             "w = 0 to within rounding, and no constraint has a constant that would set a scale. "

@@ -64,7 +64,7 @@ def _range_around(problem: Problem, point: Point, own_rule: bool) -> InterceptRa
     # z may move by moves·t as long as slopes·t ≤ room.
     bound = ~held & (problem.lower < problem.upper)
     sign = np.where(point.multipliers == problem.lower, 1.0, -1.0)[bound]
-    excess = (problem.terms(z) - problem.curvature * point.multipliers) / size
+    excess = (problem.terms(z) - problem.tight_residuals(point.multipliers)) / size
     slopes, room = slopes[bound] @ open_ * sign[:, None], np.maximum(-excess[bound] * sign, 0)
     far = 2 * room.max(initial=0) or 1.0
 

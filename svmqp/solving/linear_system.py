@@ -43,12 +43,15 @@ def linear_system(
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
         problem: Problem = simplification(declare(inputs).problem).reduced
         functions, free = problem.functions, problem.free_columns
-        if np.isfinite([problem.lower, problem.upper]).any() or any(
-            len(f.weights) or not f.ridge for f in functions
+        if (
+            not problem.is_qp
+            or np.isfinite([problem.lower, problem.upper]).any()
+            or any(len(f.weights) or not f.ridge for f in functions)
         ):
             raise DeclarationError(
-                f"{type(formulation).__name__} has an inequality, uses f.w or lacks f.norm2, so it "
-                "has no bordered system in K. svmqp.problem gives its QP."
+                f"{type(formulation).__name__} has an inequality, a smooth loss or a cone, uses "
+                "f.w or lacks f.norm2, so it has no bordered system in K. svmqp.problem "
+                "states it."
             )
         convexity(inputs, problem, centring(problem).reduced)
         size = len(free) + problem.terms.size

@@ -17,7 +17,9 @@ def _by_rows(problem: Problem) -> bool:
     n, losses = problem.n_rows, problem.row_losses
     plain = problem.n_values == n and problem.functions[0].ridge and not problem.cost[:n].any()
     has_slacks = problem.slacks()[problem.free_columns].any()
-    return bool(plain and len(losses.terms) == problem.terms.size and not has_slacks)
+    return bool(
+        plain and problem.is_qp and len(losses.terms) == problem.terms.size and not has_slacks
+    )
 
 
 def _on_rows(inputs: Inputs, rows: Array) -> Problem | None:

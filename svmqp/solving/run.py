@@ -94,14 +94,17 @@ class Run:
 
     @cached_property
     def _zero(self) -> Iterate | None:
-        return zero_optimum(self.solved.dual)
+        return zero_optimum(self.solved.dual) if self.solved.simplified.is_qp else None
 
     @cached_property
     def approximation(self) -> Approximation:
         with self._timing("backend"):
             warm = self.solver.takes_start and self.warm_start
             start = self._zero or (warm.iterate(self.solved) if warm else None)
-            return self.solver.solve(self.solved, start, self.limits)
+            try:
+                return self.solver.solve(self.solved, start, self.limits)
+            except (Unbounded, Infeasible) as failure:
+                raise failures.no_optimum(self.solved, failure) from None
 
     @cached_property
     def iterate(self) -> Iterate:
@@ -120,7 +123,8 @@ class Run:
 
     def _certify(self, reduction: Reduction, iterate: Iterate, finished: bool) -> Outcome:
         with self._timing("certificate"):
-            return certify(reduction, iterate, self.convexity, self.options.tol, finished)
+            found = method.point() if (method := self.approximation.method) else iterate
+            return certify(reduction, found, self.convexity, self.options.tol, finished)
 
     def _assemble(self, outcome: Outcome) -> Solution:
         raw, side = self.approximation.raw, self.options.side
@@ -139,7 +143,7 @@ class Run:
         """Go to the optimum, and say whether its certificate is so sure that it can wait."""
         if self.solved is not self.reduction or self.convexity == INDEFINITE or self._zero:
             return False
-        if not self.approximation.interior:
+        if not (self.approximation.interior or self.approximation.method):
             aim = self._accuracies[0]
             with suppress(Infeasible, Unbounded):
                 near = Distance(self.iterate, aim, afresh=True).clear and not cancels(self.iterate)
@@ -183,6 +187,13 @@ class Run:
 
     def _finish(self, accuracy: float) -> bool:
         with self._timing("finish"):
+            if method := self.approximation.method:
+                before = method.steps
+                method.refine(accuracy, self.clock)
+                self.clock.tick()
+                self.steps += method.steps - before
+                self.iterate = self.solved.iterate_at(method.point())
+                return False
             finished = finish(self.iterate, accuracy, self.clock)
             if cancels(self.iterate):  # Their difference, the coef, has lost digits.
                 self.steps += finished.steps
@@ -210,7 +221,7 @@ class Run:
             self.iterate.refresh()
         if HIGHEST_FLOOR < report.floor < HOPELESS_FLOOR and self._extend(outcome):
             return self._optimum()
-        error = failures.not_certified(self.solved, report)
+        error = failures.not_certified(self.solved, report, outcome.declared.z)
         error.best = self._assemble(outcome)
         raise error
 
@@ -218,7 +229,7 @@ class Run:
         """Go on with kernel products in long double, where that can be had."""
         declaration, coef = self.solved.declaration, outcome.declared.coef
         kernels = [f for f in declaration.problem.functions if not f.embedding.linear]
-        if declaration.inputs.treatment != "plain" or not kernels:
+        if declaration.inputs.treatment != "plain" or not (kernels and declaration.problem.is_qp):
             return False
         for f in kernels:
             support = int(np.count_nonzero(coef[f.values]))

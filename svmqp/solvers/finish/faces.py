@@ -189,7 +189,7 @@ class IterativeFace(Face):
                 min(dual.size, tuning.PRECONDITIONER_RANK),
             )
         )
-        Phi = _low_rank_factor(dual, rank, clock)
+        Phi = low_rank_factor(dual, rank, dual.curvature.min(), clock)
         # What the approximation misses of the diagonal goes back in.
         self._scale = (
             np.maximum(dual.diagonal - np.einsum("ij,ij->i", Phi, Phi), dual.curvature) ** -0.5
@@ -224,18 +224,18 @@ class IterativeFace(Face):
         return self.dual.values(self.dual.M @ step)
 
 
-def _low_rank_factor(dual: Dual, rank: int, clock: Clock) -> Array:
+def low_rank_factor(dual: Dual, rank: int, curvature: float, clock: Clock) -> Array:
     """Randomly pivoted Cholesky in blocks: pivots are drawn where K is least well explained."""
     columns, used = np.empty((rank, dual.size)), 0
     left, draw = dual.kernel_diagonal, np.random.default_rng(0)
     # Once what is left is below the curvature, further columns no longer speed anything up.
-    while used < rank and left.sum() > dual.curvature.min():
+    while used < rank and left.sum() > curvature:
         clock.tick()
         pivots = np.unique(draw.choice(dual.size, min(200, rank - used), p=left / left.sum()))
         rest = dual.block(pivots, others=np.arange(dual.size))
         rest -= columns[:used, pivots].T @ columns[:used]
         values, vectors = scipy.linalg.eigh(rest[:, pivots])
-        if not (keep := values > tuning.RANK * dual.diagonal.max()).any():
+        if not (keep := values > tuning.RANK * dual.kernel_diagonal.max()).any():
             break
         new = columns[used : used + np.count_nonzero(keep)]
         new[:] = (vectors[:, keep] / np.sqrt(values[keep])).T @ rest

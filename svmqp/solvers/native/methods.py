@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock, LimitReached
@@ -27,7 +28,9 @@ class Native:
     name, side, takes_start = "native", "dual", True
 
     def solve(self, reduction: Reduction, start: Iterate | None, limits: Limits) -> Approximation:
-        dual, clock = reduction.dual, Clock(limits.time_limit, limits.max_iter)
+        return self.approximate(reduction.dual, start, Clock(limits.time_limit, limits.max_iter))
+
+    def approximate(self, dual: Dual, start: Iterate | None, clock: Clock) -> Approximation:
         few_unknowns, interior, reached = suits_interior_point(dual), False, True
         many_weights = not dual.M.in_kernel.any() and len(dual.e) > tuning.MOST_COUPLING
         if start and _is_near(start):

@@ -59,8 +59,9 @@ class NormalEquations:
     """B = [Φ, Eᵀ]. The dual's gradient is Bu + curvature·x − target, and x and u belong together
     when their `imbalance` is zero."""
 
-    def __init__(self, dual: Dual) -> None:
-        Phi = dual.features()
+    def __init__(self, dual: Dual, factor: Array | None = None) -> None:
+        """A `factor` of any kernel's MᵀKM, or of a part of it, may take the place of Φ."""
+        Phi = dual.features() if factor is None else factor
         self.B: Matrix
         many = sparse.issparse(dual.E) and len(dual.e) > Phi.shape[1]
         if sparse.issparse(Phi) or many or dual.simplices:
@@ -70,7 +71,8 @@ class NormalEquations:
         self.d, self.width = Phi.shape[1], self.B.shape[1]
         self._kept = np.arange(self.width)
         self.ridge = np.arange(self.width) < self.d
-        self.wanted = np.concatenate([-(dual.m @ dual.gram.features), dual.e])
+        fixed = dual.m @ dual.gram.features if factor is None else np.zeros(self.d)
+        self.wanted = np.concatenate([-fixed, dual.e])
         self._shared = not sparse.issparse(self.B) and self.B.size > 1 << 20
         self._step = _piece(dual.size)
 
@@ -112,8 +114,8 @@ class EliminatingSimplices(NormalEquations):
     Each row first loses a multiple of its simplex's heaviest, which would otherwise cancel.
     """
 
-    def __init__(self, dual: Dual) -> None:
-        super().__init__(dual)
+    def __init__(self, dual: Dual, factor: Array | None = None) -> None:
+        super().__init__(dual, factor)
         assert dual.simplices
         self._kept = np.append(np.arange(self.d), self.d + dual.coupling)
         self._own = self.d + np.flatnonzero(dual.simplices.rows)

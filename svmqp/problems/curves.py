@@ -1,0 +1,195 @@
+"""The convex functions beyond the QP. Reader, solvers, checker and printer all use this table.
+
+Each has a conjugate h*, so that μ·h(u) = max {λu − μ·h*(λ/μ)}, where μ is the weight on it.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import cvxpy as cp
+import numpy as np
+from scipy.special import xlogy
+
+from formulations.contract import Array
+
+LEAST_EXPONENT = -230.0
+"""A slope stops falling at e to this power, 1e-100, so that it is never rounded to zero."""
+
+Conic: TypeAlias = tuple[Any, list[cp.Constraint]]
+"""A cvxpy expression, and the constraints on the variables that it brings."""
+
+
+class Loss(ABC):
+    """A smooth function h of one number."""
+
+    name: str
+    slopes: tuple[float, float]
+    """The range of h′, outside which h* is infinite."""
+    unit = np.inf
+    """The change in u over which h′ changes much, if that does not depend on the size of u."""
+    start = 0.0
+    """Where h′ and h″ are near 1."""
+    steep = 0
+    """The side of `start` on which h′ explodes, so that Newton's method must go there in stages."""
+    limit = 0
+    """The side on which h falls for ever, and no u is the best."""
+
+    @abstractmethod
+    def value(self, u: Array) -> Array:
+        """Infinite outside the domain."""
+
+    @abstractmethod
+    def derivatives(self, u: Array) -> tuple[Array, Array]:
+        """h′ and h″."""
+
+    @abstractmethod
+    def argument(self, slope: Array) -> Array:
+        """The u that has this slope, which is the derivative of h*."""
+
+    @abstractmethod
+    def conjugate(self, slope: Array) -> Array: ...
+
+    @abstractmethod
+    def atom(self, u: Any) -> Any:
+        """h in cvxpy."""
+
+    @abstractmethod
+    def perspective(self, multiplier: Any, weight: Any) -> Conic:
+        """μ·h*(λ/μ) in cvxpy."""
+
+
+@dataclass(frozen=True)
+class Logistic(Loss):
+    """log(1 + eᵘ), whose conjugate is the negative of the binary entropy."""
+
+    name, slopes, unit, limit = "logistic", (0.0, 1.0), 1.0, -1
+
+    def value(self, u: Array) -> Array:
+        return np.asarray(np.maximum(u, 0) + np.log1p(np.exp(-np.abs(u))))
+
+    def derivatives(self, u: Array) -> tuple[Array, Array]:
+        odds = np.exp(np.clip(u, LEAST_EXPONENT, -LEAST_EXPONENT))
+        return (slope := odds / (1 + odds)), slope / (1 + odds)
+
+    def argument(self, slope: Array) -> Array:
+        return np.asarray(np.log(slope / (1 - slope)))
+
+    def conjugate(self, slope: Array) -> Array:
+        rest = np.log1p(-slope, out=np.zeros(len(slope)), where=slope < 1)
+        return np.asarray(xlogy(slope, slope) + (1 - slope) * rest)
+
+    def atom(self, u: Any) -> Any:
+        return cp.logistic(u)
+
+    def perspective(self, multiplier: Any, weight: Any) -> Conic:
+        return cp.rel_entr(multiplier, weight) + cp.rel_entr(weight - multiplier, weight), []
+
+
+@dataclass(frozen=True)
+class Exponential(Loss):
+    name, slopes, unit, steep, limit = "exp", (0.0, np.inf), 1.0, 1, -1
+
+    def value(self, u: Array) -> Array:
+        return np.asarray(np.exp(u))
+
+    def derivatives(self, u: Array) -> tuple[Array, Array]:
+        return (slope := np.exp(np.maximum(u, LEAST_EXPONENT))), slope
+
+    def argument(self, slope: Array) -> Array:
+        return np.asarray(np.log(slope))
+
+    def conjugate(self, slope: Array) -> Array:
+        return np.asarray(xlogy(slope, slope) - slope)
+
+    def atom(self, u: Any) -> Any:
+        return cp.exp(u)
+
+    def perspective(self, multiplier: Any, weight: Any) -> Conic:
+        return cp.rel_entr(multiplier, weight) - multiplier, []
+
+
+@dataclass(frozen=True)
+class Power(Loss):
+    """|u|ᵖ for p > 1, or pos(u)ᵖ if `one_sided`. On u > 0: uᵖ for p < 0, and otherwise −uᵖ."""
+
+    p: float
+    one_sided: bool = False
+    name, start = "power", 1.0
+
+    def __post_init__(self) -> None:
+        falls = self.p < 1
+        slopes = (-np.inf, 0.0) if falls else (0.0 if self.one_sided else -np.inf, np.inf)
+        for name, own in ("slopes", slopes), ("steep", -falls), ("limit", +falls):
+            object.__setattr__(self, name, own)
+
+    @property
+    def q(self) -> float:
+        """The conjugate is factor·|slope|^q."""
+        return self.p / (self.p - 1)
+
+    @property
+    def factor(self) -> float:
+        return float(np.sign(self.p) * abs(self.p - 1) * abs(self.p) ** -self.q)
+
+    def _base(self, u: Array) -> Array:
+        return np.asarray(np.maximum(u, 0) if self.one_sided or self.p < 1 else np.abs(u))
+
+    def value(self, u: Array) -> Array:
+        power = self._base(u) ** self.p
+        return np.where(u < 0, np.inf, -power) if 0 < self.p < 1 else power
+
+    def derivatives(self, u: Array) -> tuple[Array, Array]:
+        base, p = self._base(u), self.p
+        slope = abs(p) * base ** (p - 1) * (np.sign(u) if p > 1 else -1)
+        second = abs(p * (p - 1)) * base ** (p - 2)
+        return slope + 0.0, np.where(u > 0, second, 0.0) if self.one_sided else second
+
+    def argument(self, slope: Array) -> Array:
+        size = np.abs(slope / self.p) ** (self.q - 1)
+        return np.asarray(size * np.sign(slope) if self.p > 1 else size)
+
+    def conjugate(self, slope: Array) -> Array:
+        return np.asarray(self.factor * np.abs(slope) ** self.q)
+
+    def atom(self, u: Any) -> Any:
+        base = u if self.p < 1 or self.p == 2 else cp.pos(u) if self.one_sided else cp.abs(u)
+        power = cp.square(base) if self.p == 2 else cp.power(base, self.p, approx=self.p == -1)
+        return -power if 0 < self.p < 1 else power
+
+    def perspective(self, multiplier: Any, weight: Any) -> Conic:
+        own, q = cp.Variable(multiplier.shape, name="power"), self.q
+        if self.p > 1:
+            cone = own, weight, multiplier, 1 / q
+        elif self.p < 0:
+            cone = -multiplier, weight, own, q
+        else:
+            cone = own, -multiplier, weight, 1 / (1 - q)
+        signs = [multiplier >= 0] * self.one_sided
+        return self.factor * own, [cp.PowCone3D(*cone), *signs]
+
+
+class Curve(NamedTuple):
+    """All uses of one function h. Each has a stand-in, an entry of z that is h(u) by definition.
+
+    u is the residual of a term or, for a norm, of several.
+    """
+
+    loss: Loss | None
+    """None for the Euclidean norm, whose conjugate is zero where ‖λ‖ ≤ μ."""
+    terms: Array
+    columns: Array
+    """The stand-in of each term, in increasing order."""
+
+    def lengths(self, vector: Array) -> Array:
+        """For each of a norm's terms, the length of its whole group in this vector of them."""
+        return np.asarray(np.sqrt(np.bincount(self.columns, vector**2))[self.columns])
+
+    def value(self, u: Array) -> Array:
+        return self.loss.value(u) if self.loss else self.lengths(u)
+
+    def slope(self, u: Array) -> Array:
+        """Zero for a norm at its apex."""
+        if self.loss:
+            return self.loss.derivatives(u)[0]
+        return np.asarray(np.divide(u, self.lengths(u), out=0 * u, where=self.lengths(u) > 0))

@@ -1,0 +1,1 @@
+"""Solvers for problems with smooth losses or cones."""

@@ -1,0 +1,220 @@
+"""The finish for cones: Newton's method on the KKT equations of the active constraints and cones.
+
+Each step guesses them afresh, by comparing a term's residual with its multiplier's distance from
+the bound. A norm at its apex has u = 0 as its equations, so its group comes out exactly zero.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import scipy.linalg
+from scipy import sparse
+from scipy.sparse.linalg import splu
+
+from formulations.contract import Array, Matrix
+from svmqp.certificate.conditions import spread_units
+from svmqp.problems.affine import scatter_max
+from svmqp.problems.problem import Problem
+from svmqp.problems.tolerances import TINY
+from svmqp.runtime.clock import Clock
+from svmqp.runtime.settings import fits_memory
+from svmqp.runtime.waiting import interruptibly
+from svmqp.solvers.curved import tuning
+from svmqp.solvers.curved.losses import require_no_ray
+
+
+class ConeFinish:
+    """For a problem with no functions. `known` has the unit of each of its first variables."""
+
+    def __init__(self, problem: Problem, z: Array, multipliers: Array, known: Array) -> None:
+        self.problem, self.z, self.multipliers, self.steps = problem, z, multipliers, 0
+        unit, size, anchored = spread_units(problem, problem.terms.magnitudes(), z, known)
+        for curve in problem.curves:
+            if not curve.loss:
+                size[curve.columns] = scatter_max(curve.columns, unit[curve.terms], len(z))[
+                    curve.columns
+                ]
+                unit[curve.terms] = size[curve.columns]
+        work = np.abs(multipliers) * unit
+        self.work = float(work.max(where=anchored, initial=0) or work.max() or 1.0)
+        self.work = max(self.work, tuning.SAFE_STEP * float(work.max()))
+        self.unit, self.size, self.A = unit, size, problem.terms.matrix(problem.width)
+        self.stiffness = self.work / unit**2
+        self.own = np.flatnonzero(problem.stand_ins)
+        self.weights = problem.weights(multipliers) * problem.stand_ins
+        self._in_terms = np.bincount(problem.terms.columns, minlength=len(z)) > 0
+
+    def _trial(self, z: Array, multipliers: Array) -> Array:
+        """Where a multiplier would go if it followed its residual."""
+        excess = (
+            self.problem.terms(z) - self.problem.curvature * multipliers * ~self.problem.in_curve
+        )
+        give = self.problem.curvature * ~self.problem.in_curve + 1 / self.stiffness
+        return np.asarray(multipliers + excess / give)
+
+    def _equations(self) -> tuple[Array, Array, Callable[[], Matrix]]:
+        """Their residuals; which terms are tight; and their Jacobian in z, the weights and λ."""
+        problem, z, multipliers, unit = self.problem, self.z, self.multipliers, self.unit
+        r, trial, force = problem.terms(z), self._trial(z, multipliers), self.work / unit
+        tight = (problem.lower < trial) & (trial < problem.upper)
+        bound = np.clip(trial, problem.lower, problem.upper)
+        # A term's equation is on_r·dr + on_own·dλ + on_weight·dμ + on_value·dt = −missed.
+        missed = np.where(
+            tight, (r - problem.curvature * multipliers) / unit, (bound - multipliers) / force
+        )
+        on_r, on_own = tight / unit, np.where(tight, -problem.curvature / unit, -1 / force)
+        on_weight, on_value, slopes = np.zeros((3, len(r)))
+        column, value = np.zeros(len(r), np.intp), z.copy()
+        for curve in problem.curves:
+            loss, terms, columns = curve
+            u, weight, own, column[terms] = (
+                r[terms],
+                self.weights[columns],
+                multipliers[terms],
+                columns,
+            )
+            slope, height = curve.slope(u), curve.value(u)
+            if loss:
+                second, apex = loss.derivatives(u)[1], np.zeros(len(u), bool)
+                wanted = np.clip(weight * slope, problem.lower[terms], problem.upper[terms])
+                loose = wanted == weight * slope
+                slope, second = (
+                    np.where(loose, slope, 0),
+                    np.where(loose, np.minimum(second, 1 / TINY**0.1), 0),
+                )
+                # A loss in the objective alone has no use for its value.
+                height = np.where(self._in_terms[columns], height, z[columns])
+                slopes[terms] = slope * self._in_terms[columns]
+            else:
+                apex = curve.lengths(trial[terms]) <= weight * (1 - tuning.PROXIMAL)
+                apex |= height == 0
+                slope, second, wanted = (
+                    slope * ~apex,
+                    1 / np.where(apex, np.inf, height),
+                    weight * slope,
+                )
+                height, slopes[terms] = height * ~apex, slope
+            bend = np.maximum(weight, 0) * second
+            scale = 1 / (force[terms] + bend * unit[terms])
+            missed[terms] = np.where(apex, u / unit[terms], (wanted - own) * scale)
+            on_r[terms], on_own[terms] = (
+                np.where(apex, 1 / unit[terms], bend * scale),
+                -scale * ~apex,
+            )
+            on_weight[terms], value[columns] = slope * scale, height
+            if not loss:  # The stand-in's step is the part of du along u, which has no curvature.
+                on_value[terms], tight[terms] = -bend * slope * scale, apex
+                missed[terms] += on_value[terms] * (z[columns] - height)
+        own, width, count = self.own, len(z), len(r)
+        stationary = (problem.weights(multipliers) - self.weights) * self.size / self.work
+        residuals = np.concatenate([stationary, ((value - z) / self.size)[own], missed])
+
+        def jacobian() -> Matrix:
+            def of_terms(entries: Array) -> Matrix:
+                return sparse.csr_array((entries, (np.arange(count), column)), (count, width))
+
+            def diagonal(entries: Array) -> Matrix:
+                return sparse.diags_array(entries, format="csr")
+
+            A, pick = self.A @ diagonal(self.size), sparse.eye_array(width, format="csr")[own]
+            gradient = (diagonal(1 / self.size) @ of_terms(slopes).T.tocsr())[own] @ A
+            proximal = np.where(problem.in_use, tuning.PROXIMAL * ~problem.stand_ins, 1.0)
+            proximal[own] = 0
+            blocks = [
+                [diagonal(proximal), -pick.T, (diagonal(1 / unit) @ A).T],
+                [gradient - pick, None, None],
+                [
+                    diagonal(on_r) @ A + of_terms(on_value * self.size[column]),
+                    of_terms(on_weight * self.work / self.size[column])[:, own],
+                    diagonal(on_own * force - tuning.PROXIMAL * (on_own == 0)),
+                ],
+            ]
+            whole = sparse.block_array(blocks, format="csr")
+            whole.eliminate_zeros()
+            return whole
+
+        return residuals, tight, jacobian
+
+    def refine(self, accuracy: float, clock: Clock) -> bool:
+        width, count = len(self.z), len(self.own)
+        solve, last, before, least, idle, best = None, self.z[:0], np.inf, np.inf, 0, None
+        for _ in range(tuning.CONE_STEPS):
+            clock.tick()
+            residuals, tight, jacobian = self._equations()
+            error, same = np.abs(residuals).max(), np.array_equal(tight, last)
+            idle = idle + 1 if same and error >= least / 2 and least < tuning.SAFE_STEP else 0
+            if error < least and self.steps:
+                least, best = error, (self.z, self.multipliers, self.weights, tight)
+            if least <= accuracy / 100 or idle > 1 or not np.isfinite(error):
+                break
+            if not (solve and same and error < tuning.REUSE * before):
+                solve = interruptibly(partial(_factorised, jacobian(), width + count), clock)
+            step, last, before = solve(-residuals), tight, error
+            dz, dl = step[:width] * self.size, step[width + count :] * self.work / self.unit
+            length = self._length(dz, dl, np.abs(step).max())
+            self.z, self.multipliers = self.z + length * dz, self.multipliers + length * dl
+            self.weights = self.weights.copy()
+            self.weights[self.own] += (
+                length * step[width:][:count] * self.work / self.size[self.own]
+            )
+            self.steps += 1
+            if np.abs(step).max() > tuning.SAFE_STEP:
+                cost = self.problem.cost * dz * ~self.problem.stand_ins
+                require_no_ray(self.problem, self.A @ dz, cost.sum(), np.abs(cost).sum())
+        if best:
+            self.z, self.multipliers, self.weights, tight = best
+            self._settle(tight)
+        return bool(least <= accuracy)
+
+    def _length(self, dz: Array, dl: Array, size: float) -> float:
+        """Of a long step: a little past the first term that it makes tight or slack."""
+        if size <= tuning.SAFE_STEP:
+            return 1.0
+        problem, now = self.problem, self._trial(self.z, self.multipliers)
+        rate = self._trial(self.z + dz, self.multipliers + dl) - now
+        room = np.concatenate([(bound - now) / rate for bound in (problem.lower, problem.upper)])
+        return float(min(room.min(where=room > 0, initial=1) + tuning.SAFE_STEP / size, 1))
+
+    def _settle(self, tight: Array) -> None:
+        """Exactly on their bounds: slack multipliers, and variables that one tight term fixes."""
+        problem, flat = self.problem, ~self.problem.in_curve
+        trial = np.clip(self._trial(self.z, self.multipliers), problem.lower, problem.upper)
+        inside = np.clip(self.multipliers, problem.lower, problem.upper)
+        self.multipliers, self.z = np.where(flat & ~tight, trial, inside), self.z.copy()
+        apex = np.zeros(len(flat), bool)
+        for curve in problem.curves:
+            apex[curve.terms] = not curve.loss
+        fixing = tight & (apex | (problem.curvature == 0)) & (problem.terms.counts() == 1)
+        rows, columns, entries, offset = problem.terms.entries(fixing[problem.terms.rows])
+        self.z[columns] = -offset[rows] / entries + 0.0
+        for curve in problem.curves:  # The multipliers inside a slack cone.
+            idle = (
+                np.abs(self.weights * self.size / self.work)[curve.columns] < tuning.PROXIMAL**1.5
+            )
+            self.multipliers[curve.terms[idle & self._in_terms[curve.columns]]] = 0
+
+
+def _factorised(J: Matrix, first: int) -> Callable[[Array], Array]:
+    """J⁻¹. Past `first`, its unknowns meet only on the diagonal, and the easy ones go first."""
+    pivots, counts = J.diagonal(), np.diff(J.indptr)
+    easy = (np.abs(pivots) > tuning.SAFE_STEP) & (counts <= tuning.SHORT_ROW)
+    easy[:first] = False
+    upper, lower = J[~easy], sparse.diags_array(1 / pivots[easy]) @ J[easy][:, ~easy]
+    cross = upper[:, easy]
+    rest = upper[:, ~easy] - cross @ lower
+    size = rest.shape[0]
+    solve: Callable[[Array], Array]
+    if rest.nnz > tuning.DENSE_SYSTEM * size**2 and fits_memory(size, size):
+        factors = scipy.linalg.lapack.dgetrf(rest.toarray(order="F"), overwrite_a=True)[:2]
+        solve = partial(scipy.linalg.lu_solve, factors, check_finite=False)
+    else:
+        solve = splu(rest.tocsc()).solve
+
+    def whole(right: Array) -> Array:
+        step, own = np.empty(len(right)), right[easy] / pivots[easy]
+        step[~easy] = solve(right[~easy] - cross @ own)
+        step[easy] = own - lower @ step[~easy]
+        return step
+
+    return whole

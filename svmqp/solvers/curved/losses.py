@@ -1,0 +1,88 @@
+"""The slope and curvature of a problem's losses, in the units of its `Dual`."""
+
+import numpy as np
+
+from formulations.contract import Array
+from formulations.errors import NoSolutionError
+from svmqp.problems.curves import Power
+from svmqp.problems.problem import Problem
+from svmqp.reductions.dualisation import Dualisation
+from svmqp.solvers.curved import tuning
+
+
+class Losses:
+    """`residual` is target − values − Eᵀy, and a loss's slope in it is the x that it asks for.
+
+    On its steep side, a loss is its second-order expansion at an `edge`. That keeps it finite at
+    any start, and the edge moves on as the multiplier grows.
+    """
+
+    def __init__(self, step: Dualisation) -> None:
+        self.problem, self.scale = problem, _ = step.problem, step.scale
+        self.to_x = -step.scale / step.ridge
+        self.edges = [np.full(len(c.terms), c.loss.start) for c in problem.curves if c.loss]
+        self._give = np.divide(
+            1, problem.curvature, out=0 * self.scale, where=problem.curvature > 0
+        )
+        self.typical = self._give * self.scale * -self.to_x
+        """A curvature for each loss, to use where its own says nothing."""
+
+    def slopes(self, residual: Array, x: Array | None = None) -> tuple[Array, Array]:
+        """And their derivatives. A kink has zero for both. `x` is what the last model asked for."""
+        problem, r = self.problem, -self.scale * residual
+        slope, second = r * self._give, self._give.copy()
+        for (loss, terms, columns), edge in zip(problem.curves, self.edges, strict=True):
+            assert loss
+            weight, u = problem.cost[columns], r[terms]
+            at = np.where(loss.steep * (u - edge) > 0, edge, u) if loss.steep else u
+            first, bend = loss.derivatives(at)
+            first = first + bend * (u - at) if loss.steep else first
+            if x is not None and isinstance(loss, Power) and loss.p > 1:
+                # Near zero h″ is no guide, so take the chord to the point that x belongs to.
+                asked = np.nan_to_num(x[terms] / self.to_x[terms] / weight)
+                asked = np.clip(asked, *loss.slopes)
+                run = u - loss.argument(asked)
+                chord = np.where(np.abs(run) > np.abs(u) / 2, (first - asked) / run, 0.0)
+                bend = np.maximum(np.where(bend < np.inf, bend, 0.0), chord)
+            slope[terms], second[terms] = weight * first, weight * bend
+        inside = np.clip(slope, problem.lower, problem.upper)
+        return inside * self.to_x, np.where(inside == slope, second, 0.0) * self.scale * -self.to_x
+
+    def advance(self, x: Array) -> bool:
+        """Move each edge to where the loss itself has this slope, if that is beyond it."""
+        problem, moved = self.problem, False
+        for (loss, terms, columns), edge in zip(problem.curves, self.edges, strict=True):
+            if loss and loss.steep:
+                asked = x[terms] / self.to_x[terms] / problem.cost[columns]
+                u = loss.argument(np.clip(asked, *loss.slopes))
+                beyond = loss.steep * (u - edge) > 0
+                edge[beyond], moved = u[beyond], moved or bool(beyond.any())
+        return moved
+
+
+def require_no_ray(problem: Problem, change: Array, cost: float, size: float) -> None:
+    """Along a direction that leaves w's penalty alone, the residuals `change` and the `cost` does,
+    in parts of this `size`. Raise if the objective falls for ever that way."""
+    rise, fall, falls_for_ever = problem.upper.copy(), problem.lower.copy(), np.zeros(len(change))
+    for loss, terms, columns in problem.curves:
+        if loss:
+            weight = np.where(problem.cost[columns] > 0, problem.cost[columns], np.inf)
+            least, most = (weight * end if end else 0.0 for end in loss.slopes)
+            rise[terms], fall[terms] = np.minimum(rise[terms], most), np.maximum(fall[terms], least)
+            falls_for_ever[terms] = loss.limit * change[terms]
+    moves = np.abs(change) > tuning.RAY * np.abs(change).max()
+    parts = np.where(change > 0, rise, fall)[moves] * change[moves]
+    if not moves.any() or not np.isfinite(parts).all():
+        return
+    slope, rounding = cost + parts.sum(), tuning.RAY * (size + np.abs(parts).sum())
+    if slope < -rounding:
+        raise NoSolutionError(
+            "The primal is unbounded: its objective falls without limit. Check the signs and costs "
+            "of its free variables."
+        )
+    if slope <= rounding and (falls_for_ever[moves] > 0).any():
+        raise NoSolutionError(
+            "The infimum is not attained: the loss keeps falling as the variables grow without "
+            "limit, as it does when a hyperplane separates some rows and nothing penalises w. Add "
+            "f.norm2 or another penalty to the objective."
+        )

@@ -1,0 +1,125 @@
+"""The two solvers for a problem that is no QP. Each hands on a method that can refine its point."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from formulations.contract import Array
+from formulations.errors import NoSolutionError
+from svmqp.errors import BackendError
+from svmqp.kernels.gram import dense
+from svmqp.problems.iterate import Iterate
+from svmqp.problems.problem import Point
+from svmqp.reductions.chain import Reduction, centring, simplification
+from svmqp.runtime.clock import Clock, LimitReached
+from svmqp.solvers.backend import Limits, RawPoint, Status
+from svmqp.solvers.curved import explicit, tuning
+from svmqp.solvers.curved.cones import ConeFinish
+from svmqp.solvers.curved.newton import Newton, newton_obstacle
+from svmqp.solvers.cvxpy_backend import Cvxpy
+from svmqp.solvers.solver import Approximation
+
+
+class Smooth:
+    name, side, takes_start = "native", "dual", True
+
+    @np.errstate(all="ignore")
+    def solve(self, reduction: Reduction, start: Iterate | None, limits: Limits) -> Approximation:
+        clock, method = Clock(limits.time_limit, limits.max_iter), Newton(reduction, start)
+        reached = False
+        with suppress(LimitReached):
+            reached = method.refine(tuning.APPROXIMATE, clock)
+        status: Status = "solved" if reached else "limit" if clock.expired else "inaccurate"
+        raw = RawPoint(method.at.x, method.at.y, status, clock.iterations)
+        return Approximation(raw, reduction.iterate_at(method.point()), method=method)
+
+
+@dataclass(frozen=True)
+class Conic:
+    """A cvxpy solver, on the declared primal or on its dual."""
+
+    backend: Cvxpy
+    side: str
+    takes_start = False
+
+    @property
+    def name(self) -> str:
+        return self.backend.name
+
+    @np.errstate(all="ignore")
+    def solve(self, reduction: Reduction, start: Iterate | None, limits: Limits) -> Approximation:
+        method = _WrittenOut(reduction)
+        posed, back = (explicit.primal if self.side == "primal" else explicit.dual)(method.declared)
+        solution, raw = self.backend.solve_problem(posed, limits)
+        if raw.status in ("infeasible", "unbounded"):
+            infeasible = (raw.status == "infeasible") == (self.side == "primal")
+            why = "infeasible: its constraints cannot all hold, within the domains of its atoms"
+            raise NoSolutionError(
+                f"{self.name} finds the primal {why if infeasible else 'unbounded'}. Check the "
+                "signs and slacks of the declaration, or scale X."
+            )
+        found = back(solution) if solution else None
+        if found is None and raw.status != "limit":
+            raise BackendError(
+                f"{self.name} ended as {raw.status!r} with no point. Scale X, or change the side."
+            )
+        z, multipliers = found or (np.zeros(method.declared.width), method.declared.curvature * 0)
+        method.start(np.nan_to_num(z, posinf=0), np.nan_to_num(multipliers, posinf=0, neginf=0))
+        iterate = reduction.iterate_at(method.point())
+        return Approximation(replace(raw, x=z, y=multipliers), iterate, method=method)
+
+
+class _WrittenOut:
+    """A backend's point, which Newton's method refines: the native one if that suits."""
+
+    def __init__(self, reduction: Reduction) -> None:
+        self.reduction, self._shift = reduction, centring(reduction.declaration.problem)
+        self._centred = self._shift.reduced
+        self._factors = [f.embedding.gram.factor() for f in self._centred.functions]
+        self.declared, self._to_z = explicit.written_out(self._centred, self._factors)
+        self._simplification = simplification(self._centred)
+        self._newton: Newton | None = None
+
+    def start(self, z: Array, multipliers: Array) -> None:
+        count, problem = self._centred.terms.size, self._simplification.reduced
+        own = self._simplification.restrict(Point(z, multipliers[:count], z[:0], ())).multipliers
+        values = np.abs(self._to_z @ z)[: problem.n_values]
+        on_values = problem.slopes > 0
+        kinks = np.abs(problem.terms.offset[on_values]) / problem.slopes[on_values]
+        level = max(values[problem.model_values].max(), np.median(kinks) if len(kinks) else 0) or 1
+        units = [
+            np.tile(level / np.where(sizes > 0, sizes, sizes.max() or 1), f.values.shape[1])
+            for f, factor in zip(problem.functions, self._factors, strict=True)
+            for sizes in [dense(abs(factor).max(axis=0)).ravel()]
+            for sizes in [sizes if f.embedding.linear else sizes * 0 + sizes.max()]
+        ]
+        simplified = explicit.written_out(problem, self._factors)[0]
+        multipliers = np.append(own, multipliers[count:])
+        self._finish = ConeFinish(simplified, z, multipliers, np.concatenate(units))
+
+    @property
+    def steps(self) -> int:
+        return (self._newton or self._finish).steps
+
+    def refine(self, accuracy: float, clock: Clock) -> bool:
+        if not (self._newton or newton_obstacle(self.reduction)):
+            self._newton = Newton(self.reduction, self.reduction.iterate_at(self.point()))
+        return (self._newton or self._finish).refine(accuracy, clock)
+
+    def point(self) -> Point:
+        if self._newton:
+            return self._newton.point()
+        problem, z = self._simplification.reduced, self._finish.z
+        multipliers = self._finish.multipliers[: problem.terms.size]
+        coef, weights, rest = problem.coef(multipliers), problem.weights(multipliers), z
+        w: list[Array | None] = []
+        for f, factor in zip(problem.functions, self._factors, strict=True):
+            own, rest = np.split(rest, [factor.shape[1] * f.values.shape[1]])
+            own = own.reshape(f.values.shape[1], -1).T
+            w.append(own if f.embedding.linear else None)
+            if f.norms and (ridge := f.ridge_at(weights, float(np.vdot(own, own)))) > 0:
+                coef[f.columns] *= (f.ridge or 1.0) / ridge
+            elif f.norms:  # Nothing holds w, so any coef that gives it will do.
+                coef[f.values] = np.linalg.lstsq(dense(factor).T, own)[0]
+        return self._shift.invert(Point(self._to_z @ z, multipliers, coef + 0.0, tuple(w)))

@@ -1,0 +1,243 @@
+"""A damped Newton method on the primal, for smooth losses with any kernel.
+
+A bound on ‖w‖ acts as a ridge. Its inverse, the `gain` on all losses, is sought along the way.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.problems.iterate import Iterate
+from svmqp.problems.problem import Point, Problem
+from svmqp.problems.tolerances import TINY
+from svmqp.reductions.chain import Reduction
+from svmqp.runtime.clock import Clock
+from svmqp.solvers.curved import tuning
+from svmqp.solvers.curved.losses import Losses, require_no_ray
+from svmqp.solvers.curved.steps import LinearStep, QuadraticStep, State
+from svmqp.solvers.native.suitability import obstacle
+
+
+class _Ball(NamedTuple):
+    term: int
+    radius: float
+    per_ridge: float
+    """The term's multiplier, for each unit that it adds to the ridge."""
+
+
+def _ball(problem: Problem) -> _Ball | None:
+    """‖w‖ ≤ radius, if that is the only use of a norm, and no other function has a ridge."""
+    (model, *others), terms = problem.functions, problem.terms
+    if others or len(model.norms) != 1:
+        return None
+    column, power = model.norms[0]
+    rows, _, entries, offset = terms.entries(terms.columns == column)
+    if len(rows) != 1 or problem.cost[column] or terms.counts()[term := rows[0]] > 1:
+        return None
+    if problem.curvature[term] or problem.upper[term] < np.inf or offset[term] >= 0:
+        return None
+    radius = (-offset[term] / entries[0]) ** (1 / power)
+    return _Ball(term, radius, radius ** (2 - power) / power / entries[0])
+
+
+def _kinks(problem: Problem) -> Array:
+    return np.asarray((problem.curvature == 0) & (problem.lower < problem.upper))
+
+
+def newton_obstacle(reduction: Reduction) -> str | None:
+    """Why this method does not suit the problem, if it does not."""
+    problem, dual = reduction.simplified, reduction.dual
+    if not all(curve.loss for curve in problem.curves):
+        return "it has a second-order cone"
+    if not problem.only_losses:
+        return "it has a square or a smooth function inside a constraint or another atom"
+    if any(function.norms for function in problem.functions):
+        plain = _kinks(problem).sum() == 1 and not (dual.m.any() or dual.e.any())
+        if not (plain and _ball(problem)):
+            return "it has a second-order cone"
+    return obstacle(dual)
+
+
+class Newton:
+    def __init__(self, reduction: Reduction, start: Iterate | None) -> None:
+        self.reduction, self.dual, problem = reduction, reduction.dual, reduction.simplified
+        dual, self.ball, self.losses = self.dual, _ball(problem), Losses(reduction.dualisation)
+        self.exact = _kinks(problem).any() and not self.ball
+        """Whether each model is a QP, which takes all terms but the smooth ones as they are."""
+        self.smooth = problem.in_curve if self.exact else np.ones(dual.size, bool)
+        self.linear = None if self.exact else LinearStep(dual, self.losses.typical)
+        self.quadratic = QuadraticStep(dual, self.smooth)
+        self.gain, self.moved, self.steps = 1.0, np.inf, 0
+        self._stretch = self._change = 0.0
+        x, y = (start.x.copy(), start.y) if start else (np.zeros(dual.size), 0 * dual.e)
+        self.losses.advance(x)
+        if self.ball:
+            x[self.ball.term] = 0
+            pull = x if x.any() else self.losses.slopes(dual.target)[0]
+            self._most = 1.0 if problem.functions[0].ridge else np.inf
+            length = self._state(pull, y).norm2() ** 0.5
+            self.gain = min(self.ball.radius / length if length else 1.0, self._most)
+        self.at = self._state(x * self.gain, y)
+        self._cold = not x.any()
+
+    def _state(self, x: Array, y: Array) -> State:
+        iterate = Iterate(self.dual, x, y)
+        return State(x, y, iterate.values, np.empty(0) if iterate.w is None else iterate.w)
+
+    def _residual(self) -> Array:
+        return np.asarray(self.dual.target - self.at.values - self.at.y @ self.dual.E)
+
+    def _slopes(self, residual: Array, x: Array | None = None) -> tuple[Array, Array]:
+        slope, curvature = self.losses.slopes(residual, None if x is None else x / self.gain)
+        return slope * self.gain, curvature * self.gain
+
+    def refine(self, accuracy: float, clock: Clock) -> bool:
+        """Whether it has come within `accuracy`, or as near as rounding allows."""
+        least, idle = np.inf, 0
+        while self.steps < tuning.STEPS:
+            residual = self._residual()
+            self.losses.advance(self._slopes(residual)[0] / self.gain)
+            slope, curvature = self._slopes(residual, self.at.x)
+            error = self._error(slope, curvature) if self.moved <= tuning.NEAR**0.5 else np.inf
+            idle = idle + 1 if self.moved <= tuning.NEAR and error >= least / 2 else 0
+            done, least = error <= accuracy or idle >= tuning.PATIENCE, min(least, error)
+            if self.linear and self.linear.rough and (done or self.moved < tuning.ROUGH_STEP):
+                self.at, self.linear.rough = self._state(self.at.x, self.at.y), False
+                least, idle = np.inf, 0
+                continue
+            if done:
+                return True
+            if clock.expired_after(0, error) or not self._step(
+                residual, slope, curvature, accuracy, clock
+            ):
+                break
+            self.steps, clock.iterations = self.steps + 1, clock.iterations + 1
+        return False
+
+    @property
+    def _level(self) -> float:
+        g = np.abs(self.at.values + self.at.y @ self.dual.E).max(where=self.smooth, initial=0)
+        return float(g) or 1.0
+
+    def _error(self, slope: Array, curvature: Array) -> float:
+        """How far x is from the slopes, by the change in g that would mend it or that it causes."""
+        dual, x, level = self.dual, self.at.x, self._level
+        size = np.abs(x).max() + TINY
+        harmless = min(size, level / (dual.kernel_diagonal.sum() + TINY))
+        missed = np.abs(x - slope) / (curvature * min(level, 1 / self._sharpness) + harmless)
+        unmet = np.abs(dual.E @ x - dual.e) / (size * dual.equation_sizes)
+        return float(max(missed[self.smooth].max(), unmet.max(initial=0), abs(self._stretch)))
+
+    @property
+    def _sharpness(self) -> float:
+        """The inverse of the least change in g that matters to a loss with a scale of its own."""
+        curves, scale = self.losses.problem.curves, np.abs(self.losses.scale)
+        return max([TINY, *(scale[c.terms].max() / c.loss.unit for c in curves if c.loss)])
+
+    def _step(
+        self, residual: Array, slope: Array, curvature: Array, accuracy: float, clock: Clock
+    ) -> bool:
+        at, dual, typical = self.at, self.dual, self.losses.typical * self.gain
+        if (self._cold and not self.steps) or not curvature[self.smooth].any():
+            curvature = np.maximum(curvature, typical)
+        if not np.isfinite(slope @ curvature):
+            return False
+        if self.linear:
+            if not self.linear.prepare(curvature, clock):
+                return False
+            forcing = min(
+                tuning.FORCING, max(self.moved, accuracy / self.moved / 4 if self.moved else 1)
+            )
+            step = self.linear(at, slope, forcing, self.moved > tuning.ROUGH_STEP, clock)
+        else:
+            usual = min(curvature[self.smooth].max(), 1 / (dual.kernel_diagonal.max() + TINY))
+            curvature = np.maximum(curvature, tuning.LEAST_CURVATURE * usual)
+            aim = min(max(self.moved**2 / 100, accuracy / 4), tuning.APPROXIMATE)
+            step = self.quadratic(at, residual, slope, curvature, aim, clock)
+        change = step.values + step.y @ dual.E
+        if not np.isfinite(change).all():
+            return False
+        length = self._search(residual, slope, curvature, step.norm2(), change)
+        self.at = at.plus(length, step)
+        if length == 1 and self.quadratic.last:  # Exactly on the bounds.
+            self.at = self.at._replace(x=self.quadratic.last.x)
+        self.moved = max(length, 1) * np.abs(change[self.smooth]).max()
+        self.moved *= max(1 / self._level, self._sharpness)
+        self.moved = self.moved if length == 1 else max(self.moved, tuning.NEAR)
+        if self.moved > tuning.NEAR and len(dual.e):
+            for dy in step.y, self.at.y:
+                cost = dual.e * dy * self.reduction.dualisation.ridge
+                rise = self.losses.scale * (dy @ dual.E)
+                require_no_ray(self.losses.problem, rise, cost.sum(), np.abs(cost).sum())
+        if self.ball and length > 1 / 2:
+            self._fit_ball(clock)
+        return True
+
+    def _search(
+        self, residual: Array, slope: Array, curvature: Array, growth: float, change: Array
+    ) -> float:
+        """Where the Lagrangian is about level along the step. Slopes keep their digits to the end,
+        which values of the objective would not."""
+        change = change * self.smooth
+        descent = growth + change @ (curvature * change)
+        if np.abs(change).max() * max(1 / self._level, self._sharpness) <= tuning.NEAR**2:
+            return 1.0
+        length, longest = 1.0, 1.0 if self.exact else tuning.LONGEST_STEP
+        (low, at_low), (high, at_high) = (0.0, -descent), (np.inf, np.inf)
+        for _ in range(tuning.SEARCH_STEPS):
+            moved = self._slopes(residual - length * change)[0]
+            rate = length * growth - descent - change @ (moved - slope)
+            if abs(rate) <= tuning.FLAT_ENOUGH * descent or (rate < 0 and length >= longest):
+                break
+            if rate < 0:
+                low, at_low = length, rate
+            else:
+                high, at_high = length, rate
+            if high < np.inf:
+                length = low + (high - low) * np.clip(
+                    np.nan_to_num(at_low / (at_low - at_high)), 0.1, 0.9
+                )
+            else:
+                length = min(length * min(descent / max(descent + rate, TINY), 4), longest)
+        return float(length)
+
+    def _fit_ball(self, clock: Clock) -> None:
+        """A Newton step on log ‖w‖ as a function of the gain's logarithm."""
+        assert self.ball
+        assert self.linear
+        at, radius = self.at, self.ball.radius
+        norm2, before = at.norm2(), self._stretch
+        self._stretch = np.log(radius**2 / (norm2 + TINY)) / 2
+        work = np.abs(at.x) @ np.abs(self._residual())
+        if self._stretch > 0 and (self.gain >= self._most or radius**2 < tuning.IDLE_RIDGE * work):
+            self._stretch = 0.0
+            return
+        origin = State(*(0 * part for part in at))
+        rate = self.linear(origin, at.x, tuning.FORCING**2, True, clock)
+        elasticity = (at.w @ rate.w if len(at.w) else at.values @ rate.x) / (norm2 + TINY)
+        reach = np.log(tuning.RIDGE_CHANGE)
+        if before * self._stretch < 0:  # It has overshot, so go back by less.
+            reach = min(reach, abs(self._change) * 0.7)
+        self._change = np.clip(self._stretch / max(elasticity, TINY), -reach, reach)
+        self.gain = min(self.gain * np.exp(self._change), self._most)
+
+    def point(self) -> Point:
+        """Of the simplified problem."""
+        at, dual, problem = self.at, self.dual, self.reduction.simplified
+        slope, curvature = self._slopes(self._residual())
+        # A tiny multiplier is its loss's slope to all digits, where that cannot move g.
+        settled = (curvature * dual.kernel_diagonal.sum() <= 1) & (self.moved <= tuning.NEAR**0.5)
+        x = np.where(settled & self.smooth, slope, at.x)
+        w = at.w if dual.gram.features is not None else None
+        point = self.reduction.simplified_point(Iterate(dual, x, at.y, w))
+        if not self.ball:
+            return point
+        multipliers = x / self.gain / self.losses.to_x + 0.0
+        for bound in problem.lower, problem.upper:
+            multipliers = np.where(x == bound * self.losses.to_x * self.gain, bound, multipliers)
+        ridge = self.reduction.dualisation.ridge / self.gain - problem.functions[0].ridge
+        tight = at.norm2() > (1 - tuning.NEAR) * self.ball.radius**2
+        multipliers[self.ball.term] = ridge * self.ball.per_ridge * tight
+        return replace(point, multipliers=multipliers)

@@ -1,0 +1,37 @@
+"""The constants of the methods for smooth losses and cones."""
+
+# Newton's method
+STEPS, SEARCH_STEPS = 300, 60
+FLAT_ENOUGH, LONGEST_STEP = 0.1, 16.0
+"""The line search ends on this share of the first slope, or at this multiple of Newton's step."""
+APPROXIMATE = 1e-6
+"""The accuracy before the finish, which is what `polish=False` returns."""
+NEAR, PATIENCE = 1e-5, 4
+"""Once steps move g by less than this share, so many that gain nothing end the method."""
+FORCING = 0.1
+"""A Newton system is solved to this relative error at most, and later to that of the last step."""
+LEAST_CURVATURE = 1e-9
+"""Of a loss in a QP beside kinks, relative to the others': its inverse has to stay in range."""
+RIDGE_CHANGE, IDLE_RIDGE = 30.0, 1e-15
+"""The most by which a step changes the ridge that holds w in its ball; and the share of the
+objective under which that ridge is zero."""
+RAY = 1e-10
+"""A direction is a ray if no term opposes it by more than this share of what others gain."""
+
+# Conjugate gradients
+HELD_KERNEL = 1500
+"""Up to so many variables, products with a stored matrix are quicker than the kernel's own."""
+FIRST_RANK, PRODUCTS_PER_FACTOR = 32, 1.0
+"""The preconditioner's rank doubles once the products since have cost this multiple of that."""
+ROUGH_STEP = 1e-4
+"""A larger step needs no more digits than products in float32 give."""
+
+# The finish on cones
+CONE_STEPS, PROXIMAL = 100, 1e-10
+"""The second keeps a step near the backend's point where the optimum is not unique."""
+SAFE_STEP = 1e-5
+"""A longer step, in the units of the certificate, stops where the active set changes."""
+SHORT_ROW, DENSE_SYSTEM = 8, 0.03
+"""A multiplier with so few entries is eliminated; a system this full is factorised as dense."""
+REUSE = 0.05
+"""A factorisation serves again while each step leaves less than this share of the residual."""
