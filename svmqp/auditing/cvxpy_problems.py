@@ -1,4 +1,4 @@
-"""The KKT report on any solved cvxpy QP or LP."""
+"""The KKT report on any solved cvxpy problem that the reader can read."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,8 +9,7 @@ import numpy as np
 
 from formulations.contract import Array
 from formulations.errors import InputError, require_positive
-from svmqp.auditing.multipliers import fit_multipliers
-from svmqp.auditing.units import PlainUnits
+from svmqp.auditing.multipliers import completed
 from svmqp.certificate.conditions import Check, Values
 from svmqp.certificate.evaluation import misreadings
 from svmqp.certificate.report import KKTReport
@@ -46,15 +45,15 @@ def check_kkt(problem: cp.Problem, tol: float = 1e-6) -> ProblemReport:
     multipliers = np.full(read.terms.size, np.nan)
     for constraint in problem.constraints:
         if (dual_value := constraint.dual_value) is not None:
+            dual_value = dual_value[0] if isinstance(constraint, cp.SOC) else dual_value
             multipliers[reading.rows[constraint.id].span] = _finite(dual_value, "A multiplier")
 
     # A constant added to the objective must not shrink the relative gap.
     constant, read = read.constant, replace(read, constant=0.0)
     with np.errstate(all="ignore"):
-        units = PlainUnits(read, z)
-        multipliers = fit_multipliers(read, z, multipliers, units, tol)
+        multipliers, units = completed(read, z, multipliers, tol)
         no_kernel = Values(np.empty(0), np.empty(0), 0.0, 0.0)
-        check = Check(read, z, multipliers, no_kernel, 0.0, units=units.given(multipliers))
+        check = Check(read, z, multipliers, no_kernel, 0.0, units=units)
         primal, dual, gap = check.objectives()
         found = [*check.constraints(None), *check.stationarity(None), gap]
     found += misreadings(reading, z)

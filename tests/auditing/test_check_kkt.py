@@ -259,15 +259,15 @@ def test_problems_without_a_point_are_refused():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda x: minimise(cp.norm2(x)), "Pnorm"),
-        (lambda x: minimise(cp.sum(cp.exp(x))), "exp"),
-        (lambda x: minimise(cp.sum(x), cp.sum_squares(x) <= 1), "in a constraint"),
+        (lambda x: minimise(cp.pnorm(x, 3)), "Pnorm"),
+        (lambda x: minimise(cp.sum(x), cp.diag(x) >> 0), "semidefinite"),
+        (lambda x: minimise(cp.sum(x), cp.sum_squares(x) >= 1), "not convex"),
         (lambda x: minimise(-cp.norm1(x)), "not convex"),
         (lambda x: minimise(cp.quad_form(x, cp.psd_wrap(np.diag(COST - 1)))), "indefinite"),
         (lambda x: minimise(cp.sum(x + cp.Variable(integer=True))), "integer"),
     ],
 )
-def test_what_is_no_convex_qp_is_refused(build, message):
+def test_what_is_not_supported_is_refused(build, message):
     with pytest.raises(svmqp.DeclarationError, match=message):
         svmqp.check_kkt(build(vector(value=COST)))
 
