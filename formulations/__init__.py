@@ -6,6 +6,7 @@ from formulations.distance_weighted import DistanceWeighted
 from formulations.epsilon_tube import EpsilonTube
 from formulations.errors import InputError, NoSolutionError
 from formulations.hard_margin import HardMargin
+from formulations.hard_tube import HardTube
 from formulations.least_squares import LeastSquares
 from formulations.least_squares_regression import LeastSquaresRegression
 from formulations.logistic import Logistic
@@ -14,6 +15,7 @@ from formulations.nu_tube import NuTube
 from formulations.one_class import OneClass
 from formulations.ordinal_margin import OrdinalMargin
 from formulations.penalised_intercept import PenalisedIntercept
+from formulations.penalised_tube import PenalisedTube
 from formulations.privileged_margin import PrivilegedMargin
 from formulations.rank_margin import RankMargin
 from formulations.soft_margin import SoftMargin
@@ -41,6 +43,7 @@ __all__ = [
     "Formulation",
     "Function",
     "HardMargin",
+    "HardTube",
     "InputError",
     "KernelMatrix",
     "LeastSquares",
@@ -56,6 +59,7 @@ __all__ = [
     "Ordinal",
     "OrdinalMargin",
     "PenalisedIntercept",
+    "PenalisedTube",
     "PrivilegedMargin",
     "RankMargin",
     "Regression",

@@ -30,7 +30,9 @@ class PenalisedIntercept(Classification):
         xi = cp.Variable(data.n, name="xi")
         g, penalty = f.values, cp.norm1(f.w) if self.l1 else f.norm2 / 2
         if s := self.intercept_scaling:
-            g, penalty = g + f.b, penalty + (cp.abs(f.b / s) if self.l1 else cp.square(f.b / s) / 2)
+            # As one more weight under the 1-norm, b comes out as exactly zero where it is zero.
+            own = cp.norm1(cp.hstack([f.b / s])) if self.l1 else cp.square(f.b / s) / 2
+            g, penalty = g + f.b, penalty + own
         margin = (cp.multiply(data.y, g) >= 1 - xi).set_label("margin")
         return cp.Problem(
             cp.Minimize(penalty + self.C * data.weight @ (cp.square(xi) if self.squared else xi)),

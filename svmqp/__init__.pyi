@@ -20,6 +20,7 @@ from .catalogue import Fit as Fit
 from .catalogue import Formulation as Formulation
 from .catalogue import Function as Function
 from .catalogue import HardMargin as HardMargin
+from .catalogue import HardTube as HardTube
 from .catalogue import InputError as InputError
 from .catalogue import KernelMatrix as KernelMatrix
 from .catalogue import LeastSquares as LeastSquares
@@ -35,6 +36,7 @@ from .catalogue import OneClass as OneClass
 from .catalogue import Ordinal as Ordinal
 from .catalogue import OrdinalMargin as OrdinalMargin
 from .catalogue import PenalisedIntercept as PenalisedIntercept
+from .catalogue import PenalisedTube as PenalisedTube
 from .catalogue import PrivilegedMargin as PrivilegedMargin
 from .catalogue import RankMargin as RankMargin
 from .catalogue import Regression as Regression
@@ -60,10 +62,12 @@ from .estimators import SVR as SVR
 from .estimators import Classifier as Classifier
 from .estimators import Detector as Detector
 from .estimators import LinearSVC as LinearSVC
+from .estimators import LinearSVR as LinearSVR
 from .estimators import NuSVC as NuSVC
 from .estimators import NuSVR as NuSVR
 from .estimators import OneClassSVM as OneClassSVM
 from .estimators import Regressor as Regressor
+from .estimators import l1_min_c as l1_min_c
 from .files import load as load
 from .files import save as save
 from .incremental import IncrementalClassifier as IncrementalClassifier

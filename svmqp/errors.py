@@ -12,6 +12,9 @@ class DeclarationError(InputError):
 class IndefiniteKernelError(InputError):
     """The kernel matrix has a negative `eigenvalue`, with `direction` as its eigenvector."""
 
+    by_rounding: bool = False
+    """Whether the few digits of its entries explain that."""
+
 
 class TooLargeError(InputError):
     """The request needs `size` bytes for one matrix, more than the memory limit."""

@@ -7,25 +7,22 @@ import numpy as np
 from sklearn import svm
 from sklearn.utils.class_weight import compute_class_weight
 
-import formulations
 from formulations import Formulation
-from svmqp.auditing.foreign import ForeignModel
+from svmqp import estimators
+from svmqp.auditing.foreign import ForeignFunction, ForeignModel
 from svmqp.estimators.parameters import named_kernel
 from svmqp.kernels.gram import dense
 
 ON_LIBSVM = (svm.SVC, svm.NuSVC, svm.SVR, svm.NuSVR, svm.OneClassSVM)
+ON_LIBLINEAR = (svm.LinearSVC, svm.LinearSVR)
 
 
 def _formulation(model: Any) -> Formulation:
-    if isinstance(model, svm.SVC):
-        return formulations.SoftMargin(model.C) if np.inf > model.C else formulations.HardMargin()
-    if isinstance(model, svm.NuSVC):
-        return formulations.NuMargin(model.nu)
-    if isinstance(model, svm.SVR):
-        return formulations.EpsilonTube(model.C, model.epsilon)
-    if isinstance(model, svm.NuSVR):
-        return formulations.NuTube(model.C, model.nu)
-    return formulations.OneClass(model.nu)
+    """That of svmqp's estimator with the same name and parameters."""
+    name = next(kind.__name__ for kind in ON_LIBSVM + ON_LIBLINEAR if isinstance(model, kind))
+    own: estimators.Estimator = getattr(estimators, name)()
+    shared = {key: getattr(model, key) for key in own.get_params() if hasattr(model, key)}
+    return own.set_params(**shared).make_formulation()
 
 
 def from_libsvm_estimator(model: Any) -> ForeignModel:
@@ -50,17 +47,15 @@ def from_libsvm_estimator(model: Any) -> ForeignModel:
     return replace(described, n_rows=model.shape_fit_[0], notes=notes)
 
 
-def from_linear_svc(model: Any, y: Any, sample_weight: Any) -> ForeignModel:
-    labels, scaling = model.classes_.tolist(), model.intercept_scaling * model.fit_intercept
-    w = dense(model.coef_).T
+def from_liblinear_estimator(model: Any, y: Any, sample_weight: Any) -> ForeignModel:
+    formulation, w = _formulation(model), np.atleast_2d(dense(model.coef_)).T
     b = np.broadcast_to(model.intercept_, w.shape[1])
-    formulation: Formulation = formulations.PenalisedIntercept(
-        model.C, scaling, squared=model.loss != "hinge", l1=model.penalty == "l1"
-    )
-    if model.multi_class == "crammer_singer":
-        formulation = formulations.CrammerSinger(model.C, scaling)
-        if len(labels) == 2:  # Only the difference of the two is kept, and their sum is zero.
-            w, b = w * [-0.5, 0.5], b * [-0.5, 0.5]
+    if isinstance(model, svm.LinearSVR):
+        return ForeignModel(formulation, functions=[ForeignFunction(b=b, w=w)])
+    labels = model.classes_.tolist()
+    if model.multi_class == "crammer_singer" and len(labels) == 2:
+        # Only the difference of the two is kept, and their sum is zero.
+        w, b = w * [-0.5, 0.5], b * [-0.5, 0.5]
     factors = np.ones(len(labels))
     if set(np.ravel(y).tolist()) == set(labels):  # If not, the audit says so.
         factors = compute_class_weight(

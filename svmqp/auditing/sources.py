@@ -23,7 +23,6 @@ def describe(model: Any, X: Any, y: Any, sample_weight: Any) -> tuple[ForeignMod
 
     from sklearn.base import BaseEstimator
     from sklearn.pipeline import Pipeline
-    from sklearn.svm import LinearSVC
     from sklearn.utils.validation import check_is_fitted
 
     from svmqp.auditing import scikit
@@ -40,12 +39,12 @@ def describe(model: Any, X: Any, y: Any, sample_weight: Any) -> tuple[ForeignMod
         return from_estimator(model), X
     if isinstance(model, scikit.ON_LIBSVM):
         return scikit.from_libsvm_estimator(model), X
-    if isinstance(model, LinearSVC):
-        return scikit.from_linear_svc(model, y, sample_weight), X
+    if isinstance(model, scikit.ON_LIBLINEAR):
+        return scikit.from_liblinear_estimator(model, y, sample_weight), X
     raise InputError(
-        f"A {type(model).__name__} cannot be audited. Give scikit-learn's SVC, NuSVC, SVR, NuSVR, "
-        "OneClassSVM or LinearSVC, a Pipeline that ends in one, an svmqp estimator or Solution, a "
-        "ForeignModel, or a formulation with alpha and b."
+        f"A {type(model).__name__} cannot be audited. Give an estimator of sklearn.svm or svmqp, "
+        "a Pipeline that ends in one, a Solution, a ForeignModel, or a formulation with alpha "
+        "and b."
     )
 
 

@@ -8,8 +8,9 @@ import scipy.linalg
 from formulations.contract import Array
 from formulations.errors import InputError
 from svmqp.certificate.report import CONVEXITY
-from svmqp.certificate.tolerances import EIGENVALUE_SAMPLE
+from svmqp.certificate.tolerances import EIGENVALUE_SAMPLE, FOREIGN_EVALUATION
 from svmqp.errors import IndefiniteKernelError
+from svmqp.kernels.digits import FLOAT64_ERROR
 from svmqp.kernels.gram import EPS, Gram
 from svmqp.problems.embedding import VERIFIED_ROWS, Embedding
 from svmqp.problems.inputs import Inputs
@@ -18,8 +19,8 @@ from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory
 from svmqp.runtime.waiting import interruptibly
 
-FORMULA_ERRORS = 1000
-"""Rounding errors allowed in one entry that a kernel has computed in float64."""
+SCATTERED_ERRORS = 5
+"""Times √n. Independent errors of up to 1 in a symmetric matrix move an eigenvalue by 1.2√n."""
 _tested: WeakKeyDictionary[Gram, dict[bool, str]] = WeakKeyDictionary()
 """By whether the matrix was centred. A path or search tests its matrix once."""
 
@@ -55,9 +56,11 @@ def _require_convex(inputs: Inputs, embedding: Embedding, gram: Gram, rows: Arra
     # Points that are not training rows are numbered on from the caller's last.
     others = inputs.shape[0] + np.arange(len(gram.diag) - inputs.data.n)
     numbers = np.append(inputs.data.rows, others)[rows]
-    errors = len(rows) + FORMULA_ERRORS * (embedding.rounding == EPS)
-    rounding, skew = embedding.rounding * errors * np.abs(given).max(), np.abs(given - given.T)
-    if skew.max() > rounding:
+    size, skew, n = np.abs(given).max(), np.abs(given - given.T), len(rows)
+    repeats = 1 if gram.copies is None else np.bincount(gram.copies[rows]).max()
+    spread = min(n, SCATTERED_ERRORS * np.sqrt(n * repeats))
+    computed, lost = (EPS * n + FLOAT64_ERROR) * size, embedding.rounding * spread * size
+    if skew.max() > computed + SCATTERED_ERRORS * embedding.rounding * size:
         i, j = np.unravel_index(skew.argmax(), skew.shape)
         raise InputError(
             f"The kernel is not symmetric: k = {given[i, j]} for rows {numbers[i]} and "
@@ -68,7 +71,9 @@ def _require_convex(inputs: Inputs, embedding: Embedding, gram: Gram, rows: Arra
     if not whole:  # A sample says nothing of the other rows' share of Σcoef.
         K -= K.mean(axis=0)
         K -= K.mean(axis=1, keepdims=True)
-    shifted = K + (rounding or 1.0) * np.eye(len(K))
+    # After coarser rounding, a stationary point may be far from the optimum.
+    harmless = computed + lost * (embedding.rounding <= FOREIGN_EVALUATION)
+    shifted = K + (harmless or 1.0) * np.eye(n)
     if not scipy.linalg.lapack.dpotrf(shifted.T, lower=True, overwrite_a=True)[1]:
         return
     values, vectors = interruptibly(lambda: np.linalg.eigh(K), Clock(), len(K) ** 3)
@@ -82,4 +87,5 @@ def _require_convex(inputs: Inputs, embedding: Embedding, gram: Gram, rows: Arra
         "to accept a stationary point as LIBSVM does.",
         eigenvalue=float(values[0]),
         direction=direction,
+        by_rounding=bool(-values[0] <= lost),
     )

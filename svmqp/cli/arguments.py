@@ -82,7 +82,7 @@ def _parser(kind: Any) -> argparse.ArgumentParser:
     fit.add_argument("--model", type=Path, metavar="FILE", help="save the model")
     _data(fit, training=True)
     _output(fit, "the fit over its rows")
-    solver = _solver(fit, "the solve")
+    solver = _solver(fit, "the solve", "stationary")
     solver.add_argument(
         "--backend",
         default="auto",
@@ -100,7 +100,7 @@ def _parser(kind: Any) -> argparse.ArgumentParser:
     compare = command("compare", "solve primal and dual on each backend, side by side", "DATA")
     _data(compare, training=True)
     _output(compare, "the primal's decision values against the dual's")
-    _solver(compare, "each solve (default: 60)").add_argument(
+    _solver(compare, "each solve (default: 60)", "error").add_argument(
         "--backend",
         "--backends",
         type=_names,
@@ -192,15 +192,15 @@ def _output(parser: argparse.ArgumentParser, picture: str | None) -> None:
     add("--memory-limit", type=float, metavar="GB", help="for any one dense matrix (default: 2)")
 
 
-def _solver(parser: argparse.ArgumentParser, limited: str) -> Any:
+def _solver(parser: argparse.ArgumentParser, limited: str, indefinite: str) -> Any:
     group = parser.add_argument_group("solver")
     group.add_argument("--tol", type=float, default=1e-8, help="largest residual (default: 1e-8)")
     group.add_argument("--time-limit", type=float, metavar="SECONDS", help=f"for {limited}")
     group.add_argument(
         "--indefinite",
         choices=["error", "clip", "stationary"],
-        default="error",
-        help="what to do with an indefinite kernel (default: error)",
+        default=indefinite,
+        help=f"what to do with an indefinite kernel (default: {indefinite})",
     )
     return group
 

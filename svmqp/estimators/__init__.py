@@ -1,9 +1,11 @@
 """scikit-learn estimators: three that take any formulation, and the named ones over them."""
 
+from sklearn.svm import l1_min_c
+
 from svmqp.estimators.base import Estimator
 from svmqp.estimators.classification import BaseClassifier
 from svmqp.estimators.general import Classifier, Detector, Regressor
-from svmqp.estimators.linear import LinearSVC
+from svmqp.estimators.linear import LinearSVC, LinearSVR
 from svmqp.estimators.named import LSSVC, LSSVR, SVC, SVR, NuSVC, NuSVR, OneClassSVM
 from svmqp.estimators.single import BaseDetector, BaseRegressor
 
@@ -19,8 +21,10 @@ __all__ = [
     "Detector",
     "Estimator",
     "LinearSVC",
+    "LinearSVR",
     "NuSVC",
     "NuSVR",
     "OneClassSVM",
     "Regressor",
+    "l1_min_c",
 ]

@@ -79,7 +79,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     time_limit: float | None = None
     side: str = "auto"
     backend: Any = "auto"
-    indefinite: str = "error"
+    indefinite: str = "auto"
     verbose: int = False
 
     _tasks: ClassVar[tuple[type[Formulation], ...]]

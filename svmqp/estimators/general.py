@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from formulations import Formulation
+from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.probability import ProbabilityClassifier
 from svmqp.estimators.single import BaseDetector, BaseRegressor
 
@@ -24,7 +25,7 @@ class Classifier(_Given, ProbabilityClassifier):
 
 
 @dataclass(eq=False, repr=False)
-class Regressor(_Given, BaseRegressor):
+class Regressor(_Given, BaseRegressor, SupportLayout):
     """Any `Regression` formulation as a scikit-learn regressor."""
 
     _takes_matrix_y = True

@@ -1,59 +1,74 @@
-"""scikit-learn's `LinearSVC`."""
+"""scikit-learn's `LinearSVC` and `LinearSVR`, which solve LIBLINEAR's problems."""
 
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from formulations import CrammerSinger, Formulation, PenalisedIntercept
+from formulations import CrammerSinger, Formulation, PenalisedIntercept, PenalisedTube
 from formulations.contract import Array, Matrix
 from formulations.errors import require_positive
+from svmqp.estimators.base import Estimator
 from svmqp.estimators.classification import BaseClassifier
 from svmqp.estimators.layout import as_sklearn_sparse
 from svmqp.estimators.parameters import require_choice
 from svmqp.estimators.problems import Sample
+from svmqp.estimators.single import BaseRegressor
 from svmqp.kernels.functions import Kernel, Linear
 from svmqp.kernels.gram import dense
 from svmqp.solving.predictor import Predictor
 
 
-@dataclass(eq=False, repr=False)
-class LinearSVC(BaseClassifier):
-    """`PenalisedIntercept`, one-vs-rest, or `CrammerSinger`. `SVC` has a free intercept.
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Liblinear(Estimator):
+    """As in scikit-learn, a change to `coef_` or `intercept_` changes the predictions."""
 
-    `dual`, `max_iter` and `random_state` steer LIBLINEAR's passes over the data, and have no effect
-    here: the fit runs to its certificate, or to `time_limit`.
-    """
-
-    penalty: str = "l2"
-    loss: str = "squared_hinge"
-    _: KW_ONLY
     C: float = 1.0
     fit_intercept: bool = True
     intercept_scaling: float = 1
-    multi_class: str = "ovr"
     dual: bool | str = "auto"
     max_iter: int | None = 1000
     random_state: Any = None
-    verbose: int = 0
+    """This, `dual` and `max_iter` steer LIBLINEAR's passes over the data, and have no effect here:
+    the fit runs to its certificate, or to `time_limit`."""
 
-    def make_formulation(self) -> Formulation:
-        require_choice("penalty", self.penalty, "l2", "l1")
-        require_choice("loss", self.loss, "squared_hinge", "hinge")
+    def _scaling(self) -> float:
         require_choice("fit_intercept", self.fit_intercept, True, False)
         require_choice("dual", self.dual, "auto", True, False)
-        require_choice("multi_class", self.multi_class, "ovr", "crammer_singer")
         require_positive("intercept_scaling", self.intercept_scaling)
-        scaling = self.intercept_scaling if self.fit_intercept else 0.0
-        if self.multi_class == "crammer_singer":  # As in LIBLINEAR, it has one penalty and loss.
-            return CrammerSinger(self.C, scaling)
-        return PenalisedIntercept(self.C, scaling, self.loss != "hinge", self.penalty == "l1")
+        return self.intercept_scaling if self.fit_intercept else 0.0
 
     def make_kernel(self) -> Kernel:
         return Linear()
 
     def _iteration_limit(self) -> None:
         return None
+
+    def _predictor(self) -> Predictor:
+        f, w = self.predictor_.f, self.coef_.reshape(-1, self.n_features_in_).T
+        b = np.broadcast_to(self.intercept_, w.shape[1:])
+        if len(f.b) == 2:
+            w, b = w @ np.array([[0.0, 1.0]]), np.append(0.0, b)
+        return replace(self.predictor_, f=replace(f, w=w, b=b))
+
+
+@dataclass(eq=False, repr=False)
+class LinearSVC(_Liblinear, BaseClassifier):
+    """`PenalisedIntercept`, one-vs-rest, or `CrammerSinger`. `SVC` has a free intercept."""
+
+    penalty: str = "l2"
+    loss: str = "squared_hinge"
+    _: KW_ONLY
+    multi_class: str = "ovr"
+
+    def make_formulation(self) -> Formulation:
+        require_choice("penalty", self.penalty, "l2", "l1")
+        require_choice("loss", self.loss, "squared_hinge", "hinge")
+        require_choice("multi_class", self.multi_class, "ovr", "crammer_singer")
+        scaling = self._scaling()
+        if self.multi_class == "crammer_singer":  # As in LIBLINEAR, it has one penalty and loss.
+            return CrammerSinger(self.C, scaling)
+        return PenalisedIntercept(self.C, scaling, self.loss != "hinge", self.penalty == "l1")
 
     def _rest_weight(self, weight: Array, weighted: Array) -> Array:
         return weight  # As in LIBLINEAR, a class's weight acts in its own problem alone.
@@ -66,14 +81,6 @@ class LinearSVC(BaseClassifier):
         self.coef_: Matrix = w.copy()
         self.intercept_ = b.copy()
 
-    def _predictor(self) -> Predictor:
-        """As in scikit-learn, a change to `coef_` or `intercept_` changes the predictions."""
-        f, w = self.predictor_.f, self.coef_.T
-        b = np.broadcast_to(self.intercept_, w.shape[1:])
-        if len(f.b) == 2:
-            w, b = w @ np.array([[0.0, 1.0]]), np.append(0.0, b)
-        return replace(self.predictor_, f=replace(f, w=w, b=b))
-
     def sparsify(self) -> Self:
         """Store `coef_` as a sparse matrix."""
         self._require_fit()
@@ -85,3 +92,21 @@ class LinearSVC(BaseClassifier):
         self._require_fit()
         self.coef_ = dense(self.coef_)
         return self
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class LinearSVR(_Liblinear, BaseRegressor):
+    """`PenalisedTube`. `SVR` has a free intercept."""
+
+    epsilon: float = 0.0
+    loss: str = "epsilon_insensitive"
+
+    def make_formulation(self) -> Formulation:
+        require_choice("loss", self.loss, "epsilon_insensitive", "squared_epsilon_insensitive")
+        squared = self.loss != "epsilon_insensitive"
+        return PenalisedTube(self.C, self.epsilon, self._scaling(), squared)
+
+    def _fit(self, sample: Sample, y: Any) -> None:
+        super()._fit(sample, y)
+        f = self.predictor_.f
+        self.coef_, self.intercept_ = dense(f.w).flatten(), f.b.copy()

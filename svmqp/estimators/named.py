@@ -11,6 +11,7 @@ from formulations import (
     EpsilonTube,
     Formulation,
     HardMargin,
+    HardTube,
     InputError,
     LeastSquares,
     LeastSquaresRegression,
@@ -21,7 +22,7 @@ from formulations import (
     SquaredHinge,
 )
 from formulations.contract import Array
-from svmqp.estimators.base import Estimator
+from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.parameters import named_kernel, require_choice
 from svmqp.estimators.probability import ProbabilityClassifier
 from svmqp.estimators.problems import Sample
@@ -31,7 +32,7 @@ from svmqp.solving.solution import Solution
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class NamedKernel(Estimator):
+class NamedKernel(SupportLayout):
     """A kernel by scikit-learn's name and parameters, or a kernel object or function."""
 
     kernel: Any = "rbf"
@@ -52,6 +53,11 @@ class NamedKernel(Estimator):
                     f"the kernel, or as kernel__{name}."
                 )
         return named_kernel(self.kernel, self.degree, self.gamma, self.coef0)
+
+    @property
+    def _gamma(self) -> Any:
+        """scikit-learn has no other record of what "scale" came to, so programs read this."""
+        return getattr(self.predictor_.f.kernel, "gamma", 0.0)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -96,13 +102,13 @@ class LSSVC(_NamedClassifier):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class SVR(BaseRegressor, NamedKernel):
-    """`EpsilonTube`."""
+    """`EpsilonTube`; `HardTube` with `C=inf`."""
 
     C: float = 1.0
     epsilon: float = 0.1
 
     def make_formulation(self) -> Formulation:
-        return EpsilonTube(self.C, self.epsilon)
+        return HardTube(self.epsilon) if math.inf == self.C else EpsilonTube(self.C, self.epsilon)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -9,14 +9,14 @@ from sklearn.utils.validation import column_or_1d
 
 from formulations import InputError, NoveltyDetection, Regression
 from formulations.contract import Array
-from svmqp.estimators.base import Extras, given
+from svmqp.estimators.base import Estimator, Extras, given
 from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.problems import Part, Sample
 from svmqp.problems.inputs import prepare
 from svmqp.problems.validation import checked_targets
 
 
-class _Single(SupportLayout):
+class _Single(Estimator):
     def _fit(self, sample: Sample, y: Any) -> None:
         n = len(sample.weight)
         self._solve(sample, [Part(np.arange(n), self._targets(y, n), sample.weight)])
@@ -51,7 +51,7 @@ class BaseRegressor(RegressorMixin, _Single):  # type: ignore[misc]
         return float(formulation.score(data, g[data.rows]))
 
 
-class BaseDetector(OutlierMixin, _Single):  # type: ignore[misc]
+class BaseDetector(OutlierMixin, _Single, SupportLayout):  # type: ignore[misc]
     _tasks = (NoveltyDetection,)
 
     def _targets(self, y: Any, n: int) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import formulations
 from formulations import InputError
 from formulations.contract import Array, Matrix
+from formulations.tasks import LABELLED
 from svmqp.auditing.foreign import ForeignFunction, ForeignModel
 from svmqp.files.libsvm_data import in_columns, parse_rows
 from svmqp.files.streams import FileError, Name, reading_text, shown
@@ -38,6 +39,9 @@ _SOLVERS: dict[str, Any] = {
     "L2R_L1LOSS_SVC_DUAL": partial(formulations.PenalisedIntercept, squared=False),
     "L1R_L2LOSS_SVC": partial(formulations.PenalisedIntercept, l1=True),
     "MCSVM_CS": formulations.CrammerSinger,
+    "L2R_L2LOSS_SVR": partial(formulations.PenalisedTube, squared=True),
+    "L2R_L2LOSS_SVR_DUAL": partial(formulations.PenalisedTube, squared=True),
+    "L2R_L1LOSS_SVR_DUAL": formulations.PenalisedTube,
     "ONECLASS_SVM": lambda intercept_scaling: formulations.OneClass(),
 }
 
@@ -198,13 +202,13 @@ def read_libsvm_model(file: Name) -> ModelFile:
 def _linear_model(header: dict[str, list[str]], body: list[list[str]]) -> LiblinearModel:
     (solver,) = header["solver_type"]
     d, bias = int(header["nr_feature"][0]), float(header["bias"][0])
-    labels = None if solver == "ONECLASS_SVM" else [int(label) for label in header["label"]]
+    formulation = _SOLVERS[solver](intercept_scaling=max(bias, 0.0))
+    labels = list(map(int, header["label"])) if isinstance(formulation, LABELLED) else None
     k = len(labels) if labels and (len(labels) > 2 or solver == "MCSVM_CS") else 1
     if (w := np.array(body, np.float64)).shape != (shape := (d + (bias >= 0), k)):
         raise ValueError(f"it announces weights of shape {shape}, and holds {w.shape}")
-    b = bias * w[d:].sum(axis=0) + 0.0 if labels else -np.array(header["rho"], np.float64)
-    formulation = _SOLVERS[solver](intercept_scaling=max(bias, 0.0))
-    return LiblinearModel(solver, Linear(), labels, formulation, w[:d], b)
+    b = -np.array(header["rho"], float) if solver == "ONECLASS_SVM" else bias * w[d:].sum(axis=0)
+    return LiblinearModel(solver, Linear(), labels, formulation, w[:d], b + 0.0)
 
 
 def _model(

@@ -7,9 +7,10 @@ import numpy as np
 
 from formulations import InputError
 from formulations.contract import Array, Matrix
+from svmqp.kernels.digits import SAMPLED_ROWS, entry_error
 from svmqp.kernels.extended import ExtendedGram
 from svmqp.kernels.formulas import formula
-from svmqp.kernels.functions import Kernel, Linear, Precomputed
+from svmqp.kernels.functions import Kernel, Linear, Precomputed, calls_function
 from svmqp.kernels.gram import EPS, Gram, MatrixGram, first_copies
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.lazy import cached_property
@@ -31,8 +32,6 @@ class Embedding:
     points: Matrix
     weight: Array
     """How many repeats each point stands for."""
-    rounding: float = EPS
-    """The relative precision in which the kernel's entries were given."""
     treatment: Treatment = "plain"
     known: Gram | None = None
     """The operator of these points' kernel matrix, if one is already at hand."""
@@ -44,6 +43,19 @@ class Embedding:
     @property
     def precomputed(self) -> bool:
         return isinstance(self.kernel, Precomputed)
+
+    @property
+    def foreign(self) -> bool:
+        """Whether the entries come from the user, who may have rounded them."""
+        return self.precomputed or calls_function(self.kernel)
+
+    @cached_property
+    def rounding(self) -> float:
+        """The error of the kernel's entries, as a share of the largest."""
+        if not self.foreign:
+            return EPS
+        some = np.arange(0, n := len(self.weight), 1 + n // SAMPLED_ROWS)
+        return entry_error(self.plain_entries(some, some))
 
     @property
     def repaired(self) -> bool:
@@ -72,7 +84,9 @@ class Embedding:
                 f"{gram.diag.max():.3g}. Scale the features, or lower gamma or the degree."
             )
         n = len(self.weight)
-        if self.kernel.positive or n > VERIFIED_ROWS or not fits_memory(n, n):
+        if self.kernel.positive or not fits_memory(n, n):
+            return gram
+        if n > VERIFIED_ROWS and self.rounding == EPS:  # In float32, entries vary with their block.
             return gram
         return gram if isinstance(gram, MatrixGram) else MatrixGram(gram.matrix(), gram.copies)
 
@@ -82,7 +96,7 @@ class Embedding:
         root = np.sqrt(self.weight)
         K = self._plain_gram().matrix("Repairing a kernel") * root * root[:, None]
         values, vectors = interruptibly(lambda: np.linalg.eigh(K), Clock(), len(K) ** 3)
-        keep = values > self.rounding * len(values) * np.abs(values).max()
+        keep = values > EPS * len(values) * np.abs(values).max()
         return values[keep], vectors[:, keep]
 
     def unrepaired(self, coef: Array) -> Array:

@@ -18,7 +18,7 @@ from formulations import (
 )
 from formulations.contract import Array
 from svmqp.kernels.functions import Kernel, Linear, Precomputed, as_kernel
-from svmqp.kernels.gram import EPS, Gram, dense
+from svmqp.kernels.gram import Gram, dense
 from svmqp.problems import validation
 from svmqp.problems.embedding import Embedding, Treatment
 from svmqp.problems.validation import Extras
@@ -35,8 +35,6 @@ class Inputs:
     """Of the caller's X, rows of weight zero included."""
     classes: Array | None = None
     """The labels that stand for −1 and +1, or for 0 … k − 1."""
-    rounding: float = EPS
-    """The relative precision in which the kernel's entries were given."""
     columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """`column_names` of the caller's tables."""
     treatment: Treatment = "plain"
@@ -46,7 +44,7 @@ class Inputs:
     def embedding(self) -> Embedding:
         """The rows, under the kernel."""
         X, weight = self.data.X, self.data.weight
-        return Embedding(self.kernel, X, weight, self.rounding, self.treatment, self.known_gram)
+        return Embedding(self.kernel, X, weight, self.treatment, self.known_gram)
 
     @property
     def gram(self) -> Gram:
@@ -93,12 +91,6 @@ def _classes(formulation: Formulation, y: Any, n: int, rows: Array) -> tuple[Arr
     return classes, 2.0 * codes - 1
 
 
-def _was_float32(values: Array) -> bool:
-    """Widening a matrix does not bring back the digits that it has lost."""
-    with np.errstate(over="ignore"):
-        return bool((values == values.astype(np.float32)).all())
-
-
 def require_formulation(formulation: object) -> None:
     if not isinstance(formulation, Formulation):
         raise InputError(
@@ -123,7 +115,7 @@ def prepare(
     rows = np.flatnonzero(weight)
     kept = rows if len(rows) < n else slice(None)
 
-    classes, rounding = None, EPS
+    classes = None
     labelled = isinstance(formulation, Classification | MultiClassification | Ordinal)
     if y is None and (labelled or isinstance(formulation, Regression)):
         raise InputError(
@@ -142,12 +134,10 @@ def prepare(
         if sparse.issparse(X):
             require_memory(n, n, "A sparse precomputed kernel", "Give the features instead")
         X = dense(X)[kept][:, kept]
-        if _was_float32(X[0]) and _was_float32(X) and ((np.rint(X) != X) | (abs(X) > 2**24)).any():
-            rounding = float(np.finfo(np.float32).eps)
     elif len(rows) < n:
         X = X[rows]
     per_row = validation.checked_extras(extras, n).at(kept)
     data = Data(X, y, weight[kept], rows, per_row, 0 if classes is None else len(classes))
     formulation.check(data)
     kernel = kernel.fitted(X, data.weight)
-    return Inputs(formulation, data, kernel, shape, classes, rounding, columns=columns)
+    return Inputs(formulation, data, kernel, shape, classes, columns)

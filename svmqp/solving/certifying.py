@@ -73,19 +73,24 @@ def _drop_noise(iterate: Iterate) -> None:
 
 
 def _with_exact_weights(problem: Problem, point: Point) -> Point:
-    """A weight that a term of its own holds at a kink is exactly there: L1's zeros are zero."""
+    """A weight or intercept that is at a kink of its own is exactly there: L1's zeros are zero."""
     if not any(len(function.weights) for function in problem.functions):
         return point
-    rows, columns, entries, offset = _holding(problem.terms, problem.held(point.multipliers))
-    kinks = np.full(problem.width, np.nan)
-    kinks[columns] = -offset[rows] / entries + 0.0
-    w = [
-        np.where(np.isnan(kinks[f.weights]), own, kinks[f.weights])
-        if own is not None and len(f.weights)
-        else own
-        for f, own in zip(problem.functions, point.w, strict=True)
-    ]
-    return replace(point, w=tuple(w))
+    z, unit = point.z.copy(), np.full(problem.width, np.nan)
+    for f, w in zip(problem.functions, point.w, strict=True):
+        unit[f.intercept] = 1
+        if w is not None and len(f.weights):
+            z[f.weights], unit[f.weights] = w, f.feature_sizes()[:, None]
+    rows, columns, entries, offset = _holding(problem.terms, problem.curvature == 0)
+    kinks = -offset[rows] / entries + 0.0
+    # At a tie, such as the C at which a weight is about to enter, no multiplier holds it.
+    distance = np.abs(z[columns] - kinks) * unit[columns]
+    tied = distance <= CANCELLED * np.abs(offset).max()
+    there = tied | (problem.held(point.multipliers)[rows] & ~np.isnan(distance))
+    z[columns[there]] = kinks[there]
+    weights = zip(problem.functions, point.w, strict=True)
+    exact = tuple(z[f.weights] if w is not None and len(f.weights) else w for f, w in weights)
+    return replace(point, z=z, w=exact)
 
 
 def _with_exact_slacks(problem: Problem, point: Point) -> Point:

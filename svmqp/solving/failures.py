@@ -6,7 +6,7 @@ from formulations import Failure
 from formulations.contract import Array, Matrix
 from formulations.errors import InputError, NoSolutionError
 from svmqp.certificate.independent import INTERVAL, KERNEL, READING
-from svmqp.certificate.report import HIGHEST_FLOOR, KKTReport
+from svmqp.certificate.report import HIGHEST_FLOOR, INDEFINITE, KKTReport
 from svmqp.errors import NotCertifiedError
 from svmqp.problems.embedding import VERIFIED_ROWS
 from svmqp.problems.iterate import Iterate
@@ -87,6 +87,11 @@ def not_certified(reduction: Reduction, report: KKTReport, z: Array) -> InputErr
     remedy = "Standardise the features, or regularise more (a smaller C, a larger nu)"
     if own := next((c for c in report.failures if c.name in _OWN_FAULTS), None):
         reason = "svmqp found a fault in its own work: " + _OWN_FAULTS[own.name].format(own.subject)
+    elif report.convexity == INDEFINITE:
+        reason = (
+            "the kernel is indefinite, and the descent reached no stationary point with a margin. "
+            'Standardise the features, use a smaller C or gamma, or pass indefinite="clip"'
+        )
     elif error := own_explanation(reduction, None):
         return error
     elif outside := _outside_range(reduction.declaration.problem, z):

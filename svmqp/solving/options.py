@@ -25,9 +25,9 @@ class Options:
     def __post_init__(self) -> None:
         if self.side not in ("auto", "primal", "dual"):
             raise InputError(f'side is {self.side!r}; give "auto", "primal" or "dual".')
-        if self.indefinite not in ("error", "clip", "stationary"):
+        if self.indefinite not in ("error", "auto", "clip", "stationary"):
             raise InputError(
-                f'indefinite is {self.indefinite!r}; give "error", "clip" or "stationary".'
+                f'indefinite is {self.indefinite!r}; give "error", "auto", "clip" or "stationary".'
             )
         backend: Any = self.backend
         if isinstance(backend, str):

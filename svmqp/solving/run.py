@@ -25,6 +25,7 @@ from svmqp.solvers.finish.active_set import Infeasible, Unbounded
 from svmqp.solvers.finish.degenerate import cancels, collapsed, zero_optimum
 from svmqp.solvers.finish.distance import Distance
 from svmqp.solvers.finish.driver import finish
+from svmqp.solvers.finish.indefinite import finish_indefinite
 from svmqp.solvers.native.feasible_start import cold_start
 from svmqp.solvers.native.interior_point import round_to_bounds
 from svmqp.solvers.solver import Approximation
@@ -71,16 +72,21 @@ class Run:
         self.clock = Clock(self.limits.time_limit)
 
     def _reduce(self, inputs: Inputs) -> Reduction:
-        reduction = Reduction(declare(inputs))
+        reduction, way = Reduction(declare(inputs)), self.options.indefinite
+        # A built-in kernel is indefinite by design, but a user's matrix is more likely at fault.
+        built_in = not any(f.embedding.foreign for f in reduction.simplified.functions)
         try:
             self.convexity = convexity(inputs, reduction.simplified, reduction.centred)
-        except IndefiniteKernelError:
-            if self.options.indefinite == "error":
+        except IndefiniteKernelError as error:
+            if not error.by_rounding and (way == "error" or (way == "auto" and not built_in)):
                 raise
-            if self.options.indefinite == "clip":
+            if way == "clip":
                 return self._reduce(replace(inputs, treatment="repaired"))
-            # Which stationary point is found must not turn on an earlier solve of a series.
             self.convexity = INDEFINITE
+        if self.convexity == "assumed" and built_in and way in ("auto", "stationary"):
+            self.convexity = INDEFINITE
+        if self.convexity == INDEFINITE:
+            # Which stationary point is found must not turn on an earlier solve of a series.
             self.warm_start = self.options.warm_start and self.warm_start
         return reduction
 
@@ -193,6 +199,9 @@ class Run:
                 self.clock.tick()
                 self.steps += method.steps - before
                 self.iterate = self.solved.iterate_at(method.point())
+                return False
+            if self.convexity == INDEFINITE:
+                self.steps += finish_indefinite(self.iterate, accuracy, self.clock)
                 return False
             finished = finish(self.iterate, accuracy, self.clock)
             if cancels(self.iterate):  # Their difference, the coef, has lost digits.

@@ -48,7 +48,7 @@ def solve(
         max_iter: The same, for the backend's iterations.
         warm_start: An earlier solution, matched row by row; the native backend starts from it.
         indefinite: For an indefinite kernel, "error", "clip" (drop the negative eigenvalues) or
-            "stationary" (accept a stationary point).
+            "stationary" (accept a stationary point). "auto" accepts one for built-in kernels.
     """
     from svmqp.solving.run import Run
 

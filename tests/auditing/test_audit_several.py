@@ -259,6 +259,16 @@ def test_models_of_the_real_liblinear(tmp_path, options, y):
         file.described(X.shape, class_weight={99: 2})
 
 
+@pytest.mark.parametrize("options", ["-s 11", "-s 12 -B 2", "-s 13 -B 1"])
+def test_regressions_of_the_real_liblinear(tmp_path, options):
+    liblinear = pytest.importorskip("liblinear.liblinearutil")
+    y = np.sin(X[:, 0]) + 1
+    model, data = str(tmp_path / "model"), write_rows(tmp_path / "data", X, y, 1)
+    liblinear.save_model(model, liblinear.train(y, X, f"-q {options} -c 0.05 -p 0.2 -e 1e-10"))
+    audit = ["audit", model, data, "--C", "0.05", "--tol", "1e-4", "--epsilon"]
+    assert [main([*audit, epsilon]) for epsilon in ("0.2", "0.3")] == [0, 1]
+
+
 def test_model_files_on_the_command_line(tmp_path):
     liblinear = pytest.importorskip("liblinear.liblinearutil")
     libsvm = pytest.importorskip("libsvm.svmutil")

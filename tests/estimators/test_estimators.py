@@ -208,7 +208,9 @@ def test_nu_out_of_range_names_its_limit():
 
 
 def test_indefinite_kernels():
-    model = svmqp.SVC(kernel="sigmoid", gamma=0.05, decision_function_shape="ovo")
+    model = svmqp.SVC(
+        kernel="sigmoid", gamma=0.05, decision_function_shape="ovo", indefinite="error"
+    )
     with pytest.raises(svmqp.IndefiniteKernelError, match="negative eigenvalue"):
         model.fit(X, Y)
     for way, verdict in (("clip", "optimal"), ("stationary", "stationary")):

@@ -27,6 +27,7 @@ INDEFINITE = {
         (svmqp.Classifier(svmqp.WestonWatkins(), svmqp.RBF()), {}),
         (svmqp.Regressor(svmqp.RankMargin()), {}),
         (svmqp.SVR(), {}),
+        (svmqp.LinearSVR(), {}),
         (svmqp.NuSVR(), {}),
         (svmqp.LSSVR(), {}),
         (svmqp.OneClassSVM(), {}),

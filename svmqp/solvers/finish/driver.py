@@ -122,7 +122,7 @@ def _finish(iterate: Iterate, accuracy: float, clock: Clock, pivoted: bool = Fal
         may_rescue = rescues > 0 and free.sum() < room and fits_memory(2 * room, 2 * room)
         far = distance.steepness.max() > tuning.ROUGH * distance.level
         if may_rescue and (crawling or (many and far)):
-            rescue = Rescue(iterate, _most_urgent(iterate, distance, room), clock)
+            rescue = Rescue(iterate, most_urgent(iterate, distance, room), clock)
             if rescue.failed:
                 rescues = 0
                 continue
@@ -146,7 +146,7 @@ def _finish(iterate: Iterate, accuracy: float, clock: Clock, pivoted: bool = Fal
     return Finished(steps, distance.clear)
 
 
-def _most_urgent(iterate: Iterate, distance: Distance, size: int) -> Array:
+def most_urgent(iterate: Iterate, distance: Distance, size: int) -> Array:
     """The free variables, the violators, and then those closest to leaving their bounds."""
     steep, open_ = distance.steepness, iterate.free() | iterate.dual.essential
     urgency = np.where(open_, np.inf, np.where(steep > 0, steep, -np.abs(distance.gradient)))
@@ -162,7 +162,7 @@ def _solve_face(
     clock: Clock,
     limit: int,
 ) -> int:
-    dual, x, chosen = iterate.dual, iterate.x.copy(), _most_urgent(iterate, distance, size)
+    dual, x, chosen = iterate.dual, iterate.x.copy(), most_urgent(iterate, distance, size)
     face = face_for(dual.subset(chosen, x), int(iterate.free().sum()), narrow, attempt, clock)
     g, noise = distance.gradient[chosen], distance.noise[chosen] / 2
     method = ActiveSet(face, x[chosen], g, noise, distance.reach)
