@@ -171,12 +171,8 @@ def _data(parser: argparse.ArgumentParser, training: bool) -> None:
         "--drop-missing", action="store_true", default=None, help="leave out rows that lack a value"
     )
     add("--exact-labels", action="store_true", default=None, help="a and A are different classes")
-    add(
-        "--decimal",
-        choices=[".", ","],
-        metavar="MARK",
-        help="the decimal mark, where it is in doubt",
-    )
+    add("--separator", choices=[*",;|", "tab", "space"], metavar="MARK", help=", ; | tab or space")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or ,")
     add("--header", action=argparse.BooleanOptionalAction, help="where that is in doubt")
     add("--skip-rows", type=int, metavar="N", help="the number of lines above the table")
 

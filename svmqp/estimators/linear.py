@@ -44,6 +44,10 @@ class _Liblinear(Estimator):
     def _iteration_limit(self) -> None:
         return None
 
+    def _keep(self, w: Array, b: Array) -> None:
+        self.coef_: Matrix = w.copy()
+        self.intercept_ = b.copy() if self.fit_intercept else 0.0
+
     def _predictor(self) -> Predictor:
         f, w = self.predictor_.f, self.coef_.reshape(-1, self.n_features_in_).T
         b = np.broadcast_to(self.intercept_, w.shape[1:])
@@ -78,8 +82,7 @@ class LinearSVC(_Liblinear, BaseClassifier):
         w, b = dense(self.predictor_.f.w).T, self.predictor_.f.b
         if len(b) == 2:  # Two classes have one row, the second's less the first's.
             w, b = np.diff(w, axis=0), np.diff(b)
-        self.coef_: Matrix = w.copy()
-        self.intercept_ = b.copy()
+        self._keep(w, b)
 
     def sparsify(self) -> Self:
         """Store `coef_` as a sparse matrix."""
@@ -108,5 +111,4 @@ class LinearSVR(_Liblinear, BaseRegressor):
 
     def _fit(self, sample: Sample, y: Any) -> None:
         super()._fit(sample, y)
-        f = self.predictor_.f
-        self.coef_, self.intercept_ = dense(f.w).flatten(), f.b.copy()
+        self._keep(dense(self.predictor_.f.w).ravel(), self.predictor_.f.b)

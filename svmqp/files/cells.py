@@ -44,6 +44,8 @@ class Selection:
     drop_missing: bool = False
     exact_labels: bool = False
     """Whether labels that look alike, such as a and A, are meant as different classes."""
+    separator: str | None = None
+    """A character, "tab", or "space" for any run of spaces and tabs."""
     decimal: str | None = None
     header: bool | None = None
     """By default there is one, unless the columns are asked for by number."""
@@ -114,7 +116,8 @@ class Table:
             raise FileError(f"{self.path} has {len(found)} columns named {name!r}; rename one.")
         raise FileError(
             f"{self.path} has no column {name!r}, but {listed(self.names)}. If the file has no "
-            "header, give columns by number, counting from 1."
+            "header, give columns by number, counting from 1; if they are split wrongly, "
+            "--separator."
         )
 
     def words(self, column: int) -> tuple[Array, list[str]]:
@@ -151,7 +154,8 @@ class Table:
 
     def _separated(self, lines: list[str], selection: Selection) -> Any:
         start = _filled_line(lines, selection.skip_rows or 0, self.path)
-        width = len(re.split(f"[ {SEPARATORS}]", lines[start]))  # Or less.
+        last = next(line for line in reversed(lines) if line.strip())  # The first may be a title.
+        width = max(len(re.split(f"[ {SEPARATORS}]", line)) for line in (lines[start], last))
         wanted = selection.required
         by_number = bool(wanted) and all(_is_place(name, width) for name in wanted)
         has_header = not by_number if selection.header is None else selection.header
@@ -168,6 +172,9 @@ class Table:
         self.header_line = start + 1 if has_header else 0
 
         dialect = _dialect(lines[start], separators)
+        if given := selection.separator:
+            dialect["delimiter"] = {"tab": "\t", "space": " "}.get(given, given)
+            lines = [line.replace("\t", " ") for line in lines] if given == "space" else lines
         if any("\0" in line for line in lines):  # pandas would end the cell there.
             raise FileError(f"{self.path} has NUL characters; remove them, or give --encoding.")
         ends = " \n" if dialect["delimiter"] == " " else "\n"
@@ -217,7 +224,8 @@ class Table:
                 raise FileError(
                     f"{self.path}, line {start + done + 1}: {shown(lines[done])} has {len(cells)} "
                     f"cells between {separator!r}, and line {start + 1} has {len(first)}. Give "
-                    "each row the same number of cells, or --skip-rows N for lines above the table."
+                    "each row the same number of cells, --separator if it is another, or "
+                    "--skip-rows N for lines above the table."
                 )
             done = rows.line_num
         return first, length

@@ -67,7 +67,8 @@ def _chosen(table: Table, selection: Selection) -> tuple[list[int], int | None]:
         target = table.find(name)
     elif selection.needs_target:
         raise FileError(
-            f"Name the column to predict with --target. {table.path} has {listed(table.names)}."
+            f"Give the column to predict as --target, by name or by number from 1. {table.path} "
+            f"starts with {listed(table.names)}."
         )
     if selection.features is not None:
         if selection.ignore:
@@ -139,9 +140,9 @@ def _numbers(
     if faults:
         row, column, cell, count = faults[0]
         if re.fullmatch(r"[-+]?\d[\d.,\s]*", cell):
-            remedy = "Remove any thousands separators, or name the decimal mark: --decimal , or ."
+            remedy = "Remove any thousands separators, or give the --decimal mark or --separator."
         elif (row, count, table.header_line) == (0, 1, 0):
-            remedy = "If this row is a header, give --header, or the target's name."
+            remedy = "Mend it. For a header, give --header; for a title, --skip-rows N."
         elif column == target:
             remedy = "Mend the cell, or choose another --target."
         else:

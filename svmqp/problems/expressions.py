@@ -1,5 +1,6 @@
 """Walks cvxpy's expression trees, and reads their linear parts as affine maps."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -55,7 +56,8 @@ def stated(constraint: Any) -> Any:
 
 def flat(value: Any, shape: tuple[int, ...]) -> Array:
     array = np.asarray(dense(value), dtype=np.float64)
-    return (array if array.shape == shape else np.broadcast_to(array, shape)).ravel(order="F")
+    whole = array.size == math.prod(shape)  # Some atoms' values have other axes of length 1.
+    return (array if whole else np.broadcast_to(array, shape)).ravel(order="F")
 
 
 def positions(shape: tuple[int, ...]) -> Array:

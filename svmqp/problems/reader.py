@@ -172,7 +172,9 @@ class Reader(ExpressionReader):
         if isinstance(e, cp.norm1 | cp.norm_inf):
             reduce = cp.sum if isinstance(e, cp.norm1) else cp.max
             return self.read(reduce(cp.abs(x), axis=e.axis, keepdims=e.keepdims))
-        if isinstance(e, cp.sum_largest) and e.size == 1:
+        if isinstance(e, cp.sum_largest):
+            if e.size > 1:
+                refuse(e, "has an axis; write k * t + sum(pos(x - t), axis) with a variable t")
             return self._sum_largest(name, x, min(float(e.k), x.size))
         if isinstance(e, HuberAtom):
             inner, limit = self.read(x), float(number(e.M))

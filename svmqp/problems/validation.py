@@ -23,6 +23,9 @@ def checked_table(X: Any, name: str = "X") -> Matrix:
         from sklearn.utils import check_array
 
         try:
+            X = np.asarray(X) if isinstance(X, list | tuple) else X
+            text = isinstance(X, np.ndarray) and X.dtype.kind in "US"  # As from `csv.reader`.
+            X = X.astype(np.float64) if text else X
             X = check_array(X, accept_sparse=True, input_name=name, ensure_all_finite=False)
         except ValueError as error:
             raise InputError(str(error) if name == "X" else f"{name}: {error}") from None

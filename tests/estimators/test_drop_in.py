@@ -155,3 +155,12 @@ def test_svr_with_an_infinite_c():
     assert_allclose([*model.coef_[0], *model.intercept_], [1.5, 0.5])
     with pytest.raises(svmqp.NoSolutionError, match=r"rows \[0 1 2\]. Use a finite C"):
         model.fit([[0], [1], [2]], [0, 5, 0])
+
+
+def test_numbers_as_text():
+    text = [list(map(repr, row)) for row in X.tolist()]
+    assert (
+        svmqp.SVC().fit(text, Y).predict(np.array(text)) == svm.SVC().fit(X, Y).predict(X)
+    ).all()
+    with pytest.raises(svmqp.InputError, match=r"could not convert string to float.*'tall'"):
+        svmqp.SVC().fit([["1"], ["tall"]], [0, 1])
