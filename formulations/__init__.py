@@ -15,6 +15,7 @@ from formulations.nu_tube import NuTube
 from formulations.one_class import OneClass
 from formulations.ordinal_margin import OrdinalMargin
 from formulations.penalised_intercept import PenalisedIntercept
+from formulations.penalised_logistic import PenalisedLogistic
 from formulations.penalised_tube import PenalisedTube
 from formulations.privileged_margin import PrivilegedMargin
 from formulations.rank_margin import RankMargin
@@ -59,6 +60,7 @@ __all__ = [
     "Ordinal",
     "OrdinalMargin",
     "PenalisedIntercept",
+    "PenalisedLogistic",
     "PenalisedTube",
     "PrivilegedMargin",
     "RankMargin",

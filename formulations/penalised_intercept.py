@@ -9,6 +9,16 @@ from formulations.errors import require_positive
 from formulations.tasks import Classification
 
 
+def penalised(f: Function, s: float, l1: bool = False) -> tuple[cp.Expression, cp.Expression]:
+    """g and the penalty, with b/s as the weight of a constant feature s; s = 0 leaves b out."""
+    penalty = cp.norm1(f.w) if l1 else f.norm2 / 2
+    if not s:
+        return f.values, penalty
+    # As a vector under the 1-norm, b comes out as exactly zero where it is zero.
+    own = cp.norm1(cp.hstack([f.b / s])) if l1 else cp.square(f.b / s) / 2
+    return f.values + f.b, penalty + own
+
+
 @dataclass(frozen=True)
 class PenalisedIntercept(Classification):
     """Primal:  min ½‖w‖² + ½(b/s)² + CΣξᵢᵖ   subject to  yᵢg(xᵢ) ≥ 1 − ξᵢ,  ξ ≥ 0.
@@ -28,11 +38,7 @@ class PenalisedIntercept(Classification):
 
     def primal(self, f: Function, data: Data) -> cp.Problem:
         xi = cp.Variable(data.n, name="xi")
-        g, penalty = f.values, cp.norm1(f.w) if self.l1 else f.norm2 / 2
-        if s := self.intercept_scaling:
-            # As one more weight under the 1-norm, b comes out as exactly zero where it is zero.
-            own = cp.norm1(cp.hstack([f.b / s])) if self.l1 else cp.square(f.b / s) / 2
-            g, penalty = g + f.b, penalty + own
+        g, penalty = penalised(f, self.intercept_scaling, self.l1)
         margin = (cp.multiply(data.y, g) >= 1 - xi).set_label("margin")
         return cp.Problem(
             cp.Minimize(penalty + self.C * data.weight @ (cp.square(xi) if self.squared else xi)),

@@ -6,6 +6,7 @@ import cvxpy as cp
 
 from formulations.contract import Data, Function
 from formulations.errors import require_positive
+from formulations.penalised_intercept import penalised
 from formulations.tasks import Regression
 
 
@@ -30,9 +31,7 @@ class PenalisedTube(Regression):
 
     def primal(self, f: Function, data: Data) -> cp.Problem:
         xi, xi_star = cp.Variable(data.n, name="xi"), cp.Variable(data.n, name="xi_star")
-        g, penalty = f.values, f.norm2 / 2
-        if s := self.intercept_scaling:
-            g, penalty = g + f.b, penalty + cp.square(f.b / s) / 2
+        g, penalty = penalised(f, self.intercept_scaling)
         loss = cp.square(xi) + cp.square(xi_star) if self.squared else xi + xi_star
         tube = [
             (data.y - g <= self.epsilon + xi).set_label("above"),

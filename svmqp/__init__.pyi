@@ -36,6 +36,7 @@ from .catalogue import OneClass as OneClass
 from .catalogue import Ordinal as Ordinal
 from .catalogue import OrdinalMargin as OrdinalMargin
 from .catalogue import PenalisedIntercept as PenalisedIntercept
+from .catalogue import PenalisedLogistic as PenalisedLogistic
 from .catalogue import PenalisedTube as PenalisedTube
 from .catalogue import PrivilegedMargin as PrivilegedMargin
 from .catalogue import RankMargin as RankMargin
@@ -67,7 +68,7 @@ from .estimators import NuSVC as NuSVC
 from .estimators import NuSVR as NuSVR
 from .estimators import OneClassSVM as OneClassSVM
 from .estimators import Regressor as Regressor
-from .estimators import l1_min_c as l1_min_c
+from .estimators.bounds import l1_min_c as l1_min_c
 from .files import load as load
 from .files import save as save
 from .incremental import IncrementalClassifier as IncrementalClassifier

@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from formulations import Classification, Formulation, InputError, MultiClassification, Ordinal
+from formulations import Classification, Formulation, InputError
 from formulations.contract import Array
 from formulations.errors import require_positive
+from formulations.tasks import LABELLED
 from svmqp.auditing.comparison import audit_function
 from svmqp.auditing.foreign import ForeignFunction, ForeignModel
 from svmqp.auditing.matching import REMEDY
 from svmqp.auditing.report import AuditReport
-from svmqp.auditing.sources import describe, from_numbers
+from svmqp.auditing.sources import from_numbers, from_solution
 from svmqp.problems.inputs import prepare
 from svmqp.problems.validation import checked_matrix, checked_weights
 from svmqp.runtime.threads import computing
+from svmqp.solving.solution import Solution
 
 
 def audit(
@@ -58,7 +60,11 @@ def audit(
         raise InputError(
             "kernel, alpha, coef, w, b and so on go with a formulation, not a fitted model."
         )
+    elif isinstance(model, Solution | ForeignModel):
+        foreign = from_solution(model) if isinstance(model, Solution) else model
     else:
+        from svmqp.auditing.scikit import describe  # scikit-learn is slow to import.
+
         foreign, X = describe(model, X, y, sample_weight)
     X = checked_matrix(X)
     if foreign.n_rows not in (None, X.shape[0]):
@@ -86,7 +92,7 @@ def audit(
 
 def _labels(foreign: ForeignModel, y: Any, weight: Array) -> Array | None:
     """A classifier's y, which must hold the model's classes and no others."""
-    if not isinstance(foreign.formulation, Classification | MultiClassification | Ordinal):
+    if not isinstance(foreign.formulation, LABELLED):
         return None
     labels = np.ravel(y)
     if y is None or len(labels) != len(weight):

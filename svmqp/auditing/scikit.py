@@ -1,20 +1,74 @@
-"""Describes scikit-learn's support vector machines as foreign models."""
+"""Describes fitted estimators, scikit-learn's and svmqp's, as foreign models."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from sklearn import svm
+from sklearn.base import BaseEstimator
+from sklearn.pipeline import Pipeline
 from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.validation import check_is_fitted
 
-from formulations import Formulation
+from formulations import Formulation, InputError
+from formulations.contract import Array
 from svmqp import estimators
 from svmqp.auditing.foreign import ForeignFunction, ForeignModel
+from svmqp.auditing.sources import from_solution
 from svmqp.estimators.parameters import named_kernel
 from svmqp.kernels.gram import dense
 
 ON_LIBSVM = (svm.SVC, svm.NuSVC, svm.SVR, svm.NuSVR, svm.OneClassSVM)
 ON_LIBLINEAR = (svm.LinearSVC, svm.LinearSVR)
+
+
+def describe(model: Any, X: Any, y: Any, sample_weight: Any) -> tuple[ForeignModel, Any]:
+    """The description, and the features that its functions act on."""
+    if isinstance(model, BaseEstimator):
+        check_is_fitted(model)
+    if isinstance(model, Pipeline):
+        features = model[:-1].transform(X) if len(model) > 1 else X
+        return describe(model[-1], features, y, sample_weight)
+    if hasattr(model, "best_estimator_"):
+        return describe(model.best_estimator_, X, y, sample_weight)
+    if isinstance(model, estimators.Estimator):
+        return _from_svmqp(model), X
+    if isinstance(model, ON_LIBSVM):
+        return _from_libsvm(model), X
+    if isinstance(model, ON_LIBLINEAR):
+        return _from_liblinear(model, y, sample_weight), X
+    raise InputError(
+        f"A {type(model).__name__} cannot be audited. Give an estimator of sklearn.svm or svmqp, "
+        "a Pipeline that ends in one, a Solution, a ForeignModel, or a formulation with alpha "
+        "and b."
+    )
+
+
+def _on(rows: Array, function: ForeignFunction) -> ForeignFunction:
+    further = {name: _on(rows, own) for name, own in function.functions.items()}
+    return replace(function, rows=rows, functions=further)
+
+
+def _from_svmqp(model: Any) -> ForeignModel:
+    parts = [from_solution(solution) for solution in model.solutions_]
+    functions = [
+        _on(rows, part.functions[0]) for part, rows in zip(parts, model.rows_, strict=True)
+    ]
+    if hasattr(model, "classes_"):
+        labels, factors = model.classes_.tolist(), model.class_weight_
+        given = model.class_weight if isinstance(model.class_weight, dict) else {}
+        weights = given | dict(zip(labels, factors, strict=True))
+        functions = [replace(function, class_weight=weights) for function in functions]
+        if model.multiclass_ == "ovr" and len(labels) > 2:
+            as_rest = model._rest_weight(np.ones(len(labels)), factors)
+            rest = given | dict(zip(labels, as_rest, strict=True))
+            functions = [
+                replace(
+                    function, classes=(None, label), class_weight=rest | {label: weights[label]}
+                )
+                for function, label in zip(functions, labels, strict=True)
+            ]
+    return replace(parts[0], functions=functions, n_rows=model.shape_fit_[0])
 
 
 def _formulation(model: Any) -> Formulation:
@@ -25,7 +79,7 @@ def _formulation(model: Any) -> Formulation:
     return own.set_params(**shared).make_formulation()
 
 
-def from_libsvm_estimator(model: Any) -> ForeignModel:
+def _from_libsvm(model: Any) -> ForeignModel:
     sv_coef, rho = dense(model.dual_coef_), -model.intercept_
     # With a precomputed kernel or a function, the model keeps row numbers and no vectors.
     keeps_vectors = isinstance(model.kernel, str) and model.kernel != "precomputed"
@@ -47,7 +101,7 @@ def from_libsvm_estimator(model: Any) -> ForeignModel:
     return replace(described, n_rows=model.shape_fit_[0], notes=notes)
 
 
-def from_liblinear_estimator(model: Any, y: Any, sample_weight: Any) -> ForeignModel:
+def _from_liblinear(model: Any, y: Any, sample_weight: Any) -> ForeignModel:
     formulation, w = _formulation(model), np.atleast_2d(dense(model.coef_)).T
     b = np.broadcast_to(model.intercept_, w.shape[1])
     if isinstance(model, svm.LinearSVR):

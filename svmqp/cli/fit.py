@@ -9,13 +9,13 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import make_pipeline
 
-from formulations import Classification, InputError, Regression
+from formulations import Classification, InputError
 from formulations.tasks import LABELLED
 from svmqp.cli.inputs import Problem, class_weights
 from svmqp.cli.output import Table, check_outputs, draw, report_facts, settings_of, show
 from svmqp.cli.saved import Applied
-from svmqp.estimators import Classifier, Detector, Regressor
 from svmqp.files.models import Saved, write_model
+from svmqp.selection.grids import as_estimator
 from svmqp.solving.solution import Solution
 from svmqp.tabular import Tabular
 
@@ -82,12 +82,10 @@ def _estimator(options: Namespace, problem: Problem) -> Any:
             raise InputError("--multiclass does not apply, as the data have only two classes.")
         weights = class_weights(options.class_weight, np.unique(y).tolist())
         settings |= {"multiclass": options.multiclass or "ovo", "class_weight": weights}
-        return Classifier(formulation, problem.kernel, **settings)
-    if options.multiclass or options.class_weight:
+    elif options.multiclass or options.class_weight:
         flag = "--multiclass" if options.multiclass else "--class-weight"
         raise InputError(f"{flag} does not apply: {formulation} is not a classifier.")
-    kind = Regressor if isinstance(formulation, Regression) else Detector
-    return kind(formulation, problem.kernel, **settings)
+    return as_estimator(formulation).set_params(kernel=problem.kernel, **settings)
 
 
 def _facts(solution: Solution) -> dict[str, Any]:

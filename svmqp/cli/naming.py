@@ -12,17 +12,11 @@ from typing import Any, get_args
 import formulations
 from formulations import Formulation, InputError, NoveltyDetection, Regression
 from formulations.tasks import LABELLED
-from svmqp.kernels.functions import RBF, Laplacian, Linear, Polynomial, Sigmoid
+from svmqp.kernels import functions
 
 USER_MODULE = "svmqp_user_formulation"
 TASKS = (*get_args(LABELLED), Regression, NoveltyDetection)
-KERNELS: dict[str, Any] = {
-    "linear": Linear,
-    "rbf": RBF,
-    "poly": Polynomial,
-    "laplacian": Laplacian,
-    "sigmoid": Sigmoid,
-}
+KERNELS = {name: kind for name, kind in functions.KERNELS.items() if name != "precomputed"}
 FORMULATIONS: dict[str, Any] = {
     re.sub(r"(?<=[a-z])(?=[A-Z])", "-", name).lower(): kind
     for task in TASKS

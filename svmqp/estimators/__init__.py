@@ -1,7 +1,5 @@
 """scikit-learn estimators: three that take any formulation, and the named ones over them."""
 
-from sklearn.svm import l1_min_c
-
 from svmqp.estimators.base import Estimator
 from svmqp.estimators.classification import BaseClassifier
 from svmqp.estimators.general import Classifier, Detector, Regressor
@@ -26,5 +24,4 @@ __all__ = [
     "NuSVR",
     "OneClassSVM",
     "Regressor",
-    "l1_min_c",
 ]

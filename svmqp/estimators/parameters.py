@@ -2,20 +2,11 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from formulations import Formulation, InputError
-from svmqp.kernels.functions import (
-    RBF,
-    Gamma,
-    Kernel,
-    Laplacian,
-    Linear,
-    Polynomial,
-    Precomputed,
-    Sigmoid,
-    as_kernel,
-)
+from svmqp.kernels.functions import KERNELS, Gamma, Kernel, Linear, as_kernel
 
 
 def require_choice(name: str, value: Any, *choices: Any) -> None:
@@ -29,17 +20,9 @@ def named_kernel(
     """The kernel for one of scikit-learn's names; a kernel or a function stands for itself."""
     if not isinstance(kernel, str):
         return Linear() if kernel is None else as_kernel(kernel)
-    kinds: dict[str, tuple[Any, ...]] = {
-        "linear": (Linear,),
-        "poly": (Polynomial, degree, gamma, coef0),
-        "rbf": (RBF, gamma),
-        "laplacian": (Laplacian, gamma),
-        "sigmoid": (Sigmoid, gamma, coef0),
-        "precomputed": (Precomputed,),
-    }
-    require_choice("kernel", kernel, *kinds)
-    kind, *arguments = kinds[kernel]
-    return as_kernel(kind(*arguments))
+    require_choice("kernel", kernel, *KERNELS)
+    given = {"degree": degree, "gamma": gamma, "coef0": coef0}
+    return as_kernel(KERNELS[kernel](*(given[own.name] for own in fields(KERNELS[kernel]))))
 
 
 def _arguments(part: Any) -> dict[str, Any]:

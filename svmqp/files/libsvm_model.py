@@ -15,8 +15,8 @@ from formulations.contract import Array, Matrix
 from formulations.tasks import LABELLED
 from svmqp.auditing.foreign import ForeignFunction, ForeignModel
 from svmqp.files.libsvm_data import in_columns, parse_rows
-from svmqp.files.streams import FileError, Name, reading_text, shown
-from svmqp.kernels.functions import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid
+from svmqp.files.streams import FileError, Name, reading_text
+from svmqp.kernels.functions import KERNELS, Kernel, Linear, Precomputed
 
 Weights = Mapping[Any, float]
 _FORMULATIONS: dict[str, Any] = {
@@ -26,18 +26,14 @@ _FORMULATIONS: dict[str, Any] = {
     "epsilon_svr": formulations.EpsilonTube,
     "nu_svr": formulations.NuTube,
 }
-_KERNELS: dict[str, Any] = {
-    "linear": Linear,
-    "polynomial": Polynomial,
-    "rbf": RBF,
-    "sigmoid": Sigmoid,
-    "precomputed": Precomputed,
-}
 _SOLVERS: dict[str, Any] = {
     "L2R_L2LOSS_SVC": formulations.PenalisedIntercept,
     "L2R_L2LOSS_SVC_DUAL": formulations.PenalisedIntercept,
     "L2R_L1LOSS_SVC_DUAL": partial(formulations.PenalisedIntercept, squared=False),
     "L1R_L2LOSS_SVC": partial(formulations.PenalisedIntercept, l1=True),
+    "L2R_LR": formulations.PenalisedLogistic,
+    "L2R_LR_DUAL": formulations.PenalisedLogistic,
+    "L1R_LR": partial(formulations.PenalisedLogistic, l1=True),
     "MCSVM_CS": formulations.CrammerSinger,
     "L2R_L2LOSS_SVR": partial(formulations.PenalisedTube, squared=True),
     "L2R_L2LOSS_SVR_DUAL": partial(formulations.PenalisedTube, squared=True),
@@ -184,11 +180,6 @@ def read_libsvm_model(file: Name) -> ModelFile:
             header[key] = values
         body = [cells for line in lines if (cells := line.split())] if header else []
     linear = "solver_type" in header
-    if linear and (solver := " ".join(header["solver_type"])) not in _SOLVERS:
-        raise FileError(
-            f"{path} is from the solver {shown(solver)}, which cannot be audited. These can: "
-            f"{', '.join(_SOLVERS)}."
-        )
     try:
         return _linear_model(header, body) if linear else _model(header, body, path, number + 1)
     except FileError:
@@ -214,7 +205,10 @@ def _linear_model(header: dict[str, list[str]], body: list[list[str]]) -> Liblin
 def _model(
     header: dict[str, list[str]], body: list[list[str]], path: Path, first_line: int
 ) -> LibsvmModel:
-    (svm_type,), kind = header["svm_type"], _KERNELS[header["kernel_type"][0]]
+    (svm_type,), kind = (
+        header["svm_type"],
+        KERNELS[header["kernel_type"][0].replace("polynomial", "poly")],
+    )
     formulation = _FORMULATIONS[svm_type]()
     settings = {f.name: (int if f.type is int else float)(header[f.name][0]) for f in fields(kind)}
     classes, total = int(header["nr_class"][0]), int(header["total_sv"][0])

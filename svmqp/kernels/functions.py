@@ -331,6 +331,17 @@ class Product(_Pair):
     _join = np.multiply
 
 
+KERNELS: dict[str, Any] = {
+    "linear": Linear,
+    "rbf": RBF,
+    "poly": Polynomial,
+    "laplacian": Laplacian,
+    "sigmoid": Sigmoid,
+    "precomputed": Precomputed,
+}
+"""By scikit-learn's names."""
+
+
 def calls_function(kernel: Kernel) -> bool:
     """Whether a user's own function or kernel class is part of it."""
     if isinstance(kernel, _Pair):

@@ -242,7 +242,18 @@ def write_rows(path, rows, y, first):
 
 @pytest.mark.parametrize("y", [np.array([7, -1, 3])[CLASSES], SIGNS, 5 - SIGNS])
 @pytest.mark.parametrize(
-    "options", ["-s 1", "-s 2 -B 2", "-s 3 -B 1", "-s 4", "-s 4 -B 2", "-s 5 -B 1"]
+    "options",
+    [
+        "-s 1",
+        "-s 2 -B 2",
+        "-s 3 -B 1",
+        "-s 4",
+        "-s 4 -B 2",
+        "-s 5 -B 1",
+        "-s 0",
+        "-s 6 -B 1",
+        "-s 7 -B 2",
+    ],
 )
 def test_models_of_the_real_liblinear(tmp_path, options, y):
     liblinear = pytest.importorskip("liblinear.liblinearutil")
@@ -276,8 +287,8 @@ def test_model_files_on_the_command_line(tmp_path):
     liblinear.save_model(model, liblinear.train(CLASSES, X + 3, "-q -s 21 -n 0.3 -e 1e-10"))
     assert [main(["audit", model, data, "--nu", nu]) for nu in ("0.3", "0.4")] == [0, 1]
 
-    liblinear.save_model(model, liblinear.train(CLASSES, X, "-q -s 0"))
-    with pytest.raises(FileError, match=r"L2R_LR.*cannot be audited"):
+    (tmp_path / "model").write_text("solver_type L3R\nnr_feature 1\nbias -1\nw\n1\n")
+    with pytest.raises(FileError, match="'L3R' is missing or unknown"):
         read_libsvm_model(model)
 
     rows = np.column_stack([np.arange(1, 37), rbf_kernel(X, gamma=0.3)])
