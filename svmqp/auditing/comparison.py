@@ -40,7 +40,9 @@ def audit_function(inputs: Inputs, function: ForeignFunction, tol: float) -> Aud
         declared = replace(declared, z=with_least_slacks(declaration, declared.z))
         return checker.check(declared, tol, exact=False), checker.norms
 
-    best = run.solved.simplified_point(run.iterate)
+    method = run.approximation.method
+    best = method.point() if method else run.solved.simplified_point(run.iterate)
+    best = replace(best, z=best.z.copy())
     # Where the intercept or other variables have a range, the solution is in its middle.
     best.z[problem.functions[0].intercept] = fitted.b
     for block in problem.variables:

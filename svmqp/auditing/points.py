@@ -56,7 +56,7 @@ def _checked(given: ForeignFunction, function: Function, inputs: Inputs) -> Fore
     if coef is None and w is None:
         raise InputError(f"The function {function.name} has neither coef nor w; give one.")
     if coef is not None:
-        if len(function.weights) or not function.ridge:
+        if len(function.weights) or not (function.ridge or function.norms):
             raise InputError(f"{inputs.formulation} has no {prefix}coef to audit; give w alone.")
         coef = checked_numbers(coef, f"{prefix}coef", k)
         if w is None and embedding.linear and given.vectors is not None and len(coef):
@@ -127,8 +127,8 @@ def points(
             found[at] = _merged(copies, coef[at], found[at])
         return Point(z, multipliers, found, tuple(w))
 
-    if not wanted:
-        yield replace(best, z=z, w=tuple(w))
+    if not (wanted and problem.is_qp):  # Otherwise a coef need not give the multipliers.
+        yield replace(best, z=z, coef=coef, w=tuple(w))
         return
     iterate = iterate_with(reduction, wanted, {}, *by_name(reduction, best), best.multipliers)
     yield completed(reduction.simplified_point(iterate).multipliers)

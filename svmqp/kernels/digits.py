@@ -23,8 +23,9 @@ def entry_error(K: Array) -> float:
     with np.errstate(over="ignore"):
         error = FLOAT32_ERROR if skewed or (entries == entries.astype(np.float32)).all() else EPS
     leading = entries / 10 ** np.ceil(np.log10(np.abs(entries)))
-    for digits in range(1, PRINTED_DIGITS.stop):
-        if np.abs(leading.round(digits) - leading).max() <= 4 * EPS:
-            last_place = 10 ** (np.ceil(np.log10(size)) - digits) / size
-            return max(error, last_place / 2) if digits in PRINTED_DIGITS else EPS
-    return error
+    digits = PRINTED_DIGITS.stop
+    while digits and np.abs(leading.round(digits - 1) - leading).max() <= 4 * EPS:
+        digits -= 1
+    if digits not in PRINTED_DIGITS:
+        return error if digits == PRINTED_DIGITS.stop else EPS
+    return float(max(error, 10 ** (np.ceil(np.log10(size)) - digits) / size / 2))
