@@ -50,7 +50,7 @@ def boundary(model: Any, X: Any, y: Any, *, extras: Any = None, ax: Axes | None 
     """
     subject = Subject(model, extras).of_kind(Classification, X, y)
     solution, ax = subject.solution, axes(ax)
-    width, norm = solution.margin_width, np.sqrt(solution.norm2)
+    width, norm = solution.margin_width, np.sqrt(abs(solution.norm2))
     margin = solution.margin if np.isinf(width) else width * norm / 2
     margins = [-margin, margin] if margin > 0 else []
     points = _level_sets(ax, subject, X, margins, (BLUE, ORANGE))

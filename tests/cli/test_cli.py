@@ -351,3 +351,12 @@ def test_ctrl_c_and_a_closed_pipe_are_quiet(run):
     cut.stdout.close()
     with cut:
         assert (cut.stderr.read(), cut.wait()) == ("", 141)
+
+
+def test_a_table_needs_no_temporary_folder(tmp_path, monkeypatch, capsys):
+    (folder := tmp_path / "kind=b").mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    (folder / "a.csv").write_text("x,kind\n0,a\n1,a\n3,b\n4,b\n")
+    assert main(["fit", str(folder / "a.csv"), "--target", "kind", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["b"] == pytest.approx(-2)

@@ -164,3 +164,9 @@ def test_numbers_as_text():
     ).all()
     with pytest.raises(svmqp.InputError, match=r"could not convert string to float.*'tall'"):
         svmqp.SVC().fit([["1"], ["tall"]], [0, 1])
+
+
+def test_libsvms_stationary_point_is_not_held_to_another():
+    theirs = svm.SVC(kernel="sigmoid", gamma=2, tol=1e-9).fit(MOONS, SIDES)
+    report = svmqp.audit(theirs, MOONS, SIDES, tol=1e-4)
+    assert (report.verdict, report.optimum, len(report.wrongly_in)) == ("stationary", None, 0)
