@@ -203,6 +203,10 @@ class Formulation:
         """How well a regression's g suits these rows, where R² would not say; higher is better."""
         raise NotImplementedError
 
+    def log_odds(self, g: Array) -> Array:
+        """Of the later class or, for several outputs, of each class, if g models them."""
+        raise NotImplementedError
+
     def explain(self, data: Data, failure: Failure) -> InputError | None:
         """The cause of a failure in the variant's own terms, or None for the generic message."""
         return None

@@ -28,8 +28,6 @@ def _named_constants(expression: Any) -> list[tuple[str, Any]]:
 class Derivation:
     def __init__(self, inputs: Inputs) -> None:
         self.inputs, self.data, self.declaration = inputs, inputs.data, declare(inputs, "primal")
-        if not self.declaration.problem.is_qp:
-            raise NotImplementedError("derive_dual does not print smooth losses or cones.")
         self.dual = DualForm(self.declaration)
         formulation: Any = inputs.formulation
         own = fields(formulation) if is_dataclass(formulation) else ()

@@ -2,19 +2,22 @@
 
 import re
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import cvxpy as cp
 import numpy as np
+from scipy import sparse
 
 from formulations.contract import Array, Matrix
 from svmqp.kernels.gram import Gram
 from svmqp.problems.affine import scatter
+from svmqp.problems.curves import Loss
 from svmqp.problems.declaration import Declaration
 from svmqp.problems.problem import Block, Function, Problem
 from svmqp.problems.tolerances import SAME
 from svmqp.reductions.chain import simplification
 from svmqp.runtime.lazy import cached_property
+from svmqp.solvers.curved.explicit import conjugates
 from svmqp.solving.explicit import quadratic
 
 MOST_GROUPS = 12
@@ -49,12 +52,18 @@ class Lagrangian:
         allows_zero = (problem.lower <= 0) & (problem.upper >= 0)
         idle = allows_zero & (empty | (problem.lower == problem.upper))
         kind = np.isinf(problem.lower) + 2 * (problem.curvature > 0)
+        self.stand_in, self._curves = np.full(terms.size, -1), np.full(terms.size, None)
+        for place, curve in enumerate(problem.curves):
+            idle[curve.terms], kind[curve.terms] = False, 4 + place
+            self.stand_in[curve.terms], self._curves[curve.terms] = curve.columns, curve.loss
         origin, column = np.where(idle, -1, problem.origin), np.arange(problem.width)
         self.multipliers = _groups(
             problem.constraints, origin, kind, problem.n_rows, "other multipliers"
         )
         free = np.where(problem.in_use & (column >= problem.n_values), column, -1)
-        self.variables = _groups(problem.variables, free, column * 0, 0, "other variables")
+        self.variables = _groups(
+            problem.variables, free, 1 * problem.stand_ins, 0, "other variables"
+        )
         self.values = [
             Group(block, column[block.span], np.arange(block.size))
             for block in problem.variables
@@ -62,6 +71,17 @@ class Lagrangian:
         ]
         self.least, self.most = problem.cost.copy(), problem.cost.copy()
         """What `pull` times the multipliers is held between, unless it goes into a coef."""
+
+    def loss_of(self, group: Group) -> Loss | None:
+        return cast(Loss | None, self._curves[group.members[0]])
+
+    def in_curve(self, group: Group) -> bool:
+        return bool(self.problem.in_curve[group.members[0]])
+
+    @property
+    def free(self) -> list[Group]:
+        """The variables that are no stand-ins."""
+        return [group for group in self.variables if not self.problem.stand_ins[group.members[0]]]
 
     @cached_property
     def matrix(self) -> Matrix:
@@ -85,8 +105,15 @@ class DualForm(Lagrangian):
     def __init__(self, declaration: Declaration) -> None:
         problem, y = simplification(declaration.problem).reduced, declaration.inputs.data.y
         rescaled = []
+        self._sign = np.ones(problem.terms.size)
+        """A falling loss's multipliers are negative, and are turned."""
+        for loss, terms, _ in problem.curves:
+            self._sign[terms] = -1 if loss and loss.slopes[1] <= 0 else 1
+        problem = _turned(problem, self._sign)
         for group in Lagrangian(problem).multipliers:
-            if group.block.hidden and (plainer := _plainest(problem, group.members, y)):
+            if problem.in_curve[group.members[0]]:
+                rescaled += [group.block.start] * bool(self._sign[group.members[0]] < 0)
+            elif group.block.hidden and (plainer := _plainest(problem, group.members, y)):
                 problem = plainer
                 rescaled.append(group.block.start)
         super().__init__(problem)
@@ -103,10 +130,10 @@ class DualForm(Lagrangian):
         problem, members, own = self.problem, group.members, self.matrix[group.members]
         if problem.terms.offset[members].any() or problem.curvature[members].any():
             return False
-        unpenalised = (self.weights_of(f) for f in problem.functions if not f.ridge)
+        unpenalised = (self.weights_of(f) for f in problem.functions if not (f.ridge or f.norms))
         if (np.diff(own.indptr) != 1).any() or not any(
             np.array_equal(np.sort(own.indices), other.members)
-            for other in (*self.variables, *filter(None, unpenalised))
+            for other in (*self.free, *filter(None, unpenalised))
         ):
             return False
         ends = own.data * problem.lower[members], own.data * problem.upper[members]
@@ -122,9 +149,15 @@ class DualForm(Lagrangian):
             shape = () if size == 1 else group.block.shape if size == group.block.size else (size,)
             flat.append(x := cp.vec(cp.Variable(shape, name=group.name), order="F"))
             gain += problem.terms.offset[group.members] @ x
-            if (curvature := problem.curvature[group.members]).any():
+            if (curvature := problem.curvature[group.members]).any() and not self.in_curve(group):
                 gain -= curvature / 2 @ cp.square(x)
             constraints += _bounds(x, problem.lower, problem.upper, group)
+
+        if problem.curves:
+            members = np.concatenate([group.members for group in self.multipliers])
+            spread = sparse.diags_array(self._sign, format="csc")[:, members]
+            loss, cones = conjugates(_turned(problem, self._sign), spread @ cp.hstack(flat))
+            gain, constraints = gain - loss, constraints + cones
 
         def total(columns: Array) -> cp.Expression:
             flattened = columns.ravel(order="F")
@@ -139,11 +172,21 @@ class DualForm(Lagrangian):
                 return _bounds(net, self.least, self.most, group)
             return [(net == least if net.size > 1 else net[0] == least[0]).set_label(group.name)]
 
-        for group in self.variables:
+        for group in self.free:
             constraints += held(total(group.members), group)
         for function, gram in zip(problem.functions, grams, strict=True):
             force = total(function.values) - problem.cost[function.values]
             weights = self.weights_of(function)
+            if function.norms:  # The pull on w, past the weight on ‖w‖, meets those on ‖w‖².
+                w = cp.vec(gram.factor().T @ force, order="F")
+                w += total(weights.members) - problem.cost[weights.members] if weights else 0
+                on = {p: problem.cost[at] - total(np.array([at]))[0] for at, p in function.norms}
+                squared = function.ridge or 2 in on
+                excess = cp.Variable(name="excess", nonneg=True) if squared else 0
+                constraints.append((cp.norm2(w) <= on.get(1, 0) + excess).set_label("ball"))
+                if squared:
+                    gain -= cp.quad_over_lin(excess, 2 * function.ridge + 4 * on.get(2, 0))
+                continue
             if function.ridge and not weights:
                 gain -= quadratic(gram, force) / (2 * function.ridge)
                 continue
@@ -156,6 +199,12 @@ class DualForm(Lagrangian):
             else:
                 constraints += held(w + total(weights.members), weights)
         return cp.Problem(cp.Maximize(gain), constraints)
+
+
+def _turned(problem: Problem, sign: Array) -> Problem:
+    ends = problem.lower * sign + 0.0, problem.upper * sign + 0.0
+    terms = problem.terms.times(sign)
+    return replace(problem, terms=terms, lower=np.minimum(*ends), upper=np.maximum(*ends))
 
 
 def _bounds(x: cp.Expression, lower: Array, upper: Array, group: Group) -> list[cp.Constraint]:

@@ -27,7 +27,15 @@ _ESCAPES = (
 )
 _SIGNS = str.maketrans(
     {"−": "-", "≤": r"\leq ", "≥": r"\geq ", "≠": r"\neq ", "∈": r"\in ", "…": r"\ldots "}
-    | {"⟨": r"\langle ", "⟩": r"\rangle ", "‖": r"\|", "′": "'", "Σ": r"\sum", "½": r"\frac{1}{2}"}
+    | {
+        "⟨": r"\langle ",
+        "⟩": r"\rangle ",
+        "‖": r"\|",
+        "∂": r"\partial ",
+        "′": "'",
+        "Σ": r"\sum",
+        "½": r"\frac{1}{2}",
+    }
     | {"²": "^2", "³": "^3", "*": "^{*}", "ᵀ": r"^{\top}"}
     | _COMMANDS
 )
@@ -85,6 +93,13 @@ def bracketed(math: str) -> str:
 
 def tupled(indices: Sequence[str]) -> str:
     return f"({', '.join(indices)})" if indices[1:] else "".join(indices)
+
+
+def formula(template: str, argument: str = "") -> str:
+    """One of a loss's printed forms."""
+    math = re.sub(r"\^\((.*?)\)", lambda m: either(f"^{m[1]}", f"^{{{{{m[1]}}}}}"), template)
+    math = re.sub("log|exp|pos|sign", lambda m: either(m[0], rf"\operatorname{{{{{m[0]}}}}}"), math)
+    return math.replace("·", either("·", r"\,")).format(argument)
 
 
 def grouped(math: str) -> str:

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 import numpy as np
+from scipy import sparse
 
+from formulations.contract import Array
 from svmqp.derive import notation
 from svmqp.derive.lagrangian import Group, Lagrangian
 from svmqp.derive.notation import SPACE, THIN, Product, either, raised, sub, words
@@ -35,6 +37,9 @@ class Writer(Side):
         form, linear, squares, norms = self.form, [], [], []
         for group, own in self.multipliers:
             linear += self.total(own, _at(lambda f: f.problem.terms.offset, group))
+            if form.in_curve(group):
+                squares += self._conjugate(group, own)
+                continue
             square = own._replace(math=raised(own.math, 2))
             squares += self.total(square, _at(lambda f: -f.problem.curvature / 2, group))
         constraints: list[Entry] = []
@@ -43,16 +48,106 @@ class Writer(Side):
             label = words(group.name)
             if group.block.hidden or group.name.startswith("constraint "):
                 label += f":{SPACE}{written(self._terms(group, own))}"
-            constraints.append((self._between(own, [_bare(own.math)], *ends), label))
-        constraints += map(self._stationarity, form.variables)
+            limits = self._domain(group, own)
+            if not limits or np.isfinite([end(form) for end in ends]).any():
+                if limits and limits[0].startswith(f"{own.math} ≥ 0"):
+                    limits, ends = [], (_at(lambda f: f.problem.lower.clip(0), group), ends[1])
+                limits.append(self._between(own, [_bare(own.math)], *ends))
+            constraints += [(math, label) for math in limits]
+        constraints += map(self._stationarity, form.free)
         for place, function in enumerate(form.problem.functions):
-            if function.ridge:
+            if function.norms:
+                length, (ball, ridge) = _norm(self._expansion(function)), self._on_norms(function)
+                excess = notation.formula("pos({})", f"{length} − {_one(ball)}") if ball else length
+                halves = _one([term.times(2) for term in ridge])
+                norms += [_bare(f"{excess}²/{halves}").times(-1)] * bool(ridge)
+                constraints += [(f"{length} ≤ {written(ball)}", words("ball"))] * (not ridge)
+            elif function.ridge:
                 norms.append(self._penalty(place, self._dual_norm(function)).times(-1))
             else:
                 constraints.append(self._balance(function))
         objective = self._objective([*linear, *norms, *squares])
         sections = {"maximise": objective, "subject to": constraints}
-        return self._lines(sections, list(self._coefficients()))
+        legend = {curve.loss.legend for curve in form.problem.curves if curve.loss} - {""}
+        entropies = [(notation.formula(line), words("entropy")) for line in sorted(legend)]
+        return self._lines(sections, [*self._coefficients(), *entropies])
+
+    def _weight(self, on: Indexed, columns: Array) -> list[Term]:
+        """What the costs and the multipliers put on these stand-ins."""
+        terms = self.constants(on, lambda form: form.problem.cost[columns])
+        for by, own in self.multipliers:
+            terms += self.linear(
+                on, own, _over(_pull(Group(by.block, columns, columns), by), lambda _: -1)
+            )
+        return terms
+
+    def _on_norms(self, function: Function) -> tuple[list[Term], list[Term]]:
+        """The weight on ‖w‖, and that on ½‖w‖²."""
+        found = {p: self._weight(Indexed(""), np.array([at])) for at, p in function.norms}
+        place = self.form.problem.functions.index(function)
+        ridge = self.constants(Indexed(""), lambda f: np.array([f.problem.functions[place].ridge]))
+        return found.get(1, []), ridge + [term.times(2) for term in found.get(2, [])]
+
+    def _conjugate(self, group: Group, own: Indexed) -> list[Term]:
+        """−μ·h*(λ/μ), summed."""
+        if not (loss := self.form.loss_of(group)):
+            return []
+        weight = _one(self._weight(own, self.form.stand_in[group.members]))
+        slope, text = own.math if weight == "1" else f"{own.math}/{weight}", loss.printed[2]
+        math = notation.formula(text.lstrip("-−"), slope)
+        math = _times(weight, math)
+        return [_bare(math, notation.NEXT.join(own.indices)).times(1 if text[0] in "-−" else -1)]
+
+    def _domain(self, group: Group, own: Indexed) -> list[str]:
+        """Where the conjugate of the curve that these terms are in is finite."""
+        if not self.form.in_curve(group):
+            return []
+        if not (loss := self.form.loss_of(group)):
+            on, columns, length = self._length(group, own, own.math)
+            return [_ranged(f"{length} ≤ {written(self._weight(on, columns))}", on)]
+        if loss.slopes == (0, 1):
+            weight = self._weight(own, self.form.stand_in[group.members])
+            return [_ranged(f"0 ≤ {own.math} ≤ {written(weight)}", own)]
+        return [_ranged(own.math + (" ≥ 0" if 0 in loss.slopes else SPACE + words("free")), own)]
+
+    def _length(self, group: Group, own: Indexed, entry: str) -> tuple[Indexed, Array, str]:
+        """A norm's stand-ins, with their indices, and the length of these entries in each."""
+        columns, owner = np.unique(self.form.stand_in[group.members], return_inverse=True)
+        home = next(v for v in self.form.variables if columns[0] in v.members)
+        on, places = self.unknown(home), home.members.searchsorted(columns)
+        if len(columns) < len(home.members):  # Many small norms share one letter.
+            grid = self._own(Group(home.block, columns, places))
+            on = self._indexed(notation.stem(on.math), grid)
+            on = on if grid else Indexed(sub(on.math, str(places[0])))
+        members = sparse.csr_array((np.ones(len(owner)), (owner, np.arange(len(owner)))))
+        squares = self.linear(on, own._replace(math=raised(entry, 2)), lambda _: members)
+        return on, columns, either("√(", r"\sqrt{") + written(squares) + either(")", "}")
+
+    def _curves(self, slopes: bool) -> Iterator[Entry]:
+        """What each stand-in is, or what the multipliers inside it are."""
+        for group, own in self.multipliers:
+            if not self.form.in_curve(group):
+                continue
+            columns, loss = self.form.stand_in[group.members], self.form.loss_of(group)
+            home = next(v for v in self.form.variables if columns[0] in v.members)
+            u, t = written(self._terms(group, own)), self.unknown(home).math
+            if loss:
+                math = notation.formula(loss.printed[slopes], u)
+                t = sub(notation.stem(t), *own.indices)
+                weight = _one(self._weight(own, columns))
+                math = notation.bracketed(math) if slopes and math[0] == "−" else math
+                math = f"{own.math} = {_times(weight, math)}" if slopes else f"{t} = {math}"
+                yield _ranged(math, own), _label(group)
+                continue
+            on, columns, length = self._length(group, own, self._factor(group, own))
+            t = on.math
+            if slopes:
+                weight = _one(self._weight(on, columns))
+                pull = _times(weight, self._factor(group, own))
+                yield f"{own.math}{THIN}{t} = {pull}", _label(group)
+                yield self._domain(group, own)[0], _label(group)
+            else:
+                yield f"{t} = {length}", _label(group)
 
     def primal(self) -> list[Line]:
         form, terms = self.form, []
@@ -67,15 +162,23 @@ class Writer(Side):
             square = own._replace(math=raised(self._factor(group, own), 2))
             terms += self.total(square, _at(lambda f: 0.5 / _curvature(f), group))
         objective = self._objective(terms)
-        return self._lines({"minimise": objective, "subject to": self._constraints()}, [])
+        return self._lines(
+            {"minimise": objective, "subject to": self._constraints()}, [*self._curves(False)]
+        )
 
     def kkt(self) -> list[Line]:
         stationary: list[Entry] = []
         for function in self.form.problem.functions:
             w = sub(self.vocabulary.of(function, "w"), *self._outputs(function))
+            if function.norms:
+                ball, ridge = self._on_norms(function)
+                parts = [written(ridge)] * bool(ridge) + [f"{_one(ball)}/‖{w}‖"] * bool(ball)
+                w = notation.bracketed(" + ".join(parts)) + THIN + w
             expansion = f"{w} = {written(self._expansion(function))}", ""
-            stationary.append(expansion if function.ridge else self._balance(function))
-        stationary += [*self._coefficients(), *map(self._stationarity, self.form.variables)]
+            penalised = function.ridge or function.norms
+            stationary.append(expansion if penalised else self._balance(function))
+        stationary += [*self._coefficients(), *map(self._stationarity, self.form.free)]
+        stationary += self._curves(slopes=True)
         for group, own in self._of_kind(squares=True):
             factor = self._factor(group, own)
             slopes = self.constants(own, _at(lambda f: 1 / _curvature(f), group))
@@ -90,7 +193,7 @@ class Writer(Side):
                 (f"{own.math}{THIN}{self._factor(g, own)} = 0", _label(g)) for g, own in signed
             ],
         }
-        return self._lines(sections, [])
+        return self._lines(sections, list(self._curves(slopes=False)))
 
     def _lines(self, sections: dict[str, list[Entry]], definitions: list[Entry]) -> list[Line]:
         """Followed by what each symbol in them stands for."""
@@ -114,7 +217,8 @@ class Writer(Side):
 
     def _of_kind(self, squares: bool) -> list[tuple[Group, Indexed]]:
         curvature = self.form.problem.curvature
-        return [(g, own) for g, own in self.multipliers if curvature[g.members].any() == squares]
+        plain = [(g, own) for g, own in self.multipliers if not self.form.in_curve(g)]
+        return [(g, own) for g, own in plain if curvature[g.members].any() == squares]
 
     def _is_equality(self, group: Group) -> bool:
         return bool(np.isinf(self.form.problem.lower[group.members[0]]))
@@ -199,7 +303,7 @@ class Writer(Side):
         return self.unknown(self.form.points_of(function)[0]).indices[1:]
 
     def _image(self, function: Function, point: str) -> str:
-        if len(function.weights) or not function.ridge:
+        if len(function.weights) or not (function.ridge or function.norms):
             return point
         return self.vocabulary.of(function, "φ") + f"({point})"
 
@@ -212,9 +316,10 @@ class Writer(Side):
     def _coefficients(self) -> Iterator[Entry]:
         """What the multipliers make of each coef, and add to a penalised w."""
         for function in self.form.problem.functions:
-            weights = self.form.weights_of(function) if function.ridge else None
+            weights = self.form.weights_of(function) if function.ridge or function.norms else None
             for group in (*self.form.points_of(function), *filter(None, [weights])):
                 own, ridge = self.unknown(group), _at(lambda f: f.problem.ridges, group, first=True)
+                ridge = (lambda _: 1.0) if function.norms else ridge
                 rest = self.constants(own, _over(_at(lambda f: -f.problem.cost, group), ridge))
                 indices = own.indices[::-1] if group is weights else own.indices
                 name = sub(self._coefficient(function, group), *indices)
@@ -228,7 +333,7 @@ class Writer(Side):
             x = sub(self.vocabulary.point(function, group), point, *features)
             coef = sub(self._coefficient(function, group), point, *outputs)
             terms.append(_bare(coef + THIN + self._image(function, x), over=point))
-        if function.ridge and (weights := self.form.weights_of(function)):
+        if (function.ridge or function.norms) and (weights := self.form.weights_of(function)):
             terms.append(_bare(sub(self._coefficient(function, weights), *outputs)))
         return terms
 
@@ -242,8 +347,7 @@ class Writer(Side):
     def _dual_norm(self, function: Function) -> str:
         terms, outputs, of = self._expansion(function), self._outputs(function), self.vocabulary.of
         if len(terms) > 1:
-            norm = either("‖", r"\Bigl\|") + written(terms) + either("‖", r"\Bigr\|")
-            return summed(f"{norm}²", *outputs)
+            return summed(f"{_norm(terms)}²", *outputs)
         rows, letter = self.form.points_of(function)[0], self.vocabulary.indices.letter
         i = letter(rows.block.shape[0], outputs)
         j = letter(rows.block.shape[0], [i, *outputs])
@@ -255,6 +359,24 @@ class Writer(Side):
 
 def _bare(unknown: str, over: str = "") -> Term:
     return Term(Product(1.0), (), unknown, over)
+
+
+def _norm(terms: list[Term]) -> str:
+    return either("‖", r"\Bigl\|") + written(terms) + either("‖", r"\Bigr\|")
+
+
+def _times(factor: str, math: str) -> str:
+    return math if factor == "1" else f"{factor}{notation.formula('·')}{math}"
+
+
+def _one(terms: list[Term]) -> str:
+    """As one factor, which may stand under a fraction's line."""
+    math = written(terms)
+    return (
+        math
+        if len(notation.as_text(notation.stem(math))) == 1 == len(terms) and " " not in math
+        else notation.bracketed(math)
+    )
 
 
 def _at(get: Numbers, group: Group, first: bool = False) -> Numbers:

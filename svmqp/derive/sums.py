@@ -175,6 +175,13 @@ class Side:
                     break
         if owners := [f for f in self.form.problem.functions if block.start in f.intercept]:
             name = self.vocabulary.of(owners[0], "b")
+        elif norms := [
+            f"‖{self.vocabulary.of(f, 'w')}‖" + "²" * (power - 1)
+            for f in self.form.problem.functions
+            for column, power in f.norms
+            if column == block.start
+        ]:
+            name = norms[0]
         elif group.anonymous:
             name = self.vocabulary.letter(("variable", block.start), "ξζρστδ" if grid else "ρστδ")
         self._unknowns[block.start] = self._indexed(name, grid)

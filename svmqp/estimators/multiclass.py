@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 from scipy import sparse
+from scipy.special import logsumexp
 
 from formulations.contract import Array, Matrix
 
@@ -52,6 +53,13 @@ def vote_winners(decisions: Array, k: int) -> Array:
     if np.count_nonzero(wins == wins.max(axis=1, keepdims=True)) > len(wins):
         wins = wins + _confidence(decisions, k)
     return np.asarray(wins.argmax(axis=1))
+
+
+def coupled_odds(decisions: Array, k: int) -> Array:
+    """From the pairs' log-odds: log pᵢ = −log Σⱼ pⱼ/pᵢ, which is exact if the pairs agree."""
+    sign = np.sign(np.arange(k) - np.arange(k)[:, None])
+    rows = zip(pair_numbers(k), sign, strict=True)
+    return np.column_stack([-logsumexp(-own * decisions[:, pairs], axis=1) for pairs, own in rows])
 
 
 def dag_path(decisions: Array, order: Array) -> Array:

@@ -11,9 +11,11 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.model_selection import StratifiedKFold
 from sklearn.utils.metaestimators import available_if
 
+from formulations import Formulation
 from formulations.contract import Array
 from svmqp.estimators.base import Extras
 from svmqp.estimators.classification import KernelClassifier
+from svmqp.estimators.multiclass import coupled_odds
 from svmqp.estimators.parameters import require_choice
 from svmqp.estimators.problems import Sample, from_scratch, sharing_points
 from svmqp.runtime.threads import computing
@@ -54,8 +56,13 @@ def _folds(codes: Array, weight: Array, random_state: Any) -> list[Array]:
     return [rows[held_out] for _, held_out in folds.split(rows, codes[rows])]
 
 
+def _calibrates(model: Any) -> bool:
+    return bool(model.probability and model.probability != "deprecated")
+
+
 def _has_probability(model: Any) -> bool:
-    if model.probability == "deprecated" or not model.probability:
+    own = getattr(model, "formulation", None)
+    if not (_calibrates(model) or (isinstance(own, Formulation) and own.declares("log_odds"))):
         raise AttributeError("predict_proba is not available when probability=False")
     return True
 
@@ -69,7 +76,7 @@ class ProbabilityClassifier(KernelClassifier):
     def _fit(self, sample: Sample, y: Any) -> None:
         require_choice("probability", self.probability, True, False, "deprecated")
         codes, weight = self._solve_classes(sample, y, self.multiclass)
-        if self.probability and self.probability != "deprecated":
+        if _calibrates(self):
             self._calibrate(sample, codes, weight)
 
     def _calibrated_scores(self, decisions: Array) -> Array:
@@ -122,6 +129,14 @@ class ProbabilityClassifier(KernelClassifier):
         self.probA_, self.probB_ = np.array(sigmoids).T.copy()
 
     def _log_proba(self, decisions: Array) -> Array:
+        if not _calibrates(self):
+            odds, k = self.solutions_[0].formulation.log_odds, len(self.classes_)
+            scores = odds(decisions / self.units_) * np.sign(self.units_)
+            if scores.shape[1] == 1:
+                scores = np.hstack([0 * scores, scores])
+            elif len(self.solutions_) > 1:
+                scores = log_expit(scores) if self.multiclass_ == "ovr" else coupled_odds(scores, k)
+            return np.asarray(log_softmax(scores, axis=1))
         if not hasattr(self, "probA_"):
             raise NotFittedError("This model was fitted with probability=False; fit it again.")
         odds = -(self.probA_ * self._calibrated_scores(decisions) + self.probB_)

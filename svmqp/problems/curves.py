@@ -23,7 +23,10 @@ Conic: TypeAlias = tuple[Any, list[cp.Constraint]]
 class Loss(ABC):
     """A smooth function h of one number."""
 
-    name: str
+    printed: tuple[str, str, str]
+    """h, h′ and h* as text, with {} for u and ^(…) for a power. h* is of the size of the slope,
+    if that is always negative."""
+    legend = ""
     slopes: tuple[float, float]
     """The range of h′, outside which h* is infinite."""
     unit = np.inf
@@ -63,7 +66,9 @@ class Loss(ABC):
 class Logistic(Loss):
     """log(1 + eᵘ), whose conjugate is the negative of the binary entropy."""
 
-    name, slopes, unit, limit = "logistic", (0.0, 1.0), 1.0, -1
+    slopes, unit, limit = (0.0, 1.0), 1.0, -1
+    printed = "log(1 + exp({}))", "1/(1 + exp(−({})))", "−H({})"
+    legend = "H(p) = −p log(p) − (1 − p) log(1 − p)"
 
     def value(self, u: Array) -> Array:
         return np.asarray(np.maximum(u, 0) + np.log1p(np.exp(-np.abs(u))))
@@ -88,7 +93,8 @@ class Logistic(Loss):
 
 @dataclass(frozen=True)
 class Exponential(Loss):
-    name, slopes, unit, steep, limit = "exp", (0.0, np.inf), 1.0, 1, -1
+    slopes, unit, steep, limit = (0.0, np.inf), 1.0, 1, -1
+    printed, legend = ("exp({})", "exp({})", "−E({})"), "E(p) = p − p log(p)"
 
     def value(self, u: Array) -> Array:
         return np.asarray(np.exp(u))
@@ -115,13 +121,21 @@ class Power(Loss):
 
     p: float
     one_sided: bool = False
-    name, start = "power", 1.0
+    start = 1.0
 
     def __post_init__(self) -> None:
         falls = self.p < 1
         slopes = (-np.inf, 0.0) if falls else (0.0 if self.one_sided else -np.inf, np.inf)
-        for name, own in ("slopes", slopes), ("steep", -falls), ("limit", +falls):
-            object.__setattr__(self, name, own)
+        base = "pos({})" if self.one_sided else "({})" if falls else "|{}|"
+        sign, p = "sign({0})·" * (slopes[0] < 0 < slopes[1]), self.p
+        printed = (
+            "−" * (0 < p < 1) + f"{base}^({p:g})",
+            f"{'−' * falls}{f'{abs(p):g}·' * (p != -1)}{sign}{base.replace('{}', '{0}')}^({p - 1:g})",
+            f"{self.factor:.6g}·{'({})' if falls or self.one_sided else '|{}|'}^({self.q:g})",
+        )
+        own = {"slopes": slopes, "steep": -falls, "limit": +falls, "printed": printed}
+        for name, value in own.items():
+            object.__setattr__(self, name, value)
 
     @property
     def q(self) -> float:

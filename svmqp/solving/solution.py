@@ -193,7 +193,7 @@ class Solution(Tabular):
 
     def heading(self) -> list[str]:
         lines = [f"{self.formulation} with {self.kernel}: {self.side} on {self.backend}"]
-        return [*lines, *filter(None, [self.note]), *self.kkt.heading()]
+        return [*lines, *filter(None, [self.note]), *self.kkt.heading(table=False)]
 
     def records(self) -> list[dict[str, Any]]:
         intercepts: dict[str, Any] = {}
