@@ -173,7 +173,7 @@ class KKTReport(Tabular):
         }
         return pandas.DataFrame(columns).set_index("row")
 
-    def heading(self, table: bool = True) -> list[str]:
+    def heading(self) -> list[str]:
         verdict, lines = self.verdict, len(self.names or self.conditions)
         if self.names:
             count = sum(part.verdict == verdict for part in self)
@@ -187,7 +187,7 @@ class KKTReport(Tabular):
             f"KKT: {verdict}; worst residual {self.worst:.1e}, tolerance {self.tol:.1e}, "
             f"rounding floor {self.floor:.1e}; {convexity}",
             *["With a smooth loss, every row is a support vector."] * smooth,
-            *[cut] * (table and lines > LONGEST_TABLE),
+            *[cut] * (lines > LONGEST_TABLE),
         ]
 
     def records(self) -> list[dict[str, Any]]:

@@ -61,9 +61,17 @@ class Lagrangian:
             problem.constraints, origin, kind, problem.n_rows, "other multipliers"
         )
         free = np.where(problem.in_use & (column >= problem.n_values), column, -1)
-        self.variables = _groups(
-            problem.variables, free, 1 * problem.stand_ins, 0, "other variables"
-        )
+        self.variables = [
+            group
+            for own in (~problem.stand_ins, problem.stand_ins)
+            for group in _groups(
+                problem.variables,
+                np.where(own, free, -1),
+                1 * problem.stand_ins,
+                0,
+                "other variables",
+            )
+        ]
         self.values = [
             Group(block, column[block.span], np.arange(block.size))
             for block in problem.variables

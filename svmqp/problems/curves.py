@@ -128,10 +128,11 @@ class Power(Loss):
         slopes = (-np.inf, 0.0) if falls else (0.0 if self.one_sided else -np.inf, np.inf)
         base = "pos({})" if self.one_sided else "({})" if falls else "|{}|"
         sign, p = "sign({0})·" * (slopes[0] < 0 < slopes[1]), self.p
+        factor = "−" * falls + f"{abs(p):g}·" * (p != -1)
         printed = (
             "−" * (0 < p < 1) + f"{base}^({p:g})",
-            f"{'−' * falls}{f'{abs(p):g}·' * (p != -1)}{sign}{base.replace('{}', '{0}')}^({p - 1:g})",
-            f"{self.factor:.6g}·{'({})' if falls or self.one_sided else '|{}|'}^({self.q:g})",
+            f"{factor}{sign}{base.format('{0}')}^({p - 1:g})",
+            f"{self.factor:.6g}·{'|{}|' if sign else '({})'}^({self.q:g})",
         )
         own = {"slopes": slopes, "steep": -falls, "limit": +falls, "printed": printed}
         for name, value in own.items():

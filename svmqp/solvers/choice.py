@@ -4,6 +4,7 @@ from formulations import InputError
 from svmqp.errors import BackendError
 from svmqp.reductions.chain import Reduction
 from svmqp.solvers.backend import Backend
+from svmqp.solvers.curved import tuning
 from svmqp.solvers.curved.methods import Conic, Smooth
 from svmqp.solvers.curved.newton import newton_obstacle
 from svmqp.solvers.cvxpy_backend import NO_CONES, Cvxpy
@@ -11,6 +12,21 @@ from svmqp.solvers.general import General
 from svmqp.solvers.native.methods import Native
 from svmqp.solvers.native.suitability import obstacle
 from svmqp.solvers.solver import Solver
+
+
+def fallbacks(reduction: Reduction, first: Solver) -> list[Solver]:
+    """What `auto` tries next, on a problem that is no QP."""
+    if reduction.simplified.is_qp:
+        return []
+    loose = Cvxpy("CLARABEL", **tuning.LOOSE)
+    others: list[Solver] = [Conic(loose, "primal"), Conic(Cvxpy("CLARABEL"), "dual")]
+    if isinstance(first, Conic):
+        return others
+    entries = sum(
+        f.values.size * (f.embedding.points.shape[1] if f.embedding.linear else len(f.values))
+        for f in reduction.simplified.functions
+    )
+    return [Conic(Cvxpy("CLARABEL"), "primal"), *others] * (entries <= tuning.LARGEST_FALLBACK)
 
 
 def choose_solver(

@@ -10,7 +10,13 @@ import numpy as np
 from formulations.errors import NoSolutionError
 from svmqp.certificate.convexity import convexity
 from svmqp.certificate.report import HIGHEST_FLOOR, INDEFINITE, KKTReport
-from svmqp.errors import BackendError, DeclarationError, IndefiniteKernelError, NotCertifiedError
+from svmqp.errors import (
+    BackendError,
+    DeclarationError,
+    IndefiniteKernelError,
+    NotCertifiedError,
+    TooLargeError,
+)
 from svmqp.kernels.extended import can_extend
 from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import Inputs
@@ -19,8 +25,8 @@ from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.runtime.lazy import cached_property
 from svmqp.solvers import tuning
-from svmqp.solvers.backend import Limits
-from svmqp.solvers.choice import choose_solver
+from svmqp.solvers.backend import NO_TIME, Limits
+from svmqp.solvers.choice import choose_solver, fallbacks
 from svmqp.solvers.finish.active_set import Infeasible, Unbounded
 from svmqp.solvers.finish.degenerate import cancels, collapsed, zero_optimum
 from svmqp.solvers.finish.distance import Distance
@@ -104,6 +110,9 @@ class Run:
 
     @cached_property
     def approximation(self) -> Approximation:
+        return self._approximate()
+
+    def _approximate(self) -> Approximation:
         with self._timing("backend"):
             warm = self.solver.takes_start and self.warm_start
             start = self._zero or (warm.iterate(self.solved) if warm else None)
@@ -156,8 +165,26 @@ class Run:
                 self._finished = near or self._finish(aim)
         return self._finished
 
-    @np.errstate(all="ignore")  # What overflows fails the certificate, which says why.
     def solution(self) -> Solution:
+        try:
+            return self._solution()
+        except (NotCertifiedError, BackendError):
+            others = fallbacks(self.solved, self.solver) if self.options.backend == "auto" else []
+            for solver in others:
+                self.solver, self._finished = solver, False
+                self.note = self.note or "Solved by a general backend, as Newton's method stalled."
+                self.limits = replace(self.limits, time_limit=self._time_left())
+                with suppress(NotCertifiedError, BackendError, TooLargeError):
+                    self.approximation = self._approximate()
+                    self.iterate = self.approximation.iterate or self.iterate
+                    return self._solution()
+            raise
+
+    def _time_left(self) -> float | None:
+        return self.limits.time_limit and max(self.clock.seconds_left, NO_TIME)
+
+    @np.errstate(all="ignore")  # What overflows fails the certificate, which says why.
+    def _solution(self) -> Solution:
         found = self.approximation
         stopped = self.limits.reached(found.raw, self.seconds["backend"])
         if stopped or (found.iterate and not self.options.polish):

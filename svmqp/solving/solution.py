@@ -193,7 +193,8 @@ class Solution(Tabular):
 
     def heading(self) -> list[str]:
         lines = [f"{self.formulation} with {self.kernel}: {self.side} on {self.backend}"]
-        return [*lines, *filter(None, [self.note]), *self.kkt.heading(table=False)]
+        verdict = [line for line in self.kkt.heading() if not line.startswith("The worst")]
+        return [*lines, *filter(None, [self.note]), *verdict]
 
     def records(self) -> list[dict[str, Any]]:
         intercepts: dict[str, Any] = {}

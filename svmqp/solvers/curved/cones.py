@@ -15,8 +15,8 @@ from scipy.sparse.linalg import splu
 from formulations.contract import Array, Matrix
 from svmqp.certificate.conditions import spread_units
 from svmqp.problems.affine import scatter_max
+from svmqp.problems.curves import Curve
 from svmqp.problems.problem import Problem
-from svmqp.problems.tolerances import TINY
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory
 from svmqp.runtime.waiting import interruptibly
@@ -68,44 +68,24 @@ class ConeFinish:
         column, value = np.zeros(len(r), np.intp), z.copy()
         for curve in problem.curves:
             loss, terms, columns = curve
-            u, weight, own, column[terms] = (
-                r[terms],
-                self.weights[columns],
-                multipliers[terms],
-                columns,
-            )
-            slope, height = curve.slope(u), curve.value(u)
+            u, weight, column[terms] = r[terms], self.weights[columns], columns
             if loss:
-                second, apex = loss.derivatives(u)[1], np.zeros(len(u), bool)
-                wanted = np.clip(weight * slope, problem.lower[terms], problem.upper[terms])
-                loose = wanted == weight * slope
-                slope, second = (
-                    np.where(loose, slope, 0),
-                    np.where(loose, np.minimum(second, 1 / TINY**0.1), 0),
-                )
-                # A loss in the objective alone has no use for its value.
-                height = np.where(self._in_terms[columns], height, z[columns])
-                slopes[terms] = slope * self._in_terms[columns]
-            else:
-                apex = curve.lengths(trial[terms]) <= weight * (1 - tuning.PROXIMAL)
-                apex |= height == 0
-                slope, second, wanted = (
-                    slope * ~apex,
-                    1 / np.where(apex, np.inf, height),
-                    weight * slope,
-                )
-                height, slopes[terms] = height * ~apex, slope
-            bend = np.maximum(weight, 0) * second
-            scale = 1 / (force[terms] + bend * unit[terms])
-            missed[terms] = np.where(apex, u / unit[terms], (wanted - own) * scale)
-            on_r[terms], on_own[terms] = (
-                np.where(apex, 1 / unit[terms], bend * scale),
-                -scale * ~apex,
-            )
+                wanted, slope, bend, height = self._of_loss(curve, u, force[terms] / unit[terms])
+                apex, slopes[terms] = np.zeros(len(u), bool), slope * self._in_terms[columns]
+            else:  # It is expanded where the trial multipliers, put back in their ball, leave u.
+                beyond = (curve.lengths(trial[terms]) - weight) / self.stiffness[terms]
+                tight[terms] = apex = ~(beyond > 0)
+                slopes[terms] = slope = curve.slope(trial[terms]) * ~apex
+                height = np.bincount(columns, slope * u)[columns]
+                bend = np.where(apex, 0.0, np.maximum(weight, 0) / beyond)
+                # The stand-in's step is the part of du along u, which has no curvature.
+                wanted = weight * slope + bend * (u - slope * z[columns])
+                on_value[terms] = -bend * slope
+            scale = ~apex / (force[terms] + bend * unit[terms])
+            missed[terms] = np.where(apex, u / unit[terms], (wanted - multipliers[terms]) * scale)
+            on_r[terms], on_own[terms] = np.where(apex, 1 / unit[terms], bend * scale), -scale
             on_weight[terms], value[columns] = slope * scale, height
-            if not loss:  # The stand-in's step is the part of du along u, which has no curvature.
-                on_value[terms], tight[terms] = -bend * slope * scale, apex
-                missed[terms] += on_value[terms] * (z[columns] - height)
+            on_value[terms] *= scale
         own, width, count = self.own, len(z), len(r)
         stationary = (problem.weights(multipliers) - self.weights) * self.size / self.work
         residuals = np.concatenate([stationary, ((value - z) / self.size)[own], missed])
@@ -135,6 +115,26 @@ class ConeFinish:
             return whole
 
         return residuals, tight, jacobian
+
+    def _of_loss(self, curve: Curve, u: Array, usual: Array) -> tuple[Array, Array, Array, Array]:
+        """The multiplier that its expansion asks for, its slope, μ times its curvature, and its
+        value. Where it bends more than is `usual`, the multiplier says better than u where to
+        expand it."""
+        problem, (loss, terms, columns) = self.problem, curve
+        assert loss
+        weight = np.maximum(self.weights[columns], 0)
+        other = loss.argument(np.clip(self.multipliers[terms] / weight, *loss.slopes))
+        bend = weight * loss.derivatives(other)[1]
+        at = np.where((usual < bend) & (bend < np.inf), other, u)
+        slope, second = loss.derivatives(at)
+        bend = np.minimum(np.nan_to_num(weight * second), usual / tuning.PROXIMAL**2)
+        free = weight * slope + np.where(at == u, 0.0, bend * (u - at))
+        wanted = np.clip(free, problem.lower[terms], problem.upper[terms])
+        # A loss in the objective alone has no use for its value.
+        height = np.where(
+            self._in_terms[columns], loss.value(at) + slope * (u - at), self.z[columns]
+        )
+        return wanted, np.where(wanted == free, slope, 0), bend * (wanted == free), height
 
     def refine(self, accuracy: float, clock: Clock) -> bool:
         width, count = len(self.z), len(self.own)

@@ -16,7 +16,7 @@ from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.solvers.backend import Limits, RawPoint, Status
 from svmqp.solvers.curved import explicit, tuning
 from svmqp.solvers.curved.cones import ConeFinish
-from svmqp.solvers.curved.newton import Newton, newton_obstacle
+from svmqp.solvers.curved.newton import Newton
 from svmqp.solvers.cvxpy_backend import Cvxpy
 from svmqp.solvers.solver import Approximation
 
@@ -50,7 +50,11 @@ class Conic:
     @np.errstate(all="ignore")
     def solve(self, reduction: Reduction, start: Iterate | None, limits: Limits) -> Approximation:
         method = _WrittenOut(reduction)
-        posed, back = (explicit.primal if self.side == "primal" else explicit.dual)(method.declared)
+        # A solver's tolerances are absolute, so small multipliers are brought near 1.
+        declared, cost = method.declared, np.abs(method.declared.cost)
+        size = min(float(np.median(cost[cost > 0])), 1.0) if cost.any() else 1.0
+        scaled = replace(declared, cost=declared.cost / size, curvature=declared.curvature * size)
+        posed, back = (explicit.primal if self.side == "primal" else explicit.dual)(scaled)
         solution, raw = self.backend.solve_problem(posed, limits)
         if raw.status in ("infeasible", "unbounded"):
             infeasible = (raw.status == "infeasible") == (self.side == "primal")
@@ -65,51 +69,53 @@ class Conic:
                 f"{self.name} ended as {raw.status!r} with no point. Scale X, or change the side."
             )
         z, multipliers = found or (np.zeros(method.declared.width), method.declared.curvature * 0)
-        method.start(np.nan_to_num(z, posinf=0), np.nan_to_num(multipliers, posinf=0, neginf=0))
+        method.start(
+            np.nan_to_num(z, posinf=0), size * np.nan_to_num(multipliers, posinf=0, neginf=0)
+        )
         iterate = reduction.iterate_at(method.point())
         return Approximation(replace(raw, x=z, y=multipliers), iterate, method=method)
 
 
 class _WrittenOut:
-    """A backend's point, which Newton's method refines: the native one if that suits."""
+    """A backend's point, with each w on a factor of its K."""
 
     def __init__(self, reduction: Reduction) -> None:
-        self.reduction, self._shift = reduction, centring(reduction.declaration.problem)
+        self._shift = centring(reduction.declaration.problem)
         self._centred = self._shift.reduced
         self._factors = [f.embedding.gram.factor() for f in self._centred.functions]
         self.declared, self._to_z = explicit.written_out(self._centred, self._factors)
         self._simplification = simplification(self._centred)
-        self._newton: Newton | None = None
 
     def start(self, z: Array, multipliers: Array) -> None:
         count, problem = self._centred.terms.size, self._simplification.reduced
         own = self._simplification.restrict(Point(z, multipliers[:count], z[:0], ())).multipliers
-        values = np.abs(self._to_z @ z)[: problem.n_values]
-        on_values = problem.slopes > 0
-        kinks = np.abs(problem.terms.offset[on_values]) / problem.slopes[on_values]
-        level = max(values[problem.model_values].max(), np.median(kinks) if len(kinks) else 0) or 1
-        units = [
-            np.tile(level / np.where(sizes > 0, sizes, sizes.max() or 1), f.values.shape[1])
-            for f, factor in zip(problem.functions, self._factors, strict=True)
-            for sizes in [dense(abs(factor).max(axis=0)).ravel()]
-            for sizes in [sizes if f.embedding.linear else sizes * 0 + sizes.max()]
-        ]
+        units, level = [], self._level(self._to_z @ z)
+        for f, factor in zip(problem.functions, self._factors, strict=True):
+            sizes = dense(abs(factor).max(axis=0)).ravel()
+            sizes = np.where((sizes > 0) & f.embedding.linear, sizes, sizes.max() or 1)
+            units.append(np.tile(level / sizes, f.values.shape[1]))
         simplified = explicit.written_out(problem, self._factors)[0]
         multipliers = np.append(own, multipliers[count:])
         self._finish = ConeFinish(simplified, z, multipliers, np.concatenate(units))
 
+    def _level(self, z: Array) -> float:
+        """The size of g, from all that stands beside the values, which may be zero."""
+        problem = self._centred
+        if not (own := problem.slopes > 0).any():
+            return float(np.abs(z[: problem.n_values]).max()) or 1.0
+        sizes = problem.terms.magnitudes()(np.abs(z))[own] / problem.slopes[own]
+        on_rows = problem.term_rows[own] >= 0
+        scaled = any(curve.loss and curve.loss.unit < np.inf for curve in problem.curves)
+        return max(float(np.median(sizes[on_rows] if on_rows.any() else sizes)), scaled) or 1.0
+
     @property
     def steps(self) -> int:
-        return (self._newton or self._finish).steps
+        return self._finish.steps
 
     def refine(self, accuracy: float, clock: Clock) -> bool:
-        if not (self._newton or newton_obstacle(self.reduction)):
-            self._newton = Newton(self.reduction, self.reduction.iterate_at(self.point()))
-        return (self._newton or self._finish).refine(accuracy, clock)
+        return self._finish.refine(accuracy, clock)
 
     def point(self) -> Point:
-        if self._newton:
-            return self._newton.point()
         problem, z = self._simplification.reduced, self._finish.z
         multipliers = self._finish.multipliers[: problem.terms.size]
         coef, weights, rest = problem.coef(multipliers), problem.weights(multipliers), z

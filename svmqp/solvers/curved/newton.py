@@ -17,6 +17,7 @@ from svmqp.runtime.clock import Clock
 from svmqp.solvers.curved import tuning
 from svmqp.solvers.curved.losses import Losses, require_no_ray
 from svmqp.solvers.curved.steps import LinearStep, QuadraticStep, State
+from svmqp.solvers.finish.active_set import Infeasible
 from svmqp.solvers.native.suitability import obstacle
 
 
@@ -155,7 +156,10 @@ class Newton:
             usual = min(curvature[self.smooth].max(), 1 / (dual.kernel_diagonal.max() + TINY))
             curvature = np.maximum(curvature, tuning.LEAST_CURVATURE * usual)
             aim = min(max(self.moved**2 / 100, accuracy / 4), tuning.APPROXIMATE)
-            step = self.quadratic(at, residual, slope, curvature, aim, clock)
+            try:
+                step = self.quadratic(at, residual, slope, curvature, aim, clock)
+            except Infeasible:  # Rounding in the model may be the cause.
+                return False
         change = step.values + step.y @ dual.E
         if not np.isfinite(change).all():
             return False
@@ -229,6 +233,7 @@ class Newton:
         slope, curvature = self._slopes(self._residual())
         # A tiny multiplier is its loss's slope to all digits, where that cannot move g.
         settled = (curvature * dual.kernel_diagonal.sum() <= 1) & (self.moved <= tuning.NEAR**0.5)
+        settled &= np.abs(slope - at.x) <= tuning.NEAR**2 * np.abs(at.x).max()
         x = np.where(settled & self.smooth, slope, at.x)
         w = at.w if dual.gram.features is not None else None
         point = self.reduction.simplified_point(Iterate(dual, x, at.y, w))

@@ -10,7 +10,7 @@ NEAR, PATIENCE = 1e-5, 4
 """Once steps move g by less than this share, so many that gain nothing end the method."""
 FORCING = 0.1
 """A Newton system is solved to this relative error at most, and later to that of the last step."""
-LEAST_CURVATURE = 1e-9
+LEAST_CURVATURE = 1e-6
 """Of a loss in a QP beside kinks, relative to the others': its inverse has to stay in range."""
 RIDGE_CHANGE, IDLE_RIDGE = 30.0, 1e-15
 """The most by which a step changes the ridge that holds w in its ball; and the share of the
@@ -26,7 +26,11 @@ FIRST_RANK, PRODUCTS_PER_FACTOR = 32, 1.0
 ROUGH_STEP = 1e-4
 """A larger step needs no more digits than products in float32 give."""
 
-# The finish on cones
+# Cones
+LARGEST_FALLBACK = 4_000_000
+"""Entries of a factor of K up to which Clarabel gets a problem that Newton's method failed on."""
+LOOSE = dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), 1e-5)
+"""For a second run of Clarabel, which may lose a good point in seeking more digits."""
 CONE_STEPS, PROXIMAL = 100, 1e-10
 """The second keeps a step near the backend's point where the optimum is not unique."""
 SAFE_STEP = 1e-5
