@@ -12,7 +12,7 @@ from svmqp.reductions.centring import Centring
 from svmqp.reductions.dualisation import Dualisation
 from svmqp.reductions.losses import LossConjugation
 from svmqp.reductions.repeats import RepeatMerge
-from svmqp.reductions.slacks import SlackElimination
+from svmqp.reductions.slacks import IdleSigns, SlackElimination
 
 
 class Step(Protocol):
@@ -55,7 +55,7 @@ class Chain:
 
 def simplification(problem: Problem) -> Chain:
     """Removes each row's own variables, and with them n equalities of the dual. Needs no kernel."""
-    return Chain([SlackElimination, LossConjugation], problem)
+    return Chain([IdleSigns, SlackElimination, LossConjugation], problem)
 
 
 def centring(problem: Problem) -> Chain:

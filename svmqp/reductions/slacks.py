@@ -7,7 +7,43 @@ import numpy as np
 from formulations.contract import Array
 from formulations.errors import NoSolutionError
 from svmqp.problems.affine import Affine
+from svmqp.problems.curves import Power
 from svmqp.problems.problem import Block, Point, Problem
+
+
+class IdleSigns:
+    """Drops ξ ≥ 0 where ξ only eases constraints and costs |ξ|ᵖ, so that it is never negative."""
+
+    @classmethod
+    def apply(cls, problem: Problem) -> list["IdleSigns"]:
+        powers = [c.terms for c in problem.curves if isinstance(c.loss, Power) and c.loss.p > 1]
+        if not (powers and problem.only_losses):
+            return []
+        rows, columns, entries, offset = problem.terms
+        alone = ((problem.terms.counts() == 1) & (offset == 0))[rows]
+        power = alone & np.isin(rows, np.concatenate(powers))
+        eases = (entries < 0) & ((problem.lower == 0) & (problem.upper == np.inf))[rows]
+        slack = problem.slacks() & (problem.cost == 0)
+        slack &= np.bincount(columns, power, problem.width) > 0
+        slack[columns[~(power | eases)]] = False
+        idle = rows[alone & eases & slack[columns]]
+        return [cls(problem, ~np.isin(np.arange(problem.terms.size), idle))] if len(idle) else []
+
+    def __init__(self, problem: Problem, survives: Array) -> None:
+        self.survives = survives
+        own = {
+            name: getattr(problem, name)[survives]
+            for name in ("lower", "upper", "curvature", "origin")
+        }
+        self.reduced = replace(problem, terms=problem.terms.only(survives), **own)
+
+    def invert(self, point: Point) -> Point:
+        multipliers = np.zeros(len(self.survives))
+        multipliers[self.survives] = point.multipliers
+        return replace(point, multipliers=multipliers)
+
+    def restrict(self, point: Point) -> Point:
+        return replace(point, multipliers=point.multipliers[self.survives])
 
 
 class SlackElimination:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from formulations.errors import NoSolutionError
+from formulations.errors import InputError, NoSolutionError
 from svmqp.certificate.convexity import convexity
 from svmqp.certificate.report import HIGHEST_FLOOR, INDEFINITE, KKTReport
 from svmqp.errors import (
@@ -15,7 +15,6 @@ from svmqp.errors import (
     DeclarationError,
     IndefiniteKernelError,
     NotCertifiedError,
-    TooLargeError,
 )
 from svmqp.kernels.extended import can_extend
 from svmqp.problems.declaration import declare
@@ -174,7 +173,7 @@ class Run:
                 self.solver, self._finished = solver, False
                 self.note = self.note or "Solved by a general backend, as Newton's method stalled."
                 self.limits = replace(self.limits, time_limit=self._time_left())
-                with suppress(NotCertifiedError, BackendError, TooLargeError):
+                with suppress(InputError, BackendError):
                     self.approximation = self._approximate()
                     self.iterate = self.approximation.iterate or self.iterate
                     return self._solution()

@@ -38,7 +38,9 @@ class ConeFinish:
                 unit[curve.terms] = size[curve.columns]
         work = np.abs(multipliers) * unit
         self.work = float(work.max(where=anchored, initial=0) or work.max() or 1.0)
-        self.work = max(self.work, tuning.SAFE_STEP * float(work.max()))
+        # Where no loss is left at the optimum, all multipliers are a solver's noise.
+        boxes = np.where(np.isfinite(problem.upper), np.abs(problem.upper), 0) * unit
+        self.work = max(self.work, tuning.SAFE_STEP * float(np.maximum(work, boxes).max()))
         self.unit, self.size, self.A = unit, size, problem.terms.matrix(problem.width)
         self.stiffness = self.work / unit**2
         self.own = np.flatnonzero(problem.stand_ins)
@@ -160,8 +162,9 @@ class ConeFinish:
             )
             self.steps += 1
             if np.abs(step).max() > tuning.SAFE_STEP:
-                cost = self.problem.cost * dz * ~self.problem.stand_ins
-                require_no_ray(self.problem, self.A @ dz, cost.sum(), np.abs(cost).sum())
+                dz, cost = dz * ~self.problem.stand_ins, self.problem.cost * ~self.problem.stand_ins
+                size = np.abs(cost) @ self.size * np.abs(dz / self.size).max()
+                require_no_ray(self.problem, self.A @ dz, cost @ dz, size)
         if best:
             self.z, self.multipliers, self.weights, tight = best
             self._settle(tight)

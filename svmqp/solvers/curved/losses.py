@@ -4,7 +4,7 @@ import numpy as np
 
 from formulations.contract import Array
 from formulations.errors import NoSolutionError
-from svmqp.problems.curves import Power
+from svmqp.problems.curves import Exponential, Power
 from svmqp.problems.problem import Problem
 from svmqp.reductions.dualisation import Dualisation
 from svmqp.solvers.curved import tuning
@@ -26,10 +26,28 @@ class Losses:
         )
         self.typical = self._give * self.scale * -self.to_x
         """A curvature for each loss, to use where its own says nothing."""
+        self._sums = _sums_of_exponentials(problem)
+
+    def _excess(self, r: Array) -> Array:
+        """For each term of a `log_sum_exp`, how far its variable is below its best value."""
+        terms, columns, weights = self._sums
+        top = np.full(self.problem.width, -np.inf)
+        np.maximum.at(top, columns, r[terms])
+        total = np.bincount(columns, weights * np.exp(r[terms] - top[columns]))
+        return np.asarray(top[columns] + np.log(total[columns]))
+
+    def normalised(self, residual: Array, y: Array) -> Array:
+        """y with those variables at their best, which Newton's steps would find only slowly."""
+        if len(columns := self._sums[1]):
+            y, excess = y.copy(), self._excess(-self.scale * residual)
+            y[self.problem.free_columns.searchsorted(columns)] += excess
+        return y
 
     def slopes(self, residual: Array, x: Array | None = None) -> tuple[Array, Array]:
         """And their derivatives. A kink has zero for both. `x` is what the last model asked for."""
         problem, r = self.problem, -self.scale * residual
+        if len(summed := self._sums[0]):
+            r[summed] -= self._excess(r)
         slope, second = r * self._give, self._give.copy()
         for (loss, terms, columns), edge in zip(problem.curves, self.edges, strict=True):
             assert loss
@@ -58,6 +76,23 @@ class Losses:
                 beyond = loss.steep * (u - edge) > 0
                 edge[beyond], moved = u[beyond], moved or bool(beyond.any())
         return moved
+
+
+def _sums_of_exponentials(problem: Problem) -> tuple[Array, Array, Array]:
+    """The terms exp(u − t) whose t is the reader's and is nowhere else; that t; and their weights
+    over its cost."""
+    weights, own = np.zeros(problem.terms.size), np.zeros(problem.width, bool)
+    for loss, terms, columns in problem.curves:
+        weights[terms] = problem.cost[columns] * isinstance(loss, Exponential)
+    if not weights.any():
+        return np.arange(0), np.arange(0), weights[:0]
+    for block in problem.variables:
+        own[block.span] = block.hidden and block.start >= problem.n_values
+    rows, columns, entries, _ = problem.terms
+    plain = (weights > 0) & np.isinf(problem.lower) & np.isinf(problem.upper)
+    own[columns[~plain[rows] | (entries != -1)]] = False
+    rows, columns, _, _ = problem.terms.entries((own & (problem.cost > 0))[columns])
+    return rows, columns, weights[rows] / problem.cost[columns]
 
 
 def require_no_ray(problem: Problem, change: Array, cost: float, size: float) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse.linalg import lsqr
 
 from formulations.contract import Array
 from svmqp.problems.iterate import Iterate
@@ -80,8 +81,10 @@ class Newton:
             self._most = 1.0 if problem.functions[0].ridge else np.inf
             length = self._state(pull, y).norm2() ** 0.5
             self.gain = min(self.ball.radius / length if length else 1.0, self._most)
-        self.at = self._state(x * self.gain, y)
         self._cold = not x.any()
+        if self._cold and dual.m.any():  # A cost on the values would put w far from zero.
+            x = lsqr(dual.M.transposed().T, -dual.m, atol=0, btol=0, iter_lim=tuning.SEARCH_STEPS)[0]
+        self.at = self._state(x * self.gain, y)
 
     def _state(self, x: Array, y: Array) -> State:
         iterate = Iterate(self.dual, x, y)
@@ -98,6 +101,7 @@ class Newton:
         """Whether it has come within `accuracy`, or as near as rounding allows."""
         least, idle = np.inf, 0
         while self.steps < tuning.STEPS:
+            self.at = self.at._replace(y=self.losses.normalised(self._residual(), self.at.y))
             residual = self._residual()
             self.losses.advance(self._slopes(residual)[0] / self.gain)
             slope, curvature = self._slopes(residual, self.at.x)
@@ -158,7 +162,9 @@ class Newton:
             aim = min(max(self.moved**2 / 100, accuracy / 4), tuning.APPROXIMATE)
             try:
                 step = self.quadratic(at, residual, slope, curvature, aim, clock)
-            except Infeasible:  # Rounding in the model may be the cause.
+            except Infeasible:  # If the first model is feasible, so are all, but for rounding.
+                if not self.steps:
+                    raise
                 return False
         change = step.values + step.y @ dual.E
         if not np.isfinite(change).all():
@@ -172,9 +178,9 @@ class Newton:
         self.moved = self.moved if length == 1 else max(self.moved, tuning.NEAR)
         if self.moved > tuning.NEAR and len(dual.e):
             for dy in step.y, self.at.y:
-                cost = dual.e * dy * self.reduction.dualisation.ridge
-                rise = self.losses.scale * (dy @ dual.E)
-                require_no_ray(self.losses.problem, rise, cost.sum(), np.abs(cost).sum())
+                cost, rise = dual.e * self.reduction.dualisation.ridge, dy @ dual.E
+                size = np.abs(cost / dual.equation_sizes).sum() * np.abs(rise).max()
+                require_no_ray(self.losses.problem, self.losses.scale * rise, float(cost @ dy), size)
         if self.ball and length > 1 / 2:
             self._fit_ball(clock)
         return True
@@ -226,6 +232,7 @@ class Newton:
             reach = min(reach, abs(self._change) * 0.7)
         self._change = np.clip(self._stretch / max(elasticity, TINY), -reach, reach)
         self.gain = min(self.gain * np.exp(self._change), self._most)
+        self.moved = max(self.moved, abs(self._change))
 
     def point(self) -> Point:
         """Of the simplified problem."""
@@ -245,4 +252,9 @@ class Newton:
         ridge = self.reduction.dualisation.ridge / self.gain - problem.functions[0].ridge
         tight = at.norm2() > (1 - tuning.NEAR) * self.ball.radius**2
         multipliers[self.ball.term] = ridge * self.ball.per_ridge * tight
+        if not (tight or problem.functions[0].ridge or point.w[0] is None):
+            # With no ridge the multipliers cancel, and say nothing of coef.
+            model = problem.functions[0]
+            for values, own in zip(model.values.T, point.w[0].T, strict=True):
+                point.coef[values] = lsqr(model.embedding.gram.features.T, own, atol=0, btol=0)[0]
         return replace(point, multipliers=multipliers)
