@@ -6,17 +6,21 @@ from importlib.util import find_spec
 
 import numpy as np
 from sklearn import svm
+from sklearn.linear_model import LogisticRegression
 
 import svmqp
 from benchmarks.margins.declarations import LOSSES, PENALTIES, Written, noisy_rows
 from benchmarks.speed.data import load
 from examples.gallery.fairness import FairMargin
+from examples.gallery.group_lasso import GroupLasso
 from examples.gallery.huberised_hinge import HuberisedHinge
 from examples.gallery.laplacian_svm import LaplacianMargin
 from examples.gallery.multi_task import MultiTask
+from examples.gallery.multiple_kernels import MultipleKernels
 from examples.gallery.non_crossing_quantiles import NonCrossingQuantiles
 from examples.gallery.pinball import Pinball
 from examples.gallery.quantile_regression import Quantile
+from examples.gallery.robust_svm import RobustMargin
 from examples.gallery.semi_parametric import SemiParametric
 from examples.gallery.twin_svm import Twin
 from examples.gallery.universum import Universum
@@ -161,4 +165,59 @@ def spellings(folder):
         yield with_cvxpy(f"{loss}, RBF", Written(loss=loss), X, y, RBF)
 
 
-GROUPS = small, medium, large, multiclass, weights, noisy, spellings
+def in_conic_cvxpy(formulation, X, y, kernel=None):
+    """On Clarabel, which is the one that cvxpy chooses for a cone."""
+    calls = in_cvxpy(formulation, X, y, kernel)["cvxpy"][:1]
+    return partial(svmqp.solve, formulation, X, y, kernel), {"cvxpy": calls}
+
+
+def smooth(folder):
+    """Smooth losses with the RBF kernel: against plain cvxpy, and against the soft margin."""
+    X, y = load("magic", folder, standardise=True, rows=1000)
+    for formulation in svmqp.Logistic(), svmqp.DistanceWeighted():
+        yield f"{type(formulation).__name__}, 1,000 rows", *in_conic_cvxpy(formulation, X, y, RBF)
+    X, y = load("magic", folder, standardise=True)
+
+    def solve(formulation):
+        with svmqp.configure(memory_limit=500_000_000):  # K would take 2.9 GB.
+            return svmqp.solve(formulation, X, y, RBF)
+
+    soft = {"SoftMargin": partial(solve, svmqp.SoftMargin())}
+    yield "Logistic, magic", partial(solve, svmqp.Logistic()), soft
+
+
+def logistic(folder):
+    """Linear Logistic, against each of scikit-learn's solvers at the loosest tolerance that brings
+    its objective within 1e-8 of the optimum."""
+    for name in "a9a", "sms_tfidf":
+        X, y = load(name, folder, keep_sparse=True)
+        call, peers = partial(svmqp.solve, svmqp.Logistic(), X, y), {}
+        optimum, sign = call().primal_objective, np.where(y == y.max(), 1, -1)
+        for solver in ["lbfgs", "newton-cg"] + ["newton-cholesky"] * (X.shape[1] < 1000):
+            for tol in 10.0 ** -np.arange(4, 12):
+                model = LogisticRegression(solver=solver, tol=tol, **CONVERGED).fit(X, y)
+                loss = np.logaddexp(0, -sign * model.decision_function(X)).sum()
+                if np.sum(model.coef_**2) / 2 + loss <= (1 + 1e-8) * optimum:
+                    peers[solver] = partial(model.fit, X, y)
+                    break
+        yield name, call, peers
+
+
+def cones(folder):
+    """Second-order cones, against plain cvxpy."""
+    X, y = load("spambase", folder, standardise=True)
+    groups = tuple(
+        tuple(range(start, min(start + 3, X.shape[1]))) for start in range(0, X.shape[1], 3)
+    )
+    for rows in 200, 2000:
+        some = np.random.default_rng(0).permutation(len(y))[:rows]
+        for formulation in RobustMargin(), GroupLasso(groups):
+            name = f"{type(formulation).__name__}, linear, {rows:,} rows"
+            yield name, *in_conic_cvxpy(formulation, X[some], y[some])
+    X, y = load("magic", folder, standardise=True, rows=500)
+    yield "RobustMargin, RBF, 500 rows", *in_conic_cvxpy(RobustMargin(), X, y, RBF)
+    several = MultipleKernels((svmqp.Linear(), svmqp.RBF(1.0)))
+    yield "MultipleKernels, 3 kernels, 300 rows", *in_conic_cvxpy(several, X[:300], y[:300], RBF)
+
+
+GROUPS = small, medium, large, multiclass, weights, noisy, spellings, smooth, logistic, cones

@@ -135,6 +135,10 @@ def _support(problem: Problem, checked: Checked) -> tuple[Array, Array]:
     ends = []
     for side in (-close, close):
         slopes = entries * np.clip((residual + side * entries) / problem.curvature[terms], *box)
+        if problem.curves:
+            moved = problem.terms(checked.point.z + side * (np.arange(problem.width) < len(cost)))
+            own = problem.best_response(moved, checked.point.multipliers)[terms]
+            slopes = np.where(problem.in_curve[terms], entries * own, slopes)
         finite = np.abs(slopes, where=np.isfinite(slopes), out=np.zeros(len(slopes)))
         net = cost + scatter(values, slopes, len(cost))
         net[np.abs(net) <= SAME * (np.abs(cost) + scatter(values, finite, len(cost)))] = 0

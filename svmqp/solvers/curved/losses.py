@@ -26,6 +26,8 @@ class Losses:
         )
         self.typical = self._give * self.scale * -self.to_x
         """A curvature for each loss, to use where its own says nothing."""
+        units = [c.loss.unit / np.abs(self.scale[c.terms]).max() for c in problem.curves if c.loss]
+        self.unit = float(min(units, default=np.inf))
         self._sums = _sums_of_exponentials(problem)
 
     def _excess(self, r: Array) -> Array:

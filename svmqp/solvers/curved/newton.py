@@ -73,18 +73,15 @@ class Newton:
         self.quadratic = QuadraticStep(dual, self.smooth)
         self.gain, self.moved, self.steps = 1.0, np.inf, 0
         self._stretch = self._change = 0.0
-        x, y = (start.x.copy(), start.y) if start else (np.zeros(dual.size), 0 * dual.e)
+        self._cold = start is None or bool(self.ball)  # A start does not tell its gain.
+        x, y = (start.x, start.y) if start and not self._cold else (np.zeros(dual.size), 0 * dual.e)
         self.losses.advance(x)
-        if self.ball:
-            x[self.ball.term] = 0
-            pull = x if x.any() else self.losses.slopes(dual.target)[0]
-            self._most = 1.0 if problem.functions[0].ridge else np.inf
-            length = self._state(pull, y).norm2() ** 0.5
-            self.gain = min(self.ball.radius / length if length else 1.0, self._most)
-        self._cold = not x.any()
         if self._cold and dual.m.any():  # A cost on the values would put w far from zero.
-            x = lsqr(dual.M.transposed().T, -dual.m, atol=0, btol=0, iter_lim=tuning.SEARCH_STEPS)[0]
-        self.at = self._state(x * self.gain, y)
+            x = lsqr(dual.M.transposed().T, -dual.m, iter_lim=tuning.SEARCH_STEPS)[0]
+        self.at, self._most = self._state(x, y), 1.0 if problem.functions[0].ridge else np.inf
+        if self.ball:
+            length = self._state(self.losses.slopes(dual.target)[0], y).norm2() ** 0.5
+            self.gain = min(self.ball.radius / length if length else 1.0, self._most)
 
     def _state(self, x: Array, y: Array) -> State:
         iterate = Iterate(self.dual, x, y)
@@ -108,41 +105,47 @@ class Newton:
             error = self._error(slope, curvature) if self.moved <= tuning.NEAR**0.5 else np.inf
             idle = idle + 1 if self.moved <= tuning.NEAR and error >= least / 2 else 0
             done, least = error <= accuracy or idle >= tuning.PATIENCE, min(least, error)
-            if self.linear and self.linear.rough and (done or self.moved < tuning.ROUGH_STEP):
-                self.at, self.linear.rough = self._state(self.at.x, self.at.y), False
-                least, idle = np.inf, 0
-                continue
+            if self.linear and self.linear.drift:
+                self.linear.rough &= not idle
+                drift = self.linear.drift / self._unit
+                if drift > tuning.DRIFT * accuracy and (done or error < drift):
+                    self.at, self.linear.drift = self._state(self.at.x, self.at.y), 0.0
+                    least, idle = np.inf, 0
+                    continue
+            # A step has to be only as exact as the model is, or as the aim needs.
+            expected = min(self.moved**2, error) + TINY
+            forcing = min(max(min(self.moved, error), accuracy / expected / 4), tuning.FORCING)
+            aim = (
+                forcing
+                if self.linear
+                else min(max(expected / 100, accuracy / 4), tuning.APPROXIMATE)
+            )
             if done:
                 return True
             if clock.expired_after(0, error) or not self._step(
-                residual, slope, curvature, accuracy, clock
+                residual, slope, curvature, aim, clock
             ):
                 break
             self.steps, clock.iterations = self.steps + 1, clock.iterations + 1
         return False
 
     @property
-    def _level(self) -> float:
+    def _unit(self) -> float:
+        """The size of g, or the change in it that matters to a loss, if that is less."""
         g = np.abs(self.at.values + self.at.y @ self.dual.E).max(where=self.smooth, initial=0)
-        return float(g) or 1.0
+        return min(float(g) or 1.0, self.losses.unit)
 
     def _error(self, slope: Array, curvature: Array) -> float:
         """How far x is from the slopes, by the change in g that would mend it or that it causes."""
-        dual, x, level = self.dual, self.at.x, self._level
+        dual, x, level = self.dual, self.at.x, self._unit
         size = np.abs(x).max() + TINY
         harmless = min(size, level / (dual.kernel_diagonal.sum() + TINY))
-        missed = np.abs(x - slope) / (curvature * min(level, 1 / self._sharpness) + harmless)
+        missed = np.abs(x - slope) / (curvature * level + harmless)
         unmet = np.abs(dual.E @ x - dual.e) / (size * dual.equation_sizes)
         return float(max(missed[self.smooth].max(), unmet.max(initial=0), abs(self._stretch)))
 
-    @property
-    def _sharpness(self) -> float:
-        """The inverse of the least change in g that matters to a loss with a scale of its own."""
-        curves, scale = self.losses.problem.curves, np.abs(self.losses.scale)
-        return max([TINY, *(scale[c.terms].max() / c.loss.unit for c in curves if c.loss)])
-
     def _step(
-        self, residual: Array, slope: Array, curvature: Array, accuracy: float, clock: Clock
+        self, residual: Array, slope: Array, curvature: Array, aim: float, clock: Clock
     ) -> bool:
         at, dual, typical = self.at, self.dual, self.losses.typical * self.gain
         if (self._cold and not self.steps) or not curvature[self.smooth].any():
@@ -152,14 +155,10 @@ class Newton:
         if self.linear:
             if not self.linear.prepare(curvature, clock):
                 return False
-            forcing = min(
-                tuning.FORCING, max(self.moved, accuracy / self.moved / 4 if self.moved else 1)
-            )
-            step = self.linear(at, slope, forcing, self.moved > tuning.ROUGH_STEP, clock)
+            step = self.linear(at, slope, aim, clock)
         else:
             usual = min(curvature[self.smooth].max(), 1 / (dual.kernel_diagonal.max() + TINY))
             curvature = np.maximum(curvature, tuning.LEAST_CURVATURE * usual)
-            aim = min(max(self.moved**2 / 100, accuracy / 4), tuning.APPROXIMATE)
             try:
                 step = self.quadratic(at, residual, slope, curvature, aim, clock)
             except Infeasible:  # If the first model is feasible, so are all, but for rounding.
@@ -173,14 +172,15 @@ class Newton:
         self.at = at.plus(length, step)
         if length == 1 and self.quadratic.last:  # Exactly on the bounds.
             self.at = self.at._replace(x=self.quadratic.last.x)
-        self.moved = max(length, 1) * np.abs(change[self.smooth]).max()
-        self.moved *= max(1 / self._level, self._sharpness)
+        self.moved = max(length, 1) * np.abs(change[self.smooth]).max() / self._unit
         self.moved = self.moved if length == 1 else max(self.moved, tuning.NEAR)
-        if self.moved > tuning.NEAR and len(dual.e):
+        if self.moved > tuning.NEAR and len(dual.e) and self.steps >= tuning.USUAL_STEPS:
             for dy in step.y, self.at.y:
                 cost, rise = dual.e * self.reduction.dualisation.ridge, dy @ dual.E
                 size = np.abs(cost / dual.equation_sizes).sum() * np.abs(rise).max()
-                require_no_ray(self.losses.problem, self.losses.scale * rise, float(cost @ dy), size)
+                require_no_ray(
+                    self.losses.problem, self.losses.scale * rise, float(cost @ dy), size
+                )
         if self.ball and length > 1 / 2:
             self._fit_ball(clock)
         return True
@@ -192,7 +192,7 @@ class Newton:
         which values of the objective would not."""
         change = change * self.smooth
         descent = growth + change @ (curvature * change)
-        if np.abs(change).max() * max(1 / self._level, self._sharpness) <= tuning.NEAR**2:
+        if np.abs(change).max() <= tuning.NEAR**2 * self._unit:
             return 1.0
         length, longest = 1.0, 1.0 if self.exact else tuning.LONGEST_STEP
         (low, at_low), (high, at_high) = (0.0, -descent), (np.inf, np.inf)
@@ -225,7 +225,7 @@ class Newton:
             self._stretch = 0.0
             return
         origin = State(*(0 * part for part in at))
-        rate = self.linear(origin, at.x, tuning.FORCING**2, True, clock)
+        rate = self.linear(origin, at.x, tuning.FORCING**2, clock)
         elasticity = (at.w @ rate.w if len(at.w) else at.values @ rate.x) / (norm2 + TINY)
         reach = np.log(tuning.RIDGE_CHANGE)
         if before * self._stretch < 0:  # It has overshot, so go back by less.
@@ -256,5 +256,5 @@ class Newton:
             # With no ridge the multipliers cancel, and say nothing of coef.
             model = problem.functions[0]
             for values, own in zip(model.values.T, point.w[0].T, strict=True):
-                point.coef[values] = lsqr(model.embedding.gram.features.T, own, atol=0, btol=0)[0]
+                point.coef[values] = lsqr(model.embedding.points.T, own, atol=0, btol=0)[0]
         return replace(point, multipliers=multipliers)

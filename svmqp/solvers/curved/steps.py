@@ -57,10 +57,11 @@ class LinearStep:
             not dual.M.in_kernel.any()
             or (affords_interior_point(dual) and features.shape[1] <= dual.size)
         )
-        self.rank, self._H, self.rough = 0, None, False
-        """`rough` says that some product since it was last cleared was in float32."""
+        self.rank, self._H, self.rough, self.drift = 0, None, False, 0.0
+        """While it is `rough`, products are in float32, and their errors add up to `drift`."""
         self._features = None if features is None or self.direct else dual.features()
         self._equations = self._kind(dual, None if self.direct else np.empty((dual.size, 0)))
+        self._squares = dual.E * dual.E
         if self._features is not None:
             self._cost = general.iteration_cost(self._features.size, self._features.shape[1])
         elif not self.direct:
@@ -69,24 +70,23 @@ class LinearStep:
             if small and fits_memory(dual.size, dual.size):
                 self._H = dual.block(np.arange(dual.size))
                 self._cost = general.ROUND_COST + dual.size**2 / 4
-            self._spent = 4 * self._cost
+            self._spent, self.rough = tuning.FIRST_PRODUCTS * self._cost, self._H is None
 
-    def _times(self, x: Array, rough: bool) -> Array:
+    def _times(self, x: Array) -> Array:
         self._spent += self._cost
         if self._features is not None:
             return np.asarray(self._features @ (x @ self._features))
         if self._H is not None:
             return np.asarray(self._H @ x)
-        self.rough |= rough
-        return self.dual.values(self.dual.M @ x, np.float32 if rough else np.float64)
+        return self.dual.values(self.dual.M @ x, np.float32 if self.rough else np.float64)
 
-    def _grow(self, curvature: Array, clock: Clock) -> bool:
+    def _grow(self, clock: Clock) -> bool:
         """Raise the rank as far as the products since the last time would have paid for."""
         size, rank = self.dual.size, self.rank
         most = min(size, general.PRECONDITIONER_RANK, int(settings.memory_limit / 32 / size))
         while rank < most:
             more = min(max(2 * rank, tuning.FIRST_RANK), most)
-            if tuning.PRODUCTS_PER_FACTOR * size * more * (more / 10 + 20) > self._spent:
+            if tuning.factor_cost(size, more, self._features is not None) > self._spent:
                 break
             rank = more
         if rank == self.rank:
@@ -98,17 +98,13 @@ class LinearStep:
     def prepare(self, curvature: Array, clock: Clock) -> bool:
         """False if the system has overflowed."""
         if not self.direct:
-            self._grow(curvature, clock)
-        self._curvature, E = curvature, self.dual.E
-        squares = E * E
-        own = squares @ curvature
-        damping = general.RANK * np.where(own > 0, own, squares @ self.typical) + TINY
+            self._grow(clock)
+        self._curvature, own = curvature, self._squares @ curvature
+        damping = general.RANK * np.where(own > 0, own, self._squares @ self.typical) + TINY
         damping = damping[self.dual.coupling]
         return self._equations.factorise(curvature, np.append(np.zeros(self._equations.d), damping))
 
-    def __call__(
-        self, at: State, slope: Array, accuracy: float, rough: bool, clock: Clock
-    ) -> State:
+    def __call__(self, at: State, slope: Array, accuracy: float, clock: Clock) -> State:
         dual, D, equations, d = self.dual, self._curvature, self._equations, self._equations.d
         if self.direct:
             du = equations.solve(equations.imbalance(slope, np.append(at.w, at.y)))
@@ -120,7 +116,7 @@ class LinearStep:
         du = equations.solve(right)
         change = equations.times(du)
         dx, dy = slope - at.x - D * change, du[d:]
-        dv = self._times(dx, rough)
+        dv = self._times(dx)
         # D·g is the system's residual. No vector is ever divided by D, which may be zero.
         g, p, before = change - dv - dy @ dual.E, np.zeros(dual.size), np.inf
         for _ in range(general.CG_STEPS):
@@ -130,14 +126,17 @@ class LinearStep:
             change = dv + dy @ dual.E
             if not g @ (D * g) > accuracy**2 * (dx @ dv + change @ (D * change)):
                 break
-            if self._grow(D, clock) and self.prepare(D, clock):
-                return self(at, slope, accuracy, rough, clock)
+            if self._grow(clock) and self.prepare(D, clock):
+                return self(at, slope, accuracy, clock)
             if not (size := g @ (D * z)) > 0:
                 break
             p, before = z + size / before * p, size
-            product = self._times(direction := D * p, rough)
+            product = self._times(direction := D * p)
             length = size / (direction @ (p + product))
             dx, dv, g = dx + length * direction, dv + length * product, g - length * (p + product)
+        if self.rough:
+            self.drift += (error := tuning.SINGLE * np.linalg.norm(dx) * dual.kernel_diagonal.max())
+            self.rough = bool(error < general.ROUGH * np.abs(dv).max())
         return State(dx, dy, dv, at.w if self._features is None else dx @ self._features)
 
 

@@ -15,16 +15,18 @@ LEAST_CURVATURE = 1e-6
 RIDGE_CHANGE, IDLE_RIDGE = 30.0, 1e-15
 """The most by which a step changes the ridge that holds w in its ball; and the share of the
 objective under which that ridge is zero."""
-RAY = 1e-10
-"""A direction is a ray if no term opposes it by more than this share of what others gain."""
+RAY, USUAL_STEPS = 1e-10, 6
+"""A direction is a ray if no term opposes it by more than this share of what others gain. One is
+looked for after so many steps."""
 
 # Conjugate gradients
 HELD_KERNEL = 1500
 """Up to so many variables, products with a stored matrix are quicker than the kernel's own."""
-FIRST_RANK, PRODUCTS_PER_FACTOR = 32, 1.0
-"""The preconditioner's rank doubles once the products since have cost this multiple of that."""
-ROUGH_STEP = 1e-4
-"""A larger step needs no more digits than products in float32 give."""
+FIRST_RANK, FIRST_PRODUCTS = 32, 4
+"""The preconditioner's rank doubles once the products since have cost as much as that would. For a
+kernel, so many are sure to come."""
+SINGLE, DRIFT = 2e-7, 10.0
+"""The error of a kernel's entry in float32; and how many times the aim such errors may reach."""
 
 # Cones
 LARGEST_FALLBACK = 4_000_000
@@ -39,3 +41,8 @@ SHORT_ROW, DENSE_SYSTEM = 8, 0.03
 """A multiplier with so few entries is eliminated; a system this full is factorised as dense."""
 REUSE = 0.05
 """A factorisation serves again while each step leaves less than this share of the residual."""
+
+
+def factor_cost(size: int, rank: int, wide: bool) -> float:
+    """Nanoseconds for a low-rank factor and its uses. Wide features gain less from one."""
+    return size * rank * (rank / 10 + 20) * (8 if wide else 1)

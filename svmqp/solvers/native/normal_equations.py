@@ -45,6 +45,7 @@ def normal_matrix(B: Matrix, weight: Array) -> Array:
 
     # Each piece has a matrix of its own to add up, so a wide one gets few pieces.
     step = max(_piece(len(weight)), min(width**2 // 4, -(-len(weight) // 2)))
+    step = len(weight) if width <= 2 else step  # Not worth a thread.
     normal, *others = map_slices(part, len(weight), step)
     for other in others:
         normal += other
