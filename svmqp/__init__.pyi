@@ -48,6 +48,8 @@ from .catalogue import StructuredMargin as StructuredMargin
 from .catalogue import WestonWatkins as WestonWatkins
 from .certificate.report import KKTReport as KKTReport
 from .comparing import compare as compare
+from .derivatives import exact_path as exact_path
+from .derivatives import sensitivity as sensitivity
 from .derive import DerivedDual as DerivedDual
 from .derive import derive_dual as derive_dual
 from .errors import BackendError as BackendError
@@ -55,6 +57,7 @@ from .errors import DeclarationError as DeclarationError
 from .errors import DualMismatchError as DualMismatchError
 from .errors import IndefiniteKernelError as IndefiniteKernelError
 from .errors import NotCertifiedError as NotCertifiedError
+from .errors import NotDifferentiableError as NotDifferentiableError
 from .errors import TooLargeError as TooLargeError
 from .estimators import LSSVC as LSSVC
 from .estimators import LSSVR as LSSVR

@@ -32,3 +32,9 @@ class BackendError(RuntimeError):
 
 class DualMismatchError(DeclarationError):
     """A hand-written dual is not the dual of its primal. `differences` says where."""
+
+
+class NotDifferentiableError(InputError):
+    """The solution has no derivative at this point. `rows` are the training rows that cause it."""
+
+    rows: Any = ()

@@ -56,3 +56,13 @@ def rebuilt(part: Any, changes: Mapping[str, Any]) -> Any:
         else:
             arguments[name] = value
     return type(part)(**arguments | {name: rebuilt(arguments[name], inner[name]) for name in inner})
+
+
+def kernel_parameter(name: str, formulation: Formulation, kernel: Any) -> str:
+    """The kernel's parameter that is meant, if any. A name of both is the formulation's."""
+    found = [key for key in nested_parameters("kernel", kernel) if f"__{key}".endswith(f"__{name}")]
+    if not found or f"__{name}" in nested_parameters("", formulation):
+        return ""
+    if len(found) > 1:
+        raise InputError(f"{name!r} could be any of {', '.join(found)}; give the full name.")
+    return found[0].removeprefix("kernel__")

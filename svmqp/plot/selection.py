@@ -9,13 +9,22 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
 from formulations import InputError
+from svmqp.derivatives import ExactPath
 from svmqp.plot.style import BLUE, GREY, INK, ORANGE, axes, legend, literal, palette
 from svmqp.plot.subjects import Subject
+from svmqp.selection import Path
+
+DRAWN_BREAKPOINTS = 200
+"""The lines pass through no more than these, since each is certified. All get a tick."""
 
 
 def path(solutions: Any, figure: str = "coef", *, ax: Axes | None = None) -> Axes:
-    """A figure along `svmqp.path`: "coef" (a line for each support vector),
-    "w" (one for each feature), or a column of the path's `to_frame()`."""
+    """A figure along `svmqp.path` or `svmqp.exact_path`: "coef" (a line for each support vector),
+    "w" (one for each feature), or a column of the former's `to_frame()`."""
+    if isinstance(solutions, ExactPath):
+        ax, bends = path(_sampled(solutions), figure, ax=ax), solutions.breakpoints
+        ax.plot(bends, 0 * bends, "|", color=GREY, transform=ax.get_xaxis_transform(), scaley=False)
+        return ax
     values, first = np.asarray(solutions.values, np.float64), solutions[0]
     order = np.argsort(values)
     if figure in ("coef", "w") and getattr(first, figure) is not None:
@@ -37,6 +46,14 @@ def path(solutions: Any, figure: str = "coef", *, ax: Axes | None = None) -> Axe
     ax.autoscale_view()
     ax.set(xlabel=literal(solutions.parameter), ylabel=label)
     return ax
+
+
+def _sampled(exact: ExactPath) -> Path:
+    """At its breakpoints, and between them, where a line bends on a logarithmic axis."""
+    (low, high), step = exact.range, 1 + len(exact.breakpoints) // DRAWN_BREAKPOINTS
+    grid = (np.geomspace if low > 0 else np.linspace)(low, high, DRAWN_BREAKPOINTS // 4)
+    values = tuple(np.union1d(grid, exact.breakpoints[::step]).tolist())
+    return Path(exact.parameter, values, tuple(map(exact.at, values)))
 
 
 def search(

@@ -12,7 +12,7 @@ from formulations import Formulation, InputError, NoSolutionError
 from formulations.contract import Array
 from svmqp.errors import NotCertifiedError
 from svmqp.estimators.base import THREADED_ROWS
-from svmqp.estimators.parameters import nested_parameters, rebuilt
+from svmqp.estimators.parameters import kernel_parameter, rebuilt
 from svmqp.kernels.cache import SharedKernel
 from svmqp.problems.inputs import require_formulation
 from svmqp.problems.validation import checked_table
@@ -124,7 +124,7 @@ def path(
         )
     ((name, given),) = parameter.items()
     values = tuple(listed(name, given))
-    if key := _in_kernel(name, formulation, kernel):
+    if key := kernel_parameter(name, formulation, kernel):
         members = [(formulation, rebuilt(kernel, {key: value})) for value in values]
     else:
         members = [(rebuilt(formulation, {name: value}), kernel) for value in values]
@@ -146,16 +146,6 @@ def path(
             error.path = Path(name, values[: len(solutions)], tuple(solutions))
             raise error
     return Path(name, values, tuple(solutions))
-
-
-def _in_kernel(name: str, formulation: Formulation, kernel: Any) -> str:
-    """The kernel's parameter that is meant, if any. A name of both is the formulation's."""
-    found = [key for key in nested_parameters("kernel", kernel) if f"__{key}".endswith(f"__{name}")]
-    if not found or f"__{name}" in nested_parameters("", formulation):
-        return ""
-    if len(found) > 1:
-        raise InputError(f"{name!r} could be any of {', '.join(found)}; give the full name.")
-    return found[0].removeprefix("kernel__")
 
 
 def _follow(

@@ -128,7 +128,7 @@ class Predictor:
             )
         return found
 
-    def _diag(self, X: Matrix) -> Array:
+    def diag(self, X: Matrix) -> Array:
         if not isinstance(self.f.kernel, Precomputed):
             return self.f.kernel.diag(as_matrix(X, self.f.kernel))
         if self.f.diagonal is None:
@@ -159,10 +159,10 @@ class Predictor:
     def _decisions(self, X: Matrix, extras: Extras) -> Array:
         g = self.f.at(X)
         if not self.parts:
-            return self._decide(X, extras, g, lambda: self._diag(X))
+            return self._decide(X, extras, g, lambda: self.diag(X))
         if len(self.parts) == g.shape[1] > 1 and not self._has_own_rule:
             return g
-        columns, start, diag = [], 0, cache(lambda: self._diag(X))
+        columns, start, diag = [], 0, cache(lambda: self.diag(X))
         for part in self.parts:
             own = g[:, start : (start := start + np.size(part.f.b))]
             columns.append(part._decide(X, extras, own.reshape(-1, *np.shape(part.f.b)), diag))

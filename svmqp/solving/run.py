@@ -141,7 +141,7 @@ class Run:
             return certify(reduction, found, self.convexity, self.options.tol, finished)
 
     def _assemble(self, outcome: Outcome) -> Solution:
-        raw, side = self.approximation.raw, self.options.side
+        self.outcome, raw, side = outcome, self.approximation.raw, self.options.side
         with self._timing("certificate"):
             return assemble(
                 outcome,

@@ -110,6 +110,15 @@ def test_primal_dual_shows_a_difference_in_support():
     assert len(apart) == len(set(one.support) ^ set(other.support)) > 0
 
 
+def test_exact_path_bends_at_its_breakpoints():
+    path = svmqp.exact_path(svmqp.SoftMargin(), [[-2.0], [-1], [1], [2]], [0, 0, 1, 1], C=(0.01, 10))
+    ax = plot.path(path, "w")
+    C, w = ax.collections[0].get_segments()[0].T
+    np.testing.assert_allclose(w, np.clip(np.maximum(np.minimum(6 * C, 0.5), 2 * C), 0, 1))
+    assert np.isin(path.breakpoints, C).all()
+    np.testing.assert_array_equal(ax.lines[0].get_xdata(), path.breakpoints)
+
+
 def test_path_draws_each_support_vector_in_order_of_the_parameter():
     path = svmqp.path(svmqp.SoftMargin(), X, Y, kernel=KERNEL, C=[100, 0.1, 1])
     ax = plot.path(path)

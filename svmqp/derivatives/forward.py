@@ -1,0 +1,142 @@
+"""The derivative of a solution in one direction."""
+
+from typing import Any
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.derivatives.differences import Stencil
+from svmqp.derivatives.expansion import loss_slopes
+from svmqp.derivatives.kernel_slopes import expansion
+from svmqp.derivatives.linearisation import Change, Linearisation
+from svmqp.derivatives.rule import Rule
+from svmqp.derivatives.tolerances import NEAR_ZERO
+from svmqp.derivatives.variation import Variation, kernel_rate, point_rates
+from svmqp.kernels.gram import dense, first_copies, sum_by
+from svmqp.problems.problem import Problem
+from svmqp.runtime.threads import computing
+from svmqp.solving.solution import Solution
+
+
+class Derivative:
+    """The rates of a solution's `coef`, `w`, `b` and `objective`, in the shapes that they have."""
+
+    def __init__(
+        self,
+        solution: Solution,
+        at: Linearisation,
+        variation: Variation,
+        name: str,
+        step: Array,
+        unit: float = 1.0,
+    ) -> None:
+        """`step` is `unit` times the one that the derivative is for."""
+        self._solution, self._at, self._variation = solution, at, variation
+        self._name, self._step, self._unit = name, step, unit
+        self._stencil = variation.stencil(name, step, simplified=True)
+        self._change, objective = self._linearised()
+        self._rate, self.tight = at.tangent(self._change, name)
+
+        rate, model, data = self._rate, at.problem.functions[0], variation.inputs.data
+        b = (rate.z[model.intercept].sum(axis=0) / unit).reshape(model.shape)
+        self.b: Any = b if model.shape else float(b)
+        self.objective = objective / unit
+        self.w = None if rate.w[0] is None else rate.w[0].reshape(-1, *model.shape) / unit
+        coef = rate.coef[at.problem.model_values].reshape(-1, *model.shape) / unit
+        if len(shared := np.flatnonzero(np.isin(data.rows, solution.shared))):
+            coef[shared] = evenly(coef[shared], first_copies(data.X[shared]), data.weight[shared])
+        self.coef = None if solution.coef is None else variation.inputs.spread(coef)
+
+    def _linearised(self) -> tuple[Change, float]:
+        """The rates of the optimality conditions at the point as it is, and of the Lagrangian,
+        which by the envelope theorem is that of the objective."""
+        at, stencil, problem = self._at, self._stencil, self._at.problem
+        z, multipliers, norms = at.point.z, at.point.multipliers, np.array(at.outcome.norms)
+
+        def residual(own: Problem) -> Array:
+            return np.asarray(own.terms(z) - own.curvature * multipliers * ~own.in_curve)
+
+        def lagrangian(own: Problem) -> float:
+            penalty, filled = [f.ridge for f in own.functions] @ norms / 2, z.copy()
+            for curve in own.curves:
+                filled[curve.columns] = curve.value(at.arguments[curve.terms])
+            terms = multipliers @ (residual(own) + own.terms(z)) / 2
+            return float(penalty + own.cost @ filled + own.constant + terms)
+
+        given = ~(at.free | at.straight)
+        bound = stencil(lambda own: np.where(given, np.where(at.upper, own.upper, own.lower), 0))
+        slope = stencil(lambda own: loss_slopes(own, at.arguments))
+        cost = stencil(lambda own: own.weights(multipliers))
+        objective, stretch = stencil(lagrangian) + bound @ at.excess, np.zeros(len(norms))
+        cost[: problem.n_values] += stencil(lambda own: own.ridges) * at.point.coef
+        values, cost_of_w = np.zeros(problem.width), {}
+        for j, (f, w) in enumerate(zip(problem.functions, at.point.w, strict=True)):
+            pull, values[f.values] = problem.weights(multipliers)[f.values], self._drift(j, None)
+            # An entry of K moves ‖w‖² as well as the values, which takes back half.
+            objective += np.vdot(pull, values[f.values]) / (2 if w is None else 1)
+            stretch[j] = np.vdot(at.point.coef[f.values], values[f.values]) * (
+                1 if w is None else 2
+            )
+            if w is not None:
+                rates = point_rates(stencil, j)
+                cost_of_w[f] = 0 * w if rates is None else rates.T @ pull
+        of_terms = stencil(residual), bound, slope
+        change = Change(cost, values, cost_of_w, *of_terms, stretch, NEAR_ZERO * at.level)
+        return change, float(objective)
+
+    def _drift(self, j: int, new: Any) -> Any:
+        """The rate of a function's values, at new rows or its own points, if its coef stayed."""
+        f, point = self._at.problem.functions[j], self._at.point
+        points, coef, rates = (
+            f.embedding.points,
+            point.coef[f.values],
+            point_rates(self._stencil, j),
+        )
+        A, flat = points if new is None else new, f.embedding.linear or f.embedding.precomputed
+        drift = kernel_rate(self._stencil, j, lambda kernel: expansion(kernel, A, points, coef))
+        if rates is None or (flat and new is not None):
+            return drift
+        if flat:
+            return rates @ (coef if point.w[j] is None else point.w[j])
+
+        def values(t: float) -> list[Array]:
+            B, both = dense(points) + t * rates, np.hstack([coef, abs(coef)])
+            return np.hsplit(expansion(f.embedding.kernel, B if new is None else new, B, both), 2)
+
+        # The sums that cannot cancel show a kink, such as the Laplacian kernel has.
+        return drift + Stencil(values, lambda own: own[1:], self._name)(lambda own: own[0])
+
+    @computing()
+    def decision_function(self, X: Any, extras: Any = None) -> Array:
+        """The rate of `solution.decision_function`."""
+        return self.under(Rule(self._solution.predictor, self._variation.inputs, X, extras))
+
+    def under(self, rule: Rule) -> Array:
+        point, rate = self._at.point, self._rate
+        moves = {key: rate.z[own] for key, own in rule.columns(self._at, self.tight).items()}
+        for j, f in enumerate(self._at.problem.functions):
+            w, dw, coef, points = point.w[j], rate.w[j], rate.coef[f.values], f.embedding.points
+            if (key := ("function", f.name)) in rule.reads:
+                new = rule.argument(f.name)
+                own = expansion(f.embedding.kernel, new, points, coef) if dw is None else new @ dw
+                moves[key] = own + self._drift(j, new) + moves.get(key, 0.0)
+            if w is None or dw is None:
+                w, dw = point.coef[f.values], (rate.z - self._change.values / 2)[f.values]
+            moves["variable", f"{f.name}.norm2"] = np.asarray(2 * np.vdot(w, dw))
+        rates = rule.along({key: moves[key].reshape(own.shape) for key, own in rule.reads.items()})
+        if not rule.plain:
+            rates += rule.rate(
+                lambda t: rule({}, self._variation.moved(self._name, t * self._step))
+            )
+        return rates / self._unit
+
+    def __repr__(self) -> str:
+        return f"Derivative({self._name}: objective={self.objective:.9g}, b={self.b})"
+
+
+def evenly(values: Array, copies: Array | None, weight: Array) -> Array:
+    """Each group's total, shared among its rows by their weights."""
+    if copies is None:
+        return values
+    totals, weights = (sum_by(copies, own, len(copies))[copies] for own in (values, weight))
+    return np.asarray((totals.T * (weight / weights)).T)

@@ -1,0 +1,49 @@
+"""The real parameters of a formulation and its kernel, by name."""
+
+import inspect
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from svmqp.estimators.parameters import nested_parameters
+from svmqp.kernels.functions import calls_function
+from svmqp.problems.problem import Function
+
+DATA = {"X": "X", "y": "y", "sample_weight": "weight"}
+"""The arguments that are parts of `Data`, with their names there."""
+
+
+def real_parameters(formulation: Any, kernel: Any) -> dict[str, tuple[str, Any]]:
+    """Each one's full name, such as kernel__left__gamma, and its value. It goes by the name without
+    the first part, unless that is a kernel's and the formulation has it too."""
+    parts = {"formulation": formulation, "kernel": kernel}
+    every = (
+        parts | nested_parameters("formulation", formulation) | nested_parameters("kernel", kernel)
+    )
+    found: dict[str, tuple[str, Any]] = {}
+    for full, value in every.items():
+        owner, _, name = full.rpartition("__")
+        if owner and _is_real(value, inspect.signature(type(every[owner])).parameters[name]):
+            short = full.partition("__")[2]
+            found[full if short in found or short in DATA else short] = (
+                full,
+                np.array(value, np.float64)[()],
+            )
+    return found
+
+
+def _is_real(value: Any, declared: inspect.Parameter) -> bool:
+    """C=1 is real, and degree=3 is not; only the annotation tells them apart."""
+    if declared.annotation in (int, "int"):
+        return False
+    entries = value if isinstance(value, tuple | list) else [value]
+    known = all(isinstance(own, Real | np.ndarray) for own in entries)
+    shapes = {np.shape(own) for own in entries} if known else set()
+    return len(shapes) == 1 and np.asarray(value).dtype.kind in "iuf" and np.size(value) > 0
+
+
+def same_kernel(f: Function, h: Function) -> bool:
+    """A user's function that was made anew may close over anything."""
+    one, other = f.embedding.kernel, h.embedding.kernel
+    return one is other or (not calls_function(one) and one == other)

@@ -1,0 +1,36 @@
+"""When a derivative is taken to exist, and when two events of a path are one. All are relative."""
+
+from svmqp.kernels.gram import EPS
+
+STEPS = 2.0**-11, 2.0**-17, 2.0**-23
+"""Of a difference quotient. At the first, a five-point rule balances truncation and rounding at
+about 1e-13. The others are for a function that bends sharply, or has a kink or an edge nearby."""
+SMOOTH = 1e-5
+"""The most that higher differences may be, beside the first. Those of a kink are as large as it."""
+BENT = 1e-2
+"""A second difference of a user's kernel, beside the first, that only a kink explains."""
+ROUNDING = 64 * EPS
+"""Of a short sum, beside the sizes of its terms."""
+TIED = 1e-9
+"""A row this near its kink is on it, and two breakpoints this near are one. Solves reach 1e-10."""
+AGREED = 1e-6
+"""Two routes to one derivative, each through differences and a linear system."""
+ACCURACY = 1e-11
+"""Asked of a linearised problem, which leaves room for its condition number."""
+NULL = 1e-12
+"""An eigenvalue of EEᵀ, scaled to a unit diagonal, whose direction the equalities leave open."""
+NEAR_ZERO = 1e-3
+"""A step in data goes by their spread, but no lower than this share of their size."""
+
+STANDSTILL = 512 * EPS
+"""A rate or a slack along a path that rounding could explain, after thousands of updates."""
+PIVOT = 1e-10
+"""An entry of a direction, beside its largest, that is too small to divide by."""
+REFINEMENTS = 3
+"""An updated inverse that needs more is computed afresh."""
+SPARE_SLOTS = 16
+"""A basis has room for this many more variables, and is packed when twice as many have left."""
+STALE = 256
+"""A running sum is computed afresh once its updates add up to this many times its size."""
+TIED_PIVOTS = 50
+"""For each variable, at one value of the parameter. A tie takes a few; more is a cycle."""

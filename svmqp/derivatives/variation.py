@@ -1,0 +1,137 @@
+"""The problem, read again with one of its arguments moved."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from formulations import InputError
+from formulations.contract import Array
+from svmqp.derivatives.differences import Stencil
+from svmqp.derivatives.kernel_slopes import WITH_GAMMA, parts
+from svmqp.derivatives.parameters import DATA, real_parameters, same_kernel
+from svmqp.estimators.parameters import nested_parameters, rebuilt
+from svmqp.kernels.functions import Kernel
+from svmqp.kernels.gram import dense
+from svmqp.problems.declaration import declare
+from svmqp.problems.inputs import Inputs
+from svmqp.problems.problem import Problem
+from svmqp.reductions.chain import Reduction, simplification
+
+SAMPLE = 16
+"""A kernel is seen to be smooth on about this many of its points."""
+
+
+class Variation:
+    """A gamma of "scale" stays at its number here. `scaled` names those, which follow the data."""
+
+    def __init__(self, reduction: Reduction, given: Kernel) -> None:
+        self.reduction, self.inputs = reduction, reduction.inputs
+        before, after = (nested_parameters("kernel", own) for own in (given, self.inputs.kernel))
+        words = {
+            name: own
+            for name, own in before.items()
+            if name.endswith("__gamma") and isinstance(own, str)
+        }
+        numbers = {name.partition("__")[2]: after[name] for name in words}
+        self.kernel = rebuilt(given, numbers) if numbers else given
+        self.parameters = real_parameters(self.inputs.formulation, self.kernel)
+        self.scaled = [
+            name for name, (full, _) in self.parameters.items() if words.get(full) == "scale"
+        ]
+        self._reads_diag = any(own.reads_diag for own in reduction.declaration.placeholders)
+
+    def value(self, name: str) -> Any:
+        if name not in self.parameters:
+            raise InputError(
+                f"There is no real parameter {name!r}; {type(self.inputs.formulation).__name__} "
+                f"with {self.inputs.kernel} has {', '.join(self.parameters) or 'none'}."
+            )
+        return self.parameters[name][1]
+
+    def unit(self, name: str) -> Array:
+        """A natural step in each entry of a parameter."""
+        size = np.abs(self.value(name))
+        return np.asarray(np.maximum(size, np.median(size)) + (size == 0) * (np.median(size) == 0))
+
+    def gamma_of_features(self, name: str) -> str:
+        """Its name in the kernel, if it is a gamma for each feature that does not move k(x, x), or
+        does where nothing reads that."""
+        full, value = self.parameters.get(name, ("", 0))
+        reads_diag = self._reads_diag or self.inputs.formulation.declares("decision")
+        for prefix, part, _ in parts(self.kernel):
+            if full == f"kernel__{prefix}gamma" and np.ndim(value):
+                known = type(part) in (WITH_GAMMA[:2] if reads_diag else WITH_GAMMA)
+                return f"{prefix}gamma" * known
+        return ""
+
+    def moved(self, name: str, step: Any) -> Inputs:
+        inputs, kernel = self.inputs, self.kernel
+        if name in DATA:
+            old = getattr(inputs.data, DATA[name])
+            new = sparse.csr_array(old + step) if sparse.issparse(old) else old + step
+            inputs = replace(inputs, data=replace(inputs.data, **{DATA[name]: new}))
+        else:
+            full, value = self.parameters[name]
+            (owner, _, rest), new = full.partition("__"), value + step
+            part = kernel if owner == "kernel" else inputs.formulation
+            if not isinstance(old := nested_parameters(owner, part)[full], np.ndarray):
+                new = tuple(new.tolist()) if isinstance(old, tuple) else new.tolist()
+            if owner == "kernel":
+                kernel = rebuilt(kernel, {rest: new})
+            else:
+                inputs = replace(inputs, formulation=rebuilt(part, {rest: new}))
+        inputs.formulation.check(inputs.data)
+        return replace(inputs, kernel=kernel.fitted(inputs.data.X, inputs.data.weight))
+
+    def stencil(
+        self, name: str, step: Any, simplified: bool, straight: bool = False
+    ) -> Stencil[Problem]:
+        """The problem, as it is declared or as it is simplified."""
+        base = self.reduction.simplified if simplified else self.reduction.declaration.problem
+        z = np.random.default_rng(0).uniform(1, 2, base.width)
+        in_kernel = name not in DATA and self.parameters[name][0].startswith("kernel")
+        only_kernel = in_kernel and len(base.functions) == 1 and not self._reads_diag
+
+        def make(t: float) -> Problem:
+            if not t:
+                return base
+            inputs = self.moved(name, t * step)
+            if only_kernel:
+                f = base.functions[0]
+                embedding = replace(f.embedding, kernel=inputs.kernel, known=None)
+                return replace(base, functions=(replace(f, embedding=embedding),))
+            problem = declare(inputs).problem
+            if (problem.width, problem.n_values) != (base.width, base.n_values):
+                raise InputError("its variables change")
+            return simplification(problem).reduced if simplified else problem
+
+        def numbers(problem: Problem) -> list[Array]:
+            ends = [np.where(np.isinf(own), 0, own) for own in (problem.lower, problem.upper)]
+            own = [problem.terms(z), problem.terms.offset, problem.cost, problem.curvature, *ends]
+            own += [curve.slope(np.array([0.5, 2.0])) for curve in problem.curves]
+            for f, first in zip(problem.functions, base.functions, strict=True):
+                some = np.linspace(0, len(f.values) - 1, SAMPLE).astype(np.intp)
+                K = replace(first.embedding, kernel=f.embedding.kernel).plain_entries(some, some)
+                own += [np.array(f.ridge), dense(f.embedding.points[base.n_rows :]), K]
+            return own
+
+        return Stencil(make, numbers, name, straight)
+
+
+def kernel_rate(stencil: Stencil[Problem], j: int, quantity: Callable[[Kernel], Any]) -> Any:
+    """Through the kernel of function j."""
+    _, up, down = stencil.pairs[0]
+    if same_kernel(up.functions[j], down.functions[j]):
+        return 0.0
+    return stencil(lambda problem: quantity(problem.functions[j].embedding.kernel))
+
+
+def point_rates(stencil: Stencil[Problem], j: int, first: int = 0) -> Array | None:
+    """Of the points of function j, from the `first` on. None if they stay."""
+    A, B = (problem.functions[j].embedding.points for problem in stencil.pairs[0][1:])
+    if A is B or not (A[first:] != B[first:]).sum():
+        return None
+    return dense(stencil(lambda problem: problem.functions[j].embedding.points[first:]))

@@ -1,0 +1,303 @@
+"""Derivatives against central differences of separate solves, and against closed forms."""
+
+import tracemalloc
+from dataclasses import dataclass
+
+import cvxpy as cp
+import numpy as np
+import pytest
+from derivative_cases import ALL, BUILT_IN, LINEAR_ONLY, OWN, problem
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import sparse
+from scipy.spatial.distance import cdist
+from sklearn.datasets import make_moons
+
+import formulations
+import svmqp
+from svmqp.estimators.parameters import rebuilt
+
+STEP, CLOSE = 1e-6, {"rtol": 2e-5, "atol": 2e-5}
+SOFT = svmqp.SoftMargin(C=2)
+
+
+def central(at):
+    return (np.asarray(at(STEP)) - at(-STEP)) / (2 * STEP)
+
+
+def check(formulation, X, y, kernel, weight, extras=None, seed=0, new=None, tie=lambda V: V):
+    """Every derivative and gradient. `tie` makes a direction keep repeated rows together."""
+    rng = np.random.default_rng(seed)
+    new = rng.normal(size=(4, X.shape[1])) if new is None else new
+    new_extras = extras and {key: own[:4] for key, own in extras.items()}
+    given = {"formulation": formulation, "X": X, "y": y, "kernel": kernel}
+    given |= {"sample_weight": weight, "extras": extras}
+    at = svmqp.sensitivity(**given)
+    upstream = rng.normal(size=at.solution.decision_function(new, new_extras).shape)
+    back = at.gradient(new, upstream, new_extras)
+
+    def total(solution, rows=new):
+        return np.vdot(upstream, solution.decision_function(rows, new_extras))
+
+    for name, value in at.parameters.items():
+        direction = rng.normal(size=np.shape(value))
+        own = hasattr(formulation, name) and not name.startswith("kernel")
+        key, part = ("formulation", formulation) if own else ("kernel", at.solution.kernel)
+        changes = ({name.removeprefix("kernel__"): value + h * direction} for h in (STEP, -STEP))
+        up, down = (svmqp.solve(**given | {key: rebuilt(part, change)}) for change in changes)
+        d = at.derivative(name, direction)
+        pairs = [(d.b, up.b - down.b), (d.objective, up.primal_objective - down.primal_objective)]
+        g = [solution.decision_function(new, new_extras) for solution in (up, down)]
+        pairs += [(d.decision_function(new, new_extras), g[0] - g[1])]
+        pairs += [(np.vdot(back.parameters[name], direction), total(up) - total(down))]
+        if up.coef is not None and (up.unique or len(up.shared)):
+            pairs += [(d.coef, up.coef - down.coef)]
+        if up.w is not None:
+            pairs += [(d.w, up.w - down.w)]
+        for found, difference in pairs:
+            assert_allclose(found, difference / (2 * STEP), **CLOSE, err_msg=name)
+
+    targets = isinstance(formulation, svmqp.Regression) and y.dtype == float
+    for name in ("X", "sample_weight", "y")[: 2 + targets]:
+        V = rng.normal(size=given[name].shape)
+        V = V if name == "sample_weight" else tie(V)
+        form = sparse.csr_array if sparse.issparse(given[name]) else np.asarray
+        solves = (svmqp.solve(**given | {name: form(given[name] + h * V)}) for h in (STEP, -STEP))
+        difference = np.subtract(*map(total, solves)) / (2 * STEP)
+        assert_allclose(np.vdot(getattr(back, name), V), difference, **CLOSE, err_msg=name)
+    V = rng.normal(size=new.shape)
+    difference = central(lambda h: total(at.solution, new + h * V))
+    assert_allclose(np.vdot(back.X_new, V), difference, **CLOSE)
+
+
+def weights(seed, n=21):
+    """Unequal ones keep the intercept unique."""
+    return np.random.default_rng(seed).uniform(0.5, 2, n)
+
+
+def test_the_cases_have_every_built_in():
+    kinds = {name: getattr(formulations, name) for name in formulations.__all__}
+    solved = {
+        name
+        for name, kind in kinds.items()
+        if isinstance(kind, type)
+        and issubclass(kind, svmqp.Formulation)
+        and not issubclass(kind, svmqp.Structured)
+        and kind.primal is not svmqp.Formulation.primal
+    }
+    assert solved == set(BUILT_IN)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+@settings(max_examples=3)
+@given(
+    seed=st.integers(0, 1000),
+    kernel=st.sampled_from([svmqp.RBF(), svmqp.RBF(1.5), 2 * svmqp.RBF(0.7) + svmqp.Linear()]),
+)
+def test_every_built_in(name, seed, kernel):
+    X, y, extras = problem(ALL[name], seed)
+    check(ALL[name], X, y, kernel, weights(seed), extras, seed)
+
+
+@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("kernel", [svmqp.Linear(), svmqp.RBF()], ids=["linear", "rbf"])
+def test_a_formulation_of_ones_own(name, kernel):
+    X, y, extras = problem(OWN[name], seed := 3 + (kernel == svmqp.Linear()))
+    check(OWN[name], X, y, svmqp.Linear() if name in LINEAR_ONLY else kernel, weights(seed), extras)
+
+
+@dataclass(frozen=True)
+class Cauchy(svmqp.Kernel):
+    width: float = 1.5
+
+    def __call__(self, A, B):
+        return 1 / (1 + cdist(A, B, "sqeuclidean") / self.width)
+
+
+KERNELS = {
+    "linear": svmqp.Linear(),
+    "polynomial": svmqp.Polynomial(2, "scale", 1.0),
+    "laplacian": svmqp.Laplacian(0.4),
+    "each feature": svmqp.RBF([0.3, 1.2]),
+    "composite": svmqp.RBF([0.3, 1.2]) * svmqp.Polynomial(2, [0.5, 0.2], 1.0)
+    + 2 * svmqp.Laplacian([0.2, 0.6]),
+    "own class": Cauchy(),
+    "function": lambda A, B: np.exp(-cdist(A, B)),
+}
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("name", ["EpsilonTube", "SVDD"])
+def test_every_kernel(name, kernel):
+    X, y, _ = problem(ALL[name], 5)
+    check(ALL[name], X, y, KERNELS[kernel], weights(5))
+
+
+@pytest.mark.parametrize("name", ["SoftMargin", "semi-parametric"])
+@pytest.mark.parametrize("kernel", [svmqp.Linear(), svmqp.RBF()], ids=["linear", "rbf"])
+def test_sparse_rows_have_a_gradient_at_their_zeros_too(name, kernel):
+    X, y, _ = problem(ALL[name], 2)
+    X[::3, 0] = 0
+    check(ALL[name], sparse.csr_array(X), y, kernel, weights(2))
+
+
+@pytest.mark.parametrize("name", ["SoftMargin", "CrammerSinger"])
+def test_a_precomputed_kernel(name):
+    X, y, _ = problem(ALL[name], 2)
+    K, new = svmqp.RBF(2.0)(X, X), svmqp.RBF(2.0)(X[:4] + 0.3, X)
+    check(ALL[name], K, y, svmqp.Precomputed(), weights(2), new=new, tie=lambda V: (V + V.T) / 2)
+
+
+@pytest.mark.parametrize("precomputed", [False, True])
+def test_rows_of_weight_zero_keep_their_places(precomputed):
+    (X, y, _), weight, kernel = problem(SOFT, 2), weights(2), svmqp.RBF(1.0)
+    weight[[0, 7]] = 0
+    kept, new = weight > 0, X[:3] + 0.2
+    whole, part = (X, y, kernel, new), (X[kept], y[kept], kernel, new)
+    if precomputed:
+        whole, part = ((k(A, A), b, svmqp.Precomputed(), k(Z, A)) for A, b, k, Z in (whole, part))
+    at = svmqp.sensitivity(SOFT, *whole[:3], sample_weight=weight)
+    without = svmqp.sensitivity(SOFT, *part[:3], sample_weight=weight[kept])
+    back, expected = at.gradient(whole[3], [1, 2, 3]), without.gradient(part[3], [1, 2, 3])
+    columns = kept if precomputed else slice(None)
+    assert_allclose(back.X[kept][:, columns], expected.X, atol=1e-9)
+    assert_allclose(back.X_new[:, columns], expected.X_new, atol=1e-9)
+    assert_allclose(back.sample_weight[kept], expected.sample_weight, atol=1e-9)
+    assert_allclose(at.derivative("C").coef[kept], without.derivative("C").coef, atol=1e-9)
+    assert not back.X[~kept].any()
+    assert np.isnan(back.sample_weight[~kept]).all()
+
+
+def test_ridge_regression_in_closed_form():
+    X, y, _ = problem(formulation := svmqp.LeastSquaresRegression(C=3.0), 0)
+    K, ones = svmqp.RBF(0.5)(X, X), np.ones((21, 1))
+    inverse = np.linalg.inv(np.block([[K + np.eye(21) / 3, ones], [ones.T, 0]]))
+    at = svmqp.sensitivity(formulation, X, y, svmqp.RBF(0.5))
+    d = at.derivative("C")
+    assert_allclose(np.append(d.coef, d.b), inverse[:, :21] @ at.solution.coef / 9, atol=1e-10)
+    leverage = np.append(K[0], 1) @ inverse[:, :21]
+    assert_allclose(at.gradient(X[:1], [1.0]).y, leverage, atol=1e-10)
+
+
+def test_a_feature_that_is_left_out_has_its_gradient_from_the_right():
+    X, y, _ = problem(SOFT, 2)
+
+    def g(gamma):
+        return svmqp.solve(SOFT, X, y, svmqp.RBF([3.0, gamma])).decision_function(X[:1] + 0.3)[0]
+
+    back = svmqp.sensitivity(SOFT, X, y, svmqp.RBF([3.0, 0])).gradient(X[:1] + 0.3, [1.0])
+    one_sided = (4 * g(STEP) - g(2 * STEP) - 3 * g(0)) / (2 * STEP)
+    assert_allclose(back.parameters["gamma"][1], one_sided, **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["SoftMargin", "EpsilonTube", "CrammerSinger", "NuMargin"])
+@pytest.mark.parametrize("kernel", [svmqp.RBF(1.0), svmqp.Polynomial(3, 0.5, 1.0)], ids=str)
+def test_repeated_rows(name, kernel):
+    def together(V):
+        return np.concatenate([V[:14], V[:7]])
+
+    X, y, _ = problem(ALL[name], 1, kind="repeats")
+    with pytest.warns(UserWarning, match="repeats on the margin"):
+        check(ALL[name], X, y, kernel, weights(1), tie=together)
+
+
+def test_a_tie_has_no_derivative_and_names_its_row():
+    X, y, _ = problem(SOFT, 0)
+    path = svmqp.exact_path(SOFT, X, y, svmqp.RBF(1.0), C=(1, 100))
+    assert len(path.breakpoints) > 5
+    for C, entering, leaving in zip(path.breakpoints, path.entering, path.leaving, strict=True):
+        at = svmqp.sensitivity(svmqp.SoftMargin(C), X, y, svmqp.RBF(1.0))
+        with pytest.raises(svmqp.NotDifferentiableError, match="multiplier on its bound") as error:
+            at.derivative("C")
+        assert error.value.rows.tolist() == [*entering, *leaving]
+        with pytest.raises(svmqp.NotDifferentiableError):
+            at.gradient(X[:1], [1.0])
+
+
+def test_a_tie_that_a_parameter_keeps_still_has_a_derivative_in_it():
+    X, y = np.array([[1.0, 0], [-1, 0], [1, 2], [3, 1]]), [1, -1, 1, 1]
+    at = svmqp.sensitivity(svmqp.HardMargin(), X, y, 2.0 * svmqp.Linear())
+    assert_allclose(at.derivative("right__value").coef, [-1 / 8, 1 / 8, 0, 0], atol=1e-10)
+    with pytest.raises(svmqp.NotDifferentiableError, match=r"in X, because rows \[2\]"):
+        _ = at.gradient([[0.5, 1]], [1.0]).X
+
+
+def test_an_intercept_that_is_not_unique_names_the_rows_at_its_ends():
+    X, y = [[-2.0], [-1], [1.5], [3]], [0, 0, 1, 1]
+    at = svmqp.sensitivity(svmqp.SoftMargin(C=0.01), X, y)
+    for call in (lambda: at.derivative("C"), lambda: at.gradient(X, np.ones(4))):
+        with pytest.raises(svmqp.NotDifferentiableError, match="b is not unique") as error:
+            call()
+        assert error.value.rows.tolist() == [0, 3]
+
+
+def test_weights_that_are_not_unique():
+    X, y, _ = problem(OWN["l1"], 0)
+    at = svmqp.sensitivity(OWN["l1"], X[:, [0, 0, 1]], y)
+    with pytest.raises(svmqp.NotDifferentiableError, match="in C|not unique"):
+        at.derivative("C").decision_function([[1.0, 0, 0]])
+
+
+def test_a_parameter_at_the_edge_of_its_range_is_not_listed_and_says_why():
+    X, y, _ = problem(formulation := svmqp.CrammerSinger(), 0)
+    back = svmqp.sensitivity(formulation, X, y, svmqp.Polynomial()).gradient(X, np.ones((21, 3)))
+    assert list(back.parameters) == ["C", "gamma", "coef0"]
+    with pytest.raises(svmqp.NotDifferentiableError, match="both sides"):
+        back.parameters["intercept_scaling"]
+
+
+def test_kinks_of_the_declaration_and_of_the_kernel():
+    X, y, _ = problem(svmqp.RankMargin(), 0, kind="grid")
+    with pytest.raises(svmqp.NotDifferentiableError, match="in y"):
+        _ = svmqp.sensitivity(svmqp.RankMargin(), X, y, svmqp.RBF(1)).gradient(X, y).y
+    back = svmqp.sensitivity(svmqp.LeastSquares(), X, y > 0, svmqp.Laplacian(1)).gradient(X, y)
+    with pytest.raises(svmqp.NotDifferentiableError, match="kink between two points"):
+        _ = back.X
+
+
+class Robust(svmqp.Classification):
+    def primal(self, f, data):
+        hinge = cp.pos(1 - cp.multiply(data.y, f.values + f.b) + 0.1 * f.norm)
+        return cp.Problem(cp.Minimize(f.norm2 / 2 + data.weight @ hinge))
+
+
+def test_what_cannot_be_differentiated_says_so():
+    X, y, _ = problem(SOFT, 0)
+    at = svmqp.sensitivity(SOFT, X, y, svmqp.RBF([1.0, 2.0]))
+    with pytest.raises(svmqp.InputError, match="no real parameter 'c'.*has C, gamma"):
+        at.derivative("c")
+    with pytest.raises(svmqp.InputError, match=r"direction .* shape of gamma, which is \(2,\)"):
+        at.derivative("gamma")
+    for upstream in (np.ones((21, 1)), np.full(21, np.nan), ["a"] * 21):
+        with pytest.raises(svmqp.InputError, match=r"upstream .* which is \(21,\)"):
+            at.gradient(X, upstream)
+    with pytest.raises(svmqp.NotCertifiedError, match="exact optimum"):
+        svmqp.sensitivity(SOFT, X, y, polish=False)
+    with pytest.raises(svmqp.NotDifferentiableError, match="clipped"):
+        svmqp.sensitivity(SOFT, X, y, svmqp.Sigmoid(2.0, 1.0), indefinite="clip")
+    with pytest.raises(svmqp.DeclarationError, match="another cone"):
+        svmqp.sensitivity(Robust(), X, y)
+
+
+def test_the_caller_may_change_its_arrays_afterwards():
+    (X, y, _), upstream = problem(SOFT, 0), np.ones(21)
+    first, second = (svmqp.sensitivity(SOFT, X, y, svmqp.RBF()).gradient(X, upstream) for _ in "12")
+    expected = first.X, first.X_new
+    X[:], upstream[:] = 0, 0
+    assert_allclose((second.X, second.X_new), expected)
+
+
+@pytest.mark.parametrize("formulation", [SOFT, svmqp.Logistic()], ids=str)
+def test_many_rows_need_no_square_matrix(formulation):
+    X, y = make_moons(6000, noise=0.3, random_state=0)
+    at = svmqp.sensitivity(formulation, X, y, svmqp.RBF(1.0))
+    tracemalloc.start()
+    back = at.gradient(X[:50] + 0.1, np.ones(50))
+    slope, _ = back.sample_weight.sum(), back.X
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6000**2 * 8 / 4
+    # Scaling every weight is scaling C.
+    forward = at.derivative("C").decision_function(X[:50] + 0.1).sum()
+    assert_allclose([slope / formulation.C, back.parameters["C"]], forward, rtol=1e-6)
