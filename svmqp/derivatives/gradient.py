@@ -87,9 +87,9 @@ class Gradient:
 
     def _by_adjoint(self, name: str, unit: Array, adjoint: Adjoint) -> Array:
         variation, rule, straight = self._variation, self._rule, None
-        if gamma := variation.gamma_of_features(name):
-            own = [p for p in adjoint.pairings if p.f.embedding.kernel is self._inputs.kernel]
-            return np.asarray(sum(pairing.in_gamma(gamma) for pairing in own))
+        if gamma := variation.plain_gamma(name):
+            sums = [pairing.in_gamma(gamma) for pairing in adjoint.pairings]
+            return np.asarray(np.sum(sums, axis=0) if unit.shape else sum(map(np.sum, sums)))
 
         def along(step: Array) -> Array:
             # The first direction is random, so what is straight along it is so along all.

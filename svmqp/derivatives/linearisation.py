@@ -11,22 +11,17 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.derivatives.expansion import definitions
+from svmqp.derivatives.face import solve_face
 from svmqp.derivatives.ties import Ties
-from svmqp.derivatives.tolerances import ACCURACY, AGREED, REFINEMENTS, TIED
+from svmqp.derivatives.tolerances import AGREED, TIED
 from svmqp.errors import NotCertifiedError
 from svmqp.problems.affine import Affine
-from svmqp.problems.dual import Dual, Level
-from svmqp.problems.iterate import Iterate
 from svmqp.problems.problem import Function, Point, Problem
 from svmqp.problems.tolerances import TINY
 from svmqp.reductions.centring import Centring
 from svmqp.reductions.chain import Chain
 from svmqp.reductions.dualisation import Dualisation
-from svmqp.runtime.clock import Clock
 from svmqp.runtime.lazy import cached_property
-from svmqp.solvers.curved.steps import LinearStep, State
-from svmqp.solvers.finish.active_set import Infeasible, Unbounded
-from svmqp.solvers.finish.driver import finish
 
 
 class Change(NamedTuple):
@@ -49,7 +44,9 @@ class Change(NamedTuple):
 
     def reversed(self) -> "Change":
         costs = {f: -own for f, own in self.cost_of_w.items()}
-        arrays: dict[str, Any] = {name: -own for name, own in self._asdict().items() if type(own) is np.ndarray}
+        arrays: dict[str, Any] = {
+            name: -own for name, own in self._asdict().items() if type(own) is np.ndarray
+        }
         return self._replace(cost_of_w=costs, **arrays)
 
 
@@ -88,9 +85,15 @@ class Linearisation(Ties):
         """The rate of the optimum, while the `tight` terms stay so and the `weak` ones do as they
         must. None if the optimum has to jump."""
         problem, direct, costs = self.problem, change.values.copy(), change.cost_of_w
-        shifts = {f: -own / f.ridge for f, own in costs.items() if f.ridge}
-        for f, shift in shifts.items():
-            direct[f.columns] += _linear_values(f, shift)
+        shifts, spread = {}, np.zeros(problem.width)
+        for f, own in ((f, own) for f, own in costs.items() if f.ridge):
+            # A cost along the rows' mean goes on their values, where centring can take it up.
+            gram, n = f.embedding.gram, len(f.values)
+            mean = np.full(n, 1 / n) @ gram.features
+            spread[f.values] = (along := mean @ own / (gram.diag.mean() or 1.0)) / n
+            shifts[f] = (np.outer(mean, along) - own) / f.ridge
+            direct[f.columns] += _linear_values(f, shifts[f])
+        change = change._replace(cost=change.cost + spread)
         linearised = self._linearised(change, tight, weak, direct)
         # A w that has no ridge is a free variable, so that its cost goes into the equalities.
         unpenalised = [own.ravel(order="F") for f, own in costs.items() if not f.ridge]
@@ -98,9 +101,8 @@ class Linearisation(Ties):
         dualisation = Dualisation(centring.reduced)
         dual, more = dualisation.reduced, np.hstack([0.0 * linearised.free_columns, *unpenalised])
         dual = replace(dual, e=dual.e + more / dualisation.ridge)
-        if not (
-            iterate := _solve(dual, change.floor, bool(self.outcome.reduction.simplified.curves))
-        ):
+        smooth = bool(self.outcome.reduction.simplified.curves)
+        if not (iterate := solve_face(dual, change.floor, self.degenerate, smooth)):
             return None
         point = centring.invert(dualisation.invert(iterate))
         z, weights = self.gauged(point.z) + direct, []
@@ -112,7 +114,8 @@ class Linearisation(Ties):
             weights.append(w if w is None else w + shifts.get(f, 0.0))
         own, others = np.split(point.multipliers, [len(tight)])
         ridges = 2 * others @ self._definitions[1]
-        return Rate(z, own + change.slope, point.coef, tuple(weights), ridges)
+        coef = point.coef + spread[: problem.n_values] / problem.ridges
+        return Rate(z, own + change.slope, coef, tuple(weights), ridges)
 
     def rate(self, change: Change, tight: Array) -> Rate:
         self.require_unique(tight)
@@ -129,7 +132,10 @@ class Linearisation(Ties):
         if not self.degenerate:
             return self.rate(change, self.free), self.free
         self.require_unique(self.free | self.weak)
-        up, down = (self._respond(own, self.free, self.weak) for own in (change, change.reversed()))
+        up = self._respond(change, self.free, self.weak)
+        if up and not self.weak.any():
+            return up, self.free
+        down = up and self._respond(change.reversed(), self.free, self.weak)
         moved = np.zeros_like(self.free)
         if up and down:
             pushes = np.abs([up.multipliers - change.bound, down.multipliers + change.bound])
@@ -148,10 +154,11 @@ class Linearisation(Ties):
         point, problem = self.point, self.problem
         residual = problem.terms._replace(offset=-problem.curvature * rate.multipliers)(rate.z)
         slack = ~(self.free | self.weak | self.straight) & (problem.lower < problem.upper)
+        lengths = np.maximum(problem.terms.lengths(), TINY)
         speeds = [
             rate.multipliers[self.free] / self.room[self.free],
             residual[slack] / self.excess[slack],
-            rate.z[: problem.n_values] / self.level,
+            problem.terms._replace(offset=0 * residual)(rate.z) / lengths / self.level,
             rate.multipliers / (np.abs(point.multipliers).max() or 1.0),
         ]
         h = 1 / (4 * np.abs(np.concatenate(speeds)).max() or 1.0)
@@ -167,43 +174,3 @@ class Linearisation(Ties):
 
 def _linear_values(f: Function, w: Array) -> Array:
     return np.vstack([f.embedding.gram.features @ w, w])[: len(f.columns)]
-
-
-def _by_conjugate_gradients(iterate: Iterate) -> None:
-    """As the solver of smooth losses does, since all their rows are free and K may not fit."""
-    give, clock = 1 / iterate.dual.curvature, Clock()
-    (method := LinearStep(iterate.dual, give)).prepare(give, clock)
-    for _ in range(REFINEMENTS):
-        x, y, w = iterate.x, iterate.y, np.empty(0) if iterate.w is None else iterate.w
-        slope = x - give * iterate.gradient()
-        step = method(State(x, y, iterate.values, w), slope, AGREED, False, clock)
-        iterate.move(x + step.x, None if iterate.w is None else step.w)
-        iterate.y = y + step.y
-
-
-@np.errstate(all="ignore")
-def _solve(dual: Dual, level: float, smooth: bool) -> Iterate | None:
-    """On the variables that can move, and the equalities that have one."""
-    whole = Iterate(dual, np.clip(0.0, dual.lower, dual.upper), np.zeros(len(dual.e)))
-    if len(moving := np.flatnonzero(dual.lower < dual.upper)):
-        part = dual.subset(moving, whole.x)
-        used = np.flatnonzero(abs(part.E) @ np.ones(len(moving)))
-        own = {name: getattr(part, name) for name in ("target", "curvature", "lower", "upper")}
-        part = Dual.of(part.gram, part.M, part.m, part.E[used], part.e[used], **own)
-        inner = Iterate(part, whole.x[moving], whole.y[used])
-        unmet = part.typical_diagonal * (part.E @ inner.x - part.e) / part.equation_sizes
-        level = np.abs(np.append(inner.gradient(), unmet)).max(initial=level)
-        inner.dual = replace(part, level=Level(np.array([level]), np.zeros((1, 1))))
-        try:
-            if smooth and inner.dual.curvature.all() and not inner.dual.bounded:
-                _by_conjugate_gradients(inner)
-            finish(inner, ACCURACY, Clock())
-        except (Infeasible, Unbounded):
-            return None
-        inner.refresh()
-        if not inner.violations().max() <= AGREED * level:
-            return None
-        whole.x[moving], whole.y[used], whole.w = inner.x, inner.y, inner.w
-    reach = (abs(dual.E) @ np.abs(whole.x) + np.abs(dual.e)) / dual.equation_sizes
-    allowed = AGREED * reach.max(initial=level / dual.typical_diagonal) * dual.equation_sizes
-    return whole if (np.abs(dual.E @ whole.x - dual.e) <= allowed).all() else None

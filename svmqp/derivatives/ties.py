@@ -112,10 +112,12 @@ class Ties:
 
     def require_unique(self, tight: Array, columns: Array | None = None, name: str = "b") -> None:
         """That the tight terms fix these entries of z, or else b, and any w that has no ridge."""
-        problem, dual = self.problem, self._dualisation.reduced
-        free, unit = problem.free_columns, dual.equation_sizes
-        if not len(unit):
+        problem, (rows, entries, _, _) = self.problem, self.problem.terms
+        free, ridges = problem.free_columns, all(f.ridge for f in problem.functions)
+        if ridges and len(free) <= 1 and all(tight[rows[entries == own]].any() for own in free):
             return
+        dual = self._dualisation.reduced
+        unit = dual.equation_sizes
         E = dual.E / unit[:, None]
         normal = sparse.csc_array((E * tight) @ E.T)
         shift = NULL * max(normal.diagonal().max(), 1.0)

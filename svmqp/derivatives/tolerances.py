@@ -17,6 +17,8 @@ AGREED = 1e-6
 """Two routes to one derivative, each through differences and a linear system."""
 ACCURACY = 1e-11
 """Asked of a linearised problem, which leaves room for its condition number."""
+PROXIMAL = 1e-11
+"""A curvature that holds dependent multipliers against the rounding in a difference quotient."""
 NULL = 1e-12
 """An eigenvalue of EEᵀ, scaled to a unit diagonal, whose direction the equalities leave open."""
 NEAR_ZERO = 1e-3
@@ -27,7 +29,7 @@ STANDSTILL = 512 * EPS
 PIVOT = 1e-10
 """An entry of a direction, beside its largest, that is too small to divide by."""
 REFINEMENTS = 3
-"""An updated inverse that needs more is computed afresh."""
+"""Of a linear solve. An updated inverse that needs more is computed afresh."""
 SPARE_SLOTS = 16
 """A basis has room for this many more variables, and is packed when twice as many have left."""
 STALE = 256

@@ -13,7 +13,7 @@ from svmqp.derivatives.differences import Stencil
 from svmqp.derivatives.kernel_slopes import WITH_GAMMA, parts
 from svmqp.derivatives.parameters import DATA, real_parameters, same_kernel
 from svmqp.estimators.parameters import nested_parameters, rebuilt
-from svmqp.kernels.functions import Kernel
+from svmqp.kernels.functions import RBF, Kernel, Laplacian
 from svmqp.kernels.gram import dense
 from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import Inputs
@@ -56,15 +56,17 @@ class Variation:
         size = np.abs(self.value(name))
         return np.asarray(np.maximum(size, np.median(size)) + (size == 0) * (np.median(size) == 0))
 
-    def gamma_of_features(self, name: str) -> str:
-        """Its name in the kernel, if it is a gamma for each feature that does not move k(x, x), or
-        does where nothing reads that."""
+    def plain_gamma(self, name: str) -> str:
+        """Its name in the kernel, if it is a gamma whose gradient is best had in closed form. That
+        leaves out any effect on k(x, x), and makes sparse rows dense."""
         full, value = self.parameters.get(name, ("", 0))
         reads_diag = self._reads_diag or self.inputs.formulation.declares("decision")
+        shared = len({own.rows for own in self.reduction.declaration.placeholders}) == 1
         for prefix, part, _ in parts(self.kernel):
-            if full == f"kernel__{prefix}gamma" and np.ndim(value):
-                known = type(part) in (WITH_GAMMA[:2] if reads_diag else WITH_GAMMA)
-                return f"{prefix}gamma" * known
+            if shared and full == f"kernel__{prefix}gamma":
+                known = type(part) in ((RBF, Laplacian) if reads_diag else WITH_GAMMA)
+                costly = type(part) is Laplacian or sparse.issparse(self.inputs.data.X)
+                return f"{prefix}gamma" if known and (np.ndim(value) or not costly) else ""
         return ""
 
     def moved(self, name: str, step: Any) -> Inputs:

@@ -73,6 +73,8 @@ BUILT_IN = {
     "PenalisedIntercept": svmqp.PenalisedIntercept(squared=False),
     "NuMargin": svmqp.NuMargin(0.63),
     "EpsilonTube": svmqp.EpsilonTube(),
+    "HardTube": svmqp.HardTube(0.8),
+    "PenalisedTube": svmqp.PenalisedTube(),
     "NuTube": svmqp.NuTube(nu=0.43),
     "LeastSquaresRegression": svmqp.LeastSquaresRegression(),
     "OneClass": svmqp.OneClass(0.33),

@@ -169,6 +169,16 @@ def test_rows_of_weight_zero_keep_their_places(precomputed):
     assert np.isnan(back.sample_weight[~kept]).all()
 
 
+def test_a_shift_of_the_features_changes_no_gradient():
+    X, y = make_moons(300, noise=0.3, random_state=0)
+    near, far = (
+        svmqp.sensitivity(SOFT, X + shift, y).gradient(X[:9] + 0.1 + shift, np.ones(9))
+        for shift in (0, 1e6)
+    )
+    assert_allclose(far.parameters["C"], near.parameters["C"], atol=1e-5)
+    assert_allclose(far.X, near.X, atol=1e-5)
+
+
 def test_ridge_regression_in_closed_form():
     X, y, _ = problem(formulation := svmqp.LeastSquaresRegression(C=3.0), 0)
     K, ones = svmqp.RBF(0.5)(X, X), np.ones((21, 1))

@@ -111,7 +111,9 @@ def test_primal_dual_shows_a_difference_in_support():
 
 
 def test_exact_path_bends_at_its_breakpoints():
-    path = svmqp.exact_path(svmqp.SoftMargin(), [[-2.0], [-1], [1], [2]], [0, 0, 1, 1], C=(0.01, 10))
+    path = svmqp.exact_path(
+        svmqp.SoftMargin(), [[-2.0], [-1], [1], [2]], [0, 0, 1, 1], C=(0.01, 10)
+    )
     ax = plot.path(path, "w")
     C, w = ax.collections[0].get_segments()[0].T
     np.testing.assert_allclose(w, np.clip(np.maximum(np.minimum(6 * C, 0.5), 2 * C), 0, 1))
