@@ -5,7 +5,7 @@ derivative of the Lagrangian, in the argument and along this one adjoint point.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from svmqp.derivatives.expansion import loss_slopes
 from svmqp.derivatives.kernel_slopes import expansion, slopes
 from svmqp.derivatives.linearisation import Change, Linearisation
 from svmqp.derivatives.rule import Key, Rule
+from svmqp.derivatives.tolerances import AGREED, TIED
 from svmqp.derivatives.variation import kernel_rate, point_rates
 from svmqp.kernels.functions import Kernel
 from svmqp.kernels.gram import stacked
@@ -115,6 +116,20 @@ class Adjoint:
         ridges = [f.ridge for f in problem.functions] * self._overlaps
         terms = self._multipliers * residual + multipliers * rates
         return np.concatenate([terms, problem.cost * self._z, ridges])
+
+    @cached_property
+    def _trade(self) -> Array:
+        return self.at.declared(replace(self.at.point, z=0 * self._z, multipliers=self.at.trade()))[
+            1
+        ]
+
+    def parts_repeats(self, stencil: Stencil[Problem]) -> bool:
+        """Whether the rate would depend on how repeats share their multipliers."""
+        if not self.at.repeats.any():
+            return False
+        terms = self._trade * stencil(lambda own: own.terms(self.at.outcome.declared.z))
+        rounding = TIED * self.at.level * np.abs(self._trade).max()
+        return bool(abs(terms.sum()) > AGREED * np.abs(terms).sum() + rounding)
 
     def along(self, stencil: Stencil[Problem]) -> Array:
         """The terms of the sum's rate, but for the kernels' dependence on the training rows."""

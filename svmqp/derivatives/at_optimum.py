@@ -19,6 +19,7 @@ from svmqp.kernels.functions import Kernel, Linear, as_kernel
 from svmqp.problems.inputs import prepare
 from svmqp.runtime.clock import showing_progress
 from svmqp.runtime.threads import computing
+from svmqp.solvers.backend import Backend
 from svmqp.solving.options import Options
 from svmqp.solving.run import Run
 
@@ -41,7 +42,7 @@ class Sensitivity:
                 "double for it. Use a positive definite kernel, on scaled features.",
                 best=solution,
             )
-        self._at = Linearisation(run.outcome, solution)
+        self._at = Linearisation(run.outcome)
         self._variation = Variation(run.outcome.reduction, kernel)
         self._derivative = partial(Derivative, solution, self._at, self._variation)
 
@@ -86,7 +87,8 @@ def sensitivity(
     X: Any,
     y: Any = None,
     kernel: Any = None,
-    *,
+    side: str = "auto",
+    backend: str | Backend = "auto",
     sample_weight: Any = None,
     extras: Mapping[str, Any] | None = None,
     **options: Any,
@@ -97,5 +99,6 @@ def sensitivity(
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
         inputs = replace(inputs, data=deepcopy(inputs.data))  # The caller may change its own.
         return Sensitivity(
-            Run(inputs, Options(**options)), Linear() if kernel is None else as_kernel(kernel)
+            Run(inputs, Options(side, backend, **options)),
+            Linear() if kernel is None else as_kernel(kernel),
         )

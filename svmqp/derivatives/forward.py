@@ -12,7 +12,7 @@ from svmqp.derivatives.linearisation import Change, Linearisation
 from svmqp.derivatives.rule import Rule
 from svmqp.derivatives.tolerances import NEAR_ZERO
 from svmqp.derivatives.variation import Variation, kernel_rate, point_rates
-from svmqp.kernels.gram import dense, first_copies, sum_by
+from svmqp.kernels.gram import dense
 from svmqp.problems.problem import Problem
 from svmqp.runtime.threads import computing
 from svmqp.solving.solution import Solution
@@ -37,14 +37,12 @@ class Derivative:
         self._change, objective = self._linearised()
         self._rate, self.tight = at.tangent(self._change, name)
 
-        rate, model, data = self._rate, at.problem.functions[0], variation.inputs.data
+        rate, model = self._rate, at.problem.functions[0]
         b = (rate.z[model.intercept].sum(axis=0) / unit).reshape(model.shape)
         self.b: Any = b if model.shape else float(b)
         self.objective = objective / unit
         self.w = None if rate.w[0] is None else rate.w[0].reshape(-1, *model.shape) / unit
         coef = rate.coef[at.problem.model_values].reshape(-1, *model.shape) / unit
-        if len(shared := np.flatnonzero(np.isin(data.rows, solution.shared))):
-            coef[shared] = evenly(coef[shared], first_copies(data.X[shared]), data.weight[shared])
         self.coef = None if solution.coef is None else variation.inputs.spread(coef)
 
     def _linearised(self) -> tuple[Change, float]:
@@ -132,11 +130,3 @@ class Derivative:
 
     def __repr__(self) -> str:
         return f"Derivative({self._name}: objective={self.objective:.9g}, b={self.b})"
-
-
-def evenly(values: Array, copies: Array | None, weight: Array) -> Array:
-    """Each group's total, shared among its rows by their weights."""
-    if copies is None:
-        return values
-    totals, weights = (sum_by(copies, own, len(copies))[copies] for own in (values, weight))
-    return np.asarray((totals.T * (weight / weights)).T)

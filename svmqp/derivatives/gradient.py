@@ -13,10 +13,11 @@ from formulations import Regression
 from formulations.contract import Array
 from svmqp.derivatives.adjoint import Adjoint
 from svmqp.derivatives.differences import NotSmoothError, pull_back, spread
-from svmqp.derivatives.forward import Derivative, evenly
+from svmqp.derivatives.forward import Derivative
 from svmqp.derivatives.kernel_slopes import slopes
 from svmqp.derivatives.linearisation import Linearisation
 from svmqp.derivatives.rule import Rule
+from svmqp.derivatives.ties import evenly
 from svmqp.derivatives.tolerances import AGREED, TIED
 from svmqp.derivatives.variation import Variation
 from svmqp.errors import NotDifferentiableError
@@ -60,6 +61,9 @@ class Gradient:
             with suppress(NotSmoothError):
                 listed[name] = np.ndim(value) or self.parameters[name]
 
+    def __repr__(self) -> str:
+        return f"Gradient(parameters={self.parameters})"
+
     def _adjoint(self, tight: Array) -> Adjoint:
         if (key := tight.tobytes()) not in self._adjoints:
             self._adjoints[key] = Adjoint(self._at, self._rule, self._read, tight)
@@ -96,6 +100,8 @@ class Gradient:
             nonlocal straight
             stencil = variation.stencil(name, step, simplified=False, straight=bool(straight))
             straight = stencil.straight if straight is None else straight
+            if name not in ("X", "y") and adjoint.parts_repeats(stencil):
+                raise self._at.refusal(name)
             if rule.plain:
                 return adjoint.along(stencil)
             direct = rule.rate(lambda t: rule({}, variation.moved(name, t * step)))
@@ -114,21 +120,24 @@ class Gradient:
         data, square = self._inputs.data, self._inputs.embedding.precomputed and name == "X"
         trial = self._trial(unit)
         trial = trial + trial.T if square and trial is not None else trial
+        rows = self._at.rows(self._at.repeats)
         try:
-            return self._in(name, unit, trial)
+            gradient = self._in(name, unit, trial)
         except NotDifferentiableError:
             if trial is None or (copies := first_copies(np.c_[dense(data.X), data.y])) is None:
                 raise
-        gradient = self._in(name, unit, trial[copies][:, copies] if square else trial[copies])
-        gradient = evenly(gradient, copies, data.weight)
-        repeated = data.rows[np.bincount(copies)[copies] > 1]
-        rows = np.intersect1d(repeated, self._at.rows(self._at.free | self._at.weak))
-        warnings.warn(
-            f"Rows {rows} are repeats on the margin. The gradient in {name} holds as long as each "
-            "row moves together with its copies.",
-            stacklevel=4,
-        )
-        return evenly(gradient.T, copies, data.weight) if square else gradient
+            gradient = self._in(name, unit, trial[copies][:, copies] if square else trial[copies])
+            gradient = evenly(gradient, copies, data.weight)
+            gradient = evenly(gradient.T, copies, data.weight) if square else gradient
+            repeated = data.rows[np.bincount(copies)[copies] > 1]
+            rows = np.intersect1d(repeated, self._at.rows(self._at.free | self._at.weak))
+        if len(rows):
+            warnings.warn(
+                f"Rows {rows} are repeats on the margin. The gradient in {name} holds as long as "
+                "each row moves together with its copies.",
+                stacklevel=4,
+            )
+        return gradient
 
     def _through_scale(self) -> tuple[float, float, Array]:
         """A gamma of "scale" is 1/(d·Var X). The gradient in d·Var X, X's mean, and the shares."""

@@ -94,7 +94,9 @@ class Linearisation(Ties):
             shifts[f] = (np.outer(mean, along) - own) / f.ridge
             direct[f.columns] += _linear_values(f, shifts[f])
         change = change._replace(cost=change.cost + spread)
-        linearised = self._linearised(change, tight, weak, direct)
+        linearised = self._linearised(
+            change, tight & (self.leader == np.arange(len(tight))), weak, direct
+        )
         # A w that has no ridge is a free variable, so that its cost goes into the equalities.
         unpenalised = [own.ravel(order="F") for f, own in costs.items() if not f.ridge]
         centring = Chain([] if unpenalised else [Centring], linearised)
@@ -114,8 +116,16 @@ class Linearisation(Ties):
             weights.append(w if w is None else w + shifts.get(f, 0.0))
         own, others = np.split(point.multipliers, [len(tight)])
         ridges = 2 * others @ self._definitions[1]
-        coef = point.coef + spread[: problem.n_values] / problem.ridges
+        own = self.shared(own)
+        coef = linearised.coef(np.append(own, others)) + spread[: problem.n_values] / problem.ridges
         return Rate(z, own + change.slope, coef, tuple(weights), ridges)
+
+    def _parts_repeats(self, change: Change) -> bool:
+        scale = self.outcome.reduction.dualisation.scale
+        own = self.problem.terms._replace(offset=change.offset)(change.values) / scale
+        return bool(
+            np.abs(own - own[self.leader]).max() > AGREED * np.abs(own).max(initial=change.floor)
+        )
 
     def rate(self, change: Change, tight: Array) -> Rate:
         self.require_unique(tight)
@@ -129,6 +139,8 @@ class Linearisation(Ties):
     def tangent(self, change: Change, name: str) -> tuple[Rate, Array]:
         """The derivative, and the terms that stay tight along it. At a degenerate point it is found
         from each side, as a QP on the critical cone, and exists if the two agree."""
+        if self.repeats.any() and self._parts_repeats(change):
+            raise self.refusal(name)
         if not self.degenerate:
             return self.rate(change, self.free), self.free
         self.require_unique(self.free | self.weak)

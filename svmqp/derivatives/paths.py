@@ -24,8 +24,6 @@ from svmqp.problems.iterate import Iterate
 from svmqp.problems.problem import Function
 from svmqp.problems.tolerances import NEGLIGIBLE
 from svmqp.reductions.chain import Reduction
-from svmqp.reductions.dualisation import Dualisation
-from svmqp.reductions.repeats import RepeatMerge
 from svmqp.runtime.clock import showing_progress
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.threads import computing
@@ -157,11 +155,10 @@ class ExactPath(Tabular):
         """The rows that gain their first free multiplier at each breakpoint, and that lose their
         last, as the parameter grows."""
         problem, rows = self._reduction.centred, self._inputs.data.rows
-        merges = RepeatMerge.apply(Dualisation(problem).reduced)
         terms, values, _, _ = problem.value_terms.entries(
             problem.value_rows[problem.value_terms.columns] >= 0
         )
-        places = merges[0].group[terms] if merges else terms, problem.value_rows[values]
+        places = self._reduction.merged[terms], problem.value_rows[values]
         dual = self._first.dual
         free = np.append(
             dual.lower < dual.upper + np.abs(self._rates.upper - self._rates.lower), dual.e * 0

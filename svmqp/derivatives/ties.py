@@ -10,19 +10,20 @@ from svmqp.derivatives.expansion import expanded
 from svmqp.derivatives.tolerances import AGREED, NEAR_ZERO, NULL, TIED
 from svmqp.errors import NotDifferentiableError
 from svmqp.kernels.functions import RBF, Laplacian
-from svmqp.kernels.gram import dense
-from svmqp.problems.embedding import Embedding
+from svmqp.kernels.gram import dense, sum_by
+from svmqp.problems.coefficient_map import Selection
+from svmqp.problems.problem import Function
 from svmqp.problems.tolerances import SAME, TINY
 from svmqp.reductions.dualisation import Dualisation
 from svmqp.runtime.lazy import cached_property
 from svmqp.solving.certifying import Outcome
-from svmqp.solving.solution import Solution
+from svmqp.solving.uniqueness import Kinks
 
 
 class Ties:
     """Of the simplified problem, which has no slack left that could be ambiguous for no reason."""
 
-    def __init__(self, outcome: Outcome, solution: Solution) -> None:
+    def __init__(self, outcome: Outcome) -> None:
         self.outcome, self.point, self.level = outcome, outcome.simplified, outcome.level
         simplified = outcome.reduction.simplified
         self.problem = problem = expanded(simplified, self.point, outcome.norms)
@@ -50,11 +51,40 @@ class Ties:
         self.straight = inside & self.free & (stiffness <= NULL * typical)
         """Losses that have no curvature to speak of, so that their slopes are given."""
         self.free &= ~self.straight
-        # If each free multiplier has a point to itself, a definite kernel spares the general test.
-        held = problem.value_terms.only(problem.held(multipliers))
-        apart = (held.counts() == 1).all() and len(np.unique(held.columns)) == held.size
-        plain = apart and all(_definite(f.embedding) for f in problem.functions)
-        self.degenerate = bool(self.weak.any() or not (plain or solution.unique))
+        held = np.flatnonzero(self.free & (problem.curvature == 0))
+        _, first, group = np.unique(
+            outcome.reduction.merged[held], return_index=True, return_inverse=True
+        )
+        self.leader = np.arange(len(multipliers))
+        """Of free terms that are repeats, the first stands for all."""
+        self.leader[held] = held[first][group]
+        self.repeats = np.bincount(self.leader)[self.leader] > 1
+        self.degenerate = bool(self.weak.any() or not self._independent(held[first]))
+
+    def _independent(self, held: Array) -> bool:
+        reduction, problem = self.outcome.reduction, self.problem
+        M, marked = reduction.dual.M, np.isin(np.arange(len(self.free)), held)
+        # If each has a point to itself, a definite kernel spares the general test.
+        plain = reduction.simplified.is_qp and (problem.value_terms.counts()[held] == 1).all()
+        if plain and isinstance(M, Selection) and all(map(_definite, problem.functions)):
+            return len(np.unique(M.point[reduction.merged[held]])) == len(held)
+        return not Kinks.of(problem, self.point, marked, reduction.inputs.data.rows).tradable()
+
+    def shared(self, multipliers: Array) -> Array:
+        """Repeats share their total in proportion to their boxes, as they do in a solve."""
+        if not self.repeats.any():
+            return multipliers
+        problem, scale = self.problem, self.outcome.reduction.dualisation.scale
+        width = np.abs((problem.upper - problem.lower) * scale)
+        share = np.where(self.repeats & np.isfinite(width), width, 1.0)
+        return np.where(
+            self.repeats, evenly(multipliers * scale, self.leader, share) / scale, multipliers
+        )
+
+    def trade(self) -> Array:
+        """A random change of the repeats' multipliers that leaves their totals as they are."""
+        own = np.random.default_rng(0).normal(size=len(self.free)) * self.repeats
+        return np.asarray(own - self.shared(own))
 
     def rows(self, terms: Array) -> Array:
         """The caller's numbers of the rows that the marked terms are about."""
@@ -70,11 +100,13 @@ class Ties:
         listed = np.array2string(rows, 1000, separator=", ", threshold=12)
         return " and ".join([f"rows {listed}"] * bool(len(rows)) + names) or "no rows"
 
-    def refusal(self, name: str, moved: Array) -> NotDifferentiableError:
-        """`moved` has the weak terms whose multipliers are known to leave their bounds."""
-        terms, why = moved if moved.any() else self.weak, "a multiplier on its bound"
-        if not terms.any():
-            terms, why = self.problem.held(self.point.multipliers), "no unique multipliers"
+    def refusal(self, name: str, moved: Array | None = None) -> NotDifferentiableError:
+        """For the repeats; or for the weak terms, of which some may be known to have `moved`."""
+        terms, why = self.repeats, "no unique multipliers"
+        if moved is not None and self.weak.any():
+            terms, why = moved if moved.any() else self.weak, "a multiplier on its bound"
+        elif moved is not None:
+            terms = self.problem.held(self.point.multipliers)
         return NotDifferentiableError(
             f"There is no derivative in {name}, because {self.named(terms)} are on the margin with "
             f"{why}, so that the solution moves differently to either side. Change a parameter a "
@@ -149,6 +181,12 @@ class Ties:
         )
 
 
-def _definite(embedding: Embedding) -> bool:
-    known = type(embedding.kernel) in (RBF, Laplacian) and embedding.gram.copies is None
-    return known and bool(np.all(getattr(embedding.kernel, "gamma", 0)))
+def _definite(f: Function) -> bool:
+    kernel = f.embedding.kernel
+    return type(kernel) in (RBF, Laplacian) and bool(np.all(getattr(kernel, "gamma", 0)))
+
+
+def evenly(values: Array, copies: Array, weight: Array) -> Array:
+    """Each group's total, shared among its members by their weights."""
+    totals, weights = (sum_by(copies, own, len(copies))[copies] for own in (values, weight))
+    return np.asarray((totals.T * (weight / weights)).T)

@@ -47,7 +47,8 @@ class Variation:
         if name not in self.parameters:
             raise InputError(
                 f"There is no real parameter {name!r}; {type(self.inputs.formulation).__name__} "
-                f"with {self.inputs.kernel} has {', '.join(self.parameters) or 'none'}."
+                f"with {self.inputs.kernel} has {', '.join(self.parameters) or 'none'}. A "
+                "parameter is an argument of the constructor, kept under the same name."
             )
         return self.parameters[name][1]
 

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol, Self, cast
 
+import numpy as np
+
+from formulations.contract import Array
 from svmqp.problems.declaration import Declaration
 from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate
@@ -88,6 +91,12 @@ class Reduction:
     @property
     def dualisation(self) -> Dualisation:
         return cast(Dualisation, self._dualisation.steps[0])
+
+    @property
+    def merged(self) -> Array:
+        """The dual's variable for each term of `simplified`."""
+        last = self._dualisation.steps[-1]
+        return last.group if isinstance(last, RepeatMerge) else np.arange(self.dual.size)
 
     def uncentred(self, point: Point) -> Point:
         return self._centring.invert(point)

@@ -8,6 +8,7 @@ from pathlib import Path
 import cvxpy as cp
 import numpy as np
 
+import formulations
 import svmqp
 
 GALLERY = Path(__file__).parents[2] / "examples" / "gallery"
@@ -65,27 +66,22 @@ class Ridge(svmqp.Regression):
         return np.tanh(self.gain * new.g)
 
 
+SETTINGS = {
+    "SoftMargin": {"C": 2},
+    "PenalisedIntercept": {"squared": False},
+    "HardTube": {"epsilon": 0.8},
+    "CrammerSinger": {"intercept_scaling": 1.5},
+    "RankMargin": {"C": 0.1},
+    "NuMargin": {"nu": 0.63},
+    **{name: {"nu": 0.33} for name in ("NuTube", "OneClass", "SVDD")},
+}
 BUILT_IN = {
-    "SoftMargin": svmqp.SoftMargin(C=2),
-    "HardMargin": svmqp.HardMargin(),
-    "SquaredHinge": svmqp.SquaredHinge(),
-    "LeastSquares": svmqp.LeastSquares(),
-    "PenalisedIntercept": svmqp.PenalisedIntercept(squared=False),
-    "NuMargin": svmqp.NuMargin(0.63),
-    "EpsilonTube": svmqp.EpsilonTube(),
-    "HardTube": svmqp.HardTube(0.8),
-    "PenalisedTube": svmqp.PenalisedTube(),
-    "NuTube": svmqp.NuTube(nu=0.43),
-    "LeastSquaresRegression": svmqp.LeastSquaresRegression(),
-    "OneClass": svmqp.OneClass(0.33),
-    "SVDD": svmqp.SVDD(0.33),
-    "CrammerSinger": svmqp.CrammerSinger(intercept_scaling=1.5),
-    "WestonWatkins": svmqp.WestonWatkins(),
-    "OrdinalMargin": svmqp.OrdinalMargin(),
-    "RankMargin": svmqp.RankMargin(0.1),
-    "PrivilegedMargin": svmqp.PrivilegedMargin(),
-    "Logistic": svmqp.Logistic(),
-    "DistanceWeighted": svmqp.DistanceWeighted(),
+    name: kind(**SETTINGS.get(name, {}))
+    for name, kind in vars(formulations).items()
+    if isinstance(kind, type)
+    and issubclass(kind, svmqp.Formulation)
+    and kind.primal is not svmqp.Formulation.primal
+    and not issubclass(kind, svmqp.Structured)
 }
 OWN = {
     "fairness": example("fairness", "FairMargin")(limit=0.01),

@@ -1,5 +1,7 @@
 """Exact paths against separate solves, and against paths that are known by hand."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from derivative_cases import ALL, LINEAR_ONLY, problem
@@ -89,7 +91,7 @@ def test_rows_enter_and_leave_the_margin_at_the_breakpoints():
         for C in (knots[1:] + knots[:-1]) / 2
     ]
     assert len(margins) > 10
-    for i, (before, after) in enumerate(zip(margins, margins[1:], strict=False)):
+    for i, (before, after) in enumerate(pairwise(margins)):
         assert before != after
         assert (set(path.entering[i]), set(path.leaving[i])) == (after - before, before - after)
 
@@ -141,5 +143,5 @@ def test_bad_ranges():
         svmqp.exact_path(SOFT, X, y, nu=(0.1, 1))
     with pytest.raises(svmqp.NoSolutionError, match="at most"):
         svmqp.exact_path(svmqp.NuMargin(), X, y, nu=(0.5, 1))
-    with pytest.raises(svmqp.InputError, match="from 0.1 to 1"):
+    with pytest.raises(svmqp.InputError, match=r"from 0\.1 to 1"):
         svmqp.exact_path(SOFT, X, y, C=(0.1, 1)).at(2)

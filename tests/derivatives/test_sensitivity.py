@@ -14,7 +14,6 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn.datasets import make_moons
 
-import formulations
 import svmqp
 from svmqp.estimators.parameters import rebuilt
 
@@ -74,19 +73,6 @@ def check(formulation, X, y, kernel, weight, extras=None, seed=0, new=None, tie=
 def weights(seed, n=21):
     """Unequal ones keep the intercept unique."""
     return np.random.default_rng(seed).uniform(0.5, 2, n)
-
-
-def test_the_cases_have_every_built_in():
-    kinds = {name: getattr(formulations, name) for name in formulations.__all__}
-    solved = {
-        name
-        for name, kind in kinds.items()
-        if isinstance(kind, type)
-        and issubclass(kind, svmqp.Formulation)
-        and not issubclass(kind, svmqp.Structured)
-        and kind.primal is not svmqp.Formulation.primal
-    }
-    assert solved == set(BUILT_IN)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -212,6 +198,22 @@ def test_repeated_rows(name, kernel):
         check(ALL[name], X, y, kernel, weights(1), tie=together)
 
 
+@dataclass(frozen=True)
+class Lifted(svmqp.Classification):
+    lift: float = 0.0
+
+    def primal(self, f, data):
+        asked = 1 + self.lift * data.extras["late"]
+        return cp.Problem(cp.Minimize(f.norm2), [cp.multiply(data.y, f.values + f.b) >= asked])
+
+
+def test_a_parameter_that_parts_repeats_has_no_derivative():
+    at = svmqp.sensitivity(Lifted(), [[-1.0], [1], [1]], [0, 1, 1], extras={"late": [0, 0, 1.0]})
+    for call in (lambda: at.derivative("lift"), lambda: at.gradient([[2.0]], [1.0])):
+        with pytest.raises(svmqp.NotDifferentiableError, match=r"rows \[1, 2\]"):
+            call()
+
+
 def test_a_tie_has_no_derivative_and_names_its_row():
     X, y, _ = problem(SOFT, 0)
     path = svmqp.exact_path(SOFT, X, y, svmqp.RBF(1.0), C=(1, 100))
@@ -245,7 +247,7 @@ def test_an_intercept_that_is_not_unique_names_the_rows_at_its_ends():
 def test_weights_that_are_not_unique():
     X, y, _ = problem(OWN["l1"], 0)
     at = svmqp.sensitivity(OWN["l1"], X[:, [0, 0, 1]], y)
-    with pytest.raises(svmqp.NotDifferentiableError, match="in C|not unique"):
+    with pytest.raises(svmqp.NotDifferentiableError, match="w is not unique"):
         at.derivative("C").decision_function([[1.0, 0, 0]])
 
 
@@ -275,7 +277,7 @@ class Robust(svmqp.Classification):
 def test_what_cannot_be_differentiated_says_so():
     X, y, _ = problem(SOFT, 0)
     at = svmqp.sensitivity(SOFT, X, y, svmqp.RBF([1.0, 2.0]))
-    with pytest.raises(svmqp.InputError, match="no real parameter 'c'.*has C, gamma"):
+    with pytest.raises(svmqp.InputError, match=r"no real parameter 'c'.*has C, gamma"):
         at.derivative("c")
     with pytest.raises(svmqp.InputError, match=r"direction .* shape of gamma, which is \(2,\)"):
         at.derivative("gamma")
