@@ -67,6 +67,6 @@ def _by_conjugate_gradients(iterate: Iterate) -> None:
     for _ in range(REFINEMENTS):
         x, y, w = iterate.x, iterate.y, np.empty(0) if iterate.w is None else iterate.w
         slope = x - give * iterate.gradient()
-        step = method(State(x, y, iterate.values, w), slope, AGREED, False, clock)
+        step = method(State(x, y, iterate.values, w), slope, AGREED, clock)
         iterate.move(x + step.x, None if iterate.w is None else step.w)
         iterate.y = y + step.y

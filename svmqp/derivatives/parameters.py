@@ -18,18 +18,15 @@ def real_parameters(formulation: Any, kernel: Any) -> dict[str, tuple[str, Any]]
     """Each one's full name, such as kernel__left__gamma, and its value. It goes by the name without
     the first part, unless that is a kernel's and the formulation has it too."""
     parts = {"formulation": formulation, "kernel": kernel}
-    every = (
-        parts | nested_parameters("formulation", formulation) | nested_parameters("kernel", kernel)
-    )
+    every = dict(parts)
+    for name, part in parts.items():
+        every |= nested_parameters(name, part)
     found: dict[str, tuple[str, Any]] = {}
     for full, value in every.items():
-        owner, _, name = full.rpartition("__")
+        (owner, _, name), short = full.rpartition("__"), full.partition("__")[2]
         if owner and _is_real(value, inspect.signature(type(every[owner])).parameters[name]):
-            short = full.partition("__")[2]
-            found[full if short in found or short in DATA else short] = (
-                full,
-                np.array(value, np.float64)[()],
-            )
+            key = full if short in found or short in DATA else short
+            found[key] = full, np.array(value, np.float64) if np.ndim(value) else float(value)
     return found
 
 

@@ -54,6 +54,8 @@ class ExactPath(Tabular):
         run = Run(self._inputs_at(self._t(start)), self._options)
         run.solution()
         self._reduction, self._first = run.reduction, run.iterate
+        # Where only differences of b count, a solver's may have drifted far. The certified has not.
+        self._first.y = run.reduction.iterate_at(run.outcome.simplified).y
         homotopy = Homotopy(run.iterate, self._rates, start)
         try:
             with np.errstate(all="ignore"):
