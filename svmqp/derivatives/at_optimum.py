@@ -53,7 +53,7 @@ class Sensitivity:
 
     def derivative(self, name: str, direction: Any = None) -> Derivative:
         """In one parameter. One that is an array needs a `direction` of its shape."""
-        shape = np.shape(self._variation.value(name))
+        shape = np.shape(self._variation.value(name := self._variation.named(name)))
         step = _numbers("direction", 1.0 if direction is None else direction, shape, name)
         unit = 1 / float(np.abs(step / self._variation.unit(name)).max() or 1.0)
         with computing(), showing_progress():

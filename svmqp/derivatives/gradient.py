@@ -111,7 +111,7 @@ class Gradient:
         return np.asarray(pull_back(along, unit) + sum(p.in_points[: len(unit)] for p in on_X))
 
     def _in_parameter(self, name: str) -> Any:
-        unit = self._variation.unit(name)
+        unit = self._variation.unit(name := self._variation.named(name))
         gradient = self._in(name, unit, self._trial(unit))
         return gradient if gradient.shape else float(gradient)
 

@@ -16,7 +16,7 @@ DATA = {"X": "X", "y": "y", "sample_weight": "weight"}
 
 def real_parameters(formulation: Any, kernel: Any) -> dict[str, tuple[str, Any]]:
     """Each one's full name, such as kernel__left__gamma, and its value. It goes by the name without
-    the first part, unless that is a kernel's and the formulation has it too."""
+    the first part, unless that could be taken for another."""
     parts = {"formulation": formulation, "kernel": kernel}
     every = dict(parts)
     for name, part in parts.items():
@@ -25,7 +25,7 @@ def real_parameters(formulation: Any, kernel: Any) -> dict[str, tuple[str, Any]]
     for full, value in every.items():
         (owner, _, name), short = full.rpartition("__"), full.partition("__")[2]
         if owner and _is_real(value, inspect.signature(type(every[owner])).parameters[name]):
-            key = full if short in found or short in DATA else short
+            key = full if short in found or short in DATA or short.startswith("kernel__") else short
             found[key] = full, np.array(value, np.float64) if np.ndim(value) else float(value)
     return found
 

@@ -94,12 +94,13 @@ class ExactPath(Tabular):
     def _line(self) -> tuple[bool, tuple[float, float], Rates]:
         """Whether t is the reciprocal; its range; and the dual's rates in it."""
         (low, high), read = self.range, self._reduction_at
+        outer = read(low), read(high)
         probes = {value: read(value) for value in low + np.array(PROBES) * (high - low)}
         model, ends = next(iter(probes.values())), []
         # At the edge of its range, a parameter may take terms away, as epsilon = 0 does.
-        for value, inward in ((low, high - low), (high, low - high)):
-            if not _same_matrices(model, reduction := read(value)):
-                reduction = read(value := value + TIED * inward)
+        for value, other, reduction in zip((low, high), (high, low), outer, strict=True):
+            if not _same_matrices(model, reduction):
+                reduction = read(value := value + TIED * (other - value))
             ends.append((value, reduction))
         if model.simplified.is_qp and all(
             _same_matrices(model, own) for _, own in (*ends, *probes.items())

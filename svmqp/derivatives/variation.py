@@ -43,13 +43,18 @@ class Variation:
         ]
         self._reads_diag = any(own.reads_diag for own in reduction.declaration.placeholders)
 
-    def value(self, name: str) -> Any:
-        if name not in self.parameters:
+    def named(self, name: str) -> str:
+        """A parameter's usual name, from that or its full one."""
+        usual = {full: key for key, (full, _) in self.parameters.items()}.get(name, name)
+        if usual not in self.parameters:
             raise InputError(
                 f"There is no real parameter {name!r}; {type(self.inputs.formulation).__name__} "
                 f"with {self.inputs.kernel} has {', '.join(self.parameters) or 'none'}. A "
                 "parameter is an argument of the constructor, kept under the same name."
             )
+        return usual
+
+    def value(self, name: str) -> Any:
         return self.parameters[name][1]
 
     def unit(self, name: str) -> Array:

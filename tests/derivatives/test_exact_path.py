@@ -141,7 +141,7 @@ def test_bad_ranges():
         svmqp.exact_path(SOFT, X, y, C=(0, 1))
     with pytest.raises(svmqp.InputError, match="no parameter 'nu'"):
         svmqp.exact_path(SOFT, X, y, nu=(0.1, 1))
-    with pytest.raises(svmqp.NoSolutionError, match="at most"):
+    with pytest.raises(svmqp.NoSolutionError, match=r"nu is 1\.0, .* at most"):
         svmqp.exact_path(svmqp.NuMargin(), X, y, nu=(0.5, 1))
     with pytest.raises(svmqp.InputError, match=r"from 0\.1 to 1"):
         svmqp.exact_path(SOFT, X, y, C=(0.1, 1)).at(2)

@@ -155,6 +155,30 @@ def test_rows_of_weight_zero_keep_their_places(precomputed):
     assert np.isnan(back.sample_weight[~kept]).all()
 
 
+def test_three_gammas_each_have_their_own_name():
+    X, y, extras = problem(SOFT, 0)
+
+    def fitted(ridge=1.0, inner=0.5, outer=0.5):
+        formulation = svmqp.PrivilegedMargin(gamma=ridge, kernel=svmqp.RBF(inner))
+        return svmqp.sensitivity(formulation, X, y, svmqp.RBF(outer), extras=extras)
+
+    def slope(name, value):
+        return central(lambda h: fitted(**{name: value + h}).solution.decision_function(X[:1])[0])
+
+    found = fitted().gradient(X[:1], [1.0]).parameters
+    assert_allclose(found["gamma"], slope("ridge", 1.0), **CLOSE)
+    assert_allclose(found["formulation__kernel__gamma"], slope("inner", 0.5), **CLOSE)
+    assert_allclose(found["kernel__gamma"], slope("outer", 0.5), **CLOSE)
+    assert found["formulation__gamma"] == found["gamma"]
+
+
+def test_a_ball_that_is_slack():
+    (X, _, _), y = problem(SOFT, 1), np.arange(21) % 2
+    formulation = svmqp.DistanceWeighted()
+    assert svmqp.solve(formulation, 100 * X, y, sample_weight=weights(1)).norm2 < 0.5
+    check(formulation, 100 * X, y, svmqp.Linear(), weights(1))
+
+
 def test_a_shift_of_the_features_changes_no_gradient():
     X, y = make_moons(300, noise=0.3, random_state=0)
     near, far = (
