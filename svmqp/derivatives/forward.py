@@ -43,7 +43,8 @@ class Derivative:
         self.objective = objective / unit
         self.w = None if rate.w[0] is None else rate.w[0].reshape(-1, *model.shape) / unit
         coef = rate.coef[at.problem.model_values].reshape(-1, *model.shape) / unit
-        self.coef = None if solution.coef is None else variation.inputs.spread(coef)
+        defined = solution.coef is not None and model.ridge
+        self.coef = variation.inputs.spread(coef) if defined else None
 
     def _linearised(self) -> tuple[Change, float]:
         """The rates of the optimality conditions at the point as it is, and of the Lagrangian,

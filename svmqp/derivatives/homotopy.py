@@ -1,4 +1,4 @@
-"""A parametric active-set method (Best, 1996) for a dual whose bounds and linear terms move with t.
+"""A parametric active-set method for a dual whose bounds and linear terms move with t.
 
 The basis always has a nonsingular KKT matrix. Where a pivot would make it singular, the optimum is
 not unique at that t: the point crosses the optimal set until a second variable blocks, and both

@@ -25,7 +25,9 @@ def central(at):
     return (np.asarray(at(STEP)) - at(-STEP)) / (2 * STEP)
 
 
-def check(formulation, X, y, kernel, weight, extras=None, seed=0, new=None, tie=lambda V: V):
+def check(
+    formulation, X, y, kernel, weight, extras=None, seed=0, new=None, tie=lambda V: V, has_coef=True
+):
     """Every derivative and gradient. `tie` makes a direction keep repeated rows together."""
     rng = np.random.default_rng(seed)
     new = rng.normal(size=(4, X.shape[1])) if new is None else new
@@ -50,7 +52,9 @@ def check(formulation, X, y, kernel, weight, extras=None, seed=0, new=None, tie=
         g = [solution.decision_function(new, new_extras) for solution in (up, down)]
         pairs += [(d.decision_function(new, new_extras), g[0] - g[1])]
         pairs += [(np.vdot(back.parameters[name], direction), total(up) - total(down))]
-        if up.coef is not None and (up.unique or len(up.shared)):
+        if not has_coef:
+            assert d.coef is None
+        elif up.coef is not None and (up.unique or len(up.shared)):
             pairs += [(d.coef, up.coef - down.coef)]
         if up.w is not None:
             pairs += [(d.w, up.w - down.w)]
@@ -176,7 +180,7 @@ def test_a_ball_that_is_slack():
     (X, _, _), y = problem(SOFT, 1), np.arange(21) % 2
     formulation = svmqp.DistanceWeighted()
     assert svmqp.solve(formulation, 100 * X, y, sample_weight=weights(1)).norm2 < 0.5
-    check(formulation, 100 * X, y, svmqp.Linear(), weights(1))
+    check(formulation, 100 * X, y, svmqp.Linear(), weights(1), has_coef=False)
 
 
 def test_a_shift_of_the_features_changes_no_gradient():
