@@ -38,7 +38,7 @@ def in_cvxpy(formulation, X, y, kernel=None, **more):
         problem = svmqp.problem(formulation, X, y, kernel, side, **more)
         with warnings.catch_warnings(action="ignore"):
             problem.solve(solver, time_limit=PEER_SECONDS)
-        return problem.value if problem.status == "optimal" else np.nan
+        return problem.solution.opt_val if problem.status == "optimal" else np.nan
 
     sides = [side for side in ("primal", "dual") if formulation.declares(side)]
     names = {"primal": "cvxpy", "dual": "cvxpy, hand-written dual"}
