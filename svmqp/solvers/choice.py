@@ -18,15 +18,14 @@ def fallbacks(reduction: Reduction, first: Solver) -> list[Solver]:
     """What `auto` tries next, on a problem that is no QP."""
     if reduction.simplified.is_qp:
         return []
-    loose = Cvxpy("CLARABEL", **tuning.LOOSE)
-    others: list[Solver] = [Conic(loose, "primal"), Conic(Cvxpy("CLARABEL"), "dual")]
+    others: list[Solver] = [Conic(Cvxpy("CLARABEL"), side) for side in ("primal", "dual")]
     if isinstance(first, Conic):
         return others
     entries = sum(
         f.values.size * (f.embedding.points.shape[1] if f.embedding.linear else len(f.values))
         for f in reduction.simplified.functions
     )
-    return [Conic(Cvxpy("CLARABEL"), "primal"), *others] * (entries <= tuning.LARGEST_FALLBACK)
+    return others * (entries <= tuning.LARGEST_FALLBACK)
 
 
 def choose_solver(
@@ -38,7 +37,8 @@ def choose_solver(
     if not (convex or is_qp):
         raise InputError('Smooth losses and cones need a convex problem; use indefinite="clip".')
     if backend == "auto" and why:
-        backend, note = Cvxpy("CLARABEL"), f"Solved by a general backend because {why}."
+        backend = Cvxpy("CLARABEL", **({} if is_qp else tuning.QUICK))
+        note = f"Solved by a general backend because {why}."
     if isinstance(backend, str):
         if why:
             raise InputError(f'native cannot solve this problem: {why}. Use backend="auto".')

@@ -26,6 +26,7 @@ from svmqp.runtime.lazy import cached_property
 from svmqp.solvers import tuning
 from svmqp.solvers.backend import NO_TIME, Limits
 from svmqp.solvers.choice import choose_solver, fallbacks
+from svmqp.solvers.curved.rays import require_attained
 from svmqp.solvers.finish.active_set import Infeasible, Unbounded
 from svmqp.solvers.finish.degenerate import cancels, collapsed, zero_optimum
 from svmqp.solvers.finish.distance import Distance
@@ -225,6 +226,7 @@ class Run:
                 self.clock.tick()
                 self.steps += method.steps - before
                 self.iterate = self.solved.iterate_at(method.point())
+                require_attained(self.solved.dualisation, self.iterate)
                 return False
             if self.convexity == INDEFINITE:
                 self.steps += finish_indefinite(self.iterate, accuracy, self.clock)

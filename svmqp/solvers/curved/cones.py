@@ -21,7 +21,7 @@ from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory
 from svmqp.runtime.waiting import interruptibly
 from svmqp.solvers.curved import tuning
-from svmqp.solvers.curved.losses import require_no_ray
+from svmqp.solvers.curved.rays import require_no_ray
 
 
 class ConeFinish:
@@ -141,6 +141,7 @@ class ConeFinish:
     def refine(self, accuracy: float, clock: Clock) -> bool:
         width, count = len(self.z), len(self.own)
         solve, last, before, least, idle, best = None, self.z[:0], np.inf, np.inf, 0, None
+        self._require_no_ray(self.z)
         for _ in range(tuning.CONE_STEPS):
             clock.tick()
             residuals, tight, jacobian = self._equations()
@@ -162,13 +163,21 @@ class ConeFinish:
             )
             self.steps += 1
             if np.abs(step).max() > tuning.SAFE_STEP:
-                dz, cost = dz * ~self.problem.stand_ins, self.problem.cost * ~self.problem.stand_ins
-                size = np.abs(cost) @ self.size * np.abs(dz / self.size).max()
-                require_no_ray(self.problem, self.A @ dz, cost @ dz, size)
+                self._require_no_ray(dz)
         if best:
             self.z, self.multipliers, self.weights, tight = best
             self._settle(tight)
         return bool(least <= accuracy)
+
+    def _require_no_ray(self, dz: Array) -> None:
+        """A norm grows in proportion along it, so it counts by its stand-in."""
+        problem, dz = self.problem, dz * ~self.problem.stand_ins
+        inside = np.zeros(problem.terms.size, bool)
+        for curve in [own for own in problem.curves if not own.loss] * 2:  # Twice, for nested ones.
+            dz[curve.columns], inside[curve.terms] = curve.lengths((self.A @ dz)[curve.terms]), True
+        cost = problem.cost * ((dz != 0) | ~problem.stand_ins)
+        size = np.abs(cost) @ self.size * np.abs(dz / self.size).max()
+        require_no_ray(problem, self.A @ dz * ~inside, float(cost @ dz), size)
 
     def _length(self, dz: Array, dl: Array, size: float) -> float:
         """Of a long step: a little past the first term that it makes tight or slack."""
@@ -185,16 +194,19 @@ class ConeFinish:
         trial = np.clip(self._trial(self.z, self.multipliers), problem.lower, problem.upper)
         inside = np.clip(self.multipliers, problem.lower, problem.upper)
         self.multipliers, self.z = np.where(flat & ~tight, trial, inside), self.z.copy()
-        apex = np.zeros(len(flat), bool)
+        apex, r = np.zeros(len(flat), bool), problem.terms(self.z)
         for curve in problem.curves:
-            apex[curve.terms] = not curve.loss
+            apex[terms := curve.terms] = not curve.loss
+            if curve.loss:  # A multiplier that is all but its loss's slope takes all its digits.
+                own = self.weights[curve.columns] * curve.slope(r[terms])
+                own = np.clip(own, problem.lower[terms], problem.upper[terms])
+                near = np.abs(own - inside[terms]) * self.unit[terms] <= tuning.SETTLED * self.work
+                self.multipliers[terms[near]] = own[near]
         fixing = tight & (apex | (problem.curvature == 0)) & (problem.terms.counts() == 1)
         rows, columns, entries, offset = problem.terms.entries(fixing[problem.terms.rows])
         self.z[columns] = -offset[rows] / entries + 0.0
         for curve in problem.curves:  # The multipliers inside a slack cone.
-            idle = (
-                np.abs(self.weights * self.size / self.work)[curve.columns] < tuning.PROXIMAL**1.5
-            )
+            idle = np.abs(self.weights * self.size / self.work)[curve.columns] < tuning.SETTLED
             self.multipliers[curve.terms[idle & self._in_terms[curve.columns]]] = 0
 
 

@@ -3,11 +3,9 @@
 import numpy as np
 
 from formulations.contract import Array
-from formulations.errors import NoSolutionError
 from svmqp.problems.curves import Exponential, Power
 from svmqp.problems.problem import Problem
 from svmqp.reductions.dualisation import Dualisation
-from svmqp.solvers.curved import tuning
 
 
 class Losses:
@@ -95,31 +93,3 @@ def _sums_of_exponentials(problem: Problem) -> tuple[Array, Array, Array]:
     own[columns[~plain[rows] | (entries != -1)]] = False
     rows, columns, _, _ = problem.terms.entries((own & (problem.cost > 0))[columns])
     return rows, columns, weights[rows] / problem.cost[columns]
-
-
-def require_no_ray(problem: Problem, change: Array, cost: float, size: float) -> None:
-    """Along a direction that leaves w's penalty alone, the residuals `change` and the `cost` does,
-    in parts of this `size`. Raise if the objective falls for ever that way."""
-    rise, fall, falls_for_ever = problem.upper.copy(), problem.lower.copy(), np.zeros(len(change))
-    for loss, terms, columns in problem.curves:
-        if loss:
-            weight = np.where(problem.cost[columns] > 0, problem.cost[columns], np.inf)
-            least, most = (weight * end if end else 0.0 for end in loss.slopes)
-            rise[terms], fall[terms] = np.minimum(rise[terms], most), np.maximum(fall[terms], least)
-            falls_for_ever[terms] = loss.limit * change[terms]
-    moves = np.abs(change) > tuning.RAY * np.abs(change).max()
-    parts = np.where(change > 0, rise, fall)[moves] * change[moves]
-    if not moves.any() or not np.isfinite(parts).all():
-        return
-    slope, rounding = cost + parts.sum(), tuning.RAY * (size + np.abs(parts).sum())
-    if slope < -rounding:
-        raise NoSolutionError(
-            "The primal is unbounded: its objective falls without limit. Check the signs and costs "
-            "of its free variables."
-        )
-    if slope <= rounding and (falls_for_ever[moves] > 0).any():
-        raise NoSolutionError(
-            "The infimum is not attained: the loss keeps falling as the variables grow without "
-            "limit, as it does when a hyperplane separates some rows and nothing penalises w. Add "
-            "f.norm2 or another penalty to the objective."
-        )

@@ -56,6 +56,8 @@ class Conic:
         scaled = replace(declared, cost=declared.cost / size, curvature=declared.curvature * size)
         posed, back = (explicit.primal if self.side == "primal" else explicit.dual)(scaled)
         solution, raw = self.backend.solve_problem(posed, limits)
+        if raw.status == "failed" and self.name == "clarabel" and not self.backend.options:
+            solution, raw = Cvxpy(self.name, **tuning.QUICK).solve_problem(posed, limits)
         if raw.status in ("infeasible", "unbounded"):
             infeasible = (raw.status == "infeasible") == (self.side == "primal")
             why = "infeasible: its constraints cannot all hold, within the domains of its atoms"

@@ -16,7 +16,8 @@ from svmqp.problems.tolerances import TINY
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.curved import tuning
-from svmqp.solvers.curved.losses import Losses, require_no_ray
+from svmqp.solvers.curved.losses import Losses
+from svmqp.solvers.curved.rays import require_no_free_ray
 from svmqp.solvers.curved.steps import LinearStep, QuadraticStep, State
 from svmqp.solvers.finish.active_set import Infeasible
 from svmqp.solvers.native.suitability import obstacle
@@ -176,11 +177,7 @@ class Newton:
         self.moved = self.moved if length == 1 else max(self.moved, tuning.NEAR)
         if self.moved > tuning.NEAR and len(dual.e) and self.steps >= tuning.USUAL_STEPS:
             for dy in step.y, self.at.y:
-                cost, rise = dual.e * self.reduction.dualisation.ridge, dy @ dual.E
-                size = np.abs(cost / dual.equation_sizes).sum() * np.abs(rise).max()
-                require_no_ray(
-                    self.losses.problem, self.losses.scale * rise, float(cost @ dy), size
-                )
+                require_no_free_ray(self.reduction.dualisation, dy)
         if self.ball and length > 1 / 2:
             self._fit_ball(clock)
         return True

@@ -18,6 +18,8 @@ objective under which that ridge is zero."""
 RAY, USUAL_STEPS = 1e-10, 6
 """A direction is a ray if no term opposes it by more than this share of what others gain. One is
 looked for after so many steps."""
+FADED = 1e-7
+"""A multiplier under this share of the largest may belong to a row that is on its way out."""
 
 # Conjugate gradients
 HELD_KERNEL = 1500
@@ -31,10 +33,14 @@ SINGLE, DRIFT = 2e-7, 10.0
 # Cones
 LARGEST_FALLBACK = 4_000_000
 """Entries of a factor of K up to which Clarabel gets a problem that Newton's method failed on."""
-LOOSE = dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), 1e-5)
-"""For a second run of Clarabel, which may lose a good point in seeking more digits."""
+QUICK = dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), 1e-6) | dict.fromkeys(
+    ("iterative_refinement_reltol", "iterative_refinement_abstol"), 1e-9
+)
+"""For Clarabel. The finish needs no more digits, and it may lose a good point in seeking them."""
 CONE_STEPS, PROXIMAL = 100, 1e-10
 """The second keeps a step near the backend's point where the optimum is not unique."""
+SETTLED = 1e-13
+"""A multiplier may change by this share of the largest, to be exact."""
 SAFE_STEP = 1e-5
 """A longer step, in the units of the certificate, stops where the active set changes."""
 SHORT_ROW, DENSE_SYSTEM = 8, 0.03
