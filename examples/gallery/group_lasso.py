@@ -24,7 +24,9 @@ if __name__ == "__main__":
 
     # Each of ten measurements has a mean, an error and a worst value.
     cancer, groups = load_breast_cancer(), tuple((j, j + 10, j + 20) for j in range(10))
-    solution = svmqp.solve(GroupLasso(groups, C=0.02), scale(cancer.data), cancer.target)
+    X, y = scale(cancer.data), cancer.target
+    print(svmqp.derive_dual(GroupLasso(((0, 1), (2, 3))), X[:, :4], y), end="\n\n")
+    solution = svmqp.solve(GroupLasso(groups, C=0.02), X, y)
     for group in groups:
         name = cancer.feature_names[group[0]].removeprefix("mean ")
         print(f"{name:20}{solution.w[list(group)].round(3)}")

@@ -1,6 +1,6 @@
 """Multiple kernel learning (Rakotomamonjy, Bach, Canu and Grandvalet, 2008).
 
-g is a sum of functions, one on the solve's kernel and one on each of `others`. It is the soft
+g is a sum of functions, one on the solve's kernel and one on each of `kernels`. It is the soft
 margin's g for the kernel Σdₘkₘ, with the best weights d on the simplex.
 """
 
@@ -13,11 +13,11 @@ import svmqp
 
 @dataclass(frozen=True)
 class MultipleKernels(svmqp.Classification):
-    others: tuple[svmqp.Kernel, ...]
+    kernels: tuple[svmqp.Kernel, ...]
     C: float = 1.0
 
     def primal(self, f, data):
-        parts = [f, *(f.another(f"f{m}", kernel) for m, kernel in enumerate(self.others, 1))]
+        parts = [f, *(f.another(f"f{m}", kernel) for m, kernel in enumerate(self.kernels, 1))]
         d = cp.Variable(len(parts), name="d", nonneg=True)
         penalty = sum(cp.quad_over_lin(part.norm, d[m]) for m, part in enumerate(parts))
         hinge = cp.pos(1 - cp.multiply(data.y, sum(part.values for part in parts) + f.b))
@@ -36,4 +36,5 @@ if __name__ == "__main__":
 
     X, y = make_moons(120, noise=0.2, random_state=0)
     others = tuple(svmqp.RBF(gamma) for gamma in (0.01, 1.0, 10.0))
+    print(svmqp.derive_dual(MultipleKernels(others[:1]), X, y), end="\n\n")
     print(svmqp.solve(MultipleKernels(others), X, y, svmqp.Linear()))

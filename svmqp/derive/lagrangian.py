@@ -189,11 +189,11 @@ class DualForm(Lagrangian):
                 w = cp.vec(gram.factor().T @ force, order="F")
                 w += total(weights.members) - problem.cost[weights.members] if weights else 0
                 on = {p: problem.cost[at] - total(np.array([at]))[0] for at, p in function.norms}
-                squared = function.ridge or 2 in on
-                excess = cp.Variable(name="excess", nonneg=True) if squared else 0
-                constraints.append((cp.norm2(w) <= on.get(1, 0) + excess).set_label("ball"))
-                if squared:
-                    gain -= cp.quad_over_lin(excess, 2 * function.ridge + 4 * on.get(2, 0))
+                excess = cp.norm2(w) - on.get(1, 0)
+                if function.ridge or 2 in on:
+                    gain -= cp.quad_over_lin(cp.pos(excess), 2 * function.ridge + 4 * on.get(2, 0))
+                else:
+                    constraints.append((excess <= 0).set_label("ball"))
                 continue
             if function.ridge and not weights:
                 gain -= quadratic(gram, force) / (2 * function.ridge)

@@ -173,14 +173,17 @@ class Power(Loss):
         return -power if 0 < self.p < 1 else power
 
     def perspective(self, multiplier: Any, weight: Any) -> Conic:
-        own, q = cp.Variable(multiplier.shape, name="power"), self.q
+        q, signs = self.q, [multiplier >= 0] * self.one_sided
+        if isinstance(weight, np.ndarray) and weight.all():
+            power = cp.power(cp.abs(multiplier) if self.p > 1 else -multiplier, q, approx=q == 0.5)
+            return cp.multiply(self.factor * weight ** (1 - q), power), signs
+        own = cp.Variable(multiplier.shape, name="power")
         if self.p > 1:
             cone = own, weight, multiplier, 1 / q
         elif self.p < 0:
             cone = -multiplier, weight, own, q
         else:
             cone = own, -multiplier, weight, 1 / (1 - q)
-        signs = [multiplier >= 0] * self.one_sided
         return self.factor * own, [cp.PowCone3D(*cone), *signs]
 
 

@@ -236,5 +236,5 @@ def test_what_has_no_dual_here_is_refused():
         svmqp.derive_dual(OnlyDual(), X, LABELS)
     with pytest.raises(svmqp.DeclarationError, match="no kernel form"):
         svmqp.derive_dual(CUSTOM["lasso"], X, TARGET, RBF)
-    with pytest.raises(svmqp.DeclarationError, match="logistic"):
-        svmqp.derive_dual(with_loss(lambda s, r: cp.logistic(r)), X, TARGET)
+    with pytest.raises(svmqp.DeclarationError, match="entr"):
+        svmqp.derive_dual(with_loss(lambda s, r: -cp.entr(r)), X, TARGET)

@@ -19,6 +19,7 @@ TARGET = np.sin(X[:, 0]) + X[:, 1]
 SIGNS, CLASSES = np.where(TARGET > 1.5, 1, -1), np.argsort(np.argsort(TARGET)) // 8
 Z, M = RNG.normal(size=(7, 4)), RNG.normal(size=(5, 24))
 EXTRAS = {"privileged": X[:, :2] ** 2, "group": np.arange(24) % 2, "task": np.arange(24) % 3}
+NEEDED = {"groups": ((0, 1), (2, 3)), "kernels": (svmqp.RBF(0.5),)}
 QUAD = "½ Σᵢⱼ cᵢcⱼ k(xᵢ, xⱼ)"
 
 
@@ -68,7 +69,7 @@ def catalogue():
         if is_one and kind.primal is not svmqp.Formulation.primal:
             needed = [field for field in fields(kind) if field.default is MISSING]
             if not issubclass(kind, formulations.Structured):
-                yield kind(*(3 if field.type is int else Z for field in needed))
+                yield kind(*(3 if own.type is int else NEEDED.get(own.name, Z) for own in needed))
 
 
 CATALOGUE = [own for own in catalogue() if not isinstance(own, svmqp.HardMargin)]

@@ -224,7 +224,9 @@ def test_twin_planes_follow_crossing_lines():
 
 
 def test_every_example_is_covered():
-    assert {file.stem for file in GALLERY.glob("*.py")} == {file for file, _ in [*CASES, *SEVERAL]}
+    cones = {"group_lasso", "multiple_kernels", "robust_svm"}  # In test_smooth_and_cones.py.
+    covered = cones | {file for file, _ in [*CASES, *SEVERAL]}
+    assert {file.stem for file in GALLERY.glob("*.py")} == covered
 
 
 @pytest.mark.parametrize(
