@@ -1,8 +1,6 @@
 """Gram operators for kernels of an inner product or a distance, on the compiled tiles."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +8,11 @@ from scipy import sparse
 
 from formulations.contract import Array, Matrix
 from svmqp.kernels import tiles, tuning
-from svmqp.kernels.gram import EPS, Gram, PointGram, dense, first_copies, row_norms2
+from svmqp.kernels.gram import EPS, Gram, PointGram, Stretches, dense, first_copies, row_norms2
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.threads import map_slices
 
-_NOTHING = np.empty(0)
+_NOTHING, _NO_INDICES = np.empty(0), np.empty(0, np.uint32)
 
 
 class FusedGram(PointGram):
@@ -36,7 +34,7 @@ class FusedGram(PointGram):
         self.entry_cost = min(costs)
         self.layout = costs.index(self.entry_cost)
         # Distances do not change under a shift, and centred ones keep their digits.
-        keep_zeros = self.layout != tiles.GEMM and per_row < tuning.FULL_ROWS * self.d
+        keep_zeros = self.layout != tiles.DENSE
         small = gamma * norms.max(initial=0) < tuning.SMALL_NORM
         self.centre = None if degree or keep_zeros or small else np.asarray(X.mean(axis=0))
         self._shift = _dense_column_means(X) if keep_zeros and not (degree or small) else None
@@ -52,14 +50,11 @@ class FusedGram(PointGram):
 
     def _prepare(self, X: Matrix) -> tiles.Points:
         n, X = X.shape[0], self.kernel.stretched(X) if self.kernel else X
-        few = not sparse.issparse(X) and X.size <= tuning.FEW_ENTRIES and self._shift is None
-        if self.layout == tiles.GEMM or self.centre is not None or few:
+        if self.layout == tiles.DENSE:
             raw = np.require(dense(X), np.float64, ["C", "W"])
             shifted = raw if self.centre is None else raw - self.centre
-            copies = n * (self.layout != tiles.GEMM)
-            indices = np.arange(self.d, dtype=np.uint32)[None].repeat(copies, axis=0).ravel()
-            data, indptr, norms = shifted.ravel(), np.arange(n + 1) * self.d, row_norms2(shifted)
-            return data, indices, indptr, norms * (self.profile[0] / 2), raw.ravel()
+            norms = row_norms2(shifted) * (self.profile[0] / 2)
+            return shifted.ravel(), _NO_INDICES, np.arange(n + 1) * self.d, norms, raw.ravel()
         X = X if sparse.issparse(X) else _compressed(X, density=1.0)
         if self._shift is not None:
             X = _with_stored_columns(X, np.flatnonzero(self._shift))
@@ -80,53 +75,78 @@ class FusedGram(PointGram):
                 self._points[dtype] = data.astype(dtype), indices, indptr, norms.astype(dtype), raw
         return self._points[dtype]
 
+    @cached_property
+    def _far(self) -> bool:
+        return self._reaches_far(self.points(np.float64))
+
+    def _reaches_far(self, points: tiles.Points) -> bool:
+        return not self.profile[2] and bool(points[3].max(initial=0) > tuning.SAFE_NORM)
+
+    def _run(
+        self, A: tiles.Points, B: tiles.Points, stretches: Stretches, weights: Array, out: Array
+    ) -> None:
+        """Add the products with `weights` to `out` or, with no weights, write the blocks there."""
+        rows, columns, ends = stretches
+        far, real = self._far or (A is not B and self._reaches_far(A)), B[0].dtype
+        results = (out, np.empty(0, real)) if len(weights) else (_NOTHING, out)
+        scratch = tiles.workspace(self.layout, self.d, len(columns), real)
+        tiles.evaluator(self.layout, far)(
+            self.d, self.profile, A, B, rows, columns, ends, weights, *results, *scratch
+        )
+
     def _evaluate(
         self, A: tiles.Points, rows: Array, columns: Array, weights: Array | None, dtype: Any
     ) -> Array:
         """K between these points of A and of X, times the weights if there are any."""
         B = self.points(dtype)
         rows, columns = np.array(rows, dtype=np.int64), np.array(columns, dtype=np.int64)
-        real, width = B[0].dtype, len(columns)
-        evaluate = partial(tiles.evaluate, self.layout, self.d, self.profile, A, B, columns)
+        real, width, several = B[0].dtype, len(columns), weights is not None and weights.ndim > 1
         row_cost = self.entry_cost * width + tuning.ROW_COST
-        shortest, longest = (max(cost / row_cost, tuning.BLAS_ROWS) for cost in tuning.PIECE_COST)
+        shortest, longest = (max(cost / row_cost, tuning.PIECE_ROWS) for cost in tuning.PIECE_COST)
         step = min(max(len(rows) / tuning.PIECES, shortest), longest)
-
-        def in_pieces(piece: Callable[[slice], Any], step: float) -> list[Any]:
-            pieces = max(int(len(rows) / step) // 2 * 2, 1)
-            return map_slices(piece, len(rows), max(-(-len(rows) // pieces), 1))
-
+        if several:  # A tile is read again at once, so it should stay in the processor's cache.
+            step = max(tuning.TILE // tuning.PIECES // max(width, 1), tuning.PIECE_ROWS)
         if weights is None:
-            block = np.empty((len(rows), width), real)
-            in_pieces(lambda s: evaluate(rows[s], _NOTHING, _NOTHING, block[s]), step)
-            return block
-        if weights.ndim == 1:
-            sums, vector = np.zeros(len(rows)), np.array(weights, np.float64)
-            in_pieces(lambda s: evaluate(rows[s], vector, sums[s], np.empty((0, 0), real)), step)
-            return sums
+            out = np.empty((len(rows), width), real)
+        else:
+            out, weights = np.zeros((len(rows), *weights.shape[1:])), np.array(weights, np.float64)
 
-        def several(s: slice) -> Array:
-            tile = np.empty((len(rows[s]), width), real)
-            evaluate(rows[s], _NOTHING, _NOTHING, tile)
-            return np.asarray(tile @ weights, np.float64)
+        def piece(own: slice) -> None:
+            some, into = Stretches.one(rows[own], columns), out[own]
+            if several:
+                tile = np.empty((len(into), width), real)
+                self._run(A, B, some, _NOTHING, tile.ravel())
+                into[:] = tile @ weights.astype(real, copy=False)
+            else:
+                self._run(A, B, some, _NOTHING if weights is None else weights, into.ravel())
 
-        # A tile is read again at once, so it should stay in the processor's cache.
-        step = max(tuning.TILE // tuning.PIECES // max(width, 1), tuning.BLAS_ROWS)
-        return np.concatenate(in_pieces(several, step) or [np.empty((0, width)) @ weights])
+        pieces = max(int(len(rows) / step) // 2 * 2, 1)
+        map_slices(piece, len(rows) * bool(width), max(-(-len(rows) // pieces), 1))
+        return out
 
     def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
         return self._evaluate(self.points(dtype), rows, columns, None, dtype)
 
+    def blocks(self, stretches: Stretches, dtype: Any = np.float64) -> Array:
+        points = self.points(dtype)
+        entries = np.empty(stretches.ends[-1, 2], points[0].dtype)
+        self._run(points, points, stretches, _NOTHING, entries)
+        return entries
+
     def product(
         self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
     ) -> Array:
-        # Scaled, the weights stay within the range of float32.
-        scale = 2.0 ** math.frexp(np.abs(weights).max(initial=0))[1]
-        scaled = (weights / scale).astype(dtype)
-        return scale * self._evaluate(self.points(dtype), rows, columns, scaled, dtype)
+        scale = _magnitude(weights)
+        return scale * self._evaluate(self.points(dtype), rows, columns, weights / scale, dtype)
+
+    def products(self, stretches: Stretches, weights: Array, dtype: Any = np.float64) -> Array:
+        points, sums, scale = self.points(dtype), np.zeros(len(stretches.rows)), _magnitude(weights)
+        if len(weights):
+            self._run(points, points, stretches, weights / scale, sums)
+        return scale * sums
 
     def magnitude(self, columns: Array, weights: Array) -> Array:
-        if self.profile[2] % 2 == 0 or self.profile[2] == tiles.MANHATTAN:  # No entry is negative.
+        if self.profile[2] % 2 == 0:  # No entry is negative.
             return self.product(self.everything, columns, np.abs(weights))
         return super().magnitude(columns, weights)
 
@@ -145,9 +165,9 @@ class LaplacianGram(FusedGram):
 
     def __init__(self, kernel: Any, X: Array, gamma: float) -> None:
         PointGram.__init__(self, kernel, X, np.ones(len(X)))
-        self.d, self.layout, self._points = X.shape[1], tiles.PANEL, {}
-        self.profile = -gamma / math.log(2), 0.0, tiles.MANHATTAN
-        self.entry_cost = tuning.tile_costs(self.d, self.d, self.d)[tiles.PANEL]
+        self.d, self.layout, self._points = X.shape[1], tiles.MANHATTAN, {}
+        self.profile = -gamma / math.log(2), 0.0, 0
+        self.entry_cost = tuning.tile_costs(2 * self.d, self.d, self.d)[tiles.DENSE]
         # Differences of the rows as they are lose nothing in float64, but may in float32.
         size = np.abs(kernel.stretched(X)).sum(axis=1).max(initial=0)
         self.wide_range = gamma * size > tuning.SAFE_NORM or max(size, gamma) > tuning.FLOAT32_RANGE
@@ -155,8 +175,7 @@ class LaplacianGram(FusedGram):
     def _prepare(self, X: Matrix) -> tiles.Points:
         X = self.kernel.stretched(X)
         data, n = np.require(dense(X), np.float64, ["C", "W"]).ravel(), X.shape[0]
-        indices = np.tile(np.arange(self.d, dtype=np.uint32), n)
-        return data, indices, np.arange(n + 1) * self.d, np.zeros(n), data
+        return data, _NO_INDICES, np.arange(n + 1) * self.d, np.zeros(n), data
 
 
 class LinearGram(Gram):
@@ -174,7 +193,7 @@ class LinearGram(Gram):
             features = _compressed(features)
         super().__init__(row_norms2(features))
         self.features = features
-        by_blas = tuning.tile_costs(d, d, d)[tiles.GEMM]
+        by_blas = tuning.tile_costs(2 * d, d, d)[tiles.DENSE]
         self.entry_cost = tuning.GATHERED if sparse.issparse(features) else by_blas
 
     @cached_property
@@ -223,6 +242,11 @@ class LinearGram(Gram):
         else:
             shifted = X - mean
         return LinearGram(shifted), shifted @ mean, mean
+
+
+def _magnitude(weights: Array) -> float:
+    """A power of 2 that brings the weights within the range of float32."""
+    return float(2.0 ** math.frexp(np.abs(weights).max(initial=0))[1])
 
 
 def _dense_column_means(X: Matrix) -> Array | None:

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -79,6 +80,31 @@ def low_rank_root(K: Array) -> Array:
     return np.asarray(np.tril(lower[:, : max(rank, 1)])[np.argsort(pivots)] * scale[:, None])
 
 
+class Stretches(NamedTuple):
+    """Several blocks of K, for problems that are solved side by side."""
+
+    rows: Array
+    columns: Array
+    ends: Array
+    """Each block's first place among the rows, the columns and all entries; and then their ends."""
+
+    @classmethod
+    def of(cls, rows: Array, row_ends: Array, columns: Array, column_ends: Array) -> "Stretches":
+        ends = np.zeros((len(row_ends), 3), np.int64)
+        ends[:, 0], ends[:, 1] = row_ends, column_ends
+        sizes = ends[1:] - ends[:-1]
+        ends[1:, 2] = (sizes[:, 0] * sizes[:, 1]).cumsum()
+        return cls(rows, columns, ends)
+
+    @classmethod
+    def one(cls, rows: Array, columns: Array) -> "Stretches":
+        height, width = len(rows), len(columns)
+        return cls(rows, columns, np.array([[0, 0, 0], [height, width, height * width]]))
+
+    def spans(self) -> list[tuple[slice, slice]]:
+        return [(slice(a[0], b[0]), slice(a[1], b[1])) for a, b in pairwise(self.ends.tolist())]
+
+
 class Gram(ABC):
     """K[i, j] = k(xᵢ, xⱼ). Float32 results are for search only; float64 ones are exact."""
 
@@ -100,6 +126,21 @@ class Gram(ABC):
     ) -> Array:
         """K[rows][:, columns] @ weights, for one column of weights or several, tile by tile."""
         return self._tiled(lambda tile: tile @ weights, rows, columns, dtype)
+
+    def blocks(self, stretches: Stretches, dtype: Any = np.float64) -> Array:
+        """The entries of one block after another."""
+        rows, columns, _ = stretches
+        parts = [(rows[down], columns[across]) for down, across in stretches.spans()]
+        found = [self.block(*own, dtype).ravel() for own in parts if len(own[0]) and len(own[1])]
+        return np.concatenate(found or [np.empty(0, dtype)])
+
+    def products(self, stretches: Stretches, weights: Array, dtype: Any = np.float64) -> Array:
+        """For each row, its block's product with the weights of that block's columns."""
+        (rows, columns, _), sums = stretches, np.zeros(len(stretches.rows))
+        for down, across in stretches.spans():
+            if len(rows[down]) and len(columns[across]):
+                sums[down] = self.product(rows[down], columns[across], weights[across], dtype)
+        return sums
 
     def entries(self, rows: Array, columns: Array) -> Array:
         """K[i, j] for each pair of a row and a column."""

@@ -12,12 +12,14 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
 BYTES = 256
+ROWS = 6
+"""Of a dense tile. Their sums then take three quarters of the vector registers."""
 INDEX_MASK = (1 << 13) - 1
 """The lowest bits of a score, which `larger` gives up for its index."""
 _INDEX = ir.IntType(32)
@@ -58,13 +60,16 @@ def _operation(result: Any, kinds: tuple[Any, ...], emit: Callable[..., Any]) ->
                 return context.make_array(kind)(context, builder, value).data
             if not isinstance(kind, types.Float):
                 return value
-            scalar = context.cast(builder, value, kind, lanes.dtype)
-            first = builder.insert_element(vector(ir.Undefined), scalar, _INDEX(0))
-            return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, lanes.count)(None))
+            return _spread(builder, vector, context.cast(builder, value, kind, lanes.dtype))
 
         return emit(builder, vector, *map(convert, arguments, kinds))
 
     return result(*kinds), build
+
+
+def _spread(builder: Any, vector: Any, scalar: Any) -> Any:
+    first = builder.insert_element(vector(ir.Undefined), scalar, _INDEX(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, vector.count)(None))
 
 
 def _call(builder: Any, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
@@ -108,6 +113,24 @@ def store(context: Any, array: Any, offset: Any, value: Any) -> Any:
     return _operation(value, (array, offset, value), emit)
 
 
+@intrinsic(lambda array, offset, value, n: np.copyto(_window(array, offset)[:n], value[:n]))
+def store_first(context: Any, array: Any, offset: Any, value: Any, n: Any) -> Any:
+    """No more than n of the lanes."""
+
+    def emit(builder: Any, vector: Any, data: Any, offset: Any, value: Any, n: Any) -> Any:
+        spill = cgutils.alloca_once(builder, vector)
+        with builder.if_else(builder.icmp_signed(">=", n, n.type(vector.count))) as (whole, part):
+            with whole:
+                builder.store(value, _address(builder, vector, data, offset), align=4)
+            with part:
+                builder.store(value, spill)
+                place, size = builder.gep(data, [offset]), BYTES // vector.count
+                cgutils.raw_memcpy(builder, place, spill, n, size)
+        return value
+
+    return _operation(value, (array, offset, value, n), emit)
+
+
 @intrinsic(lambda a, b, c: a * b + c)
 def multiply_add(context: Any, a: Any, b: Any, c: Any) -> Any:
     """a·b + c, where a is lanes and the others are lanes or scalars."""
@@ -117,11 +140,6 @@ def multiply_add(context: Any, a: Any, b: Any, c: Any) -> Any:
 @intrinsic(np.add)
 def add(context: Any, a: Any, b: Any) -> Any:
     return _operation(a, (a, b), lambda builder, vector, a, b: builder.fadd(a, b))
-
-
-@intrinsic(np.abs)
-def absolute(context: Any, a: Any) -> Any:
-    return _operation(a, (a,), lambda builder, vector, a: _call(builder, "fabs", vector, a))
 
 
 @intrinsic(np.sum)
@@ -165,6 +183,65 @@ def exp2(context: Any, t: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", t, each(cut_off)), scaled, vector(None))
 
     return _operation(t, (t,), emit)
+
+
+def _register_bytes() -> int:
+    """The part of a vector that the sums of one row of a tile may hold."""
+    features = numba.config.CPU_FEATURES
+    features = binding.get_host_cpu_features().flatten() if features is None else features
+    return BYTES if "+avx512f" in features else BYTES // 4
+
+
+def _tile_of(plain: Callable[[Any, Any], Any], step: Callable[..., Any]) -> Callable[..., Any]:
+    """An operation that sums `plain` over the d features, for ROWS rows and a panel of columns.
+
+    The rows start at `starts` in `data`. The panel, at `first` in `work`, has lanes for each
+    feature. The results go to the head of `work`, one row after another.
+    """
+
+    def in_numpy(data: Any, starts: Any, d: Any, work: Any, first: Any) -> None:
+        count = BYTES // work.itemsize
+        panel = work[first : first + d * count].reshape(d, count)
+        rows = data[starts[:, None] + np.arange(d)]
+        work[: ROWS * count] = plain(rows[:, :, None], panel).sum(axis=1).ravel()
+
+    def typed(context: Any, data: Any, starts: Any, d: Any, work: Any, first: Any) -> Any:
+        count = 8 * BYTES // work.dtype.bitwidth
+        held = count * _register_bytes() // BYTES
+
+        def emit(builder: Any, whole: Any, *arguments: Any) -> Any:
+            data, starts, d, work, first = arguments
+            vector, number = ir.VectorType(whole.element, held), d.type
+            offsets = [builder.load(builder.gep(starts, [number(r)])) for r in range(ROWS)]
+            sums = [cgutils.alloca_once(builder, vector) for _ in offsets]
+            with cgutils.for_range(builder, number(count // held)) as part:
+                lane = builder.mul(part.index, number(held))
+                for own in sums:
+                    builder.store(vector(None), own)
+                with cgutils.for_range(builder, d) as feature:
+                    at = builder.add(builder.mul(feature.index, number(count)), lane)
+                    place = _address(builder, vector, work, builder.add(first, at))
+                    column = builder.load(place, align=4, typ=vector)
+                    for offset, own in zip(offsets, sums, strict=True):
+                        entry = builder.gep(data, [builder.add(offset, feature.index)])
+                        row = _spread(builder, vector, builder.load(entry))
+                        builder.store(step(builder, vector, column, row, builder.load(own)), own)
+                for r, own in enumerate(sums):
+                    place = _address(builder, vector, work, builder.add(lane, number(r * count)))
+                    builder.store(builder.load(own), place, align=4)
+            return whole(None)
+
+        return _operation(Lanes(work.dtype), (data, starts, d, work, first), emit)
+
+    return intrinsic(in_numpy)(typed)
+
+
+def _add_distance(builder: Any, vector: Any, a: Any, b: Any, total: Any) -> Any:
+    return builder.fadd(total, _call(builder, "fabs", vector, builder.fsub(a, b)))
+
+
+inner_products = _tile_of(np.multiply, _multiply_add)
+manhattan_distances = _tile_of(lambda a, b: np.abs(a - b), _add_distance)
 
 
 @intrinsic(lambda best, score, index: max(best, score.view(np.int32) & ~INDEX_MASK | index))

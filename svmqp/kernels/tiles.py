@@ -1,55 +1,38 @@
 """Compiled kernel products: inner products in cache-sized tiles, fused with the kernel's profile.
 
 Points come as (data, indices, indptr, norms, raw): CSR arrays in the working precision, each
-point's scaled squared norm, and the caller's own float64 values in the same pattern.
+point's scaled squared norm, and the caller's own float64 values in the same pattern. Dense rows
+have no indices.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
 
 from formulations.contract import Array
 from svmqp.kernels import lanes
-from svmqp.kernels.tuning import (
-    BLAS_ROWS,
-    EXPONENT_ROUNDINGS,
-    GEMM_VECTORS,
-    PANEL_BYTES,
-    SAFE_NORM,
-    SCATTER_VECTORS,
-)
-from svmqp.runtime.compiling import compiled
+from svmqp.kernels.tuning import EXPONENT_ROUNDINGS, SAFE_NORM, SCATTER_VECTORS, STRIP_BYTES
+from svmqp.runtime.compiling import compiled, subroutine
 
 Points: TypeAlias = tuple[Array, Array, Array, Array, Array]
 
-# How a tile of inner products is made: by BLAS, by sparse rows against a dense panel of columns,
-# or by sparse rows against sparse columns.
-GEMM, PANEL, SCATTER = 0, 1, 2
-MANHATTAN = -1
-"""In the place of a degree: K is 2^(gain·‖a − b‖₁), for full rows against a panel."""
+DENSE, PANEL, SCATTER, MANHATTAN = range(4)
+"""How a tile is made: of dense rows against a dense panel of columns; of sparse rows against such a
+panel; of sparse rows against sparse columns; or as the first, but of 1-norm distances."""
+CACHE_LINE = 64
 
 
-@compiled
-def _aligned(size: int, like: Array) -> Array:
-    """Zeros that start on a cache line."""
-    spare = np.zeros(size + 16, like.dtype)
-    start = -np.int64(spare.ctypes.data) % 64 // like.itemsize
-    return spare[start : start + size]
-
-
-@compiled
-def _gather(data: Array, chosen: Array, spare: Array) -> Array:
-    """These rows of dense data: a view if they are consecutive, or else a copy in `spare`."""
-    count, d, consecutive = len(chosen), spare.shape[1], True
-    for i in range(count):
-        consecutive &= chosen[i] == chosen[0] + i
-    if consecutive:
-        return data[chosen[0] * d : (chosen[0] + count) * d].reshape(count, d)
-    for i in range(count):
-        source, target = data[chosen[i] * d :], spare[i]
-        for k in range(d):
-            target[k] = source[k]
-    return spare[:count]
+def workspace(layout: int, d: int, columns: int, real: np.dtype) -> tuple[Array, Array, int]:
+    """Memory for a tile's rows, more that starts on a cache line, and how many columns it holds at a time."""
+    count = lanes.BYTES // real.itemsize
+    most = SCATTER_VECTORS if layout == SCATTER else STRIP_BYTES[layout == PANEL] // lanes.BYTES // d
+    width = count * max(min(most, -(-columns // count)), 1)
+    size = 2 * lanes.ROWS * count + width * (3 if layout == SCATTER else 2 + d) + CACHE_LINE
+    spare = np.zeros(size, real) if layout in (PANEL, SCATTER) else np.empty(size, real)
+    start = -spare.__array_interface__["data"][0] % CACHE_LINE // real.itemsize
+    return np.empty(lanes.ROWS, np.int64), spare[start:], width
 
 
 @compiled
@@ -70,7 +53,7 @@ def _transpose(points: Points, chosen: Array, d: int) -> tuple[Array, Array, Arr
     return values, positions, starts
 
 
-@compiled
+@subroutine
 def _distance2(A: Points, i: int, B: Points, j: int) -> float:
     p, p_end, q, q_end = A[2][i], A[2][i + 1], B[2][j], B[2][j + 1]
     dense = len(A[1]) == 0 and len(B[1]) == 0
@@ -84,135 +67,139 @@ def _distance2(A: Points, i: int, B: Points, j: int) -> float:
     return total
 
 
-@compiled
-def _repair(
-    A: Points, i: int, B: Points, chosen: Array, gamma: float, matters: float, exponents: Array
-) -> None:
-    for lane, j in enumerate(chosen):
-        if exponents[lane] > matters:
-            exponents[lane] = -gamma * _distance2(A, i, B, j)
+@cache
+def evaluator(layout: int, far: bool) -> Callable[..., None]:
+    """The loop for one layout, so that a first fit compiles no more than it runs. `far` says that
+    some points are so far from the origin that their distances may need repair."""
+    dense, manhattan = layout in (DENSE, MANHATTAN), layout == MANHATTAN
+    panel, scatter = layout == PANEL, layout == SCATTER
+    tile = lanes.manhattan_distances if manhattan else lanes.inner_products
 
+    def evaluate(
+        d: int,
+        profile: tuple[float, float, int],
+        A: Points,
+        B: Points,
+        rows: Array,
+        columns: Array,
+        ends: Array,
+        weights: Array,
+        sums: Array,
+        block: Array,
+        starts: Array,
+        work: Array,
+        width: int,
+    ) -> None:
+        """Add K[rows, columns] @ weights to `sums` or, with no weights, write K to `block`.
 
-@compiled
-def _write_panel(points: Points, chosen: Array, d: int, present: np.bool_, panel: Array) -> None:
-    """Set or clear the points' nonzeros, in groups of one per lane and feature by feature."""
-    data, indices, indptr, _, _ = points
-    count = lanes.BYTES // data.itemsize
-    for position, j in enumerate(chosen):
-        start = position // count * count * d + position % count
-        for k in range(np.uint64(indptr[j]), np.uint64(indptr[j + 1])):
-            panel[np.uint64(start + indices[k] * count)] = data[k] if present else 0
+        Each row of `ends` has the first row, column and entry of a stretch, which the next ends.
+        With profile (gain, offset, degree), K is (gain⟨a, b⟩ + offset)^degree, and for degree 0 it
+        is 2^(gain⟨a, b⟩ − norm(a) − norm(b)).
+        """
+        data, indices, indptr, norms, _ = A
+        gain, offset, degree = profile
+        count = lanes.BYTES // data.itemsize
+        totals = lanes.ROWS * count  # Places in `work`, which starts with a tile.
+        minus_norms = 2 * totals
+        factors, strip = minus_norms + width, minus_norms + 2 * width
+        summed = len(weights) > 0
 
+        for part in range(len(ends) - 1):
+            top, left, corner = ends[part, 0], ends[part, 1], ends[part, 2]
+            bottom, right = ends[part + 1, 0], ends[part + 1, 1]
+            for first in range(left, right, width):
+                m = width if first + width < right else right - first
+                for j in range((m + count - 1) // count * count):
+                    # Lanes past the last column repeat it, and count for nothing.
+                    column = columns[first + j if j < m else right - 1]
+                    work[minus_norms + j] = -B[3][column]
+                    work[factors + j] = weights[first + j] if summed and j < m else 0
+                    at, begin = strip + j // count * count * d + j % count, B[2][column]
+                    if dense:
+                        for k in range(d):
+                            work[np.uint64(at + k * count)] = B[0][np.uint64(begin + k)]
+                    if panel:
+                        for k in range(begin, B[2][column + 1] if j < m else 0):
+                            work[np.uint64(at + B[1][k] * count)] = B[0][k]
+                if scatter:
+                    values, positions, heads = _transpose(B, columns[first : first + m], d)
 
-@compiled
-def evaluate(
-    layout: int,
-    d: int,
-    profile: tuple[float, float, int],
-    A: Points,
-    B: Points,
-    columns: Array,
-    rows: Array,
-    weights: Array,
-    sums: Array,
-    block: Array,
-) -> None:
-    """Add K[rows, columns] @ weights to `sums` or, with no weights, write K to `block`.
+                for r in range(top, bottom, lanes.ROWS if dense else 1):
+                    if dense:
+                        for k in range(lanes.ROWS):
+                            starts[k] = indptr[rows[r + k if r + k < bottom else r]]
+                    height = (lanes.ROWS if r + lanes.ROWS < bottom else bottom - r) if dense else 1
+                    start, end = np.uint64(indptr[rows[r]]), np.uint64(indptr[rows[r] + 1])
+                    if scatter:
+                        for entry in range(start, end):
+                            for slot in range(heads[indices[entry]], heads[indices[entry] + 1]):
+                                work[strip + positions[slot]] += data[entry] * values[slot]
 
-    With profile (gain, offset, degree), K is (gain⟨a, b⟩ + offset)^degree, and for degree 0 it is
-    2^(gain⟨a, b⟩ − norm(a) − norm(b)).
-    """
-    data, indices, indptr, norms, _ = A
-    real, eps = data.dtype.type, np.finfo(data.dtype).eps
-    gain, offset, degree = real(profile[0]), real(profile[1]), profile[2]
-    count = lanes.BYTES // data.itemsize
-    groups = (GEMM_VECTORS, PANEL_BYTES // (d * lanes.BYTES), SCATTER_VECTORS)[layout]
-    width = count * max(min(groups, -(-len(columns) // count)), 1)
-    height = min(BLAS_ROWS, len(rows)) if layout == GEMM else 0
-    tile = _aligned(width * (d if layout == PANEL else height + 1), data)
-    left, right = np.empty((height, d), data.dtype), np.empty((width * (height > 0), d), data.dtype)
-    minus_norms, factors = _aligned(width, data), _aligned(width, data)
-    spill, across = _aligned(count, data), right
-    values, positions, starts = _transpose(B, columns[:0], 0 * d)
-    summed = len(weights) > 0
+                    for j in range(0, m, count):
+                        if dense:
+                            tile(data, starts, d, work, strip + j * d)
+                        for down in range(height):
+                            i = rows[r + down]
+                            if dense:
+                                inner = lanes.load(work, down * count)
+                            if panel:
+                                # Two sums, because one would wait on each multiply-add.
+                                inner = other = lanes.zeros(data)
+                                entry, one, own = start, np.uint64(1), strip + j * d
+                                while entry + one < end:
+                                    feature = lanes.load(work, own + indices[entry] * count)
+                                    inner = lanes.multiply_add(feature, data[entry], inner)
+                                    feature = lanes.load(work, own + indices[entry + one] * count)
+                                    other = lanes.multiply_add(feature, data[entry + one], other)
+                                    entry += one + one
+                                if entry < end:
+                                    feature = lanes.load(work, own + indices[entry] * count)
+                                    inner = lanes.multiply_add(feature, data[entry], inner)
+                                inner = lanes.add(inner, other)
+                            if scatter:
+                                inner = lanes.load(work, strip + j)
+                                lanes.store(work, strip + j, lanes.zeros(data))
 
-    for first in range(0, len(columns), width):
-        chosen = columns[first : first + width]
-        m = len(chosen)
-        for j in range(-(-m // count) * count):  # Lanes past the last column count for nothing.
-            minus_norms[j] = -B[3][chosen[j]] if j < m else -np.inf
-            factors[j] = weights[first + j] if summed and j < m else 0
-        if layout == GEMM:
-            across = _gather(B[0], chosen, right)
-        elif layout == PANEL:
-            if first and len(B[0]) < d * len(B[3]):  # Full rows overwrite the last panel anyway.
-                _write_panel(B, columns[first - width : first], d, np.bool_(False), tile)
-            _write_panel(B, chosen, d, np.bool_(True), tile)
-        else:
-            values, positions, starts = _transpose(B, chosen, d)
+                            if degree:
+                                entries = base = lanes.multiply_add(inner, gain, offset)
+                                for _ in range(degree - 1):
+                                    entries = lanes.multiply_add(entries, base, -0.0)
+                            else:
+                                norm = norms[i]
+                                both = lanes.add(lanes.load(work, minus_norms + j), -norm)
+                                exponent = lanes.multiply_add(inner, gain, both)
+                                if far:  # noqa: SIM102  (numba drops a branch on a constant)
+                                    if norm > SAFE_NORM:
+                                        error = EXPONENT_ROUNDINGS * np.finfo(data.dtype).eps
+                                        matters = -np.log2(norm) - error * norm
+                                        if lanes.any_above(exponent, matters):
+                                            lanes.store(work, 0, exponent)
+                                            for lane in range(count if j + count < m else m - j):
+                                                if work[lane] > matters:
+                                                    column = columns[first + j + lane]
+                                                    apart = _distance2(A, i, B, column)
+                                                    work[lane] = -gain / 2 * apart
+                                            exponent = lanes.load(work, 0)
+                                entries = lanes.exp2(exponent)
 
-        for r in range(len(rows)):
-            i, place = rows[r], 0
-            begin, end = np.uint64(indptr[i]), np.uint64(indptr[i + 1])
-            if layout == GEMM:
-                place = r % height * m
-                if not place:
-                    down = _gather(data, rows[r : r + height], left)
-                    np.dot(down, across.T, tile[: len(down) * m].reshape(len(down), m))
-            elif layout == SCATTER:
-                for k in range(begin, end):
-                    for slot in range(starts[indices[k]], starts[indices[k] + 1]):
-                        tile[positions[slot]] += data[k] * values[slot]
+                            place = corner + (r + down - top) * (right - left) + first - left + j
+                            if summed:
+                                own = totals + down * count
+                                total = lanes.load(work, own) if j else lanes.zeros(data)
+                                weight = lanes.load(work, factors + j)
+                                total = lanes.multiply_add(entries, weight, total)
+                                if j + count < m:
+                                    lanes.store(work, own, total)
+                                else:
+                                    sums[r + down] += lanes.total(total)
+                            else:
+                                lanes.store_first(block, place, entries, m - j)
 
-            norm, weighted = norms[i], lanes.zeros(data)
-            matters = -np.log2(norm) - EXPONENT_ROUNDINGS * eps * norm if norm > SAFE_NORM else 0.0
-            for j in range(0, m, count):
-                inner = lanes.zeros(data)
-                if degree == MANHATTAN:
-                    for k in range(d):
-                        feature = lanes.load(tile, j * d + k * count)
-                        apart = lanes.add(feature, -data[begin + np.uint64(k)])
-                        inner = lanes.add(inner, lanes.absolute(apart))
-                elif layout == PANEL:
-                    # Two sums, because one would wait on the latency of each multiply-add.
-                    other, at, one = inner, begin, np.uint64(1)
-                    while at + one < end:
-                        feature = lanes.load(tile, j * d + indices[at] * count)
-                        inner = lanes.multiply_add(feature, data[at], inner)
-                        feature = lanes.load(tile, j * d + indices[at + one] * count)
-                        other = lanes.multiply_add(feature, data[at + one], other)
-                        at += one + one
-                    if at < end:
-                        feature = lanes.load(tile, j * d + indices[at] * count)
-                        inner = lanes.multiply_add(feature, data[at], inner)
-                    inner = lanes.add(inner, other)
-                else:
-                    inner = lanes.load(tile, place + j)
-                    if layout == SCATTER:
-                        lanes.store(tile, j, lanes.zeros(data))
+                if panel:
+                    for j in range(m):
+                        at, column = strip + j // count * count * d + j % count, columns[first + j]
+                        for k in range(B[2][column], B[2][column + 1]):
+                            work[np.uint64(at + B[1][k] * count)] = 0
 
-                if degree == MANHATTAN:
-                    entries = lanes.exp2(lanes.multiply_add(inner, gain, -0.0))
-                elif degree:
-                    entries = base = lanes.multiply_add(inner, gain, offset)
-                    for _ in range(degree - 1):
-                        entries = lanes.multiply_add(entries, base, -0.0)
-                else:
-                    both = lanes.add(lanes.load(minus_norms, j), -norm)
-                    exponent = lanes.multiply_add(inner, gain, both)
-                    if norm > SAFE_NORM and lanes.any_above(exponent, matters):
-                        lanes.store(spill, 0, exponent)
-                        _repair(A, i, B, chosen[j : j + count], profile[0] / 2, matters, spill)
-                        exponent = lanes.load(spill, 0)
-                    entries = lanes.exp2(exponent)
-
-                if summed:
-                    weighted = lanes.multiply_add(entries, lanes.load(factors, j), weighted)
-                elif j + count <= m:
-                    lanes.store(block, r * len(columns) + first + j, entries)
-                else:
-                    lanes.store(spill, 0, entries)
-                    for lane in range(m - j):
-                        block[r, first + j + lane] = spill[lane]
-            if summed:
-                sums[r] += lanes.total(weighted)
+    evaluate.__qualname__ += f"_{layout}_{far:d}"
+    return compiled(evaluate, _nrt=scatter)

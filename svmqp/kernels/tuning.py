@@ -11,9 +11,9 @@ FEWEST_ROWS = 16
 """In a tile, so that a kernel function's own overhead is shared."""
 SUMMED_ROWS = 64
 """Cached rows that a thread adds up at the least, so that the partial sums stay few."""
-BLAS_ROWS = 192
-"""Rows with which BLAS is near its full speed, while the result stays in the second-level cache."""
-PIECE_COST = 1.5e5, 3e7
+PIECE_ROWS = 192
+"""Each piece lays out the columns anew, which so many rows repay."""
+PIECE_COST = 1.5e5, 6e7
 """A piece is long enough to pay for its thread, and short enough for Ctrl-C."""
 PIECES = 8
 """Between those limits, enough pieces to even out the threads."""
@@ -22,10 +22,11 @@ ROW_COST = 20
 CALL_COST, COLUMN_COST, LANES = 30_000, 0.015, 64
 """Of one product's Python; of an entry for each column of weights; and the fewest columns of K
 that a product pays for."""
-PANEL_BYTES = 24_576
-"""Half of a core's first-level cache."""
-GEMM_VECTORS, SCATTER_VECTORS = 8, 64
-"""A tile's width in vector registers: one row of it has to stay in the first-level cache."""
+STRIP_BYTES = 131_072, 24_576
+"""Of the columns that dense rows meet at a time, in the second-level cache; and that sparse rows
+do, in half of the first."""
+SCATTER_VECTORS = 64
+"""The same for sparse columns, in vectors of sums."""
 
 # The cache
 UNKNOWN_COST = 10.0
@@ -74,9 +75,7 @@ SCATTER_SHARE = 0.05
 """Rows with more nonzeros than this never gain from meeting sparse columns."""
 COPIED_SHARE = 1 / 4
 """For more of the rows than this, multiplying all of them beats copying those wanted."""
-FEW_ENTRIES = 1024
-"""Among no more entries than this, finding the zeros takes longer than multiplying by them."""
-FULL_ROWS, FULL_COLUMN = 0.7, 0.9
+FULL_COLUMN = 0.9
 """With this share of nonzeros, a shift that fills in the rest costs little."""
 
 
@@ -85,4 +84,4 @@ def tile_costs(d: int, nonzeros: float, shared: float) -> tuple[float, float, fl
 
     A row has `nonzeros` of the d features, and two rows have `shared` of them in common.
     """
-    return 0.2 + 0.02 * d, 0.15 + 0.015 * nonzeros * (1 + d / 400) + d / 2000, 0.35 + 0.8 * shared
+    return 0.15 + 0.009 * d, 0.2 + 0.015 * nonzeros * (1 + d / 400) + d / 2000, 0.35 + 0.8 * shared

@@ -17,16 +17,29 @@ F = TypeVar("F", bound=Callable[..., Any])
 FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
 
 
-def compiled(function: F) -> F:
+def compiled(function: F, **options: Any) -> F:
     """Compile on first call, cache on disk, and release the GIL."""
     if numba.config.DISABLE_JIT:
         return function
-    dispatcher = numba.njit(nogil=True, fastmath=FAST_MATH, error_model="numpy")(function)
+    options |= {"nogil": True, "fastmath": FAST_MATH, "no_cfunc_wrapper": True}
+    dispatcher = numba.njit(error_model="numpy", **options)(function)
     # numba refuses if it can write neither beside the code nor in the user's own cache folder.
     with suppress(RuntimeError):
         dispatcher.enable_caching()
     dispatcher.compile = _compiling()(dispatcher.compile)
     return cast(F, dispatcher)
+
+
+def compiled_in_place(function: F) -> F:
+    """For a loop that allocates nothing. With no references to count, it compiles sooner, and
+    threads that share an array do not contend for its count."""
+    return compiled(function, _nrt=False)
+
+
+def subroutine(function: F) -> F:
+    """The same for one that only compiled code calls, and that is cached as a part of that."""
+    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(F, numba.njit(fastmath=FAST_MATH, error_model="numpy", **options)(function))
 
 
 @contextmanager
