@@ -1,12 +1,11 @@
 """The KKT conditions of many problems at once, where each row has one loss of its g = value + b."""
 
-from functools import partial
-
 import numpy as np
 
 from formulations.contract import Array
 from svmqp.certificate.tolerances import AT_KINK, MARGIN
 from svmqp.kernels.gram import EPS
+from svmqp.runtime.compiling import compiled_in_place
 
 SAFETY = 100
 """A member passes this far within the tolerance, so that its own report is sure to hold too."""
@@ -23,19 +22,38 @@ def residuals(
         lengths: √k(x, x).
         values: K·coef, computed afresh from the kernel.
     """
-    (kink, lower, upper, curvature), sizes = terms, np.diff(starts)
-    largest, total = (partial(by.reduceat, indices=starts[:-1]) for by in (np.maximum, np.add))
-    excess, size = values + b.repeat(sizes) + curvature * coef - kink, np.abs(coef)
-    below, above = np.where(coef < upper, -excess, -np.inf), np.where(coef > lower, excess, -np.inf)
-    violation = np.maximum(below, above)
-    room, unit = np.minimum(coef - lower, upper - coef), largest(size)
-    clear = np.where(
-        room == 0, violation < -AT_KINK, np.minimum(room, size) > AT_KINK * unit.repeat(sizes)
-    )
-    imbalance = np.abs(total(coef))
-    dual = total(coef * (kink - (curvature * coef + values) / 2))
-    gap = total(size * np.maximum(violation, 0)) + np.abs(b) * imbalance
-    off_centre = np.abs(largest(below) - largest(above))
-    worst = np.max([largest(violation), imbalance / unit, gap / np.abs(dual), off_centre], axis=0)
-    floor, tol = MARGIN * EPS * largest(lengths) * total(lengths * size), min(tol, AT_KINK)
-    return np.where((worst <= tol / SAFETY) & (floor <= tol) & ~largest(~clear), worst, np.inf)
+    worst = np.empty(len(b))
+    _residuals(starts, terms, lengths, coef, values, b, min(tol, AT_KINK), worst)
+    return worst
+
+
+@compiled_in_place
+def _residuals(
+    starts: Array,
+    terms: Array,
+    lengths: Array,
+    coef: Array,
+    values: Array,
+    b: Array,
+    tol: float,
+    worst: Array,
+) -> None:
+    for p in range(len(b)):
+        below = above = tie = -np.inf
+        unit = imbalance = dual = gap = longest = mass = 0.0
+        nearest = np.inf
+        for i in range(np.uint64(starts[p]), np.uint64(starts[p + 1])):
+            kink, lower, upper, curvature, c = terms[0, i], terms[1, i], terms[2, i], terms[3, i], coef[i]
+            excess, size = values[i] + b[p] + curvature * c - kink, abs(c)
+            short, over = -excess if c < upper else -np.inf, excess if c > lower else -np.inf
+            violation, room = max(short, over), min(c - lower, upper - c)
+            below, above = max(below, short), max(above, over)
+            tie = max(tie, violation if room == 0 else -np.inf)
+            nearest = min(nearest, np.inf if room == 0 else min(room, size))
+            unit, imbalance, longest = max(unit, size), imbalance + c, max(longest, lengths[i])
+            dual += c * (kink - (curvature * c + values[i]) / 2)
+            gap, mass = gap + size * max(violation, 0.0), mass + lengths[i] * size
+        gap = (gap + abs(b[p] * imbalance)) / abs(dual)  # Any NaN ends up here.
+        found = max(max(max(below, above), abs(below - above)), max(abs(imbalance) / unit, gap))
+        clear = tie < -AT_KINK and nearest > AT_KINK * unit and MARGIN * EPS * longest * mass <= tol
+        worst[p] = found if clear and found <= tol / SAFETY and gap <= tol else np.inf

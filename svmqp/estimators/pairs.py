@@ -25,24 +25,8 @@ from svmqp.solving.solution import Solution
 
 FEWEST_CLASSES = 4
 """Three pairs take no more readings one by one."""
-BATCH_ROWS, BATCH_CLASSES = 400, 32
-"""Classes go into runs of about this size, and the pairs between two runs are solved together."""
-
-
-def _waves(sizes: Array) -> list[list[Array]]:
-    """Batches of pairs. A class has much the same support in all of them, so a few go ahead."""
-    first, second = np.triu_indices(len(sizes), 1)
-    cost = np.clip(sizes, BATCH_ROWS // BATCH_CLASSES, 2 * BATCH_ROWS)
-    run = np.unique((cost.cumsum() - cost // 2) // BATCH_ROWS, return_inverse=True)[1]
-    large = sizes[first] + sizes[second] > 4 * BATCH_ROWS  # A batch's blocks would grow with it.
-    batch = np.where(large, -1 - np.arange(len(first)), run[first] * len(sizes) + run[second])
-    order = np.argsort(batch, kind="stable")
-    batches = np.split(order, np.flatnonzero(np.diff(batch[order])) + 1)
-    if len(batches) == 1:  # A lone batch would not go to the joblib backend that a user chose.
-        return [np.array_split(order, 2)]
-    ahead = run[second] == run[first] + 1
-    early, late = ([own for own in batches if ahead[own[0]] == wave] for wave in (True, False))
-    return [early[:2], early[2:], late]  # Two are enough to show that the pairs are too hard.
+AHEAD_ROWS, AHEAD_CLASSES = 500, 4
+"""A class has much the same support in all its pairs. If they are this large, a few go ahead."""
 
 
 def solved_family(
@@ -52,7 +36,7 @@ def solved_family(
     if not (sample.kernel.positive or len(codes) <= VERIFIED_ROWS):
         return None  # Its convexity can be verified only pair by pair.
     k, sizes = codes.max() + 1, [len(part.rows) for part in parts]
-    rows, second = np.concatenate([part.rows for part in parts]), np.triu_indices(k, 1)[1]
+    rows, (first, second) = np.concatenate([part.rows for part in parts]), np.triu_indices(k, 1)
     weight = np.zeros(len(codes))
     weight[rows] = np.concatenate([part.weight for part in parts])
     signs = np.where(codes[rows] == second.repeat(sizes), 1, -1)
@@ -67,7 +51,8 @@ def solved_family(
         except Exception:  # If the pairs have this fault too, they will say so in their own terms.
             return None
         groups = codes[inputs.data.rows]
-        family.solve(_waves(np.bincount(groups)), groups, tol, sample.deadline)
+        ahead = (second == first + 1) & (np.mean(sizes) > AHEAD_ROWS and k > AHEAD_CLASSES)
+        family.solve(ahead, groups, tol, sample.deadline)
     if (family.steps < 0).all():
         return None
     smallest = int(np.where(family.steps < 0, np.inf, sizes).argmin())

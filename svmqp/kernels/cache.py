@@ -1,6 +1,7 @@
 """Rows of K in memory, for one solve or for many that share a kernel."""
 
 import threading
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -10,24 +11,27 @@ from svmqp.kernels import tuning
 from svmqp.kernels.functions import as_matrix
 from svmqp.kernels.gram import Gram, PointGram, first_copies, sum_by
 from svmqp.runtime.clock import Clock
-from svmqp.runtime.compiling import compiled
+from svmqp.runtime.compiling import compiled_in_place
 from svmqp.runtime.settings import settings
 from svmqp.runtime.threads import holding, map_slices
 
 
-@compiled
+@compiled_in_place
 def _gather(table: Array, rows: Array, columns: Array, out: Array) -> None:
     for i in range(len(rows)):
         for j in range(len(columns)):
             out[i, j] = table[np.uint64(rows[i]), np.uint64(columns[j])]
 
 
-@compiled
+@compiled_in_place
 def _combine(table: Array, rows: Array, weights: Array, out: Array) -> None:
-    for i in range(len(rows)):
-        row, weight = table[rows[i]], weights[i]
+    last = len(rows) - 1
+    for i in range(0, len(rows), 4):  # Four rows at a time keep more of the memory's reads going.
+        a, b = table[rows[i]], table[rows[min(i + 1, last)]]
+        c, d = table[rows[min(i + 2, last)]], table[rows[min(i + 3, last)]]
+        p, q, r, s = weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
         for j in range(len(out)):
-            out[j] += weight * row[j]
+            out[j] += p * a[j] + q * b[j] + r * c[j] + s * d[j]
 
 
 def gather(table: Array, rows: Array, columns: Array) -> Array:
@@ -51,7 +55,7 @@ def combine(table: Array, rows: Array, columns: Array, weights: Array) -> Array:
 
     def piece(s: slice) -> Array:
         out = np.zeros(n)
-        _combine(table, rows[s], weights[s], out)
+        _combine(table, rows[s], np.append(weights[s], np.zeros(3)), out)
         return out
 
     step = max(tuning.TILE // 2 // n, tuning.SUMMED_ROWS)
@@ -69,12 +73,16 @@ def _cost(gram: Gram, dtype: Any) -> float:
 class KernelCache:
     """Keeps the rows that are asked for, until it is full. Once whole, it is only read."""
 
-    def __init__(self, gram: Gram, dtype: Any) -> None:
+    def __init__(self, gram: Gram, dtype: Any, memory: Array | None = None) -> None:
+        """`memory` is the table of a cache that is no longer in use."""
         n, first = len(gram.diag), gram.everything[:1]
         # A kernel with no float32 form is kept exactly, and then serves exact products too.
         self.gram, self.dtype = gram, gram.block(first, first, dtype).dtype.type
         # Pages are committed as they are written, so an unused row costs nothing.
-        self.table = np.empty((_capacity(n, self.dtype), n), self.dtype)
+        shape = _capacity(n, self.dtype), n
+        if memory is None or memory.size < shape[0] * n:
+            memory = np.empty(shape[0] * n, self.dtype)
+        self.memory, self.table = memory, memory[: shape[0] * n].reshape(shape)
         self.slot, self.held = np.full(n, -1), np.empty(0, np.intp)
 
     def fetch(self, points: Array) -> None:
@@ -145,11 +153,15 @@ class SharedKernel:
     """One whole float64 cache on the distinct rows of X, for solves on any of its rows.
 
     Each of `users` makes `solves` solves inside a `with` block, and the last to leave frees it.
-    It is filled in one go, so that no result depends on which thread asked first.
+    It is filled in one go, so that no result depends on which thread asked first. Its memory
+    comes from `spare` and goes back there, since fresh pages can cost more than their entries.
     """
 
-    def __init__(self, X: Any, solves: int, users: int = 1) -> None:
+    def __init__(
+        self, X: Any, solves: int, users: int = 1, spare: list[Array] | None = None
+    ) -> None:
         self.X, self.solves, self.users = X, solves, users
+        self.spare = [] if spare is None else spare
         self._worthwhile = solves * users >= tuning.SHARED_SOLVES
         self._lock = threading.Lock()
         self._held: tuple[Any, KernelCache, Array] | None = None
@@ -163,7 +175,8 @@ class SharedKernel:
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self.users -= 1
-            if not self.users:
+            if not self.users and self._held:
+                self.spare.append(self._held[1].memory)
                 self._held = None
 
     def serving(self, gram: Gram, rows: Array) -> Gram:
@@ -184,6 +197,9 @@ class SharedKernel:
         copies = first_copies(X)
         first = np.arange(X.shape[0]) if copies is None else copies
         distinct, place = np.unique(first, return_inverse=True)
-        cache = KernelCache(kernel.gram(X[distinct]), np.float64)
+        memory = None
+        with suppress(IndexError):
+            memory = self.spare.pop()
+        cache = KernelCache(kernel.gram(X[distinct]), np.float64, memory)
         cache.fetch(place)
         return cache, place

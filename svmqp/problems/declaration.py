@@ -34,6 +34,8 @@ class Declaration:
     """For a dual: the entry of the reading's z that each of the problem's multipliers is."""
     refusal: str = ""
     """Why g = values + b cannot be had from a dual, and the remedy."""
+    reads: frozenset[str] = frozenset()
+    """Which of the data's `weight`, `X` and `rows` it has looked at."""
 
     @property
     def described_by(self) -> Formulation:
@@ -52,12 +54,9 @@ def declare(inputs: Inputs, side: str = "auto") -> Declaration:
     if not formulation.declares(side):
         raise DeclarationError(f"{name}.{side} is not declared. Declare it, or use the other side.")
     read = _read_primal if side == "primal" else _read_dual
-    data = inputs.data
-    if (data.weight == 1).all():
-        return read(inputs, data)
-    watched = mistakes.WatchedData.of(data)
-    declaration = read(inputs, watched)
-    if not watched.reads:
+    watched = mistakes.WatchedData.of(inputs.data)
+    declaration = replace(read(inputs, watched), reads=frozenset(watched.reads))
+    if "weight" not in watched.reads and (inputs.data.weight != 1).any():
         mistakes.require_no_sum_over_rows(
             inputs, declaration.problem, lambda doubled: read(doubled, doubled.data).problem
         )

@@ -6,6 +6,7 @@ from formulations.contract import Array
 from svmqp.kernels.gram import EPS
 from svmqp.problems.dual import Dual
 
+FLOAT32_EPS = float(np.finfo(np.float32).eps)
 SUMMING_ERROR = 64 * EPS
 """Of Σcᵢxᵢ, relative to the sizes of its terms."""
 
@@ -61,18 +62,22 @@ class Iterate:
             w = np.where(np.abs(self.w - w) <= rounding, self.w, w)
         self.w = w
 
-    def move(self, x: Array, dw: Array | None = None) -> None:
-        """Go to x. `dw` is the change in w, where the caller knows it better than Φᵀ·Δc."""
+    def move(self, x: Array, dw: Array | None = None, negligible: float = 0.0) -> None:
+        """Go to x. `dw` is the change in w, where the caller knows it better than Φᵀ·Δc. A step so
+        short that float32 would add a `negligible` error to the values is taken in that."""
         dual, change = self.dual, self.dual.M @ (x - self.x)
-        self.travel += float(np.abs(change).sum())
+        travel = float(np.abs(change).sum())
         if self.w is None:
-            self.known_values = self.values + dual.values(change)
+            error = FLOAT32_EPS * np.linalg.norm(change) * dual.typical_diagonal
+            dtype = np.float32 if error < negligible else np.float64
+            self.known_values = self.values + dual.values(change, dtype)
+            travel *= np.finfo(dtype).eps / EPS
         else:
             if dw is None:
                 assert dual.gram.features is not None
                 dw = change[change != 0] @ dual.gram.features[np.flatnonzero(change)]
             self.w, self.known_values = self.w + dw, None
-        self.x, self.undecided = x, None
+        self.x, self.undecided, self.travel = x, None, self.travel + float(travel)
 
     def meet_simplices(self) -> None:
         """Slacks move first, which leaves w as it is."""

@@ -18,9 +18,9 @@ from svmqp.problems.tolerances import NEGLIGIBLE, PROPORTIONAL
 
 @dataclass(frozen=True)
 class WatchedData(Data):
-    """Notes whether a declaration reads the rows' own weights."""
+    """Notes whether a declaration reads the rows' own weights, features or numbers."""
 
-    reads: list[str] = field(default_factory=list)
+    reads: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, data: Data) -> "WatchedData":
@@ -29,8 +29,10 @@ class WatchedData(Data):
     def __getattribute__(self, name: str) -> Any:
         if name == "total":
             return float(super().__getattribute__("weight").sum())
-        if name == "weight":
-            self.reads.append(name)
+        if name == "n":
+            return len(super().__getattribute__("rows"))
+        if name in ("weight", "X", "rows"):
+            self.reads.add(name)
         return super().__getattribute__(name)
 
 

@@ -2,8 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
-from contextvars import copy_context
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -16,6 +18,8 @@ from svmqp.runtime.settings import Settings, configure, settings
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_in_job: ContextVar[bool] = ContextVar("in_job", default=False)
 
 
 @dataclass(eq=False)
@@ -36,6 +40,7 @@ class _Job:
     def _watched(self, item: Any) -> Any:
         outer = cancelled.get()
         cancelled.set(lambda: self.over or outer())
+        _in_job.set(True)
         return self.work(item)
 
 
@@ -51,20 +56,26 @@ def parallel_map(
         return [work(items[0])]
     backend, workers = get_active_backend(prefer="threads")
     in_main = threading.current_thread() is threading.main_thread()
-    if isinstance(backend, ThreadingBackend):
-        # One of joblib's own threads already has no more than its share of the cores.
-        in_pool = backend.nesting_level and not in_main
-        asked = get_active_backend()[1]  # With `prefer`, joblib answers 1 whatever was asked.
-        cap = settings.threads if asked is None else backend.effective_n_jobs(asked)
-        workers = 1 if brief or in_pool else min(settings.threads, cap, len(items))
-    streamed = "generator" if backend.supports_return_generator else "list"
-    pool = joblib.Parallel(workers or settings.threads, prefer="threads", return_as=streamed)
     job = _Job(work)
-    try:
-        results = pool(joblib.delayed(job)(item) for item in items)
-        hidden = None if in_main and not backend.nesting_level else True
+    with ExitStack() as stack:
+        results: Iterable[Result]
+        if isinstance(backend, ThreadingBackend):
+            # A thread of a pool already has no more than its share of the cores.
+            in_pool = (backend.nesting_level or _in_job.get()) and not in_main
+            asked = get_active_backend()[1]  # With `prefer`, joblib answers 1 whatever was asked.
+            cap = settings.threads if asked is None else backend.effective_n_jobs(asked)
+            if brief or in_pool or (workers := min(settings.threads, cap, len(items))) == 1:
+                results = map(job, items)
+            else:  # joblib polls its threads, which would add up to 10 ms.
+                threads = ThreadPoolExecutor(workers, "svmqp job")
+                stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+                results = threads.map(job, items)
+        else:
+            streamed = "generator" if backend.supports_return_generator else "list"
+            pool = joblib.Parallel(workers or settings.threads, return_as=streamed)
+            results = pool(joblib.delayed(job)(item) for item in items)
+        stack.callback(setattr, job, "over", True)
+        hidden = None if in_main and not (backend.nesting_level or _in_job.get()) else True
         return list(
             tqdm(results, label, len(items), leave=False, delay=QUIET_SECONDS, disable=hidden)
         )
-    finally:
-        job.over = True

@@ -212,9 +212,11 @@ def search(
     rows, numbers = Rows(X, y, weight, per_row), np.arange(n)
 
     units, members = [], []
+    spare: list[Array] = []
     for group in by_kernel(found):
         models = [found[number].model for number in group]
-        shared = SharedKernel(X, len(group), len(folds)) if _same_on_every_fold(models[0]) else None
+        same = _same_on_every_fold(models[0])
+        shared = SharedKernel(X, len(group), len(folds), spare) if same else None
         units += [Unit(models, numbers[train], numbers[test], shared) for train, test in folds]
         members += [group] * len(folds)
     done = parallel_map(partial(run_unit, rows, scorer), units, "search", n < THREADED_ROWS)

@@ -45,6 +45,25 @@ of coordinate descent, of that many."""
 ROUND_COST, WRITE_COST = 1e5, 0.3
 """Of a round's Python, and of storing one entry of K."""
 
+# Families
+FIRST_ROWS = 48
+"""In a member's first working set, and the fewest that a round may add."""
+WHOLE_MEMBER, MOST_SUPPORT = 128, 700
+"""A member with so few variables has no other. With more support than that, its time is not in
+Python, and the methods of a single solve win."""
+SEARCH_ACCURACY, FACE_ACCURACY = 1e-2, 1e-4
+"""At the first, the support is mostly known; at the second, the face is worth a factorisation."""
+NEAR_KINK = 0.05
+"""A row this close to its kink is likely to cross it, and is worth a place in the working set."""
+SUPPORT_PER_VIOLATOR = 4
+"""From here on, the next round may be the last."""
+MEMBER_ROUNDS, MEMBER_STEPS = 16, 50
+"""Working sets grow fast, so more rounds go in circles. And the pair steps for each variable."""
+EXACT, SINGULAR = 1e-12, 1e-11
+"""A violation well under what any check asks for; and a pivot that leaves the multipliers open."""
+FACE_WORK = 3e8
+"""The multiplications that one member's exact steps may take, a tenth of a second."""
+
 # Coordinate descent
 CROWDED = 2.5
 """With so many variables to a point, it beats the working-set method."""
@@ -122,8 +141,9 @@ FINISH_ROUNDS, STALLED_ROUNDS = 60, (3, 12)
 """The most rounds; and of those that gain nothing, close to the goal and far from it."""
 SPARE_VARIABLES = (200, 1600)
 """Variables on their bounds that a face holds beside the free ones, at first and at most."""
-CHEAP_FACE = 2e6
-"""A face that costs less to solve exactly is always solved exactly."""
+CHEAP_FACE, COSTLY_FACE = 2e6, 6e6
+"""A face that costs less than the first is always solved exactly. With one that costs more than the
+second, the first descent goes as far as it can."""
 CLOSE_ENOUGH = 16
 """Descent that sticks within this factor of the aim is left to the certificate's judgement."""
 RESCUES, LARGEST_RESCUE = 4, 3000

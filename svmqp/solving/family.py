@@ -1,107 +1,72 @@
 """Two-class problems on subsets of the same rows, solved from one reading.
 
-Where each row has a loss of its own, whatever other rows there are, a member's dual is a selection
-from two tables: the rows' terms as −1, and as +1. Members are solved and checked in batches.
-Whichever is not certified so is left for `solve`.
+Members are solved and checked in batches. Whichever is not certified so is left for `solve`.
 """
 
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from formulations import Classification
 from formulations.contract import Array
-from svmqp.certificate.convexity import convexity
-from svmqp.certificate.evaluation import misreadings
 from svmqp.certificate.family import residuals
 from svmqp.certificate.tolerances import FOREIGN_EVALUATION, SAME_EVALUATION, SAMPLED_ROWS
 from svmqp.kernels.functions import calls_function
-from svmqp.kernels.gram import EPS
+from svmqp.kernels.gram import EPS, Stretches
+from svmqp.kernels.tuning import ROW_COST
 from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import Inputs
-from svmqp.problems.problem import Point, Problem
-from svmqp.reductions.chain import Reduction, simplification
+from svmqp.problems.problem import Point
+from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.parallel import parallel_map
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import RawPoint
 from svmqp.solvers.native.family import optima
+from svmqp.solvers.tuning import FIRST_ROWS
 from svmqp.solving.assembly import assemble
 from svmqp.solving.certifying import certify
+from svmqp.solving.row_terms import RowTerms
 from svmqp.solving.solution import Solution, Stats
 
-THREADED_ROWS = 20_000
-"""With fewer rows in all its members, a family takes no longer than starting the threads."""
+BATCH_COST = 2e6
+"""Rough nanoseconds of one pass over a batch, which then repays its Python and fits the cache."""
+FEWEST_BATCHES, THREADED_COST = 2, 1.5e6
+"""A wave has at least so many, and is worth threads if a pass over it costs that much."""
 
 
-class Unsuitable(Exception):
-    """The members cannot be had from one reading."""
-
-
-def _terms(problem: Problem) -> Array:
-    """Each row's kink, lower, upper and curvature, if the problem has nothing else but a free b."""
-    n, losses, f = problem.n_rows, problem.row_losses, problem.functions[0]
-    on_b = problem.terms.entries(problem.terms.columns >= problem.n_values)
-    if not (
-        problem.n_values == n == problem.terms.size
-        and f.ridge
-        and not f.shape
-        and not problem.cost[problem.in_use].any()
-        and np.array_equal(np.sort(losses.values), np.arange(n))
-        and np.array_equal(problem.free_columns, f.intercept.ravel())
-        and np.array_equal(np.bincount(on_b.rows, on_b.values, n)[losses.terms], losses.slope)
-        and ((losses.lower <= 0) & (losses.upper >= 0) & (losses.lower < losses.upper)).all()
-    ):
-        raise Unsuitable
-    table = np.empty((4, n))
-    table[:, losses.values] = losses.kink, losses.lower, losses.upper, losses.curvature
-    return table
+def _evenly_spaced(groups: Array, eligible: Array) -> Array:
+    """Marks half of a first working set in each group."""
+    rows = np.flatnonzero(eligible)
+    rows, sizes = rows[np.argsort(groups[rows], kind="stable")], np.bincount(groups[rows])
+    places = (sizes.cumsum() - sizes)[:, None] + sizes[:, None] * np.arange(0, FIRST_ROWS, 2) // FIRST_ROWS
+    return np.bincount(rows[places.ravel()], minlength=len(groups)) > 0
 
 
 class Family:
     """Member p has the `rows` and `signs` in starts[p]:starts[p + 1], and so has its `coef`."""
 
     def __init__(self, inputs: Inputs, rows: Array, signs: Array, starts: Array) -> None:
-        """`inputs` has all rows, with any two classes of about equal size."""
+        """`inputs` has all rows. Raises `Unsuitable` if the members need a reading each."""
         self.inputs, self.rows, self.signs, self.starts = inputs, rows, signs, starts
         self.coef, self.b = np.zeros(len(rows)), np.zeros(len(starts) - 1)
         self.steps = np.full(len(self.b), -1)
         """Negative for a member that is not certified."""
         self.worst = 0.0
         """The largest residual of the others."""
-        kind, data = type(inputs.formulation), inputs.data
-        own = ("evaluate", "decision", "check", "level", "margin")
-        if any(getattr(kind, name) is not getattr(Classification, name) for name in own):
-            raise Unsuitable
+        self._terms = terms = RowTerms(inputs)
+        self.convexity = terms.convexity
         # A term that depends on n, on the classes' shares or on other rows will differ between
-        # the whole and the extreme members. The smallest goes first, as the cheapest refusal.
-        weight = data.weight[rows]
+        # that reading and the extreme members.
+        weight = inputs.data.weight[rows]
         lean = np.add.reduceat(weight * signs, starts[:-1]) / np.add.reduceat(weight, starts[:-1])
-        self.smallest = int(np.diff(starts).argmin())
-        self._read = {self.smallest: Reduction(declare(self.member(self.smallest)))}
-        probes = {self.smallest: _terms(self._read[self.smallest].simplified)}
-        if abs(lean[p := int(np.abs(lean).argmax())]) > abs(lean[self.smallest]):
-            probes[p] = _terms(simplification(declare(self.member(p)).problem).reduced)
-        self._tables = np.empty((4, 2, data.n))
-        for y in data.y, -data.y:
-            declaration = declare(replace(inputs, data=replace(data, y=y)))
-            problem = simplification(declaration.problem).reduced
-            self._tables[:, (y > 0).astype(np.intp), np.arange(data.n)] = _terms(problem)
-            if misreadings(declaration.reading, np.ones(declaration.reading.problem.width)):
-                raise Unsuitable
-        for p, terms in probes.items():
-            span = self.span(p)
-            if not np.array_equal(terms, self._tables[:, (signs[span] + 1) // 2, rows[span]]):
-                raise Unsuitable
-        self.margin = float(self._tables[0, 1, 0])
-        if not (self.margin > 0 and (self._tables[0] == [[-self.margin], [self.margin]]).all()):
-            raise Unsuitable
-        self.convexity = convexity(inputs, problem, problem)
-        if self.convexity == "assumed":  # The members may be small enough to be verified.
-            raise Unsuitable
+        smallest, leaning = int(np.diff(starts).argmin()), int(np.abs(lean).argmax())
+        self._read: dict[int, Reduction] = {}
+        for p in smallest, leaning if abs(lean[leaning]) > abs(lean[smallest]) else smallest:
+            if p not in self._read:
+                self._read[p], span = Reduction(declare(self.member(p))), self.span(p)
+                terms.require_same(self._read[p].simplified, rows[span], signs[span])
 
     def span(self, p: int) -> slice:
         return slice(self.starts[p], self.starts[p + 1])
@@ -111,32 +76,37 @@ class Family:
         data = replace(some.data, y=self.signs[self.span(p)] * 1.0, rows=np.arange(some.data.n))
         return replace(some, data=data, shape=data.X.shape)
 
-    def solve(
-        self, waves: Sequence[Sequence[Array]], groups: Array, tol: float, deadline: float | None
-    ) -> None:
-        """Each wave has batches of members that share many rows, and starts from the support of
-        the waves before it. A member that has a row has all of that row's group."""
-        first = np.arange(len(groups))
-        if (copies := self.inputs.gram.copies) is not None:  # They become one, and share equally.
+    def solve(self, ahead: Array, groups: Array, tol: float, deadline: float | None) -> None:
+        """The members marked `ahead` go first, and the others start from their support.
+
+        A member that has a row has all of that row's group.
+        """
+        gram, terms, first = self.inputs.gram, self._terms, np.arange(len(groups))
+        if (copies := gram.copies) is not None:  # They become one, and share equally.
             some = np.flatnonzero(np.bincount(copies)[copies] > 1)
-            keys = np.vstack([copies[some], groups[some], *self._tables[:, :, some]])
+            keys = np.vstack([copies[some], groups[some], *terms.table[:, :, terms.kind[some]]])
             _, leaders, which = np.unique(keys, axis=1, return_index=True, return_inverse=True)
             first[some] = some[leaders[which]]
-        count, likely = np.bincount(first, minlength=len(first)), np.zeros(len(first), bool)
-        merging = np.maximum(count, 1)
-        factors = np.array([np.ones(len(count)), merging, merging, self.margin / merging])
-        merged = (self._tables * factors[:, None] / self.margin).reshape(4, -1)
+        count = np.bincount(first, minlength=len(first))
+        merging, likely = np.maximum(count, 1), _evenly_spaced(groups, count > 0)
+        factors = np.array([np.ones(len(count)), merging, merging, terms.margin / merging])
+        merged = (terms.table[:, :, terms.kind] * factors[:, None] / terms.margin).reshape(4, -1)
         work = partial(self._solve_batch, merged, first, count, likely, tol, deadline)
-        for batches in filter(None, waves):
-            found = parallel_map(work, batches, "binary problems", len(self.rows) < THREADED_ROWS)
+        sizes = np.diff(self.starts)
+        costs = sizes * (np.minimum(sizes, 2 * FIRST_ROWS) * gram.entry_cost + ROW_COST)
+        for wave in filter(len, (np.flatnonzero(ahead), np.flatnonzero(~ahead))):
+            cost = costs[wave].sum()
+            parts = min(FEWEST_BATCHES * int(cost / BATCH_COST / FEWEST_BATCHES + 1), len(wave))
+            brief = cost < THREADED_COST
+            batches = np.array_split(wave, 1 if brief and len(wave) < len(sizes) else parts)
+            found = parallel_map(work, batches, "binary problems", brief)
             for batch, (entries, coef, b, steps, worst) in zip(batches, found, strict=True):
                 self.coef[entries], self.b[batch], self.steps[batch] = coef, b, steps
                 likely[self.rows[entries]], self.worst = True, float(worst.max(initial=self.worst))
-            if np.median(self.steps[np.concatenate(batches)]) < 0:
+            if 2 * np.count_nonzero(self.steps[wave] < 0) > len(wave):
                 break  # The others would mostly fail too.
         self._hold_to_formula()
         self.inputs = replace(self.inputs, known_gram=None)
-        del self._tables
 
     @np.errstate(all="ignore")  # What overflows is not certified.
     def _solve_batch(
@@ -151,36 +121,41 @@ class Family:
     ) -> tuple[Array, ...]:
         """The places of its nonzero coef, that coef, each member's b and steps, and residuals."""
         sizes, n, gram = self.starts[batch + 1] - self.starts[batch], len(first), self.inputs.gram
-        owner = np.repeat(np.arange(len(batch)), sizes)
-        entries = np.arange(len(owner)) + (self.starts[batch + 1] - sizes.cumsum())[owner]
-        every = self.rows[entries]
-        kept = np.flatnonzero(count[every])
-        rows, starts = every[kept], np.searchsorted(owner[kept], np.arange(len(batch) + 1))
-        cells = (self.signs[entries[kept]] > 0) * n + rows
-        terms, clock = merged.take(cells, axis=1), Clock(deadline and deadline - time.time())
+        starts = np.append(0, sizes.cumsum())
+        entries = np.arange(starts[-1]) + (self.starts[batch] - starts[:-1]).repeat(sizes)
+        rows, signs, kept = self.rows[entries], self.signs[entries], None
+        if not count.all():
+            keys = np.arange(len(batch)).repeat(sizes) * n + first[rows]
+            kept = np.flatnonzero(count[rows])
+            leader = np.searchsorted(keys[kept], keys)
+            starts, rows, signs = np.searchsorted(kept, starts), rows[kept], signs[kept]
+        terms = merged.take((signs > 0) * n + rows, axis=1)
+        clock = Clock(deadline and deadline - time.time())
         with computing():
             x, values, b, steps = optima(gram, rows, starts, terms, likely[rows], clock)
         worst = residuals(starts, terms, gram.lengths[rows], x, values, b, tol)
         steps[worst == np.inf] = -1
 
-        used, coef = np.flatnonzero(x * (steps >= 0)[owner[kept]]), np.zeros(len(every))
-        x, (_, lower, upper, _) = x[used], terms[:, used]
-        _, low, high, _ = self._tables.reshape(4, -1)[:, cells[used]]
-        inside = x * self.margin / count[rows[used]]
-        coef[kept[used]] = np.where(x == lower, low, np.where(x == upper, high, inside))
-        if len(later := np.flatnonzero(count[every] == 0)):
-            leaders = owner[later] * n + first[every[later]]
-            coef[later] = coef[np.searchsorted(owner * n + every, leaders)]
-        return entries[coef != 0], coef[coef != 0], b * self.margin, steps, worst[steps >= 0]
+        used = np.flatnonzero((x != 0) & (steps >= 0).repeat(np.diff(starts)))
+        own, (_, lower, upper, _), margin = x[used], terms[:, used], self._terms.margin
+        _, low, high, _ = self._terms.of(rows[used], signs[used])
+        inside = own * margin / count[rows[used]]
+        coef = np.where(own == lower, low, np.where(own == upper, high, inside))
+        if kept is not None:
+            each = np.bincount(used, coef, len(x))[leader]
+            used, coef = np.flatnonzero(each), each[each != 0]
+        return entries[used], coef, b * margin, steps, worst[steps >= 0]
 
     def _hold_to_formula(self) -> None:
         """A fault in the compiled kernel would be shared by the solver and the check."""
         gram, embedding = self.inputs.gram, self.inputs.embedding
-        weights = np.bincount(self.rows, np.abs(self.coef))
+        nonzero = np.flatnonzero(self.coef != 0)
+        weights = np.bincount(self.rows[nonzero], np.abs(self.coef[nonzero]))
         if not len(used := np.flatnonzero(weights)):
             return
         rows, weights = used[:: -(-len(used) // SAMPLED_ROWS[0])], weights[used]
-        error = gram.product(rows, used, weights) - embedding.plain_entries(rows, used) @ weights
+        found = gram.products(Stretches.one(rows, used), weights)
+        error = found - embedding.plain_entries(rows, used) @ weights
         rough = calls_function(embedding.kernel) or embedding.rounding > EPS
         size = gram.lengths[rows] * (gram.lengths[used] @ weights)
         if not (np.abs(error) <= (FOREIGN_EVALUATION if rough else SAME_EVALUATION) * size).all():

@@ -181,8 +181,8 @@ def test_a_fault_of_the_shared_kernel_is_not_certified(monkeypatch):
     def wrong(self, *arguments):
         return evaluate(self, *arguments) * (1 + 1e-9 * (self.X.shape[0] == len(X)))
 
-    evaluate = FusedGram._evaluate
-    monkeypatch.setattr(FusedGram, "_evaluate", wrong)
+    evaluate = FusedGram.products
+    monkeypatch.setattr(FusedGram, "products", wrong)
     READINGS.clear()
     svmqp.Classifier(Hinge(), RBF).fit(X, Y)
     assert len(READINGS) > 10

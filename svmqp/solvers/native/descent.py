@@ -52,10 +52,14 @@ def _approach(iterate: Iterate, clock: Clock) -> bool:
         raise
     if reached and not small and iterate.w is None:
         margin = tuning.FIRM * max(tuning.ROUGH * dual.level(active.y), active.rounding)
-        undecided = np.flatnonzero(~active.held(margin))
-        if 0 < len(undecided) < (1 - tuning.WORTH_DROPPING) * dual.size:
-            iterate.jump(active.x, active.y)
-            iterate.undecided = undecided
+        undecided, free = ~active.held(margin), np.count_nonzero(dual.free(active.x))
+        if (cost := tuning.face_cost(free, dual.gram.entry_cost)) > tuning.COSTLY_FACE:
+            with suppress(LimitReached):  # The finish would descend too, after an exact gradient.
+                descent.run(tuning.DEPTH / 4, active.cost + cost / 2)
+            undecided |= dual.free(active.everything())
+        if 0 < np.count_nonzero(undecided) < (1 - tuning.WORTH_DROPPING) * dual.size:
+            iterate.jump(active.everything(), active.y)
+            iterate.undecided = np.flatnonzero(undecided)
             return True
     return _accept(iterate, active) and reached
 
@@ -152,7 +156,7 @@ def _accept(iterate: Iterate, active: Active) -> bool:
     kept = iterate.w, iterate.known_values, iterate.travel
     if not (np.isfinite(x).all() and np.isfinite(active.y).all()):
         return False
-    iterate.move(x)
+    iterate.move(x, negligible=tuning.FINISH_ACCURACY * dual.level(old_y))
     step, dy, after = x - old_x, active.y - old_y, iterate.gradient()
     # Restoring the equalities may cost objective; the new multipliers say how much at most.
     excused = 2 * np.abs(dy) @ (np.abs(dual.E @ old_x - dual.e) + np.abs(dual.E @ x - dual.e))

@@ -55,17 +55,8 @@ class WorkingSet:
         chosen[kept] = True
         kind, kinds = active.kinds
         strata = (self.size - len(kept)) // (2 * kinds) - active.rounds % 3
-        pair_steps.select(
-            active.g,
-            active.x,
-            dual.lower,
-            dual.upper,
-            kind[active.variables],
-            kinds,
-            strata,
-            worst,
-            chosen,
-        )
+        box, scores = (active.x, dual.lower, dual.upper), np.empty((2, strata), np.int32)
+        pair_steps.select(active.g, *box, kind[active.variables], kinds, worst, chosen, *scores)
         active.recent = chosen
         return np.flatnonzero(chosen)
 
@@ -74,18 +65,15 @@ class WorkingSet:
         root = active.penalty(worst)
         E = dual.E.take(block, axis=1) * root[:, None]
         diag = dual.diagonal[block] + np.einsum("kj,kj->j", E, E)
-        scale = 1 / np.sqrt(np.where(diag > 0, diag, active.stiffness))
         x, curvature = active.x[block], dual.curvature[block]
-        variables = np.array(
-            [x, active.g[block], dual.lower[block], dual.upper[block], curvature, scale]
-        )
-        Q, factor = dual.block(block, np.float32), scale
-        if Q.dtype != np.float32:
-            Q, factor = (Q * scale * scale[:, None]).astype(np.float32), np.ones(len(block))
+        box = dual.lower[block], dual.upper[block]
+        diag = np.where(diag > 0, diag, active.stiffness)
+        variables = np.array([x, active.g[block], *box, curvature, diag])
         multipliers = root * active.imbalance
-        taken, rounding = pair_steps.solve_block(
-            Q, factor, variables, E, multipliers, worst, depth, updates, self.clock.allow(steps)
-        )
+        K, starts = dual.block(block, np.float32).ravel(), np.array([0, len(block)])
+        aims = np.array([[worst], [depth], [self.clock.allow(steps)]])
+        outcome = pair_steps.solve_blocks(K, starts, variables, E, multipliers[None], aims, updates)
+        taken, rounding = (own.item() for own in outcome)
 
         step, dy = variables[0] - x, multipliers * root
         active.x[block] = variables[0]
