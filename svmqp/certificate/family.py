@@ -43,7 +43,13 @@ def _residuals(
         unit = imbalance = dual = gap = longest = mass = 0.0
         nearest = np.inf
         for i in range(np.uint64(starts[p]), np.uint64(starts[p + 1])):
-            kink, lower, upper, curvature, c = terms[0, i], terms[1, i], terms[2, i], terms[3, i], coef[i]
+            kink, lower, upper, curvature, c = (
+                terms[0, i],
+                terms[1, i],
+                terms[2, i],
+                terms[3, i],
+                coef[i],
+            )
             excess, size = values[i] + b[p] + curvature * c - kink, abs(c)
             short, over = -excess if c < upper else -np.inf, excess if c > lower else -np.inf
             violation, room = max(short, over), min(c - lower, upper - c)

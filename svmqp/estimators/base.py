@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -98,6 +98,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         if limit is not None and not (isinstance(limit, Integral) and (limit > 0 or limit == -1)):
             raise InputError(f"max_iter is {limit!r}; give a whole number above 0, or -1 for none.")
         return None if limit == -1 else limit
+
+    @classmethod
+    @cache
+    def _get_param_names(cls) -> Any:
+        return super()._get_param_names()  # A search would inspect the signature for every fit.
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         params: dict[str, Any] = super().get_params(deep)

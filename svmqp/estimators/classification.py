@@ -21,7 +21,7 @@ from svmqp.certificate.report import KKTReport
 from svmqp.estimators import multiclass
 from svmqp.estimators.base import Estimator, Extras, given
 from svmqp.estimators.layout import SupportLayout
-from svmqp.estimators.pairs import FEWEST_CLASSES, DeferredReport, Pairs, solved_family
+from svmqp.estimators.pairs import LONE_ROWS, DeferredReport, Pairs, solved_family
 from svmqp.estimators.parameters import require_choice
 from svmqp.estimators.problems import Part, Sample
 from svmqp.problems.validation import checked_labels, one_per_row, ordered_labels
@@ -108,14 +108,15 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
     def _together(self, sample: Sample, parts: Sequence[Part], codes: Array) -> Pairs | None:
         """The pairs from one reading, unless the options ask for something else."""
-        formulation = self.make_formulation()
+        formulation, precedents = self.make_formulation(), getattr(self._solver, "precedents", None)
+        lone = precedents is not None and len(codes) <= LONE_ROWS and parts[0].weight.all()
         if not (
             self.multiclass_ in ("ovo", "dag")
-            and len(self.classes_) >= FEWEST_CLASSES
+            and (len(parts) > 1 or lone)
             and self.backend in ("auto", "native")
             and (self.side, self._iteration_limit()) == ("auto", None)
             and Options(tol=self.tol, indefinite=self.indefinite)
-            and (found := solved_family(formulation, sample, parts, codes, self.tol))
+            and (found := solved_family(formulation, sample, parts, codes, self.tol, precedents))
         ):
             return None
         left = np.flatnonzero(found[0].steps < 0).tolist()
@@ -153,12 +154,11 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     def kkt_(self) -> Any:
         self._require_fit()
         solutions, rows = self.solutions_, self.rows_
-        if len(solutions) == 1:
-            return solutions[0].kkt
         names = tuple(self._problem_names())
 
         def report() -> KKTReport:
-            return KKTReport.of_parts(names, tuple(own.kkt for own in solutions), rows)
+            reports = tuple(own.kkt for own in solutions)
+            return KKTReport.of_parts(names, reports, rows) if len(reports) > 1 else reports[0]
 
         return DeferredReport.of(solutions.ok, report) if isinstance(solutions, Pairs) else report()
 
@@ -190,6 +190,12 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     def score(self, X: Any, y: Any, sample_weight: Any = None, extras: Extras = None) -> float:
         """The accuracy."""
         predictions = self.predict(X, **given(extras))
+        alike = type(y) is np.ndarray and (y.shape, y.dtype) == (
+            predictions.shape,
+            predictions.dtype,
+        )
+        if alike and sample_weight is None and np.isin(y, self.classes_).all():
+            return float(np.mean(predictions == y))  # scikit-learn's checks take longer than a fit.
         return float(accuracy_score(y, predictions, sample_weight=sample_weight))
 
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
+import joblib
 import numpy as np
 from scipy import sparse
 
@@ -21,18 +22,32 @@ from svmqp.problems.inputs import prepare
 from svmqp.runtime.threads import computing
 from svmqp.solving.family import Family
 from svmqp.solving.functions import SPARSE_BELOW, FittedFunction
+from svmqp.solving.row_terms import RowTerms
 from svmqp.solving.solution import Solution
 
-FEWEST_CLASSES = 4
-"""Three pairs take no more readings one by one."""
+LONE_ROWS = 1500
+"""Up to here, a search's two-class problem is mostly reading and checking, which a family saves."""
 AHEAD_ROWS, AHEAD_CLASSES = 500, 4
 """A class has much the same support in all its pairs. If they are this large, a few go ahead."""
 
 
+class Precedent(NamedTuple):
+    """What one family has established about its formulation, for later ones of a search."""
+
+    terms: RowTerms
+    solution: Solution
+    """Of a member. Its full certificate vouches for the reductions."""
+
+
 def solved_family(
-    formulation: Formulation, sample: Sample, parts: Sequence[Part], codes: Array, tol: float
-) -> tuple[Family, dict[int, Solution]] | None:
-    """Also one member's solution, whose full certificate vouches for the reductions."""
+    formulation: Formulation,
+    sample: Sample,
+    parts: Sequence[Part],
+    codes: Array,
+    tol: float,
+    precedents: dict[Any, Precedent] | None,
+) -> tuple[Family, Solution, int | None] | None:
+    """Also a precedent's solution, and which member that is if it is of this family."""
     if not (sample.kernel.positive or len(codes) <= VERIFIED_ROWS):
         return None  # Its convexity can be verified only pair by pair.
     k, sizes = codes.max() + 1, [len(part.rows) for part in parts]
@@ -47,7 +62,11 @@ def solved_family(
                 formulation, X, np.cumsum(weight > 0) % 2, sample.kernel, weight, extras
             )
             places = (np.cumsum(weight > 0) - 1)[rows]
-            family = Family(inputs.with_gram(inputs.gram), places, signs, np.cumsum([0, *sizes]))
+            # Equal formulations may differ in attributes that are no fields.
+            key = precedents is not None and (joblib.hash(formulation), type(sample.kernel))
+            precedent = precedents.get(key) if precedents else None
+            known = precedent.terms.for_rows(inputs) if precedent else None
+            family = Family(inputs, places, signs, np.cumsum([0, *sizes]), known)
         except Exception:  # If the pairs have this fault too, they will say so in their own terms.
             return None
         groups = codes[inputs.data.rows]
@@ -55,9 +74,15 @@ def solved_family(
         family.solve(ahead, groups, tol, sample.deadline)
     if (family.steps < 0).all():
         return None
+    if precedent and known:
+        return family, precedent.solution, None
     smallest = int(np.where(family.steps < 0, np.inf, sizes).argmin())
     solution = family.solution(smallest, tol)
-    return (family, {smallest: solution}) if solution.kkt.ok else None
+    if not solution.kkt.ok:
+        return None
+    if precedents is not None:
+        precedents[key] = Precedent(family.terms, solution)
+    return family, solution, smallest
 
 
 class Pairs(Sequence[Solution]):
@@ -66,14 +91,14 @@ class Pairs(Sequence[Solution]):
     def __init__(
         self,
         family: Family,
-        known: dict[int, Solution],
+        model: Solution,
+        sampled: int | None,
         others: dict[int, Solution],
         sample: Sample,
         parts: Sequence[Part],
         codes: Array,
     ) -> None:
         """`others` are the members that were solved one by one."""
-        ((sampled, model),) = known.items()
         self._family, self._parts, self._columns = family, parts, sample.columns
         self._tol, self.ok = model.kkt.tol, all(own.kkt.ok for own in others.values())
         self.worst = max([family.worst, *(own.kkt.worst for own in others.values())])
@@ -81,7 +106,7 @@ class Pairs(Sequence[Solution]):
         for p, own in others.items():
             family.coef[family.span(p)], family.b[p], margins[p] = own.coef, own.b, own.margin
             self.iterations[p] = own.stats.iterations + own.stats.finish_steps
-        self.units = -1 / np.where(margins > 0, margins, 1.0)
+        self.units = (-1 if len(parts) > 1 else 1) / np.where(margins > 0, margins, 1.0)
 
         used = np.flatnonzero(family.coef)
         rows, n = family.inputs.data.rows[family.rows[used]], len(codes)
@@ -98,7 +123,7 @@ class Pairs(Sequence[Solution]):
         entries = family.coef[used], places, np.searchsorted(used, family.starts)
         weights, everything = sparse.csc_array(entries, (size, len(parts))), np.arange(size)
         weights.sort_indices()
-        self._f = f = replace(f, b=family.b, n_rows=n, diagonal=None)
+        self._f = f = replace(f, kernel=sample.kernel, b=family.b, n_rows=n, diagonal=None)
         if f.w is not None:
             w = np.ascontiguousarray(dense(weights.T @ sample.X).T)
             for p, own in others.items():
@@ -109,8 +134,11 @@ class Pairs(Sequence[Solution]):
             points = f.points and Points(self.pool, everything, everything)
             weights = weights.toarray("C") if full else weights
             self._f = replace(f, weights=weights, rows=everything, points=points)
-        self._built[sampled] = model = self._placed(sampled, model)
-        self.predictor = replace(model.predictor, f=self._f, parts=(model.predictor,) * len(parts))
+        if sampled is not None:
+            self._built[sampled] = self._placed(sampled, model)
+        classes, one = np.unique(parts[0].y), self.function(0)
+        part = replace(model.predictor, f=one, classes=classes, columns=sample.columns)
+        self.predictor = replace(part, f=self._f, parts=(part,) * len(parts))
 
     def function(self, p: int) -> FittedFunction:
         """A pair's part of `predictor`, to the last bit."""

@@ -1,7 +1,9 @@
 """Rows of K in memory, for one solve or for many that share a kernel."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -32,6 +34,19 @@ def _combine(table: Array, rows: Array, weights: Array, out: Array) -> None:
         p, q, r, s = weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
         for j in range(len(out)):
             out[j] += p * a[j] + q * b[j] + r * c[j] + s * d[j]
+
+
+@compiled_in_place
+def _mirror(table: Array, places: Array, columns: Array, out: Array) -> None:
+    """out[:, places] = table[:, columns].T, for few enough columns to stay in the cache."""
+    for j in range(len(places)):
+        for i in range(len(columns)):
+            out[i, np.uint64(places[j])] = table[j, np.uint64(columns[i])]
+
+
+def _by_rows(write: Callable[[Array, Array], None], source: Array, out: Array) -> None:
+    """Threads share the writing, and with it the cost of fresh pages."""
+    map_slices(lambda s: write(source[s], out[s]), len(out), 2 * tuning.FEWEST_ROWS)
 
 
 def gather(table: Array, rows: Array, columns: Array) -> Array:
@@ -97,10 +112,12 @@ class KernelCache:
             rows, unknown = table[count : count + len(new)], np.flatnonzero(self.slot < 0)
             mirrored = count > tuning.MIRRORED_SHARE * len(unknown)
             if mirrored and _cost(gram, self.dtype) > tuning.MIRRORED:
-                rows[:, self.held] = gather(table, np.arange(count), new).T
-                rows[:, unknown] = gram.block(unknown, new, self.dtype).T
+                block = np.ascontiguousarray(gram.block(unknown, new, self.dtype), self.dtype)
+                _by_rows(partial(_mirror, table[:count], self.held), new, rows)
+                _by_rows(partial(_mirror, block, unknown), np.arange(len(new)), rows)
             else:
-                rows[:] = gram.block(new, gram.everything, self.dtype)
+                block = gram.block(new, gram.everything, self.dtype)
+                _by_rows(lambda some, out: np.copyto(out, some), block, rows)
             self.slot[new], self.held = count + np.arange(len(new)), np.append(self.held, new)
 
 

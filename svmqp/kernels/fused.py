@@ -107,18 +107,19 @@ class FusedGram(PointGram):
         if several:  # A tile is read again at once, so it should stay in the processor's cache.
             step = max(tuning.TILE // tuning.PIECES // max(width, 1), tuning.PIECE_ROWS)
         if weights is None:
-            out = np.empty((len(rows), width), real)
+            out, factors = np.empty((len(rows), width), real), _NOTHING
         else:
-            out, weights = np.zeros((len(rows), *weights.shape[1:])), np.array(weights, np.float64)
+            out = np.zeros((len(rows), *weights.shape[1:]))
+            factors = np.array(weights, real if several else np.float64)
 
         def piece(own: slice) -> None:
             some, into = Stretches.one(rows[own], columns), out[own]
             if several:
                 tile = np.empty((len(into), width), real)
                 self._run(A, B, some, _NOTHING, tile.ravel())
-                into[:] = tile @ weights.astype(real, copy=False)
+                into[:] = tile @ factors
             else:
-                self._run(A, B, some, _NOTHING if weights is None else weights, into.ravel())
+                self._run(A, B, some, factors, into.ravel())
 
         pieces = max(int(len(rows) / step) // 2 * 2, 1)
         map_slices(piece, len(rows) * bool(width), max(-(-len(rows) // pieces), 1))

@@ -25,9 +25,11 @@ CACHE_LINE = 64
 
 
 def workspace(layout: int, d: int, columns: int, real: np.dtype) -> tuple[Array, Array, int]:
-    """Memory for a tile's rows, more that starts on a cache line, and how many columns it holds at a time."""
+    """Room for a tile's rows; memory that starts on a cache line; and the columns it holds."""
     count = lanes.BYTES // real.itemsize
-    most = SCATTER_VECTORS if layout == SCATTER else STRIP_BYTES[layout == PANEL] // lanes.BYTES // d
+    most = (
+        SCATTER_VECTORS if layout == SCATTER else STRIP_BYTES[layout == PANEL] // lanes.BYTES // d
+    )
     width = count * max(min(most, -(-columns // count)), 1)
     size = 2 * lanes.ROWS * count + width * (3 if layout == SCATTER else 2 + d) + CACHE_LINE
     spare = np.zeros(size, real) if layout in (PANEL, SCATTER) else np.empty(size, real)
@@ -131,9 +133,9 @@ def evaluator(layout: int, far: bool) -> Callable[..., None]:
                     height = (lanes.ROWS if r + lanes.ROWS < bottom else bottom - r) if dense else 1
                     start, end = np.uint64(indptr[rows[r]]), np.uint64(indptr[rows[r] + 1])
                     if scatter:
-                        for entry in range(start, end):
-                            for slot in range(heads[indices[entry]], heads[indices[entry] + 1]):
-                                work[strip + positions[slot]] += data[entry] * values[slot]
+                        for e in range(start, end):
+                            for slot in range(heads[indices[e]], heads[indices[e] + 1]):
+                                work[strip + positions[slot]] += data[e] * values[slot]
 
                     for j in range(0, m, count):
                         if dense:

@@ -37,7 +37,7 @@ STREAMED, GATHERED = 0.15, 1.0
 """Reading an entry along a row in memory, and picking it out of one."""
 CACHED = 2 * GATHERED
 """An entry that has to be stored before it is read. Cheaper ones are computed afresh."""
-MIRRORED = 8.0
+MIRRORED = 4.0
 """From this cost on, copying an entry from its mirror image beats computing it."""
 MIRRORED_SUPPORT, MIRRORED_SHARE = 1024, 1 / 4
 """Symmetry pays once this many points, and this share of all, have their mirror images at hand."""

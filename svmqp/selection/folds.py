@@ -17,7 +17,7 @@ from sklearn.utils import _safe_indexing, get_tags
 from sklearn.utils.validation import has_fit_parameter
 
 from formulations.contract import Array
-from svmqp.estimators.pairs import Pairs
+from svmqp.estimators.pairs import Pairs, Precedent
 from svmqp.estimators.problems import Part
 from svmqp.kernels.cache import SharedKernel
 from svmqp.runtime.settings import fits_memory
@@ -49,6 +49,8 @@ class Unit(NamedTuple):
     test: Array
     shared: SharedKernel | None
     """Of all rows, if every fold has the same points and the same kernel."""
+    precedents: dict[Any, Precedent]
+    """Of the whole search."""
 
 
 @dataclass
@@ -111,8 +113,10 @@ def _split(model: Any, rows: Rows, unit: Unit) -> tuple[Rows, Rows]:
 class _WarmSolvers:
     """A warm solver for each of an estimator's binary problems."""
 
-    def __init__(self, shared: SharedKernel, place: Array) -> None:
-        self.shared, self.place = shared, place
+    def __init__(
+        self, shared: SharedKernel, place: Array, precedents: dict[Any, Precedent]
+    ) -> None:
+        self.shared, self.place, self.precedents = shared, place, precedents
         self.solvers: dict[tuple[str, bytes], WarmSolver] = {}
 
     def __call__(self, part: Part) -> WarmSolver:
@@ -150,7 +154,7 @@ def run_unit(rows: Rows, scorer: Callable[..., Any], unit: Unit) -> list[Trial]:
     shared = unit.shared or SharedKernel(train.X, len(unit.models))
     # Class pairs stay on this worker, where their warm starts are.
     with computing(), shared, joblib.parallel_config(backend="threading"):
-        solver, trials = _WarmSolvers(shared, place), []
+        solver, trials = _WarmSolvers(shared, place, unit.precedents), []
         for model in unit.models:
             try:
                 trials.append(_trial(model, solver, train, test, scorer))

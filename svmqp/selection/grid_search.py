@@ -213,11 +213,14 @@ def search(
 
     units, members = [], []
     spare: list[Array] = []
+    precedents: dict[Any, Any] = {}
     for group in by_kernel(found):
         models = [found[number].model for number in group]
         same = _same_on_every_fold(models[0])
         shared = SharedKernel(X, len(group), len(folds), spare) if same else None
-        units += [Unit(models, numbers[train], numbers[test], shared) for train, test in folds]
+        units += [
+            Unit(models, numbers[train], numbers[test], shared, precedents) for train, test in folds
+        ]
         members += [group] * len(folds)
     done = parallel_map(partial(run_unit, rows, scorer), units, "search", n < THREADED_ROWS)
     trials: list[list[Trial]] = [[] for _ in found]

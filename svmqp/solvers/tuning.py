@@ -29,7 +29,7 @@ SMALL = 512
 """Up to this many variables, one block holds them all."""
 WHOLE_MATRIX_COST, LARGEST_WHOLE = 1.5e6, 4096
 """Or if their matrix costs at most this; or, up to that many, once rounds have cost as much."""
-BLOCK_SIZES, BLOCK_SHARE = (128, 1024), 1 / 6
+BLOCK_SIZES, BLOCK_SHARE = (128, 768), 1 / 6
 """Larger blocks need fewer rounds, until their own matrix costs as much as the update."""
 BLOCK_DEPTH, BLOCK_STEPS = 0.1, 8
 """A block is left once its violation has fallen this far, or after so many steps a variable."""

@@ -40,29 +40,35 @@ def _evenly_spaced(groups: Array, eligible: Array) -> Array:
     """Marks half of a first working set in each group."""
     rows = np.flatnonzero(eligible)
     rows, sizes = rows[np.argsort(groups[rows], kind="stable")], np.bincount(groups[rows])
-    places = (sizes.cumsum() - sizes)[:, None] + sizes[:, None] * np.arange(0, FIRST_ROWS, 2) // FIRST_ROWS
+    places = (sizes.cumsum() - sizes)[:, None] + sizes[:, None] * np.arange(
+        0, FIRST_ROWS, 2
+    ) // FIRST_ROWS
     return np.bincount(rows[places.ravel()], minlength=len(groups)) > 0
 
 
 class Family:
     """Member p has the `rows` and `signs` in starts[p]:starts[p + 1], and so has its `coef`."""
 
-    def __init__(self, inputs: Inputs, rows: Array, signs: Array, starts: Array) -> None:
-        """`inputs` has all rows. Raises `Unsuitable` if the members need a reading each."""
+    def __init__(
+        self, inputs: Inputs, rows: Array, signs: Array, starts: Array, known: RowTerms | None
+    ) -> None:
+        """`inputs` has all rows. Raises `Unsuitable` if the members need a reading each, which
+        terms that are `known` from a like family do not."""
         self.inputs, self.rows, self.signs, self.starts = inputs, rows, signs, starts
         self.coef, self.b = np.zeros(len(rows)), np.zeros(len(starts) - 1)
         self.steps = np.full(len(self.b), -1)
         """Negative for a member that is not certified."""
         self.worst = 0.0
         """The largest residual of the others."""
-        self._terms = terms = RowTerms(inputs)
-        self.convexity = terms.convexity
+        self.terms = terms = known or RowTerms(inputs)
+        self._read: dict[int, Reduction] = {}
+        if known:
+            return
         # A term that depends on n, on the classes' shares or on other rows will differ between
         # that reading and the extreme members.
         weight = inputs.data.weight[rows]
         lean = np.add.reduceat(weight * signs, starts[:-1]) / np.add.reduceat(weight, starts[:-1])
         smallest, leaning = int(np.diff(starts).argmin()), int(np.abs(lean).argmax())
-        self._read: dict[int, Reduction] = {}
         for p in smallest, leaning if abs(lean[leaning]) > abs(lean[smallest]) else smallest:
             if p not in self._read:
                 self._read[p], span = Reduction(declare(self.member(p))), self.span(p)
@@ -81,7 +87,7 @@ class Family:
 
         A member that has a row has all of that row's group.
         """
-        gram, terms, first = self.inputs.gram, self._terms, np.arange(len(groups))
+        gram, terms, first = self.inputs.gram, self.terms, np.arange(len(groups))
         if (copies := gram.copies) is not None:  # They become one, and share equally.
             some = np.flatnonzero(np.bincount(copies)[copies] > 1)
             keys = np.vstack([copies[some], groups[some], *terms.table[:, :, terms.kind[some]]])
@@ -106,7 +112,7 @@ class Family:
             if 2 * np.count_nonzero(self.steps[wave] < 0) > len(wave):
                 break  # The others would mostly fail too.
         self._hold_to_formula()
-        self.inputs = replace(self.inputs, known_gram=None)
+        self.inputs = replace(self.inputs)  # Without the kernel operator that it has cached.
 
     @np.errstate(all="ignore")  # What overflows is not certified.
     def _solve_batch(
@@ -137,8 +143,8 @@ class Family:
         steps[worst == np.inf] = -1
 
         used = np.flatnonzero((x != 0) & (steps >= 0).repeat(np.diff(starts)))
-        own, (_, lower, upper, _), margin = x[used], terms[:, used], self._terms.margin
-        _, low, high, _ = self._terms.of(rows[used], signs[used])
+        own, (_, lower, upper, _), margin = x[used], terms[:, used], self.terms.margin
+        _, low, high, _ = self.terms.of(rows[used], signs[used])
         inside = own * margin / count[rows[used]]
         coef = np.where(own == lower, low, np.where(own == upper, high, inside))
         if kept is not None:
@@ -173,7 +179,7 @@ class Family:
                 reached = losses.terms[x == bound[losses.terms] * (-losses.slope / f.ridge)]
                 multipliers[reached] = bound[reached]
             iterate = reduction.iterate_at(Point(z, multipliers, coef, (f.weights_from(coef),)))
-            outcome = certify(reduction, iterate, self.convexity, tol, True)
+            outcome = certify(reduction, iterate, self.terms.convexity, tol, True)
             raw = RawPoint(iterate.x, iterate.y, "solved", int(self.steps[p]))
             stats = Stats(
                 raw.iterations, 0, dict.fromkeys(("read", "backend", "finish", "certificate"), 0.0)

@@ -4,6 +4,7 @@ Where each row has a loss of its own, whatever other rows there are, such a prob
 selection from two tables: the rows' terms as −1, and as +1.
 """
 
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -54,7 +55,7 @@ class RowTerms:
         kind = type(inputs.formulation)
         if any(getattr(kind, name) is not getattr(Classification, name) for name in own):
             raise Unsuitable
-        weights = np.unique(data.weight)
+        self.weights = weights = np.unique(data.weight)
         # Rows are alike to a declaration that reads only their labels and weights.
         alike = inputs.kernel.positive and not data.extras and FEW_KINDS * len(weights) <= data.n
         if alike:
@@ -65,6 +66,7 @@ class RowTerms:
             self.table = table.reshape(4, 3, -1)
             alike &= np.array_equal(self.table[:, 1], self.table[:, 2])
             self.table = self.table[:, :2]
+        self.alike = alike
         if not alike:
             self.kind, self.table = np.arange(data.n), np.empty((4, 2, data.n))
             for sides in self.kind % 2, 1 - self.kind % 2:
@@ -85,6 +87,13 @@ class RowTerms:
         ):
             raise Unsuitable
         return table, alike
+
+    def for_rows(self, inputs: Inputs) -> "RowTerms | None":
+        """The same formulation's terms on other rows, if this reading serves for them."""
+        data, terms = inputs.data, copy(self)
+        terms.kind = self.weights.searchsorted(data.weight)
+        same = np.array_equal(self.weights.take(terms.kind, mode="clip"), data.weight)
+        return terms if self.alike and same and inputs.kernel.positive else None
 
     def of(self, rows: Array, signs: Array) -> Array:
         return np.asarray(self.table[:, (signs + 1) // 2, self.kind[rows]])

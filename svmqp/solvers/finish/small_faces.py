@@ -80,7 +80,10 @@ def _finish_blocks(
                 break
             known, across, along, pivot = size, 0.0, 0.0, np.inf
             for j in range(size):
-                across, along = across + L[size, j] * L[size + 1, j], along + L[size + 1, j] * L[size + 1, j]
+                across, along = (
+                    across + L[size, j] * L[size + 1, j],
+                    along + L[size + 1, j] * L[size + 1, j],
+                )
                 pivot = min(pivot, L[j, j] * L[j, j])
             multiplier = (imbalance - across) / along
             for j in range(size):
@@ -100,7 +103,13 @@ def _finish_blocks(
             for i in range(size):
                 j, own = face[i], length * move[i]
                 row, new = Q[j * m :], x[j] + own
-                x[j] = upper[j] if new > upper[j] - noise else lower[j] if new < lower[j] + noise else new
+                x[j] = (
+                    upper[j]
+                    if new > upper[j] - noise
+                    else lower[j]
+                    if new < lower[j] + noise
+                    else new
+                )
                 for other in range(m):
                     g[other] += own * row[other] + (shift if i == 0 else 0.0)
             b[p] += shift

@@ -52,7 +52,7 @@ def _approach(iterate: Iterate, clock: Clock) -> bool:
         raise
     if reached and not small and iterate.w is None:
         margin = tuning.FIRM * max(tuning.ROUGH * dual.level(active.y), active.rounding)
-        undecided, free = ~active.held(margin), np.count_nonzero(dual.free(active.x))
+        undecided, free = ~active.held(margin), int(dual.free(active.x).sum())
         if (cost := tuning.face_cost(free, dual.gram.entry_cost)) > tuning.COSTLY_FACE:
             with suppress(LimitReached):  # The finish would descend too, after an exact gradient.
                 descent.run(tuning.DEPTH / 4, active.cost + cost / 2)
