@@ -58,7 +58,8 @@ def _held_back(problem: Problem, point: Point, column: int, side: int, width: fl
 
     By Farkas's lemma they do if their slopes, each with a sign that it may take, add up to it.
     """
-    scalar, multipliers = ~(problem.slacks() | problem.stand_ins), point.multipliers
+    scalar, multipliers = ~problem.slacks(), point.multipliers
+    scalar = scalar if problem.is_qp else scalar & ~problem.stand_ins
     scalar[: problem.n_values] = False
     rows, columns, slopes, _ = on_scalars = problem.terms.entries(scalar[problem.terms.columns])
     can_fall, can_rise = multipliers > problem.lower, multipliers < problem.upper

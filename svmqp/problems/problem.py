@@ -216,13 +216,13 @@ class Problem:
                 break
         return z
 
-    @np.errstate(all="ignore")
     def tight_residuals(self, multipliers: Array) -> Array:
         """The residual at which each term has this multiplier, if no box holds that back."""
         residual = self.curvature * multipliers
         for loss, terms, columns in self.curves:
             if loss and self.only_losses:
-                own = loss.argument(multipliers[terms] / self.cost[columns])
+                with np.errstate(all="ignore"):
+                    own = loss.argument(multipliers[terms] / self.cost[columns])
                 residual[terms] = np.where(np.isfinite(own), own, 0.0)
         return np.asarray(residual)
 

@@ -16,6 +16,8 @@ class IdleSigns:
 
     @classmethod
     def apply(cls, problem: Problem) -> list["IdleSigns"]:
+        if not problem.declared_curves:
+            return []
         powers = [c.terms for c in problem.curves if isinstance(c.loss, Power) and c.loss.p > 1]
         if not (powers and problem.only_losses):
             return []

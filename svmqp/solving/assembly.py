@@ -157,7 +157,7 @@ def _at_kink(problem: Problem, outcome: Outcome) -> Array:
     width = max(4 * report.worst, report.floor, SAME) if outcome.finished else report.tol
     near = np.abs(terms(point.z)) <= min(width, WIDEST_KINK) * outcome.level * slope
     held = problem.held(point.multipliers) & outcome.finished
-    near &= ~problem.in_curve
+    near = near & ~problem.in_curve if problem.curves else near
     return np.asarray((near & (problem.lower < problem.upper)) | held)
 
 
@@ -194,7 +194,8 @@ def _margin(problem: Problem, point: Point, y: Array) -> float:
 def _shared(problem: Problem, outcome: Outcome) -> Array:
     """Which rows have a free multiplier, as a copy of them has too."""
     model, shared = problem.functions[0], np.zeros(problem.n_rows, bool)
-    if outcome.finished and model.ridge and (copies := model.embedding.gram.copies) is not None:
+    kinked = outcome.finished and model.ridge and len(problem.row_losses.terms)
+    if kinked and (copies := model.embedding.gram.copies) is not None:
         losses = problem.row_losses
         free = problem.held(outcome.simplified.multipliers)[losses.terms]
         for values in problem.model_values.T:

@@ -70,6 +70,11 @@ class Run:
                 f'{type(formulation).__name__} declares no primal; use side="dual".'
             )
         if (options.side, side) == ("dual", "primal") and formulation.declares("dual"):
+            if not self.reduction.simplified.is_qp:
+                raise DeclarationError(
+                    f"{type(formulation).__name__} has a smooth loss or a cone, so svmqp cannot "
+                    "hold a hand-written dual to it. Remove `dual`, and it will be derived."
+                )
             self.solved = Reduction(declare(self.reduction.inputs, "dual"))
         convex = self.convexity != INDEFINITE
         self.solver, self.note = choose_solver(self.solved, options.backend, options.side, convex)

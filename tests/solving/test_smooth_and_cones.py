@@ -1,5 +1,6 @@
 """Smooth losses and cones, against closed forms, scikit-learn and plain cvxpy."""
 
+import lzma
 import warnings
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.special import expit
-from sklearn.datasets import load_iris
+from sklearn.datasets import load_iris, load_svmlight_file
 from sklearn.linear_model import LogisticRegression
 
 import svmqp
@@ -116,6 +117,15 @@ def test_wide_sparse_features_need_no_normal_equations():
     assert_allclose(
         svmqp.solve(svmqp.Logistic(5), wide, y).w, exact_logistic(wide, y, 5).coef_[0], atol=1e-7
     )
+
+
+@pytest.mark.parametrize("C", [1e4, 1e8])
+def test_rare_words_of_rows_that_are_far_out(data_file, C):
+    with lzma.open(data_file("sms_tfidf.svm.xz")) as file:
+        text, y = load_svmlight_file(file)
+    solution, sign = svmqp.solve(svmqp.Logistic(C), text, y), np.where(y == y.max(), 1, -1)
+    pull = C * sign * expit(-sign * solution.decision_function(text))
+    assert_allclose(solution.w, pull @ text, atol=1e-6)
 
 
 def test_a_kernel_that_does_not_fit_in_memory():
@@ -233,6 +243,10 @@ def test_a_slack_ball_has_no_multiplier():
             soft = super().primal(f, data)
             return cp.Problem(soft.objective, [*soft.constraints, (f.norm <= 50).set_label("ball")])
 
+    with pytest.raises(svmqp.DeclarationError, match="hand-written dual"):
+        svmqp.solve(Wide(), X, Y, RBF, side="dual")
+    with svmqp.configure(memory_limit=20_000), pytest.raises(svmqp.TooLargeError, match="fewer"):
+        svmqp.solve(Wide(), X, Y, RBF)
     solution, soft = (svmqp.solve(own, X, Y, RBF) for own in (Wide(), svmqp.SoftMargin()))
     assert solution.multipliers["ball"] == 0
     assert_array_equal(solution.support, soft.support)

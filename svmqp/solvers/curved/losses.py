@@ -19,6 +19,7 @@ class Losses:
         self.problem, self.scale = problem, _ = step.problem, step.scale
         self.to_x = -step.scale / step.ridge
         self.edges = [np.full(len(c.terms), c.loss.start) for c in problem.curves if c.loss]
+        self.steep = any(c.loss and c.loss.steep for c in problem.curves)
         self._give = np.divide(
             1, problem.curvature, out=0 * self.scale, where=problem.curvature > 0
         )
@@ -66,16 +67,15 @@ class Losses:
         inside = np.clip(slope, problem.lower, problem.upper)
         return inside * self.to_x, np.where(inside == slope, second, 0.0) * self.scale * -self.to_x
 
-    def advance(self, x: Array) -> bool:
+    def advance(self, x: Array) -> None:
         """Move each edge to where the loss itself has this slope, if that is beyond it."""
-        problem, moved = self.problem, False
+        problem = self.problem
         for (loss, terms, columns), edge in zip(problem.curves, self.edges, strict=True):
             if loss and loss.steep:
                 asked = x[terms] / self.to_x[terms] / problem.cost[columns]
                 u = loss.argument(np.clip(asked, *loss.slopes))
                 beyond = loss.steep * (u - edge) > 0
-                edge[beyond], moved = u[beyond], moved or bool(beyond.any())
-        return moved
+                edge[beyond] = u[beyond]
 
 
 def _sums_of_exponentials(problem: Problem) -> tuple[Array, Array, Array]:

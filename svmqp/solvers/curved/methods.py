@@ -13,6 +13,7 @@ from svmqp.problems.iterate import Iterate
 from svmqp.problems.problem import Point
 from svmqp.reductions.chain import Reduction, centring, simplification
 from svmqp.runtime.clock import Clock, LimitReached
+from svmqp.runtime.settings import require_memory
 from svmqp.solvers.backend import Limits, RawPoint, Status
 from svmqp.solvers.curved import explicit, tuning
 from svmqp.solvers.curved.cones import ConeFinish
@@ -84,6 +85,10 @@ class _WrittenOut:
     def __init__(self, reduction: Reduction) -> None:
         self._shift = centring(reduction.declaration.problem)
         self._centred = self._shift.reduced
+        for f in self._centred.functions:
+            if not f.embedding.linear:
+                rows, remedy = tuning.COPIES * f.values.size, "Use fewer rows or the linear kernel"
+                require_memory(rows, len(f.values), "A general backend's cone problem", remedy)
         self._factors = [f.embedding.gram.factor() for f in self._centred.functions]
         self.declared, self._to_z = explicit.written_out(self._centred, self._factors)
         self._simplification = simplification(self._centred)

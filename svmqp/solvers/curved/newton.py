@@ -12,7 +12,7 @@ from scipy.sparse.linalg import lsqr
 from formulations.contract import Array
 from svmqp.problems.iterate import Iterate
 from svmqp.problems.problem import Point, Problem
-from svmqp.problems.tolerances import TINY
+from svmqp.problems.tolerances import SAME, TINY
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.curved import tuning
@@ -101,7 +101,8 @@ class Newton:
         while self.steps < tuning.STEPS:
             self.at = self.at._replace(y=self.losses.normalised(self._residual(), self.at.y))
             residual = self._residual()
-            self.losses.advance(self._slopes(residual)[0] / self.gain)
+            if self.losses.steep:
+                self.losses.advance(self._slopes(residual)[0] / self.gain)
             slope, curvature = self._slopes(residual, self.at.x)
             error = self._error(slope, curvature) if self.moved <= tuning.NEAR**0.5 else np.inf
             idle = idle + 1 if self.moved <= tuning.NEAR and error >= least / 2 else 0
@@ -109,7 +110,7 @@ class Newton:
             if self.linear and self.linear.drift:
                 self.linear.rough &= not idle
                 drift = self.linear.drift / self._unit
-                if drift > tuning.DRIFT * accuracy and (done or error < drift):
+                if drift > tuning.DRIFT * max(accuracy, SAME) and (done or error < drift):
                     self.at, self.linear.drift = self._state(self.at.x, self.at.y), 0.0
                     least, idle = np.inf, 0
                     continue
@@ -239,8 +240,12 @@ class Newton:
         settled = (curvature * dual.kernel_diagonal.sum() <= 1) & (self.moved <= tuning.NEAR**0.5)
         settled &= np.abs(slope - at.x) <= tuning.NEAR**2 * np.abs(at.x).max()
         x = np.where(settled & self.smooth, slope, at.x)
-        w = at.w if dual.gram.features is not None else None
-        point = self.reduction.simplified_point(Iterate(dual, x, at.y, w))
+        iterate = Iterate(dual, x, at.y, at.w if len(at.w) else None)
+        if self.linear and not self.linear.direct:  # A rare feature's sum of steps has lost digits.
+            iterate.refresh()
+        elif len(at.w):
+            (iterate := Iterate(dual, at.x, at.y, at.w)).move(x)
+        point = self.reduction.simplified_point(iterate)
         if not self.ball:
             return point
         multipliers = x / self.gain / self.losses.to_x + 0.0

@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from formulations.contract import Array
+from svmqp.kernels.gram import EPS
 from svmqp.kernels.tuning import COSTLY
 from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate
@@ -58,7 +59,7 @@ class LinearStep:
             or (affords_interior_point(dual) and features.shape[1] <= dual.size)
         )
         self.rank, self._H, self.rough, self.drift = 0, None, False, 0.0
-        """While it is `rough`, products are in float32, and their errors add up to `drift`."""
+        """While it is `rough`, products are in float32. Their errors add up to `drift`."""
         self._features = None if features is None or self.direct else dual.features()
         self._equations = self._kind(dual, None if self.direct else np.empty((dual.size, 0)))
         self._squares = dual.E * dual.E
@@ -134,10 +135,15 @@ class LinearStep:
             product = self._times(direction := D * p)
             length = size / (direction @ (p + product))
             dx, dv, g = dx + length * direction, dv + length * product, g - length * (p + product)
-        if self.rough:
-            self.drift += (error := tuning.SINGLE * np.linalg.norm(dx) * dual.kernel_diagonal.max())
-            self.rough = bool(error < general.ROUGH * np.abs(dv).max())
-        return State(dx, dy, dv, at.w if self._features is None else dx @ self._features)
+        error = (
+            (tuning.SINGLE if self.rough else EPS) * np.linalg.norm(dx) * dual.kernel_diagonal.max()
+        )
+        self.drift += error
+        self.rough &= bool(error < general.ROUGH * np.abs(dv).max())
+        if self._features is None:
+            return State(dx, dy, dv, at.w)
+        dw = dx @ self._features  # The values must be this w's, however much of dx cancels.
+        return State(dx, dy, self._features @ dw, dw)
 
 
 class QuadraticStep:

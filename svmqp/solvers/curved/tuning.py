@@ -33,6 +33,8 @@ SINGLE, DRIFT = 2e-7, 10.0
 # Cones
 LARGEST_FALLBACK = 4_000_000
 """Entries of a factor of K up to which Clarabel gets a problem that Newton's method failed on."""
+COPIES = 8
+"""Of a factor of K, with their indices, that cvxpy and a solver hold between them."""
 QUICK = dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), 1e-6) | dict.fromkeys(
     ("iterative_refinement_reltol", "iterative_refinement_abstol"), 1e-9
 )
