@@ -1,6 +1,5 @@
 """The primal and the dual, solved separately on each backend and set side by side."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from formulations import Formulation, InputError, NoSolutionError
 from svmqp.errors import BackendError, DualMismatchError
 from svmqp.problems.inputs import Inputs, prepare
+from svmqp.runtime.clock import working_time
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import Backend
 from svmqp.solving.options import Options
@@ -139,7 +139,7 @@ def _attempt(inputs: Inputs, options: Options) -> Attempt:
     if explicit and inputs.data.n > LARGEST_EXPLICIT:
         why = f"not tried, as a dense QP of {inputs.data.n:,} rows would take minutes or more."
         return replace(attempt, status="too slow", error=TimeoutError(why))
-    started = time.perf_counter()
+    started = working_time()
     try:
         with computing():
             run = Run(inputs, options, started)
@@ -147,14 +147,14 @@ def _attempt(inputs: Inputs, options: Options) -> Attempt:
             attempt = replace(
                 attempt, solved=f"{'declared' if declared else 'derived'} {run.solver.side}"
             )
-            usable, paused = run.approximation.iterate, time.perf_counter()
+            usable, paused = run.approximation.iterate, working_time()
             attempt = replace(attempt, raw_residual=run.raw_report().worst if usable else None)
-            started += time.perf_counter() - paused
+            started += working_time() - paused
             solution = run.solution()
     except (InputError, BackendError) as error:
         status = "mismatch" if isinstance(error, DualMismatchError) else "failed"
-        return replace(attempt, status=status, error=error, seconds=time.perf_counter() - started)
-    attempt = replace(attempt, solution=solution, seconds=time.perf_counter() - started)
+        return replace(attempt, status=status, error=error, seconds=working_time() - started)
+    attempt = replace(attempt, solution=solution, seconds=working_time() - started)
     if solution.finished:
         return replace(attempt, status="certified")
     return replace(attempt, status="too slow", error=TimeoutError("stopped at the time limit."))

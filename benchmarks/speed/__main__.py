@@ -2,20 +2,31 @@
 
 import argparse
 import os
+import platform
 import statistics
 import tempfile
 from dataclasses import replace
+from unittest.mock import patch
 
 from tabulate import tabulate
 
 from benchmarks.speed.cases import GROUPS
 from benchmarks.speed.measure import measure, python_seconds
 
-FIRST_FIT = """
-import numpy, svmqp
+FIRST_SCRIPT = """
+import numpy
+from {} import SVC
 X = numpy.random.default_rng(0).normal(size=(3000, 5))
-svmqp.SVC().fit(X, X[:, 0] > X[:, 1] ** 2).predict(X)
+for kernel in "rbf", "linear":
+    SVC(kernel=kernel).fit(X, X[:, 0] > X[:, 1] ** 2).predict(X)
 """
+AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx2,+fma",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
+"""For svmqp alone: the peers keep whatever the processor has."""
+PREDICTING = "kernel", "multiclass"
 
 
 def show(title, rows):
@@ -41,7 +52,7 @@ def summarise(label, ratios):
 
 def run_group(name, options):
     results = [
-        (case, measure(case, options.data, options.repeats, predict=name == "kernel"))
+        (case, measure(case, options.data, options.repeats, name in PREDICTING))
         for case in GROUPS[name]
     ]
     rows = []
@@ -57,7 +68,14 @@ def run_group(name, options):
         )
     show(f"{name}: median time, peak memory, KKT violation", rows)
     summarise("Against the fastest peer", [ratio(f, c.tool, "seconds") for c, f in results])
-    if name == "kernel":
+    if name == "kernel" and platform.machine() in ("x86_64", "AMD64"):
+        with patch.dict(os.environ, AVX2):
+            alone = [measure(replace(c, peers=()), options.data, 1) for c, _ in results]
+        ratios = [
+            ratio(f | own, c.tool, "seconds") for (c, f), own in zip(results, alone, strict=True)
+        ]
+        summarise("The same, with svmqp compiled for AVX2 alone", ratios)
+    if name in PREDICTING:
         for key in ("seconds", "predict", "one row"):
             for peer in ("scikit-learn", "intelex"):
                 label = f"{key.replace('seconds', 'fit')} against {peer}"
@@ -70,8 +88,9 @@ def run_startup(options):
     seconds = dict(zip(codes, map(statistics.median, zip(*runs, strict=True)), strict=True))
     with tempfile.TemporaryDirectory() as empty:
         environment = os.environ | {"NUMBA_CACHE_DIR": empty}
-        for label in ("first RBF fit ever, with imports", "the same, once compiled"):
-            seconds[label] = python_seconds(FIRST_FIT, environment)
+        for label in ("a first script: an RBF and a linear fit", "the same, once compiled"):
+            seconds[label] = python_seconds(FIRST_SCRIPT.format("svmqp"), environment)
+    seconds["the same with scikit-learn"] = python_seconds(FIRST_SCRIPT.format("sklearn.svm"))
     show("start-up", [{"what": what, "seconds": f"{s:.3g}"} for what, s in seconds.items()])
 
 

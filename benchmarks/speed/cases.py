@@ -58,8 +58,24 @@ GROUPS = {
             peers=("scikit-learn",),
             loading=STD,
         ),
-        Case("letter, one-vs-one", "letter", rbf(10, 0.25), loading=STD),
-        Case("usps, one-vs-one", "usps", rbf(10, 1 / 128)),
+    ],
+    "untuned": [  # No constant was chosen by these.
+        Case("svmguide1.t", "svmguide1.t", rbf(2, 0.5), loading=STD),
+        Case("a9a.t, 12,000 rows", "a9a.t", rbf(3, 0.02), loading={"rows": 12000}),
+        Case("cod-rna, 6,000 rows", "cod-rna", rbf(1, 0.5), loading=STD | {"rows": 6000}),
+        Case("generated 5,000 × 30", (5000, 30), rbf(1, 1 / 30)),
+        Case("generated 15,000 × 12", (15000, 12), rbf(10, 1 / 12)),
+        Case("generated 8,000 × 100", (8000, 100), rbf(1, 0.01)),
+        Case("generated 8,000 × 10, SVR", (8000, 10, 0), rbf(10, 1, epsilon=0.5), "SVR"),
+    ],
+    "wide": [
+        Case("generated 5,000 × 512", (5000, 512), rbf(1, 1 / 512), peers=INTELEX),
+        Case("generated 10,000 × 784", (10000, 784), rbf(10, 1 / 784), peers=INTELEX),
+    ],
+    "other kernels": [  # A peer gets the matrix, and is timed with its making.
+        Case(f"{source}, {name}", source, rbf(10, gamma, kernel=name), loading=STD | {"rows": 8000})
+        for source, gamma in (("magic", 0.1), ("spambase", 1 / 57))
+        for name in ("laplacian", "rbf + poly", "rbf * poly")
     ],
     "multiclass": [
         Case("letter", "letter", rbf(10, 0.25), peers=SKLEARN, loading=STD),
@@ -80,13 +96,19 @@ GROUPS = {
         Case("magic, C 1000", "magic", rbf(1000, 0.1), peers=INTELEX, loading=STD),
         Case("spambase, C 1000", "spambase", rbf(1000, 1 / 57), loading=STD),
         Case("magic, γ 3: mostly free", "magic", rbf(10, 3), peers=INTELEX, loading=STD),
-        Case("generated 10,000 × 784", (10000, 784), rbf(10, 1 / 784), peers=INTELEX),
     ],
     "linear": [
         Case("a9a", "a9a", LINEAR, peers=("LinearSVC",), loading=SPARSE),
         Case("w8a", "w8a", LINEAR, peers=("LinearSVC",), loading=SPARSE),
         Case("cod-rna", "cod-rna", LINEAR, peers=("LinearSVC",), loading=STD),
         Case("generated 200,000 × 50", (200000, 50), LINEAR, peers=("LinearSVC",)),
+    ],
+    "LinearSVC": [
+        Case(source, source, {}, "LinearSVC", SKLEARN, loading=loading)
+        for source, loading in (
+            *((source, SPARSE) for source in ("a9a", "w8a", "sms_tfidf")),
+            *((source, STD) for source in ("cod-rna", "spambase", "letter")),
+        )
     ],
     "text": [
         Case("sms_tfidf", "sms_tfidf", LINEAR, loading=SPARSE),

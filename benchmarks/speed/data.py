@@ -18,6 +18,7 @@ from sklearn.preprocessing import normalize, scale
 # name: rows, features, classes (0 for regression)
 SHAPES = {
     "a9a": (32561, 123, 2),
+    "a9a.t": (16281, 123, 2),
     "banana": (5300, 2, 2),
     "cadata": (20640, 8, 0),
     "cod-rna": (59535, 8, 2),
@@ -31,6 +32,7 @@ SHAPES = {
     "sms_tfidf": (5574, 8713, 2),
     "spambase": (4601, 57, 2),
     "svmguide1": (3089, 4, 2),
+    "svmguide1.t": (4000, 4, 2),
     "usps": (7291, 256, 10),
     "usps.t": (2007, 256, 10),
     "w8a": (49749, 300, 2),

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 
 from benchmarks.speed import data
 
-ENOUGH_SECONDS = 8
+ENOUGH_SECONDS = 5
 """A tool that has run this long on a case is not run on it again."""
 PREDICTED_ROWS = 2000
 
@@ -39,6 +39,8 @@ def _prepare(tool, case, folder):
     # Imports, and the loading of compiled code, are start-up: that has a table of its own.
     rows = 300 if tool.startswith("cvxpy") or " " in tool else 2500
     tools.fit(tool, case, X[:rows], y[:rows])
+    if tool == "svmqp":  # All rows may need a loop that those few do not.
+        tools.fit(tool, case, X[: 20 * rows], y[: 20 * rows])
 
 
 def _fit():
@@ -64,7 +66,8 @@ def _afterwards(predict):
         model.predict(one)
         found["predict"] = _timed(lambda: model.predict(many), at_least=0.3)
         found["one row"] = _timed(lambda: model.predict(one), at_least=0.05)
-    return found | {"violation": _state["tools"].violation(model, answer, X, _state["y"])}
+    violation = _state["tools"].violation(_state["case"], model, answer, X, _state["y"])
+    return found | {"violation": violation}
 
 
 def measure(case, folder, repeats, predict=False):

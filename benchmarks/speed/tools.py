@@ -1,10 +1,12 @@
 """Each tool as a function that fits, and gives back the arguments that `svmqp.audit` needs."""
 
+from functools import partial
+
 import cvxpy as cp
 import numpy as np
 from scipy import sparse
 from sklearn import svm
-from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.metrics.pairwise import laplacian_kernel, polynomial_kernel, rbf_kernel
 
 import svmqp
 from examples.gallery.pinball import Pinball
@@ -17,6 +19,20 @@ def formulation(case):
 
 def kernel(case):
     return svmqp.RBF(case.parameters["gamma"])
+
+
+def other_kernel(case):
+    """svmqp's kernel and a function that makes its matrix, unless every tool has that kernel."""
+    gamma = case.parameters.get("gamma")
+    rbf, poly = partial(rbf_kernel, gamma=gamma), partial(polynomial_kernel, degree=2, gamma=gamma)
+    match case.parameters.get("kernel"):
+        case "laplacian":
+            return svmqp.Laplacian(gamma), partial(laplacian_kernel, gamma=gamma)
+        case "rbf + poly":
+            return svmqp.RBF(gamma) + svmqp.Polynomial(2, gamma, 1), lambda X: rbf(X) + poly(X)
+        case "rbf * poly":
+            return svmqp.RBF(gamma) * svmqp.Polynomial(2, gamma, 1), lambda X: rbf(X) * poly(X)
+    return None
 
 
 def hand_written(case, X, y, solver):
@@ -40,23 +56,30 @@ def fit(tool, case, X, y):
     if name == "svmqp" and (solver or case.estimator == "Pinball"):
         arguments = {"kernel": kernel(case), "side": "dual", "backend": solver or "auto"}
         return svmqp.solve(formulation(case), X, y, **arguments), {}
+    parameters = case.parameters
+    if other := other_kernel(case):
+        own, X = (other[0], X) if name == "svmqp" else ("precomputed", other[1](X))
+        parameters = {"C": parameters["C"], "kernel": own}
     if name == "svmqp":
-        model = getattr(svmqp, case.estimator)(**case.parameters)
+        model = getattr(svmqp, case.estimator)(**parameters)
+    elif case.estimator == "LinearSVC":
+        model = svm.LinearSVC(random_state=0)
     elif name == "LinearSVC":
-        model = svm.LinearSVC(C=case.parameters["C"], loss="hinge", max_iter=10**5, random_state=0)
+        model = svm.LinearSVC(C=parameters["C"], loss="hinge", max_iter=10**5, random_state=0)
     elif name == "intelex":
         import sklearnex.svm
 
-        model = getattr(sklearnex.svm, case.estimator)(cache_size=2000, **case.parameters)
+        model = getattr(sklearnex.svm, case.estimator)(cache_size=2000, **parameters)
     else:
-        model = getattr(svm, case.estimator)(cache_size=2000, **case.parameters)
+        model = getattr(svm, case.estimator)(cache_size=2000, **parameters)
     return model.fit(X, y), {}
 
 
-def violation(model, answer, X, y):
+def violation(case, model, answer, X, y):
     """The worst scale-free KKT residual, measured in the same way for every tool."""
     if own := getattr(model, "kkt_", None) or getattr(model, "kkt", None):
         return own.worst
+    X = other[1](X) if (other := other_kernel(case)) else X
     if sparse.issparse(vectors := getattr(model, "support_vectors_", None)):
         vectors.resize(vectors.shape[0], X.shape[1])  # intelex drops trailing empty columns.
     return svmqp.audit(model, X, y, **answer).worst

@@ -1,6 +1,5 @@
 """`svmqp fit`."""
 
-import time
 import warnings
 from argparse import Namespace
 from typing import Any
@@ -15,6 +14,7 @@ from svmqp.cli.inputs import Problem, class_weights
 from svmqp.cli.output import Table, check_outputs, draw, report_facts, settings_of, show
 from svmqp.cli.saved import Applied
 from svmqp.files.models import Saved, write_model
+from svmqp.runtime.clock import compiling, working_time
 from svmqp.selection.grids import as_estimator
 from svmqp.solving.solution import Solution
 from svmqp.tabular import Tabular
@@ -22,16 +22,19 @@ from svmqp.tabular import Tabular
 LISTED_PROBLEMS, WORST_PROBLEMS = 15, 5
 """Of more problems than fit a screen, only the worst are listed."""
 
+NOTICED = 1.0
+"""Seconds. Loading loops that were compiled before takes less."""
+
 
 def run(options: Namespace) -> bool:
     check_outputs(options, options.model, options.plot)
     problem = Problem.of(options)
     estimator, data = _estimator(options, problem), problem.data
-    started = time.perf_counter()
+    started = working_time()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # The report says as much.
         estimator.fit(problem.X, data.y, extras=data.extras)
-    seconds = time.perf_counter() - started
+    seconds = working_time() - started
     model = make_pipeline(problem.scaler, estimator) if problem.scaler else estimator
     if options.model:
         write_model(Saved(model, data.columns), options.model)
@@ -48,7 +51,11 @@ def run(options: Namespace) -> bool:
         "seconds": seconds,
         "training": score,
     }
-    ending = [f"Solved in {seconds:.3f} s", *(f"On the training rows. {line}" for line in scored)]
+    once = f", after {compiling.seconds:.1f} s of compiling" if compiling.seconds > NOTICED else ""
+    ending = [
+        f"Solved in {seconds:.3f} s{once}",
+        *(f"On the training rows. {line}" for line in scored),
+    ]
     if not report.ok:
         ending.append("Stopped at the limit, with no certificate.")
     if options.model:

@@ -47,7 +47,7 @@ from svmqp.solving.solution import Solution
 
 Extras = Mapping[str, Any] | None
 
-THREADED_ROWS = 400
+THREADED_ROWS = 1000
 """Smaller problems are mostly Python, and threads would only queue for the interpreter."""
 
 

@@ -1,6 +1,5 @@
 """One problem of a stream, solved from the one before and certified when it is first read."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from formulations import Formulation
 from formulations.contract import Array
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.reductions.chain import Reduction
-from svmqp.runtime.clock import showing_progress
+from svmqp.runtime.clock import showing_progress, working_time
 from svmqp.runtime.threads import computing
 from svmqp.solving.locality import rows_stand_alone, values_if_inactive
 from svmqp.solving.options import Options
@@ -64,7 +63,7 @@ class Step:
     def solution(self) -> Solution:
         with computing():
             if not (self.certified or self.waiting):
-                self.solve(time.perf_counter())
+                self.solve(working_time())
             if self.waiting:
                 (self.certified, self.start), self.waiting = conclude(self.waiting), None
         assert self.certified is not None
@@ -135,7 +134,7 @@ def take_step(
     **settings: Any,
 ) -> Step:
     """Stands in for `svmqp.solve`."""
-    started = time.perf_counter()
+    started = working_time()
     with computing(), showing_progress(), np.errstate(all="ignore"):
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
         step = Step(arrival, None, None, inputs, settings)

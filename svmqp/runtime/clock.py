@@ -15,6 +15,31 @@ cancelled: ContextVar[Callable[[], bool]] = ContextVar("cancelled", default=lamb
 """Only the main thread hears Ctrl-C; this passes it on to solves in other threads."""
 
 
+class _Compiling:
+    """Adds up the time in which any thread compiles loops, or loads them."""
+
+    def __init__(self) -> None:
+        self.seconds, self.threads, self.since, self.lock = 0.0, 0, 0.0, threading.Lock()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self.since = self.since if self.threads else time.perf_counter()
+            self.threads += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.threads -= 1
+            self.seconds += 0.0 if self.threads else time.perf_counter() - self.since
+
+
+compiling = _Compiling()
+
+
+def working_time() -> float:
+    """The clock of limits and of reported durations. It stands still while loops are compiled."""
+    return (compiling.since if compiling.threads else time.perf_counter()) - compiling.seconds
+
+
 class LimitReached(Exception):
     """Unwinds a method whose iterate is already in a consistent state."""
 
@@ -57,13 +82,13 @@ def showing_progress() -> Iterator[None]:
 
 class Clock:
     def __init__(self, time_limit: float | None = None, max_iter: int | None = None) -> None:
-        self.deadline = time.perf_counter() + (math.inf if time_limit is None else time_limit)
+        self.deadline = working_time() + (math.inf if time_limit is None else time_limit)
         self.max_iter = math.inf if max_iter is None else max_iter
         self.iterations = 0
 
     @property
     def seconds_left(self) -> float:
-        return self.deadline - time.perf_counter()
+        return self.deadline - working_time()
 
     def allow(self, iterations: int) -> int:
         """As many of these iterations as the limit leaves."""

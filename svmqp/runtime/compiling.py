@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core import event
 
+from svmqp.runtime.clock import compiling
 from svmqp.runtime.waiting import holding_ctrl_c
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -49,6 +50,7 @@ def _compiling() -> Iterator[None]:
     Loading from the cache sends neither event.
     """
     with (
+        compiling,
         holding_ctrl_c() as hear,
         event.install_listener("numba:run_pass", _AtStart(hear)),
         event.install_listener("numba:compile", _AtStart(_announce)),

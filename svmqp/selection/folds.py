@@ -1,6 +1,5 @@
 """The unit of work of a search: the candidates that share a kernel, on one fold."""
 
-import time
 import traceback
 from collections.abc import Callable, Mapping
 from copy import copy
@@ -20,6 +19,7 @@ from formulations.contract import Array
 from svmqp.estimators.pairs import Pairs, Precedent
 from svmqp.estimators.problems import Part
 from svmqp.kernels.cache import SharedKernel
+from svmqp.runtime.clock import working_time
 from svmqp.runtime.settings import fits_memory
 from svmqp.runtime.threads import computing
 from svmqp.selection.grids import final_step
@@ -129,17 +129,17 @@ class _WarmSolvers:
 
 
 def _trial(model: Any, solver: _WarmSolvers, train: Rows, test: Rows, scorer: Any) -> Trial:
-    estimator, started = clone(final_step(model)), time.perf_counter()
+    estimator, started = clone(final_step(model)), working_time()
     estimator._solver = solver
     estimator.fit(*train)
     del estimator._solver
-    solved = time.perf_counter()
+    solved = working_time()
     found = scorer(with_extras(estimator, test.extras), test.X, test.y, **test.weighting)
     scores = found if isinstance(found, Mapping) else {"score": found}
     return Trial(
         {name: float(score) for name, score in scores.items()},
         solved - started,
-        time.perf_counter() - solved,
+        working_time() - solved,
         pairs.worst if isinstance(pairs := estimator.solutions_, Pairs) else estimator.kkt_.worst,
     )
 

@@ -29,6 +29,8 @@ SMALL = 512
 """Up to this many variables, one block holds them all."""
 WHOLE_MATRIX_COST, LARGEST_WHOLE = 1.5e6, 4096
 """Or if their matrix costs at most this; or, up to that many, once rounds have cost as much."""
+WHOLE_OVERHEAD = 3
+"""A matrix that outgrows the cache costs this many times its entries to scale and to step on."""
 BLOCK_SIZES, BLOCK_SHARE = (128, 768), 1 / 6
 """Larger blocks need fewer rounds, until their own matrix costs as much as the update."""
 BLOCK_DEPTH, BLOCK_STEPS = 0.1, 8

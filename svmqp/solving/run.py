@@ -1,6 +1,5 @@
 """The one driver: read, reduce, run a solver, finish, certify."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -21,7 +20,7 @@ from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.iterate import Iterate
 from svmqp.reductions.chain import Reduction
-from svmqp.runtime.clock import Clock, LimitReached
+from svmqp.runtime.clock import Clock, LimitReached, working_time
 from svmqp.runtime.lazy import cached_property
 from svmqp.solvers import tuning
 from svmqp.solvers.backend import NO_TIME, Limits
@@ -59,7 +58,7 @@ class Run:
         started: float | None = None,
         warm_start: WarmStart | None = None,
     ) -> None:
-        self.started = time.perf_counter() if started is None else started
+        self.started = working_time() if started is None else started
         self.options, self.steps, self._finished = options, 0, False
         self.warm_start = warm_start or (options.warm_start and WarmStart.of(options.warm_start))
         self.seconds = dict.fromkeys(("read", "backend", "finish", "certificate"), 0.0)
@@ -78,7 +77,7 @@ class Run:
             self.solved = Reduction(declare(self.reduction.inputs, "dual"))
         convex = self.convexity != INDEFINITE
         self.solver, self.note = choose_solver(self.solved, options.backend, options.side, convex)
-        self.seconds["read"] = time.perf_counter() - self.started
+        self.seconds["read"] = working_time() - self.started
         self.limits = Limits(options.time_limit, options.max_iter).after(self.seconds["read"])
         self.clock = Clock(self.limits.time_limit)
 
@@ -103,11 +102,11 @@ class Run:
 
     @contextmanager
     def _timing(self, stage: str) -> Iterator[None]:
-        start = time.perf_counter()
+        start = working_time()
         try:
             yield
         finally:
-            self.seconds[stage] += time.perf_counter() - start
+            self.seconds[stage] += working_time() - start
 
     @cached_property
     def _zero(self) -> Iterate | None:

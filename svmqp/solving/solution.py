@@ -25,7 +25,7 @@ class Stats:
     """The backend's own."""
     finish_steps: int = 0
     seconds: Mapping[str, float] = field(default_factory=dict)
-    """For "read", "backend", "finish" and "certificate"."""
+    """For "read", "backend", "finish" and "certificate", without any compiling."""
 
     @property
     def total_seconds(self) -> float:

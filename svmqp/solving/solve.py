@@ -3,7 +3,6 @@
 What they run on is imported on first use, which keeps numba out of `import svmqp`.
 """
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ import cvxpy as cp
 
 from formulations import Formulation
 from svmqp.problems.inputs import prepare
-from svmqp.runtime.clock import showing_progress
+from svmqp.runtime.clock import showing_progress, working_time
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import Backend
 from svmqp.solving.options import Options
@@ -52,7 +51,7 @@ def solve(
     """
     from svmqp.solving.run import Run
 
-    started = time.perf_counter()
+    started = working_time()
     options = Options(side, backend, tol, polish, time_limit, max_iter, warm_start, indefinite)
     with computing(), showing_progress():
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)

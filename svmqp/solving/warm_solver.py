@@ -1,6 +1,5 @@
 """Solves that follow one another on the same rows."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,7 @@ from formulations.contract import Array
 from svmqp.errors import NotCertifiedError
 from svmqp.kernels.cache import SharedKernel
 from svmqp.problems.inputs import Inputs, prepare
-from svmqp.runtime.clock import showing_progress
+from svmqp.runtime.clock import showing_progress, working_time
 from svmqp.runtime.threads import computing
 from svmqp.solving.options import Options
 from svmqp.solving.run import Run
@@ -63,7 +62,7 @@ class WarmSolver:
         extras: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Solution:
-        started, chosen = time.perf_counter(), Options(**options)
+        started, chosen = working_time(), Options(**options)
         with computing(), showing_progress():
             inputs, start = prepare(formulation, X, y, kernel, sample_weight, extras), self._start
             if self._last and _same_kernel_matrix(inputs, self._last):

@@ -32,7 +32,9 @@ class WorkingSet:
         # Hold the whole matrix once recomputing its rows has cost as much as it would.
         matrix_cost = size**2 * (min(dual.gram.entry_cost, 3) + tuning.WRITE_COST)
         spent = (
-            active.cost > matrix_cost and size <= tuning.LARGEST_WHOLE and fits_memory(size, size)
+            active.cost > matrix_cost * tuning.WHOLE_OVERHEAD
+            and size <= tuning.LARGEST_WHOLE
+            and fits_memory(size, size)
         )
         if spent or all_at_once(dual, size):
             steps = (
