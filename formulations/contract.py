@@ -156,6 +156,11 @@ class Failure:
 class Formulation:
     """Derive from one of the classes in `formulations.tasks`, or from `Structured`."""
 
+    def __repr__(self) -> str:
+        """As a dataclass prints, for a class that is none. It heads every report."""
+        own = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
+        return f"{type(self).__name__}({', '.join(own)})"
+
     def primal(self, f: Function, data: Data) -> cp.Problem:
         """A `Minimize` over the unknown function `f` and any variables of its own."""
         raise NotImplementedError

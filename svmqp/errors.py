@@ -6,7 +6,7 @@ from formulations.errors import InputError
 
 
 class DeclarationError(InputError):
-    """A formulation or cvxpy problem is not a convex QP that the toolkit can read."""
+    """A formulation or cvxpy problem is not a convex problem that the toolkit can read."""
 
 
 class IndefiniteKernelError(InputError):

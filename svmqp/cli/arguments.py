@@ -87,7 +87,7 @@ def _parser(kind: Any) -> argparse.ArgumentParser:
         "--backend",
         default="auto",
         metavar="NAME",
-        help="auto (default), native, osqp, clarabel or another installed cvxpy QP solver",
+        help="auto (default), native, osqp, clarabel or another installed cvxpy solver",
     )
     solver.add_argument("--side", choices=["auto", "primal", "dual"], default="auto")
     solver.add_argument("--max-iter", type=int, metavar="N", help="limit the backend's iterations")

@@ -38,7 +38,7 @@ def solve(
     Args:
         kernel: A kernel or a function of two matrices; linear by default.
         side: The declaration to solve. "dual" takes the hand-written dual, or derives one.
-        backend: "auto", "native", an installed cvxpy QP solver's name, or a `Backend`.
+        backend: "auto", "native", an installed cvxpy solver's name, or a `Backend`.
         sample_weight: A weight counts as that many repeats of its row.
         extras: Per-row arrays that the formulation reads from `data.extras`.
         tol: The largest scale-free KKT residual that the certificate accepts.

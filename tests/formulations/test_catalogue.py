@@ -168,3 +168,16 @@ def test_a_wrong_dual_is_caught():
     p = tame("SoftMargin", "rbf")
     with pytest.raises(svmqp.DualMismatchError, match="highest coef"):
         svmqp.solve(WrongBox(), p.X, p.y, side="dual")
+
+
+def test_a_class_that_is_no_dataclass_prints_as_one():
+    class Plain(svmqp.Classification):
+        def __init__(self, C):
+            self.C, self._soft = C, svmqp.SoftMargin(C)
+
+        def primal(self, f, data):
+            return self._soft.primal(f, data)
+
+    arguments = Plain(2.0), [[0.0], [1.0], [3.0]], [-1, -1, 1]
+    assert str(svmqp.solve(*arguments)).startswith("Plain(C=2.0) with Linear()")
+    assert str(svmqp.derive_dual(*arguments)).startswith("Dual of Plain(C=2.0)\n")
