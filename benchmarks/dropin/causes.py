@@ -1,4 +1,4 @@
-"""Why a test of scikit-learn's may fail. Each departure is a subject in docs/estimators.md."""
+"""Why a test of scikit-learn's may fail. Each departure is a row of docs/scikit-learn.md."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Every kind of record that a model file may hold, with its members. docs/files.md explains them.
+"""Every kind of record that a model file may hold, with its members; see docs/model-format.md.
 
 Released files must open in every later release. So a record's name and members never change here:
 when a class changes, its `write` and `read` translate.

@@ -23,7 +23,7 @@ GRAM = rbf_kernel(MOONS, gamma=1)
 
 
 def test_every_departure_that_excuses_a_failure_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "estimators.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "scikit-learn.md").read_text("utf-8")
     subjects = set(re.findall(r"(?m)^\| (.*?) \|", page))
     assert {cause for cause, *_ in CAUSES} - subjects == {INTERNALS}
 

@@ -267,6 +267,6 @@ def test_files_of_version_1_still_open():
 
 
 def test_every_record_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "files.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "model-format.md").read_text(encoding="utf-8")
     listed = [record for record in RECORDS if record.kind not in FORMULATION_TYPES + ESTIMATORS]
     assert [record.name for record in listed if f"`{record.name}`" not in page] == []

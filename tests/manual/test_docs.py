@@ -10,6 +10,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+OUTPUT = re.compile(r"^```text\n(.*?)^(?:…\n)?```", re.DOTALL | re.MULTILINE)
+RESIDUAL = re.compile(r"\d\.\de-\d\d")
 
 
 def read(page):
@@ -17,7 +19,7 @@ def read(page):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(read(p))], ids=lambda p: p.name)
-def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
+def test_python_blocks_run_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
     module = ModuleType("page")
@@ -30,10 +32,21 @@ def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
             exec(compile(source, str(page), "exec"), vars(module))
     finally:
         plt.close("all")
+    # A residual's digits depend on the processor.
+    printed = RESIDUAL.sub("", capsys.readouterr().out)
+    for shown in OUTPUT.findall(text):
+        assert RESIDUAL.sub("", shown) in printed
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", read(page))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
-def test_links_lead_to_files(page):
+def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", read(page), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!\w+:|#)([^)#\s]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
