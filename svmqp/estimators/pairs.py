@@ -1,12 +1,12 @@
 """All class pairs as one family, whose solutions and reports are built when they are read."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-import joblib
 import numpy as np
 from scipy import sparse
 
@@ -63,7 +63,7 @@ def solved_family(
             )
             places = (np.cumsum(weight > 0) - 1)[rows]
             # Equal formulations may differ in attributes that are no fields.
-            key = precedents is not None and (joblib.hash(formulation), type(sample.kernel))
+            key = precedents is not None and (pickle.dumps(formulation), type(sample.kernel))
             precedent = precedents.get(key) if precedents else None
             known = precedent.terms.for_rows(inputs) if precedent else None
             family = Family(inputs, places, signs, np.cumsum([0, *sizes]), known)

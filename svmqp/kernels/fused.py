@@ -1,6 +1,7 @@
 """Gram operators for kernels of an inner product or a distance, on the compiled tiles."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from formulations.contract import Array, Matrix
 from svmqp.kernels import tiles, tuning
 from svmqp.kernels.gram import EPS, Gram, PointGram, Stretches, dense, first_copies, row_norms2
 from svmqp.runtime.lazy import cached_property
-from svmqp.runtime.threads import map_slices
+from svmqp.runtime.threads import map_slices, share
 
 _NOTHING, _NO_INDICES = np.empty(0), np.empty(0, np.uint32)
 
@@ -94,6 +95,17 @@ class FusedGram(PointGram):
             self.d, self.profile, A, B, rows, columns, ends, weights, *results, *scratch
         )
 
+    def _run_all(
+        self, points: tiles.Points, stretches: Stretches, weights: Array, out: Array
+    ) -> None:
+        """Threads take runs of stretches that have about equally many entries."""
+        ends, pieces = stretches.ends, share()
+        if pieces == 1 or ends[-1, 2] * self.entry_cost < 2 * tuning.PIECE_COST[0]:
+            return self._run(points, points, stretches, weights, out)
+        cuts = [*ends[:, 2].searchsorted(np.arange(pieces) * ends[-1, 2] / pieces), len(ends) - 1]
+        runs = [stretches._replace(ends=ends[a : b + 1]) for a, b in pairwise(cuts)]
+        map_slices(lambda s: self._run(points, points, runs[s.start], weights, out), pieces, 1)
+
     def _evaluate(
         self, A: tiles.Points, rows: Array, columns: Array, weights: Array | None, dtype: Any
     ) -> Array:
@@ -131,7 +143,7 @@ class FusedGram(PointGram):
     def blocks(self, stretches: Stretches, dtype: Any = np.float64) -> Array:
         points = self.points(dtype)
         entries = np.empty(stretches.ends[-1, 2], points[0].dtype)
-        self._run(points, points, stretches, _NOTHING, entries)
+        self._run_all(points, stretches, _NOTHING, entries)
         return entries
 
     def product(
@@ -143,7 +155,7 @@ class FusedGram(PointGram):
     def products(self, stretches: Stretches, weights: Array, dtype: Any = np.float64) -> Array:
         points, sums, scale = self.points(dtype), np.zeros(len(stretches.rows)), _magnitude(weights)
         if len(weights):
-            self._run(points, points, stretches, weights / scale, sums)
+            self._run_all(points, stretches, weights / scale, sums)
         return scale * sums
 
     def magnitude(self, columns: Array, weights: Array) -> Array:

@@ -44,6 +44,11 @@ class _Job:
         return self.work(item)
 
 
+def chosen_backend() -> bool:
+    """Whether the user has given joblib something other than threads."""
+    return not isinstance(get_active_backend(prefer="threads")[0], ThreadingBackend)
+
+
 def parallel_map(
     work: Callable[[Item], Result], items: Sequence[Item], label: str = "", brief: bool = False
 ) -> list[Result]:
@@ -59,7 +64,7 @@ def parallel_map(
     job = _Job(work)
     with ExitStack() as stack:
         results: Iterable[Result]
-        if isinstance(backend, ThreadingBackend):
+        if not chosen_backend():
             # A thread of a pool already has no more than its share of the cores.
             in_pool = (backend.nesting_level or _in_job.get()) and not in_main
             asked = get_active_backend()[1]  # With `prefer`, joblib answers 1 whatever was asked.

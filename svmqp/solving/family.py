@@ -20,7 +20,7 @@ from svmqp.problems.inputs import Inputs
 from svmqp.problems.problem import Point
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock
-from svmqp.runtime.parallel import parallel_map
+from svmqp.runtime.parallel import chosen_backend, parallel_map
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import RawPoint
 from svmqp.solvers.native.family import optima
@@ -104,7 +104,7 @@ class Family:
             cost = costs[wave].sum()
             parts = min(FEWEST_BATCHES * int(cost / BATCH_COST / FEWEST_BATCHES + 1), len(wave))
             brief = cost < THREADED_COST
-            batches = np.array_split(wave, 1 if brief and len(wave) < len(sizes) else parts)
+            batches = np.array_split(wave, 1 if brief and not chosen_backend() else parts)
             found = parallel_map(work, batches, "binary problems", brief)
             for batch, (entries, coef, b, steps, worst) in zip(batches, found, strict=True):
                 self.coef[entries], self.b[batch], self.steps[batch] = coef, b, steps

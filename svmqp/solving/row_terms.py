@@ -71,6 +71,13 @@ class RowTerms:
             self.kind, self.table = np.arange(data.n), np.empty((4, 2, data.n))
             for sides in self.kind % 2, 1 - self.kind % 2:
                 self.table[:, sides, self.kind] = self._read(inputs, 2 * sides - 1)[0]
+        if len(weights) > 1 or not alike:
+            # Whatever the whole has the most or the least of, one of these few rows lack it.
+            order, signs = np.argsort(data.weight, kind="stable"), np.array([-1, 1])
+            for rows in order[:2], order[-2:]:
+                few = inputs.on_rows(rows)
+                declaration = declare(replace(few, data=replace(few.data, y=signs * 1.0)))
+                self.require_same(simplification(declaration.problem).reduced, rows, signs)
         self.margin = float(self.table[0, 1, 0])
         if not (self.margin > 0 and (self.table[0] == [[-self.margin], [self.margin]]).all()):
             raise Unsuitable

@@ -146,6 +146,56 @@ def test_terms_that_depend_on_other_rows_are_read_for_each_pair(cost):
     assert_same_as_separate(formulation, X[:100], y, RBF)
 
 
+@pytest.mark.parametrize("by_weight", [True, False])
+@pytest.mark.parametrize("extreme", range(5))
+def test_terms_that_depend_on_the_largest_of_all_rows(extreme, by_weight):
+    def cost(data):
+        return data.weight / (data.weight if by_weight else np.abs(data.X)).max()
+
+    formulation = type("Normalised", (Hinge,), {"cost": staticmethod(cost)})()
+    weight = np.where(extreme == Y, 3.0, 1.0)
+    points = X if by_weight else X * weight[:, None]
+    assert_same_as_separate(formulation, points, Y, RBF, weight if by_weight else None)
+
+
+def test_a_row_s_own_features_may_set_its_cost():
+    formulation = type(
+        "Fuzzy", (Hinge,), {"cost": staticmethod(lambda data: 1 + data.X[:, 0] ** 2)}
+    )()
+    READINGS.clear()
+    svmqp.Classifier(formulation, RBF).fit(X, Y)
+    assert len(READINGS) < 10  # That is how many pairs there are.
+    assert_same_as_separate(formulation, X, Y, RBF)
+
+
+@dataclass(frozen=True)
+class Costly(Hinge):
+    C: float = 1.0
+    averaged: bool = False
+
+    def cost(self, data):
+        return self.C * data.weight / (data.n if self.averaged else 1)
+
+
+@pytest.mark.parametrize("y", [Y, Y % 2])
+@pytest.mark.parametrize("averaged", [False, True])
+@pytest.mark.parametrize("class_weight", [None, {0: 2.0}, "balanced"])
+def test_a_search_has_the_decision_values_of_separate_solves(y, averaged, class_weight):
+    def size(model, X, y):
+        return np.abs(model.decision_function(X)).mean() + len(model.support_)
+
+    model = svmqp.Classifier(Costly(averaged=averaged), RBF, class_weight=class_weight)
+    grid = {"formulation__C": [0.1, 10], "kernel": [svmqp.RBF(0.02), RBF, svmqp.Linear()]}
+    READINGS.clear()
+    found = svmqp.search(model, X[:100], y[:100], grid, cv=3, scoring=size, refit=False)
+    if not averaged and class_weight is None:
+        assert len(READINGS) <= 12  # At most three for each C and kind of kernel, of 18 fits.
+    model.set_params(max_iter=10**9)  # With a limit, each problem is solved by itself.
+    wanted = GridSearchCV(model, grid, cv=3, scoring=size, refit=False).fit(X[:100], y[:100])
+    assert_allclose(*(own.cv_results_["mean_test_score"] for own in (found, wanted)), rtol=1e-7)
+    assert found.cv_results_["worst_kkt_residual"].max() < 1e-8
+
+
 def test_the_sign_of_a_row_may_set_its_cost():
     cost = staticmethod(lambda data: np.where(data.y > 0, 2.0, 0.5))
     formulation = type("Uneven", (Hinge,), {"cost": cost})()
@@ -218,6 +268,8 @@ def test_a_time_limit_leaves_the_rest_uncertified(monkeypatch):
 
     optima, now = family.optima, time.time
     monkeypatch.setattr(family, "optima", slow)
+    monkeypatch.setattr(family, "THREADED_COST", 0)
+    monkeypatch.setattr(family, "BATCH_COST", 1e4)
     X, y = make_blobs(200, 5, centers=40, random_state=0)
     with pytest.warns(ConvergenceWarning, match="time_limit=500"):
         model = svmqp.SVC(time_limit=500).fit(X, y)

@@ -15,6 +15,7 @@ from numba.core import event
 from numpy.testing import assert_allclose
 
 import svmqp
+from svmqp.runtime.clock import Clock, working_time
 from svmqp.runtime.compiling import _AtStart, compiled
 from svmqp.runtime.parallel import parallel_map
 from svmqp.runtime.settings import fits_memory
@@ -75,6 +76,17 @@ def test_ctrl_c_is_not_lost_in_the_compiler(moment):
     finally:
         signal.signal(signal.SIGINT, previous)
     assert function(1) == 2
+
+
+def test_compiling_is_no_part_of_a_limit_or_of_a_reported_time():
+    clock, before = Clock(1000), working_time()
+    with event.install_listener("numba:compile", _AtStart(lambda: seen.append(working_time()))):
+        seen, started = [], time.perf_counter()
+        assert compiled(fresh_function())(1) == 2
+        wall = time.perf_counter() - started
+    worked = working_time() - before
+    assert before <= seen[0] <= before + worked < before + wall
+    assert clock.seconds_left > 1000 - wall
 
 
 def test_another_library_can_compile_a_function_of_no_module():

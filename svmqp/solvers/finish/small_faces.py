@@ -19,7 +19,7 @@ def finish_blocks(
     curvature). `stiffness` is the weight of the equality in a face's matrix.
     """
     most, failed = int(np.diff(starts).max()), np.zeros(len(b), bool)
-    scratch = np.zeros((most + 8, most + 5)), np.empty(most, np.int64), np.empty(most, bool)
+    scratch = np.zeros((most + 8, (most | 7) + 1)), np.empty(most, np.int64), np.empty(most, bool)
     _finish_blocks(K, starts, terms, x, b, stiffness, steps, failed, *scratch)
     return failed
 
@@ -38,7 +38,7 @@ def _finish_blocks(
     face: Array,
     free: Array,
 ) -> None:
-    corner, g, move, sums = 0, L[-1], L[-2], L[-3]
+    corner, g, move = 0, L[-1], L[-2]
     for p in range(len(b)):
         first, end = starts[p], starts[p + 1]
         m, x, lower, upper = end - first, all_x[first:end], terms[1, first:end], terms[2, first:end]
@@ -76,7 +76,8 @@ def _finish_blocks(
                 L[i, i] += ridge
             for j in range(size):
                 L[size, j], L[size + 1, j] = g[face[j]], 1.0
-            if not _extend_factor(L, known, size, sums):
+                L[size + 2, j] = L[size + 3, j] = L[size + 4, j] = 0.0  # Lanes past the end.
+            if not _extend_factor(L, known, size):
                 break
             known, across, along, pivot = size, 0.0, 0.0, np.inf
             for j in range(size):
@@ -136,20 +137,35 @@ def _finish_blocks(
 
 
 @subroutine
-def _extend_factor(L: Array, known: int, size: int, sums: Array) -> bool:
+def _extend_factor(L: Array, known: int, size: int) -> bool:
     """A lower Cholesky factor from its row `known` on, and two rows past its `size`."""
-    for j in range(size):
-        top = max(j, known)
-        for i in range(top, size + 2, 4):  # Four rows share each load of row j.
-            s0 = s1 = s2 = s3 = 0.0
+    for j in range(0, size, 2):  # Four rows and two columns share their loads.
+        u, v = L[j], L[j + 1]
+        for i in range(max(j, known), size + 2, 4):
+            a, b, c, d = L[i], L[i + 1], L[i + 2], L[i + 3]
+            au = bu = cu = du = av = bv = cv = dv = 0.0
             for k in range(j):
-                own = L[j, k]
-                s0, s1 = s0 + own * L[i, k], s1 + own * L[i + 1, k]
-                s2, s3 = s2 + own * L[i + 2, k], s3 + own * L[i + 3, k]
-            sums[i], sums[i + 1], sums[i + 2], sums[i + 3] = s0, s1, s2, s3
-        if j >= known and not L[j, j] > sums[j]:
-            return False
-        inverse = 1 / (L[j, j] if j < known else (L[j, j] - sums[j]) ** 0.5)
-        for i in range(top, size + 2):
-            L[i, j] = (L[i, j] - sums[i]) * inverse
+                au, bu, cu, du = (
+                    au + a[k] * u[k],
+                    bu + b[k] * u[k],
+                    cu + c[k] * u[k],
+                    du + d[k] * u[k],
+                )
+                av, bv, cv, dv = (
+                    av + a[k] * v[k],
+                    bv + b[k] * v[k],
+                    cv + c[k] * v[k],
+                    dv + d[k] * v[k],
+                )
+            a[j], b[j], c[j], d[j] = a[j] - au, b[j] - bu, c[j] - cu, d[j] - du
+            k = j + 1
+            a[k], b[k], c[k], d[k] = a[k] - av, b[k] - bv, c[k] - cv, d[k] - dv
+        for column in range(j, min(j + 2, size)):
+            pivot, overlap = L[column, column], v[j] if column > j else 0.0
+            if column >= known:
+                if not pivot > overlap * overlap:
+                    return False
+                L[column, column] = pivot = (pivot - overlap * overlap) ** 0.5
+            for i in range(max(column + 1, known), size + 2):
+                L[i, column] = (L[i, column] - L[i, j] * overlap) / pivot
     return True

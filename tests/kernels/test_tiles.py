@@ -1,0 +1,66 @@
+"""The compiled loops against the plain formulas, at the edges of their tiles."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import sparse
+from scipy.spatial.distance import cdist
+
+import svmqp
+from svmqp.kernels import tiles
+from svmqp.kernels.gram import Stretches
+
+RNG = np.random.default_rng(0)
+FULL = RNG.normal(size=(150, 7))
+THIN = sparse.random_array((150, 60), density=0.1, format="csr", rng=0)
+SCARCE = sparse.random_array((150, 5000), density=0.001, format="csr", rng=0)
+APART = FULL + 1e4 * (np.arange(150) % 2)[:, None]
+
+
+def rbf(X):
+    X = X.toarray() if sparse.issparse(X) else X
+    return np.exp(-0.3 * cdist(X, X, "sqeuclidean"))
+
+
+CASES = {
+    "dense": (svmqp.RBF(0.3), FULL, rbf(FULL), tiles.DENSE),
+    "far apart": (svmqp.RBF(0.3), APART, rbf(APART), tiles.DENSE),
+    "panel": (svmqp.RBF(0.3), THIN, rbf(THIN), tiles.PANEL),
+    "scatter": (svmqp.RBF(0.3), SCARCE, rbf(SCARCE), tiles.SCATTER),
+    "cubic": (svmqp.Polynomial(3, 0.1, 1), FULL, (0.1 * FULL @ FULL.T + 1) ** 3, tiles.DENSE),
+    "laplacian": (
+        svmqp.Laplacian(0.3),
+        FULL,
+        np.exp(-0.3 * cdist(FULL, FULL, "cityblock")),
+        tiles.MANHATTAN,
+    ),
+    "sum": (svmqp.RBF(0.3) + svmqp.Linear(), FULL, rbf(FULL) + FULL @ FULL.T, None),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@given(st.lists(st.tuples(st.integers(0, 14), st.integers(0, 140)), min_size=1, max_size=4))
+def test_stretches(case, shapes):
+    kernel, X, K, layout = CASES[case]
+    gram, rng = kernel.gram(X), np.random.default_rng(0)
+    assert getattr(gram, "layout", None) == layout
+    row_ends, column_ends = np.cumsum([(0, 0), *shapes], axis=0).T
+    rows, columns = rng.integers(150, size=row_ends[-1]), rng.integers(150, size=column_ends[-1])
+    stretches, weights = Stretches.of(rows, row_ends, columns, column_ends), np.cos(columns)
+    blocks = [K[np.ix_(rows[down], columns[across])] for down, across in stretches.spans()]
+    sums = [own @ weights[span[1]] for own, span in zip(blocks, stretches.spans(), strict=True)]
+    entries = np.concatenate([own.ravel() for own in blocks])
+    assert_allclose(gram.blocks(stretches), entries, atol=1e-13, rtol=1e-13)
+    assert_allclose(gram.products(stretches, weights), np.concatenate(sums), atol=1e-12)
+
+
+def test_threads_share_many_stretches():
+    X, rows = RNG.normal(size=(1200, 40)) / 4, np.arange(1200)
+    ends = np.array([0, 500, 500, 1130, 1200])
+    K, gram = rbf(X), svmqp.RBF(0.3).gram(X)
+    group = ends.searchsorted(rows, "right")
+    with svmqp.configure(threads=3):
+        found = gram.products(Stretches.of(rows, ends, rows, ends), np.cos(rows))
+    assert_allclose(found, (K * (group == group[:, None])) @ np.cos(rows), atol=1e-12)
