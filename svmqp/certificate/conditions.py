@@ -93,7 +93,7 @@ class Units:
 def largest_forces(problem: Problem, multipliers: Array) -> Array:
     """For each variable, the largest of the terms that stationarity adds up."""
     rows, columns, entries, _ = problem.terms
-    forces = scatter_max(columns, np.abs(entries * multipliers[rows]), problem.width)
+    forces = scatter_max(columns, np.abs(entries * multipliers.take(rows)), problem.width)
     return np.maximum(forces, np.abs(problem.cost))
 
 
@@ -169,12 +169,11 @@ class Check:
     def stationarity(self, rows: Array | None) -> list[Condition]:
         """In every variable but the values, whose stationarity defines coef."""
         problem, terms = self.problem, self.problem.terms
-        forces = terms.values * self.multipliers[terms.rows]
+        forces = terms.values * self.multipliers.take(terms.rows)
         net = np.abs(problem.cost + scatter(terms.columns, forces, problem.width))
         gross = np.abs(problem.cost) + scatter(terms.columns, np.abs(forces), problem.width)
-        count = np.bincount(terms.columns, minlength=problem.width)
         net /= self.units.force
-        floor = MARGIN * EPS * gross * np.sqrt(1 + count) / self.units.force
+        floor = MARGIN * EPS * gross * np.sqrt(1.0 + problem.degrees) / self.units.force
         return [
             condition("stationarity", v.name, _by_row(v, net, rows), floor[v.span], rows, self.tol)
             for v in problem.variables
@@ -194,7 +193,8 @@ class Check:
             best[problem.in_curve] = at_kink[problem.in_curve] = 0
             conjugate = np.where(problem.in_curve, conjugates(problem, multipliers), conjugate)
         loss = float(best @ (residual - problem.curvature * best / 2))
-        loss += float(multipliers[at_kink] @ self.excess[at_kink])  # What reaching it would cost.
+        near = at_kink.nonzero()[0]
+        loss += float(multipliers[near] @ self.excess[near])  # What reaching it would cost.
         primal = values.penalty + float(problem.cost @ z) + loss + problem.constant
         gain = np.sum(multipliers * problem.terms.offset - conjugate)
         dual = float(gain) - values.dual_penalty + problem.constant
@@ -225,19 +225,19 @@ def spread_units(
     takes it from ξ.
     """
     rows, columns, entries, _ = sizes
-    on_values = columns < len(known)
-    unit = scatter(rows[on_values], entries[on_values] * known[columns[on_values]], sizes.size)
+    unit = sizes.entries(columns < len(known))._replace(offset=np.zeros(sizes.size))(known)
     anchored = unit > 0
     variable_unit = np.zeros(problem.width)
     for _ in range(8):
-        with np.errstate(divide="ignore"):
-            reach = np.where(unit[rows] > 0, entries / unit[rows], 0)
-            fresh = 1 / scatter_max(columns, reach, problem.width)
-        variable_unit = np.where((variable_unit == 0) & (fresh < np.inf), fresh, variable_unit)
+        if ((missing := variable_unit == 0) & problem.in_use).any():
+            reach = entries / np.where(unit > 0, unit, np.inf).take(rows)
+            with np.errstate(divide="ignore"):
+                fresh = 1 / scatter_max(columns, reach, problem.width)
+            np.copyto(variable_unit, fresh, where=missing & (fresh < np.inf))
         if unit.all():
             break
-        derived = scatter_max(rows, entries * variable_unit[columns], sizes.size)
-        if not derived[unit == 0].any():
+        derived = scatter_max(rows, entries * variable_unit.take(columns), sizes.size)
+        if not derived.any(where=unit == 0):
             derived = by_block(problem.constraints, sizes(np.abs(z)))
             # Terms with no constant go last, since their own size may be rounding error.
             constant = by_block(problem.constraints, sizes.offset) > 0

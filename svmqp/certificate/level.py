@@ -36,19 +36,20 @@ def level_of(declaration: Declaration, point: Point, norm2: float) -> float:
 
 def _spread_of_kinks(problem: Problem, z: Array) -> float:
     """Half the range of the values at which the rows' own constraints become tight."""
-    losses, shared = problem.row_losses, np.where(problem.slacks(), 0.0, z)
+    losses, shared = problem.lone_terms, np.where(problem.slacks(), 0.0, z)
     largest, shared[: problem.n_values] = np.abs(z[: problem.n_values]).max(), 0
     near, slope = problem.slopes > 0, np.where(problem.slopes > 0, problem.slopes, np.inf)
     margins = np.abs(problem.terms(shared)) / slope
     for function in problem.functions:
         shared[function.intercept] = 0
-    residual = problem.terms(shared)
+    residual = problem.terms(shared) if shared.any() else problem.terms.offset
     # A bound that is far away, such as g ≤ 1e9, would let any error pass.
     distance = -residual / slope * (problem.lower == 0)
-    if reach := FAR_KINK * margins.max(where=distance <= 0, initial=0):
+    if reach := FAR_KINK * margins.compress(distance <= 0).max(initial=0):
         near &= distance <= max(reach, FAR_KINK * largest)
-    if (own := near[losses.terms]).any():
-        kinks, near = (residual[losses.terms] / losses.slope)[own], losses.terms[own]
+    if (own := near[losses.rows]).any():
+        near, _, slope, _ = losses.entries(own)
+        kinks = residual[near] / slope
         if (spread := float(np.ptp(kinks)) / 2) > NEGLIGIBLE * np.abs(kinks).max():
             return spread
     margin = margins[near].max(initial=0)

@@ -19,7 +19,9 @@ _NO_INDICES, _NO_VALUES = np.empty(0, np.intp), np.empty(0)
 
 def scatter(indices: Array, values: Array, length: int) -> Array:
     """The sum of the values that fall on each index."""
-    return np.bincount(indices, values, length).astype(np.float64, copy=False)
+    total = np.zeros(length)
+    np.add.at(total, indices, values.astype(np.float64, copy=False))  # It beats `bincount`.
+    return total
 
 
 def scatter_max(indices: Array, values: Array, length: int) -> Array:
@@ -72,7 +74,7 @@ class Affine(NamedTuple):
         return len(self.offset)
 
     def __call__(self, z: Array) -> Array:
-        return scatter(self.rows, self.values * z[self.columns], self.size) + self.offset
+        return scatter(self.rows, self.values * z.take(self.columns), self.size) + self.offset
 
     def counts(self) -> Array:
         """How many entries each row has."""
@@ -91,7 +93,7 @@ class Affine(NamedTuple):
 
     def adjoint(self, weights: Array, width: int) -> Array:
         """Aᵀ·weights."""
-        return scatter(self.columns, self.values * weights[self.rows], width)
+        return scatter(self.columns, self.values * weights.take(self.rows), width)
 
     def minus(self, other: "Affine") -> "Affine":
         return Affine.sum_of([self, other.times(-1.0)])
@@ -112,20 +114,23 @@ class Affine(NamedTuple):
         places = keep.nonzero()[0]
         if len(places) == len(keep):
             return self
-        return Affine(self.rows[places], self.columns[places], self.values[places], self.offset)
+        rows, columns, values, offset = self
+        return Affine(rows.take(places), columns.take(places), values.take(places), offset)
 
     def only(self, keep: Array) -> "Affine":
         """The rows where the mask holds."""
-        rows, columns, values, offset = self.entries(keep[self.rows])
-        return Affine((np.cumsum(keep) - 1)[rows], columns, values, offset[keep])
+        rows, columns, values, offset = self.entries(keep.take(self.rows))
+        kept, place = keep.nonzero()[0], np.empty(len(keep), np.intp)
+        place[kept] = np.arange(len(kept))
+        return Affine(place.take(rows), columns, values, offset.take(kept))
 
     def take(self, rows: Array) -> "Affine":
         """These rows in this order, with repeats."""
         count = len(rows)
         if self.size == 1:
             repeated = np.arange(count).repeat(len(self.rows))
-            tiled = np.tile(self.columns, count), np.tile(self.values, count)
-            return Affine(repeated, *tiled, self.offset[rows])
+            columns, values = (own[None].repeat(count, 0).ravel() for own in self[1:3])
+            return Affine(repeated, columns, values, self.offset[rows])
         return self.after(
             sparse.csr_array((np.ones(count), rows, np.arange(count + 1)), (count, self.size))
         )
@@ -149,13 +154,15 @@ class Affine(NamedTuple):
     def canonical(self) -> "Affine":
         """Sorted by row and column, with one nonzero entry per place."""
         place = self.rows * (self.columns.max(initial=0) + 1) + self.columns
-        order = np.argsort(place, kind="stable")
-        place, values = place[order], self.values[order]
+        if (place[1:] > place[:-1]).all():
+            return self.entries(self.values != 0)
+        order = place.argsort(kind="stable")
+        place, values = place.take(order), self.values.take(order)
         repeated = place[1:] == place[:-1]
         if repeated.any():
             first = np.flatnonzero(np.concatenate([[True], ~repeated]))
             size = np.add.reduceat(np.abs(values), first)
             order, values = order[first], np.add.reduceat(values, first)
             values[np.abs(values) < SAME * size] = 0
-        merged = Affine(self.rows[order], self.columns[order], values, self.offset)
+        merged = Affine(self.rows.take(order), self.columns.take(order), values, self.offset)
         return merged.entries(values != 0)

@@ -122,9 +122,15 @@ class Selection(CoefficientMap):
         return values
 
     def rows_of(self, table: Matrix) -> Matrix:
-        if len(self._outside):
-            return self.transposed() @ table
-        return table if np.array_equal(self.point, np.arange(self.n_points)) else table[self.point]
+        if self.in_kernel.all() and np.array_equal(self.point, np.arange(self.n_points)):
+            return table
+        if not sparse.issparse(table):
+            rows = table.take(self.point, axis=0)
+            rows[self._outside] = 0
+            return rows
+        rows = table[self.point[self.in_kernel]]
+        starts = rows.indptr[np.append(0, np.cumsum(self.in_kernel))]
+        return sparse.csr_array((rows.data, rows.indices, starts), (len(self.point), rows.shape[1]))
 
     def sizes(self, at_points: Array) -> Array:
         return np.asarray(at_points[self.point] * self.in_kernel)

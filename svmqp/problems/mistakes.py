@@ -109,15 +109,15 @@ def _follows(vector: Array, y: Array) -> bool:
 
 
 def require_plain_intercept(inputs: Inputs, problem: Problem) -> None:
-    function, (rows, columns, entries, offset) = problem.functions[0], problem.terms
+    function, terms = problem.functions[0], problem.terms
     if inputs.formulation.declares("evaluate") or not len(function.intercept):
         return
-    in_output = np.zeros(problem.width, bool)
-    in_output[function.values[:, 0]] = True
-    response = scatter(rows, entries * in_output[columns], len(offset))
-    own = scatter(rows, entries * (columns == function.intercept[0, 0]), len(offset))
-    moved = (np.abs(response) > NEGLIGIBLE * np.abs(response).max(initial=0)) & (own != 0)
-    ratios = own[moved] / response[moved]
+    in_output, (rows, columns, entries, _) = np.zeros(problem.n_values), problem.value_terms
+    in_output[function.values[:, 0]] = 1
+    response = scatter(rows, entries * in_output[columns], terms.size)
+    rows, _, own, _ = terms.entries(terms.columns == function.intercept[0, 0])
+    moved = (np.abs(response) > NEGLIGIBLE * np.abs(response).max(initial=0))[rows]
+    ratios = own[moved] / response[rows[moved]]
     alike = len(ratios) and np.ptp(ratios) <= PROPORTIONAL * abs(ratios[0])
     if alike and abs(ratios[0] - 1) > PROPORTIONAL:
         raise DeclarationError(

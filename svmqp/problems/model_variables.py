@@ -111,8 +111,11 @@ def _candidates(problem: Problem) -> Iterator[tuple[str, Array, bool]]:
         return
     # A term that couples rows counts as a row of its own.
     rows = np.where(problem.term_rows >= 0, problem.term_rows, -1 - np.arange(problem.terms.size))
-    on_values = problem.terms.entries(problem.slopes[problem.terms.rows] > 0)
-    shared = on_values.shared(rows, problem.width)
+    terms, seen = problem.terms, np.zeros(problem.width, bool)
+    for block in visible:
+        seen[block.span] = True
+    terms = terms.entries((problem.slopes > 0).take(terms.rows) & seen.take(terms.columns))
+    shared = terms.shared(rows, problem.width)
     for block in visible:
         if shared[block.span].any():
             yield block.name, np.arange(block.start, block.span.stop), False

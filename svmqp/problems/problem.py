@@ -198,8 +198,7 @@ class Problem:
     @cached_property
     def only_losses(self) -> bool:
         """Whether every curve is a smooth loss in the objective, so that its weight is its cost."""
-        used = np.bincount(self.terms.columns, minlength=self.width)
-        return all(curve.loss and not used[curve.columns].any() for curve in self.curves)
+        return all(curve.loss and not self.degrees[curve.columns].any() for curve in self.curves)
 
     def weights(self, multipliers: Array) -> Array:
         """The Lagrangian's gradient in z, which on a stand-in is its weight μ."""
@@ -293,11 +292,16 @@ class Problem:
         return rows
 
     @cached_property
-    def row_losses(self) -> RowLosses:
+    def lone_terms(self) -> Affine:
+        """The entries on values of the terms that are `row_losses`."""
         alone = (self.value_terms.counts() == 1) & (self.term_rows >= 0)
         if self.curves:
             alone &= ~self.in_curve
-        terms, values, slope, offset = self.value_terms.entries(alone[self.value_terms.rows])
+        return self.value_terms.entries(alone[self.value_terms.rows])
+
+    @cached_property
+    def row_losses(self) -> RowLosses:
+        terms, values, slope, offset = self.lone_terms
         per_multiplier = -slope / self.ridges[values]
         ends = self.lower[terms] * per_multiplier + 0.0, self.upper[terms] * per_multiplier + 0.0
         curvature = -self.curvature[terms] / (slope * per_multiplier) + 0.0
@@ -312,10 +316,14 @@ class Problem:
         return least[self.model_values], most[self.model_values]
 
     @cached_property
+    def degrees(self) -> Array:
+        """How many terms each entry of z stands in."""
+        return np.bincount(self.terms.columns, minlength=self.width)
+
+    @cached_property
     def in_use(self) -> Array:
         """Which entries of z stand in a term or have a cost."""
-        in_terms = np.bincount(self.terms.columns, minlength=self.width) > 0
-        return np.asarray(in_terms | (self.cost != 0))
+        return np.asarray((self.degrees > 0) | (self.cost != 0))
 
     @cached_property
     def free_columns(self) -> Array:

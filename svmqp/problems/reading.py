@@ -35,16 +35,16 @@ class Reading:
     def with_atoms(self, z: Array) -> Array:
         """z with each atom's variable as small as its terms allow."""
         problem, z = self.problem, z.copy()
-        if not self.atoms:
-            return z
         rows, columns, entries, _ = problem.terms
         bounding = np.zeros(problem.terms.size, bool)
         for block in problem.constraints:
             bounding[block.span] = block.hidden
+        bounding &= (problem.lower == 0) & (problem.upper > 0)
         rules = self.rules or problem.curves
+        if not (rules or bounding.any()):
+            return z
         # An atom's variable is made after those of its argument, so it comes last in its terms.
-        last = np.append(rows[1:] != rows[:-1], True)[: len(rows)]
-        last &= (bounding & (problem.lower == 0) & (problem.upper > 0))[rows]
+        last = np.append(rows[1:] != rows[:-1], True)[: len(rows)] & bounding[rows]
         pieces, own, owners = problem.terms.entries(~last), rows[last], columns[last]
         nested = rules or np.isin(pieces.columns, owners, kind="table").any()
         for _ in problem.variables:  # Each pass settles one more level of nested atoms.

@@ -129,7 +129,8 @@ def checked_labels(labels: Array, rows: Array, order: Array | None = None) -> tu
             f"y is NaN or missing in row {rows[missing][0]}; label that row or drop it."
         )
     try:
-        classes, codes = np.unique(labels, return_inverse=True)
+        classes = np.unique(labels)
+        codes = classes.searchsorted(labels)  # `return_inverse` would sort all the rows' numbers.
     except TypeError as error:
         raise InputError(f"y mixes kinds of label ({error}); use labels of one kind.") from None
     if order is None:

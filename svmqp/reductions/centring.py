@@ -24,7 +24,7 @@ class Centring:
     def apply(cls, problem: Problem) -> list["Centring"]:
         steps: list[Centring] = []
         for place, function in enumerate(problem.functions):
-            centred = function.embedding.gram.centred()
+            centred = not _has_term_on_b(problem) and function.embedding.gram.centred()
             if centred and (absorbing := _absorbing(problem, place)):
                 steps.append(cls(problem, place, *absorbing, centred))
                 problem = steps[-1].reduced
@@ -70,6 +70,14 @@ class Centring:
         overlap = self.mean @ (point.coef[self.function.values] if w is None else w)
         z[self.columns] += sign * self.rates @ overlap
         return z
+
+
+def _has_term_on_b(problem: Problem) -> bool:
+    """As where b is penalised. It then takes up no shift, which spares a pass over the points."""
+    (model, *others), (rows, columns, _, _) = problem.functions, problem.terms
+    if others or model.intercept.size != 1 or not len(problem.lone_terms.rows):
+        return False
+    return not problem.slopes[rows[columns == model.intercept.item()]].all()
 
 
 def _absorbing(problem: Problem, place: int) -> tuple[Array, Array, Array] | None:

@@ -12,26 +12,33 @@ from svmqp.problems.coefficient_map import Selection
 from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate
 
+CURVED = 1e-6
+"""With this share of K's diagonal as curvature, copies come out in proportion by themselves."""
+CHEAP_ROW, MANY_ROWS = 32, 4096
+"""With so few features and so many rows, solving for such copies then beats finding them."""
+
 
 class RepeatMerge:
     """Copies share their merged value in proportion to their boxes, whatever the backend did."""
 
     @classmethod
     def apply(cls, dual: Dual) -> list["RepeatMerge"]:
-        M, copies = dual.M, dual.gram.copies
-        if copies is None or not isinstance(M, Selection):
+        M, features = dual.M, dual.gram.features
+        cheap = features is not None and features.shape[1] <= CHEAP_ROW and dual.size > MANY_ROWS
+        if cheap and (dual.curvature > CURVED * dual.kernel_diagonal).all():
+            return []
+        if not isinstance(M, Selection) or (copies := dual.gram.copies) is None:
             return []
         M = Selection(copies[M.point], M.in_kernel, M.n_points)
-        bounds = np.column_stack([dual.lower, dual.upper])
+        bounds = np.array([dual.lower, dual.upper])
         finite = np.isfinite(bounds)
         # Curved copies stay in proportion only if their boxes shrink as their curvature grows.
-        reach = np.where(finite, bounds, 0) * dual.curvature[:, None]
+        reach = np.where(finite, bounds, 0) * dual.curvature
         apart = ~M.in_kernel | (dual.lower > 0) | (dual.upper < 0)
-        kind = np.column_stack([finite, bounds == 0, dual.curvature > 0]) @ 2.0 ** np.arange(5)
+        kind = 2.0 ** np.arange(5) @ np.vstack([finite, bounds == 0, dual.curvature > 0])
         identity = np.where(apart, -1 - np.arange(dual.size), M.point)
-        key = np.column_stack([identity, kind, dual.target, reach])
-        join = sparse.hstack if sparse.issparse(dual.E) else np.hstack
-        key = join([key, dual.E.T])
+        join = sparse.vstack if sparse.issparse(dual.E) else np.vstack
+        key = join([np.vstack([identity, kind, dual.target, reach]), dual.E]).T
         first = first_copies(sparse.csr_array(key) if sparse.issparse(key) else key)
         on_first_copies = replace(dual, M=M, m=scatter(copies, dual.m, len(copies)))
         return [cls(dual, on_first_copies, np.arange(dual.size) if first is None else first)]

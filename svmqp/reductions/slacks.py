@@ -57,27 +57,26 @@ class SlackElimination:
         slacks = problem.slacks()
         waiting = [block for block in problem.variables if block.size and slacks[block.start]]
         while True:
-            degree = np.bincount(problem.terms.columns, minlength=problem.width)
+            twice = problem.degrees == 2
             # Later variables first: an atom's own comes after those of its argument.
-            block = next((b for b in reversed(waiting) if (degree[b.span] == 2).any()), None)
+            block = next((b for b in reversed(waiting) if twice[b.span].any()), None)
             if block is None:
                 return steps
             waiting.remove(block)
             rows, columns = problem.terms.rows, problem.terms.columns
-            inside = (block.start <= columns) & (columns < block.span.stop)
-            places = np.flatnonzero(inside & (degree[columns] == 2))
-            pairs = places[np.argsort(columns[places], kind="stable")].reshape(-1, 2)
+            twice[: block.start] = twice[block.span.stop :] = False
+            places = twice.take(columns).nonzero()[0]
+            pairs = places[columns[places].argsort(kind="stable")].reshape(-1, 2).T.copy()
             # Variables that share a term would have to be eliminated one after another.
-            pairs = pairs[(np.bincount(rows[places])[rows[pairs]] == 1).all(axis=1)]
-            length = np.bincount(rows)[rows[pairs]]
+            usable = (np.bincount((own := rows[pairs]).ravel()) == 1)[own].all(axis=0)
+            length = problem.terms.counts()[own]
             if problem.curves:  # A smooth loss is kept, and can take only a box from the other.
-                curved = problem.in_curve[rows[pairs]]
-                one_flat = (problem.curvature[rows[pairs]] == 0).any(axis=1) & problem.only_losses
-                usable = ~curved.any(axis=1) | (one_flat)
-                pairs, length = pairs[usable], np.where(curved, np.inf, length)[usable]
-            if len(pairs):
-                kept, dropped = np.where(length[:, 0] >= length[:, 1], pairs.T, pairs.T[::-1])
-                steps.append(cls(problem, block, kept, dropped))
+                one_flat = (problem.curvature[own] == 0).any(axis=0) & problem.only_losses
+                usable &= ~problem.in_curve[own].any(axis=0) | one_flat
+                length = np.where(problem.in_curve[own], np.inf, length)
+            if usable.any():
+                kept, dropped = np.where(length[0] >= length[1], pairs, pairs[::-1])
+                steps.append(cls(problem, block, kept[usable], dropped[usable]))
                 problem = steps[-1].reduced
 
     def __init__(self, problem: Problem, block: Block, kept: Array, dropped: Array) -> None:
@@ -102,6 +101,7 @@ class SlackElimination:
                 f"The primal is unbounded: its objective falls without limit along {block.name}. "
                 "Check the sign of its cost and of the constraints on it."
             )
+        self.pinned = (lower == upper)[self.kept]
         curvature, curved = problem.curvature.copy(), problem.curvature[self.dropped]
         curvature[self.kept] += curved * self.slope**2
 
@@ -149,9 +149,7 @@ class SlackElimination:
         can_fall, can_rise = self.limits[0] < other, other < self.limits[1]
         # With no cost both are on a bound, and the choice must leave the other term satisfied.
         excess = (by_kept - by_dropped) * self.entries[1]
-        place = (np.cumsum(self.survives) - 1)[self.kept]
-        pinned = self.reduced.lower[place] == self.reduced.upper[place]
-        broken = pinned & np.where(excess > 0, can_rise, can_fall)
+        broken = self.pinned & np.where(excess > 0, can_rise, can_fall)
         z[self.columns] = np.where((can_fall & can_rise) | broken, by_dropped, by_kept) + 0.0
         return replace(point, z=z, multipliers=multipliers)
 

@@ -164,13 +164,13 @@ def _at_kink(problem: Problem, outcome: Outcome) -> Array:
 def _own_parts(problem: Problem, point: Point, at_kink: Array) -> tuple[Array, Array]:
     """What the rows' own terms add to each coef, and which rows are at a kink of one. For a row
     that has none, the terms that couple it to others count."""
-    terms, columns, _, _ = problem.value_terms
     on_model = np.zeros(problem.n_values, bool)
     on_model[problem.model_values] = True
-    terms, rows = terms[on_model[columns]], problem.value_rows[columns[on_model[columns]]]
-    own = problem.term_rows[terms] >= 0
-    has_own = np.bincount(rows[own], minlength=problem.n_rows) > 0
-    on_margin = np.bincount(rows, at_kink[terms] & (own | ~has_own[rows]), problem.n_rows) > 0
+    terms, columns, _, _ = problem.value_terms.entries(on_model[problem.value_terms.columns])
+    rows, own = problem.value_rows[columns], problem.term_rows[terms] >= 0
+    has_own, on_margin = np.zeros((2, problem.n_rows), bool)
+    has_own[rows[own]] = True
+    on_margin[rows[at_kink[terms] & (own | ~has_own[rows])]] = True
     if own.all():
         return point.coef, on_margin
     pull = problem.coef(point.multipliers * (problem.term_rows >= 0))
@@ -179,14 +179,14 @@ def _own_parts(problem: Problem, point: Point, at_kink: Array) -> tuple[Array, A
 
 def _margin(problem: Problem, point: Point, y: Array) -> float:
     """y·g at the kink of the rows' losses. Of several kinks, only one at 1 is taken for it."""
-    model, losses, z = problem.functions[0], problem.row_losses, point.z.copy()
+    model, z = problem.functions[0], point.z.copy()
     z[: problem.n_values] = z[model.intercept] = 0
-    rows = problem.value_rows[losses.values]
-    kinks = (-problem.terms(z)[losses.terms] / losses.slope * y[rows])[losses.values < len(y)]
+    terms, rows, slope, _ = problem.lone_terms.entries(problem.lone_terms.columns < len(y))
+    kinks = -problem.terms(z)[terms] / slope * y[rows]
     if not len(kinks):
         return np.nan
     at_one = np.abs(kinks - 1) <= PROPORTIONAL
-    if at_one.any() and (at_one.all() or np.bincount(rows[losses.values < len(y)], at_one).all()):
+    if at_one.any() and (at_one.all() or np.bincount(rows, at_one).all()):
         return 1.0
     return float(kinks[0]) if np.ptp(kinks) <= PROPORTIONAL * abs(kinks[0]) else np.nan
 
@@ -194,11 +194,11 @@ def _margin(problem: Problem, point: Point, y: Array) -> float:
 def _shared(problem: Problem, outcome: Outcome) -> Array:
     """Which rows have a free multiplier, as a copy of them has too."""
     model, shared = problem.functions[0], np.zeros(problem.n_rows, bool)
-    kinked = outcome.finished and model.ridge and len(problem.row_losses.terms)
+    losses, free = problem.lone_terms, np.zeros(problem.n_values, bool)
+    free[losses.columns[problem.held(outcome.simplified.multipliers)[losses.rows]]] = True
+    kinked = outcome.finished and model.ridge and free.any()
     if kinked and (copies := model.embedding.gram.copies) is not None:
-        losses = problem.row_losses
-        free = problem.held(outcome.simplified.multipliers)[losses.terms]
         for values in problem.model_values.T:
-            rows = np.flatnonzero(np.isin(values, losses.values[free]))
+            rows = np.flatnonzero(free[values])
             shared[rows[np.bincount(copies[rows], minlength=1)[copies[rows]] > 1]] = True
     return shared

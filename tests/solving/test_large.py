@@ -3,6 +3,7 @@
 import cvxpy as cp
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 from scipy import sparse
 from sklearn.datasets import make_classification, make_friedman1
 from sklearn.linear_model import QuantileRegressor
@@ -166,3 +167,16 @@ def test_uniqueness_among_thousands_of_free_vectors():
     # The kernel cannot tell these twins from their rows, but they are not merged as repeats.
     twins = np.vstack([X, X[:50] + 1e-13]), np.append(y, y[:50])
     assert not svmqp.solve(svmqp.SoftMargin(100.0), *twins, kernel=narrow).unique
+
+
+@pytest.mark.parametrize("C", [1e-3, 1.0, 1e4])
+def test_many_repeats_under_a_squared_loss_are_the_same_as_weights(C):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(500, 4))
+    y, rows = X[:, 0] + random.normal(size=500) > 0, random.integers(0, 500, 6000)
+    counts = np.bincount(rows, minlength=500)
+    repeated = svmqp.solve(svmqp.SquaredHinge(C), X[rows], y[rows])
+    weighted = svmqp.solve(svmqp.SquaredHinge(C), X, y, sample_weight=counts)
+    assert_allclose(repeated.w, weighted.w, rtol=1e-9)
+    assert_allclose(repeated.coef, weighted.coef[rows] / counts[rows], atol=1e-9 * C)
+    assert repeated.unique

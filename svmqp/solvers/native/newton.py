@@ -18,10 +18,12 @@ def newton(dual: Dual, clock: Clock) -> Iterate | None:
     u, residual = np.zeros(equations.width), dual.target.copy()
     # Where no loss is curved, the intercept needs some curvature of its own.
     damping = np.append(np.zeros(equations.d), tuning.RANK * give.min() * dual.equation_sizes**2)
+    x, curved = np.clip(residual * give, dual.lower, dual.upper), np.empty(0, bool)
     for _ in range(tuning.NEWTON_STEPS):
-        x = np.clip(residual * give, dual.lower, dual.upper)
-        curved = (dual.lower < x) & (x < dual.upper)
-        if clock.expired_after(1) or not equations.factorise(give * curved, damping):
+        same_piece = np.array_equal(curved, curved := dual.free(x))
+        if clock.expired_after(1) or not (
+            same_piece or equations.factorise(give * curved, damping)
+        ):
             return None
         imbalance = equations.imbalance(x, u)
         du = equations.solve(imbalance)
@@ -33,10 +35,11 @@ def newton(dual: Dual, clock: Clock) -> Iterate | None:
         steady, growth = du @ (equations.ridge * u + equations.wanted), du @ (equations.ridge * du)
         step, descent = 1.0, du @ imbalance
         for _ in range(tuning.NEWTON_STEPS):
-            moved = np.clip((residual - step * change) * give, dual.lower, dual.upper)
-            slope = steady + step * growth - change @ moved
+            taken, moved = step, residual - step * change
+            x = np.clip(moved * give, dual.lower, dual.upper)
+            slope = steady + step * growth - change @ x
             if slope <= tuning.SUFFICIENT_SLOPE * descent:
                 break
             step *= max(descent / (descent + slope), tuning.SUFFICIENT_SLOPE)
-        u, residual = u + step * du, residual - step * change
+        u, residual = u + taken * du, moved
     return None

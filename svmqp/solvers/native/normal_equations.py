@@ -12,6 +12,9 @@ from svmqp.runtime.compiling import compiled
 from svmqp.runtime.threads import map_slices
 from svmqp.solvers import tuning
 
+SHORT_ROW = 32
+"""Up to this many entries in a row, products run faster down the columns."""
+
 
 @compiled
 def _sparse_normal(data: Array, indices: Array, indptr: Array, weight: Array, out: Array) -> None:
@@ -30,6 +33,8 @@ def normal_matrix(B: Matrix, weight: Array) -> Array:
         B = B.toarray()
     elif sparse.issparse(B):
         B.sort_indices()
+    elif B.flags.c_contiguous and 0 < len(used := weight.nonzero()[0]) < len(weight) / 2:
+        B, weight = B.take(used, axis=0), weight[used]
 
     def part(rows: slice) -> Array:
         total = np.zeros((width, width))
@@ -68,11 +73,13 @@ class NormalEquations:
         if sparse.issparse(Phi) or many or dual.simplices:
             self.B = sparse.hstack([sparse.csr_array(A) for A in (Phi, dual.E.T)], format="csr")
         else:
-            self.B = np.hstack([Phi, dense(dual.E).T])
+            shape = dual.size, Phi.shape[1] + len(dual.e)
+            self.B = np.empty(shape, order="F" if shape[1] <= SHORT_ROW else "C")
+            np.concatenate([Phi, dense(dual.E).T], axis=1, out=self.B)
         self.d, self.width = Phi.shape[1], self.B.shape[1]
         self._kept = np.arange(self.width)
         self.ridge = np.arange(self.width) < self.d
-        fixed = dual.m @ dual.gram.features if factor is None else np.zeros(self.d)
+        fixed = dual.m @ dual.gram.features if factor is None and dual.m.any() else np.zeros(self.d)
         self.wanted = np.concatenate([-fixed, dual.e])
         self._shared = not sparse.issparse(self.B) and self.B.size > 1 << 20
         self._step = _piece(dual.size)
