@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -19,6 +20,8 @@ from svmqp.runtime.waiting import holding_ctrl_c
 
 CERTIFIED, NOT_CERTIFIED, BAD_INPUT, OWN_FAULT = 0, 1, 2, 70
 PIPE_CLOSED = 141
+KEYWORD = re.compile(r'\b(backend|indefinite|multiclass|side)="(\w+)"')
+"""A remedy in Python's words, which is an option here."""
 
 
 def run(argv: Sequence[str] | None) -> int:
@@ -47,6 +50,7 @@ def _reported(argv: list[str]) -> int:
         raise
     except Exception as error:
         status, message = _diagnosis(error)
+    message = KEYWORD.sub(r"--\1 \2", message)
     tell(f"svmqp: {message}")
     if "--json" in argv:
         print(as_json({"error": message}))

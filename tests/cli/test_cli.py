@@ -360,3 +360,10 @@ def test_a_table_needs_no_temporary_folder(tmp_path, monkeypatch, capsys):
     (folder / "a.csv").write_text("x,kind\n0,a\n1,a\n3,b\n4,b\n")
     assert main(["fit", str(folder / "a.csv"), "--target", "kind", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["b"] == pytest.approx(-2)
+
+
+def test_a_remedy_names_the_option_and_not_the_keyword(capsys):
+    arguments = ["compare", "moons.svm", "--kernel", "sigmoid", "--backends", "native"]
+    assert main(arguments) == 2
+    assert "pass --indefinite clip to drop" in capsys.readouterr().err
+    assert main([*arguments, "--indefinite", "clip"]) == 0
