@@ -4,7 +4,8 @@ import pickle
 import sys
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from copy import copy
+from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from sklearn.pipeline import make_pipeline
 
 import svmqp
 from svmqp.cli.naming import FORMULATIONS
+from svmqp.estimators.pairs import DeferredReport, Pairs
 from svmqp.files import FileError
 from svmqp.files.schema import ESTIMATORS, RECORDS
 from svmqp.files.schema import FORMULATIONS as FORMULATION_TYPES
@@ -34,9 +36,17 @@ def assert_same(a, b, where="model"):
     """Equal in every part, to the last bit."""
     if isinstance(a, np.generic):
         a = a.item()
+    elif isinstance(a, Pairs):  # A file holds its solutions built.
+        a = list(a)
+    elif isinstance(a, DeferredReport):
+        a = copy(a)
     assert type(a) is type(b) or isinstance(a, Mapping), where
     if isinstance(a, BaseEstimator):
         a, b = ({k: v for k, v in vars(m).items() if k[0] != "_"} for m in (a, b))
+        if isinstance(a.get("solutions_"), Pairs):  # Its predictor's parts only count the pairs.
+            for own in a, b:
+                whole = own["predictor_"]
+                own["predictor_"] = replace(whole, parts=()), len(whole.parts)
     elif is_dataclass(a):
         names = ["unique" if f.name == "tight" else f.name for f in fields(a)]
         a, b = ({name: getattr(m, name) for name in names} for m in (a, b))
