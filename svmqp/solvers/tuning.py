@@ -112,9 +112,14 @@ LEAST_STEP, REGULARISATION = 1e-12, 1e-13
 """A shorter step is a stall; and the least diagonal of a Newton system, relative to its scale."""
 NEWTON_ACCURACY, SUFFICIENT_SLOPE = 1e-12, 0.1
 """Newton's method ends on this change in g; its line search, on this share of the first slope."""
-SCREENED_SIZE, SCREENING_MARGIN, FEW_MISSED = 5000, 0.5, 10
+FIRST_ZONE, NARROWING, ZONES, ZONE_ACCURACY = 2.5, 3.0, 8, 3e-3
+"""Smoothing starts with every row in the zone, so that each has curvature, and narrows it each time
+that Newton's decrement falls to this share of the objective."""
+LAST_ZONE, FEW_IN_ZONE = 0.3, 0.125
+"""It ends at this share of the level and of the rows. A narrower zone misses rare features."""
+SCREENED_SIZE, SCREENING_MARGIN, FEW_MISSED, QUICK_RUN = 5000, 0.5, 10, 2500
 """From so many variables, those with a rough gradient above the margin are left out. The finish
-takes in a few that were left out wrongly sooner than another run would."""
+takes in a few that were left out wrongly sooner than another run would, unless that is quick."""
 
 FIRST_EQUALITIES = 128
 """Of those that have a slack, so many are taken in at first, and then as many as are in."""

@@ -136,3 +136,22 @@ def test_an_l1_penalty_works_on_few_of_the_features(monkeypatch):
     assert solution.primal_objective == pytest.approx(best, rel=1e-8)
     np.testing.assert_array_equal(solution.w != 0, np.abs(w.value) > 1e-7)
     assert 0 < max(seen) < 600
+
+
+@pytest.mark.parametrize("formulation", [svmqp.SoftMargin(10.0), svmqp.EpsilonTube(1.0, 0.1)])
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_smoothing_leaves_few_rows_to_the_interior_point_method(formulation, form, monkeypatch):
+    rng, seen = np.random.default_rng(0), []
+    X = rng.normal(size=(6000, 8)) * (rng.random((6000, 8)) < np.geomspace(1, 0.002, 8))
+    y = X.sum(axis=1) + rng.normal(size=6000)
+    y = y > 1.5 if isinstance(formulation, svmqp.Classification) else y
+
+    def counting(dual, clock):
+        seen.append(dual.size)
+        return interior_point(dual, clock)
+
+    monkeypatch.setattr(screening, "interior_point", counting)
+    screened = svmqp.solve(formulation, form(X), y)
+    assert 0 < max(seen) < 3000
+    peer = svmqp.solve(formulation, X, y, backend="CLARABEL", side="primal", polish=False)
+    assert screened.primal_objective == pytest.approx(peer.primal_objective, rel=1e-6)

@@ -5,6 +5,7 @@ The primal is then piecewise quadratic in (w, y), and a few steps end on the opt
 
 import numpy as np
 
+from formulations.contract import Array
 from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate
 from svmqp.runtime.clock import Clock
@@ -12,10 +13,18 @@ from svmqp.solvers import tuning
 from svmqp.solvers.native.normal_equations import NormalEquations
 
 
-def newton(dual: Dual, clock: Clock) -> Iterate | None:
-    """None if it does not settle, as when a huge C makes the losses all but kinks."""
-    equations, give = NormalEquations(dual), 1 / dual.curvature
-    u, residual = np.zeros(equations.width), dual.target.copy()
+def newton(
+    dual: Dual,
+    clock: Clock,
+    accuracy: float = 0.0,
+    start: tuple[NormalEquations, Array] | None = None,
+) -> Iterate | None:
+    """None if it does not settle, as when a huge C makes the losses all but kinks.
+
+    With an `accuracy`, it stops once a step promises no more than that share of the objective.
+    """
+    equations, u = start or (own := NormalEquations(dual), np.zeros(own.width))
+    give, residual = 1 / dual.curvature, dual.target - equations.times(u)
     # Where no loss is curved, the intercept needs some curvature of its own.
     damping = np.append(np.zeros(equations.d), tuning.RANK * give.min() * dual.equation_sizes**2)
     x, curved = np.clip(residual * give, dual.lower, dual.upper), np.empty(0, bool)
@@ -28,7 +37,8 @@ def newton(dual: Dual, clock: Clock) -> Iterate | None:
         imbalance = equations.imbalance(x, u)
         du = equations.solve(imbalance)
         change = equations.times(du)
-        if np.abs(change).max() <= tuning.NEWTON_ACCURACY * dual.level(u[equations.d :]):
+        level = dual.level(u[equations.d :])
+        if np.abs(change).max() <= tuning.NEWTON_ACCURACY * level:
             return Iterate(dual, x, u[equations.d :], u[: equations.d])
 
         # Along the step, the primal's slope is increasing and piecewise linear: find its zero.
@@ -42,4 +52,6 @@ def newton(dual: Dual, clock: Clock) -> Iterate | None:
                 break
             step *= max(descent / (descent + slope), tuning.SUFFICIENT_SLOPE)
         u, residual = u + taken * du, moved
+        if accuracy and descent <= accuracy * level * np.abs(x).sum():
+            return Iterate(dual, x, u[equations.d :], u[: equations.d])
     return None

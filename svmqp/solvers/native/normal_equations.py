@@ -33,8 +33,8 @@ def normal_matrix(B: Matrix, weight: Array) -> Array:
         B = B.toarray()
     elif sparse.issparse(B):
         B.sort_indices()
-    elif B.flags.c_contiguous and 0 < len(used := weight.nonzero()[0]) < len(weight) / 2:
-        B, weight = B.take(used, axis=0), weight[used]
+    elif 0 < len(used := (weight != 0).nonzero()[0]) < len(weight) / 2:
+        B, weight = B.T.take(used, axis=1).T if np.isfortran(B) else B[used], weight[used]
 
     def part(rows: slice) -> Array:
         total = np.zeros((width, width))
