@@ -8,9 +8,9 @@ from svmqp.derivatives.tolerances import ACCURACY, AGREED, PROXIMAL, REFINEMENTS
 from svmqp.problems.dual import Dual, Level
 from svmqp.problems.iterate import Iterate
 from svmqp.runtime.clock import Clock
-from svmqp.solvers.curved.steps import LinearStep, State
 from svmqp.solvers.finish.active_set import Infeasible, Unbounded
 from svmqp.solvers.finish.driver import finish
+from svmqp.solvers.linear_step import solve_unbounded
 from svmqp.solvers.pivoting import basic_variables
 
 
@@ -32,7 +32,7 @@ def solve_face(dual: Dual, level: float, singular: bool, smooth: bool) -> Iterat
         inner.dual = replace(part, level=Level(np.array([level]), np.zeros((1, 1))))
         try:
             if smooth and part.curvature.all() and not part.bounded:
-                _by_conjugate_gradients(inner)
+                solve_unbounded(inner, ACCURACY, Clock())
             _proximal_finish(inner) if singular else finish(inner, ACCURACY, Clock())
         except (Infeasible, Unbounded):
             return None
@@ -58,15 +58,3 @@ def _proximal_finish(iterate: Iterate) -> None:
         if np.abs(pull * (iterate.x - before)).max() <= ACCURACY * dual.level(iterate.y):
             break
     iterate.dual = dual
-
-
-def _by_conjugate_gradients(iterate: Iterate) -> None:
-    """As the solver of smooth losses does, since all their rows are free and K may not fit."""
-    give, clock = 1 / iterate.dual.curvature, Clock()
-    (method := LinearStep(iterate.dual, give)).prepare(give, clock)
-    for _ in range(REFINEMENTS):
-        x, y, w = iterate.x, iterate.y, np.empty(0) if iterate.w is None else iterate.w
-        slope = x - give * iterate.gradient()
-        step = method(State(x, y, iterate.values, w), slope, AGREED, clock)
-        iterate.move(x + step.x, None if iterate.w is None else step.w)
-        iterate.y = y + step.y

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from formulations.contract import Array, Matrix
 from svmqp.kernels import tuning
-from svmqp.kernels.gram import Gram
+from svmqp.kernels.gram import Gram, distinct_points
 
 
 class _Meeting(NamedTuple):
@@ -21,14 +21,6 @@ class _Meeting(NamedTuple):
     across: Any
     rows: Array
     columns: Array
-
-
-def _distinct(sets: list[Array], n: int) -> tuple[Array, Array]:
-    """The points in any of these sets, and each point's place among them."""
-    used = np.zeros(n, bool)
-    for points in sets:
-        used[points] = True
-    return np.flatnonzero(used), np.cumsum(used) - 1
 
 
 class BlockDiagonalGram(Gram):
@@ -83,8 +75,8 @@ class BlockDiagonalGram(Gram):
         for meeting in self._meeting(rows, columns):
             sharing[meeting.part].append(meeting)
         for part, meetings in sharing.items():
-            down = _distinct([m.rows for m in meetings], len(part.diag))
-            across = _distinct([m.columns for m in meetings], len(part.diag))
+            every = zip(*((m.rows, m.columns) for m in meetings), strict=True)
+            down, across = (distinct_points(np.concatenate(own), len(part.diag)) for own in every)
             apart = sum(len(m.rows) * max(len(m.columns), tuning.LANES) for m in meetings)
             apart_cost = apart * part.entry_cost + len(meetings) * tuning.CALL_COST
             shared = part.entry_cost + tuning.STREAMED + len(meetings) * tuning.COLUMN_COST
@@ -94,11 +86,12 @@ class BlockDiagonalGram(Gram):
                 continue
             # Outputs on one kernel share each tile of it.
             table = np.zeros((len(across[0]), len(meetings)))
-            for output, m in enumerate(meetings):
-                table[across[1][m.columns], output] = weights[m.across]
+            outputs = np.repeat(np.arange(len(meetings)), [len(m.columns) for m in meetings])
+            table[across[1], outputs] = np.concatenate([weights[m.across] for m in meetings])
             values = part.product(down[0], across[0], table, dtype).T.copy()
-            for own, m in zip(values, meetings, strict=True):
-                result[m.down] = own[down[1][m.rows]]
+            places = np.split(down[1], np.cumsum([len(m.rows) for m in meetings[:-1]]))
+            for own, place, m in zip(values, places, meetings, strict=True):
+                result[m.down] = own[place]
         return result
 
     def entries(self, rows: Array, columns: Array) -> Array:

@@ -5,11 +5,10 @@ cvxpy's own factors drop small pivots, and `psd_wrap` tests nothing.
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg.lapack import dpstrf
 from scipy.sparse.linalg import splu
 
 from formulations.contract import Matrix
-from svmqp.kernels.gram import EPS, dense
+from svmqp.kernels.gram import EPS, dense, low_rank_root
 from svmqp.problems.tolerances import INDEFINITE, SAME
 from svmqp.runtime.settings import require_memory
 
@@ -28,8 +27,7 @@ def root(P: Matrix) -> Matrix | None:
     size[size == 0] = 1
     P = (P + P.T) / 2 / size / size[:, None]
     # Eigenvectors would mix variables that P hardly couples, and one's scale would hide another.
-    R, pivots, rank, _ = dpstrf(P)
-    R = np.triu(R[:rank])[:, np.argsort(pivots)]
+    R = low_rank_root(P).T
     if np.abs(R.T @ R - P).max() <= SAME:
         return R * size
     values, vectors = np.linalg.eigh(P)

@@ -178,7 +178,17 @@ LEAST_STIFFNESS = 1e-8
 """Of the equalities in a face's matrix, relative to target over box, where K is all but zero."""
 FLAT_RIDGE, CURVED_RIDGE = 1e-27, 1e-8
 """The ridge of a linear kernel's face, with no curvature and with some: an SVD spans no more."""
-CG_ACCURACY, CG_STEPS, PRECONDITIONER_RANK = 1e-6, 2000, 2000
+
+# Conjugate gradients
+HELD_KERNEL = 1500
+"""Up to so many variables, products with a stored matrix are quicker than the kernel's own."""
+FIRST_RANK, FIRST_PRODUCTS = 32, 4
+"""The preconditioner's rank doubles once the products since have cost as much as that would. For a
+kernel, so many are sure to come."""
+SINGLE = 2e-7
+"""The error of a kernel's entry in float32."""
+CG_ACCURACY, CG_STEPS, CG_ROUNDS, PRECONDITIONER_RANK = 1e-6, 2000, 8, 2000
+"""Of one linear solve; the most steps in it; the most solves that refine it; and the most rank."""
 
 
 def step_cost(size: int) -> float:
@@ -233,3 +243,8 @@ def newton_cost(size: int, free: int, width: int, row: float) -> float:
 
 def iteration_cost(nonzeros: int, width: int) -> float:
     return ROUND_COST / 2 + 2 * nonzeros + 8 * width
+
+
+def low_rank_cost(size: int, rank: int, wide: bool) -> float:
+    """Nanoseconds for a low-rank factor and its uses. Wide features gain less from one."""
+    return size * rank * (rank / 10 + 20) * (8 if wide else 1)

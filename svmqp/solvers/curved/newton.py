@@ -18,8 +18,9 @@ from svmqp.runtime.clock import Clock
 from svmqp.solvers.curved import tuning
 from svmqp.solvers.curved.losses import Losses
 from svmqp.solvers.curved.rays import require_no_free_ray
-from svmqp.solvers.curved.steps import LinearStep, QuadraticStep, State
+from svmqp.solvers.curved.steps import QuadraticStep
 from svmqp.solvers.finish.active_set import Infeasible
+from svmqp.solvers.linear_step import LinearStep, State
 from svmqp.solvers.native.suitability import obstacle
 
 

@@ -20,15 +20,8 @@ RAY, USUAL_STEPS = 1e-10, 6
 looked for after so many steps."""
 FADED = 1e-7
 """A multiplier under this share of the largest may belong to a row that is on its way out."""
-
-# Conjugate gradients
-HELD_KERNEL = 1500
-"""Up to so many variables, products with a stored matrix are quicker than the kernel's own."""
-FIRST_RANK, FIRST_PRODUCTS = 32, 4
-"""The preconditioner's rank doubles once the products since have cost as much as that would. For a
-kernel, so many are sure to come."""
-SINGLE, DRIFT = 2e-7, 10.0
-"""The error of a kernel's entry in float32; and how many times the aim such errors may reach."""
+DRIFT = 10.0
+"""How many times the aim the errors of products in float32 may reach."""
 
 # Cones
 LARGEST_FALLBACK = 4_000_000
@@ -49,8 +42,3 @@ SHORT_ROW, DENSE_SYSTEM = 8, 0.03
 """A multiplier with so few entries is eliminated; a system this full is factorised as dense."""
 REUSE = 0.05
 """A factorisation serves again while each step leaves less than this share of the residual."""
-
-
-def factor_cost(size: int, rank: int, wide: bool) -> float:
-    """Nanoseconds for a low-rank factor and its uses. Wide features gain less from one."""
-    return size * rank * (rank / 10 + 20) * (8 if wide else 1)

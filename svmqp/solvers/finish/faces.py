@@ -9,14 +9,12 @@ from abc import ABC, abstractmethod
 from functools import partial
 
 import numpy as np
-import scipy.linalg
-from scipy.sparse.linalg import LinearOperator, cg
 
 from formulations.contract import Array
 from svmqp.kernels.gram import EPS, dense
 from svmqp.problems.dual import Dual
 from svmqp.runtime.clock import Clock
-from svmqp.runtime.settings import fits_memory, require_memory, settings
+from svmqp.runtime.settings import fits_memory, require_memory
 from svmqp.runtime.waiting import interruptibly
 from svmqp.solvers import tuning
 from svmqp.solvers.finish import cholesky
@@ -58,8 +56,6 @@ def face_for(dual: Dual, free: int, narrow: bool, attempt: int, clock: Clock) ->
         large = not narrow or tuning.FEW_FEATURES < free <= 4 * features.shape[1]
         if not (fits and large and attempt < 3) and (narrow or free <= tuning.NARROW):
             return FactorFace(dual, clock)
-    if not fits and dual.curvature.all() and not dual.bounded:
-        return IterativeFace(dual, clock)
     purpose = f"The exact finish on {free:,} free support vectors"
     require_memory(dual.size, dual.size, purpose, "Use a smaller C or a smoother kernel")
     return CholeskyFace(dual, clock)
@@ -173,71 +169,3 @@ class FactorFace(Face):
 
     def apply(self, step: Array) -> Array:
         return np.asarray(self.Phi @ (step @ self.Phi))
-
-
-class IterativeFace(Face):
-    """For a curved problem with no bounds and too many rows for K: conjugate gradients, with a
-    low-rank approximation as the preconditioner."""
-
-    def __init__(self, dual: Dual, clock: Clock) -> None:
-        super().__init__(dual, clock)
-        self.ridge = np.zeros(dual.size)
-        rank = int(
-            np.clip(
-                settings.memory_limit / 32 / dual.size,
-                1,
-                min(dual.size, tuning.PRECONDITIONER_RANK),
-            )
-        )
-        Phi = low_rank_factor(dual, rank, dual.curvature.min(), clock)
-        # What the approximation misses of the diagonal goes back in.
-        self._scale = (
-            np.maximum(dual.diagonal - np.einsum("ij,ij->i", Phi, Phi), dual.curvature) ** -0.5
-        )
-        self._A = np.hstack([Phi, self.E.T]) * self._scale[:, None]
-        values, self._V = scipy.linalg.eigh(self._A.T @ self._A)
-        self._gain = 1 / (1 + np.maximum(values, 0))
-        self._solved: dict[bytes, Array] = {}
-
-    def _precondition(self, b: Array) -> Array:
-        b = b * self._scale
-        return np.asarray(
-            (b - self._A @ (self._V @ (self._gain * (b @ self._A @ self._V)))) * self._scale
-        )
-
-    def _hessian(self, step: Array) -> Array:
-        self.clock.tick()
-        return np.asarray(self.apply(step) + self.dual.curvature * step + (self.E @ step) @ self.E)
-
-    def solve(self, free: Array, B: Array, noise: Array) -> tuple[Array, None]:
-        shape = (self.dual.size,) * 2
-        H = LinearOperator(shape, self._hessian, dtype=float)
-        M = LinearOperator(shape, self._precondition, dtype=float)
-        for b in B:  # The rows of E come again with every step.
-            if b.tobytes() not in self._solved:
-                self._solved[b.tobytes()] = cg(
-                    H, b, rtol=tuning.CG_ACCURACY, maxiter=tuning.CG_STEPS, M=M
-                )[0]
-        return np.array([self._solved[b.tobytes()] for b in B]), None
-
-    def apply(self, step: Array) -> Array:
-        return self.dual.values(self.dual.M @ step)
-
-
-def low_rank_factor(dual: Dual, rank: int, curvature: float, clock: Clock) -> Array:
-    """Randomly pivoted Cholesky in blocks: pivots are drawn where K is least well explained."""
-    columns, used = np.empty((rank, dual.size)), 0
-    left, draw = dual.kernel_diagonal, np.random.default_rng(0)
-    # Once what is left is below the curvature, further columns no longer speed anything up.
-    while used < rank and left.sum() > curvature:
-        clock.tick()
-        pivots = np.unique(draw.choice(dual.size, min(200, rank - used), p=left / left.sum()))
-        rest = dual.block(pivots, others=np.arange(dual.size))
-        rest -= columns[:used, pivots].T @ columns[:used]
-        values, vectors = scipy.linalg.eigh(rest[:, pivots])
-        if not (keep := values > tuning.RANK * dual.kernel_diagonal.max()).any():
-            break
-        new = columns[used : used + np.count_nonzero(keep)]
-        new[:] = (vectors[:, keep] / np.sqrt(values[keep])).T @ rest
-        left, used = np.maximum(left - np.einsum("kj,kj->j", new, new), 0), used + len(new)
-    return columns[:used].T

@@ -12,9 +12,8 @@ from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import require_memory
 from svmqp.runtime.waiting import interruptibly
 from svmqp.solvers import tuning
-from svmqp.solvers.finish.active_set import ActiveSet, Infeasible
 from svmqp.solvers.finish.distance import Distance
-from svmqp.solvers.finish.driver import finish, most_urgent
+from svmqp.solvers.finish.driver import finish, most_urgent, solve_on
 from svmqp.solvers.finish.faces import CholeskyFace
 
 CONCAVE = 1e-6
@@ -50,16 +49,10 @@ def finish_indefinite(iterate: Iterate, accuracy: float, clock: Clock) -> int:
     for _ in range(ROUNDS if boxed else 0):
         if (distance := Distance(iterate, accuracy, afresh=True)).excess <= 1:
             break
-        x = iterate.x.copy()
         size = np.count_nonzero(iterate.free() | (distance.steepness > 0)) + SPARE
         chosen = most_urgent(iterate, distance, min(int(size), dual.size))
-        face = SpectralFace(dual.subset(chosen, x), clock)
-        noise = distance.noise[chosen] / 2
-        method = ActiveSet(face, x[chosen], distance.gradient[chosen], noise, distance.reach)
-        with suppress(Infeasible):
-            method.run(distance.level, 20 * len(chosen))
-        x[chosen], steps = method.x, steps + method.steps
-        iterate.jump(x, iterate.y + method.dy)
+        face = SpectralFace(dual.subset(chosen, iterate.x), clock)
+        steps += solve_on(face, chosen, iterate, distance, 20 * len(chosen))
     return steps
 
 

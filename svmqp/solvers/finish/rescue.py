@@ -13,10 +13,6 @@ from svmqp.runtime.clock import Clock
 from svmqp.solvers.native.interior_point import interior_point, round_to_bounds
 
 
-class Root(LinearGram):
-    """Marks a problem that a rescue has made, and that another would not help."""
-
-
 class Rescue:
     """`inner` is an interior point's answer in some variables, on a factor of their Hessian.
 
@@ -29,7 +25,7 @@ class Rescue:
         root = low_rank_root(part.block(own))
         linear = replace(
             part,
-            gram=Root(root),
+            gram=LinearGram(root),
             M=Selection(own, np.ones(part.size, bool), part.size),
             m=np.zeros(part.size),
             target=part.target - iterate.values[chosen] + root @ (iterate.x[chosen] @ root),
