@@ -32,7 +32,7 @@ def data_sets(n):
 
 
 def parameters(at, X_new):
-    return at.gradient(X_new, upstream(len(X_new)))
+    return at.gradient(X_new, upstream(X_new.shape[0]))
 
 
 def everything(at, X_new):

@@ -18,8 +18,8 @@ from svmqp.derivatives.linearisation import Change, Linearisation
 from svmqp.derivatives.rule import Key, Rule
 from svmqp.derivatives.tolerances import AGREED, TIED
 from svmqp.derivatives.variation import kernel_rate, point_rates
-from svmqp.kernels.functions import Kernel
-from svmqp.kernels.gram import stacked
+from svmqp.kernels.functions import RBF, Kernel
+from svmqp.kernels.gram import dense, stacked
 from svmqp.problems.problem import Function, Problem
 from svmqp.runtime.lazy import cached_property
 
@@ -45,18 +45,28 @@ class Pairing:
         return float(np.vdot(self.left[used], values))
 
     @cached_property
-    def in_points(self) -> Array:
+    def _in_both(self) -> tuple[Array, Array]:
+        """The gradients in the rows and in the points, as if those were apart."""
         kernel, points = self.f.embedding.kernel, self.f.embedding.points
-        left = self.left[: len(self.coef)]
+        in_rows = slopes(kernel, self.rows, points, self.left, self.coef, True)
+        return in_rows, slopes(kernel, points, self.rows, self.coef, self.left, True)
+
+    @cached_property
+    def in_points(self) -> Array:
+        n = len(self.coef)
         if self.linear or self.f.embedding.precomputed:
-            left, right = self.linear or (left, self.coef)
+            left, right = self.linear or (self.left[:n], self.coef)
             return np.asarray(left @ right.T)
-        own = slopes(kernel, points, points, left, self.coef, True)
-        return np.asarray(own + slopes(kernel, points, self.rows, self.coef, self.left, True))
+        return np.asarray(self._in_both[0][:n] + self._in_both[1])
 
     def in_gamma(self, name: str) -> Any:
         kernel, points = self.f.embedding.kernel, self.f.embedding.points
-        return slopes(kernel, self.rows, points, self.left, self.coef, False, name).sum(axis=0)
+        if type(kernel) is not RBF or not np.all(kernel.gamma):
+            return slopes(kernel, self.rows, points, self.left, self.coef, False, name).sum(axis=0)
+        # Scaling gamma is stretching all points, by the square root.
+        rows = dense(self.rows) - dense(points[:1])
+        stretch = sum(np.einsum("ij,ij->j", rows[: len(own)], own) for own in self._in_both)
+        return stretch / np.array(kernel.gamma) / 2
 
 
 class Adjoint:
@@ -119,9 +129,8 @@ class Adjoint:
 
     @cached_property
     def _trade(self) -> Array:
-        return self.at.declared(replace(self.at.point, z=0 * self._z, multipliers=self.at.trade()))[
-            1
-        ]
+        trade = replace(self.at.point, z=0 * self._z, multipliers=self.at.trade())
+        return self.at.declared(trade)[1]
 
     def parts_repeats(self, stencil: Stencil[Problem]) -> bool:
         """Whether the rate would depend on how repeats share their multipliers."""

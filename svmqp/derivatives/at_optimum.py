@@ -1,6 +1,6 @@
 """The public call that differentiates a solution."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from formulations import Formulation, InputError
+from formulations.contract import Array
 from svmqp.derivatives.forward import Derivative
 from svmqp.derivatives.gradient import Gradient
 from svmqp.derivatives.linearisation import Linearisation
 from svmqp.derivatives.rule import Rule
+from svmqp.derivatives.tolerances import JUMP, TRACE
 from svmqp.derivatives.variation import Variation
 from svmqp.errors import NotCertifiedError, NotDifferentiableError
 from svmqp.kernels.functions import Kernel, Linear, as_kernel
@@ -27,7 +29,9 @@ from svmqp.solving.run import Run
 class Sensitivity:
     """A `solution`, and its derivatives. One that is undefined raises `NotDifferentiableError`."""
 
-    def __init__(self, run: Run, kernel: Kernel) -> None:
+    def __init__(self, run: Run, kernel: Kernel, filled: Callable[[], "Sensitivity"]) -> None:
+        """`filled` solves again, with a trace of weight on the rows that have none."""
+        self._filled = filled
         self.solution = solution = run.solution()
         if not (solution.finished and solution.kkt.ok):
             raise NotCertifiedError(
@@ -66,14 +70,27 @@ class Sensitivity:
         with computing(), showing_progress():
             rule = Rule(self.solution.predictor, self._variation.inputs, X_new, extras)
             weights = _numbers("upstream", upstream, rule.decisions.shape, "the decision values")
-            return Gradient(self._at, self._variation, rule, weights, self._derivative)
+            from_zero = partial(self._from_zero, rule, weights)
+            return Gradient(self._at, self._variation, rule, weights, self._derivative, from_zero)
+
+    def _from_zero(self, rule: Rule, upstream: Array) -> Array:
+        filled = self._filled()
+        before, after = (
+            own.solution.decision_function(rule.X, rule.extras) for own in (self, filled)
+        )
+        if before.shape != after.shape or np.abs(after - before).max() > JUMP * self._at.level:
+            raise NotDifferentiableError("The solution jumps when the rows of weight zero enter.")
+        return filled.gradient(rule.X, upstream, rule.extras).sample_weight
 
     def __repr__(self) -> str:
         return f"Sensitivity({self.solution.formulation} with {self.solution.kernel})"
 
 
 def _numbers(name: str, given: Any, shape: tuple[int, ...], whose: str) -> Any:
-    array = np.array(given)
+    try:
+        array = np.array(given)
+    except ValueError:  # It is ragged.
+        array = np.array(given, object)
     if array.shape != shape or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
         raise InputError(
             f"{name} is {array.dtype} of shape {array.shape}; give finite numbers in the shape of "
@@ -98,7 +115,11 @@ def sensitivity(
     with computing(), showing_progress():
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
         inputs = replace(inputs, data=deepcopy(inputs.data))  # The caller may change its own.
-        return Sensitivity(
-            Run(inputs, Options(side, backend, **options)),
-            Linear() if kernel is None else as_kernel(kernel),
+        weight = inputs.spread(inputs.data.weight, TRACE * inputs.data.weight.min())
+        # Only rows that `inputs` lacks call for the caller's own arrays.
+        X, y, extras = deepcopy((X, y, extras)) if inputs.data.n < len(weight) else (None,) * 3
+        filled = partial(
+            sensitivity, formulation, X, y, kernel, side, backend, weight, extras, **options
         )
+        run = Run(inputs, Options(side, backend, **options))
+        return Sensitivity(run, Linear() if kernel is None else as_kernel(kernel), filled)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from formulations import Regression
+from formulations import InputError, NoSolutionError, Regression
 from formulations.contract import Array
 from svmqp.derivatives.adjoint import Adjoint
 from svmqp.derivatives.differences import NotSmoothError, pull_back, spread
@@ -20,7 +20,7 @@ from svmqp.derivatives.rule import Rule
 from svmqp.derivatives.ties import evenly
 from svmqp.derivatives.tolerances import AGREED, TIED
 from svmqp.derivatives.variation import Variation
-from svmqp.errors import NotDifferentiableError
+from svmqp.errors import NotCertifiedError, NotDifferentiableError
 from svmqp.kernels.gram import dense, first_copies, row_norms2
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import require_memory
@@ -48,9 +48,11 @@ class Gradient:
         rule: Rule,
         upstream: Array,
         derivative: Callable[[str, Array], Derivative],
+        from_zero: Callable[[], Array],
     ) -> None:
+        """`from_zero` gives the gradient in the weights where none is quite zero."""
         self._at, self._variation, self._rule, self._upstream = at, variation, rule, upstream
-        self._derivative, self._inputs = derivative, variation.inputs
+        self._derivative, self._from_zero, self._inputs = derivative, from_zero, variation.inputs
         self._read = {key: rule.gradient(upstream, key) for key in list(rule.reads)}
         self._adjoints: dict[bytes, Adjoint] = {}
         if not at.weak.any():
@@ -108,7 +110,9 @@ class Gradient:
             return np.append(adjoint.along(stencil), np.vdot(self._upstream, direct))
 
         on_X = [pairing for pairing in adjoint.pairings if name == "X" and not pairing.f.on]
-        return np.asarray(pull_back(along, unit) + sum(p.in_points[: len(unit)] for p in on_X))
+        unread = on_X and rule.plain and variation.only_in_kernel(name)
+        declared = 0.0 if unread else pull_back(along, unit)
+        return np.asarray(declared + sum(pairing.in_points[: len(unit)] for pairing in on_X))
 
     def _in_parameter(self, name: str) -> Any:
         unit = self._variation.unit(name := self._variation.named(name))
@@ -167,7 +171,7 @@ class Gradient:
 
     @cached_property
     def sample_weight(self) -> Array:
-        """NaN for a row of weight zero, which is no part of the problem."""
+        """At a weight of zero it is from the right, or NaN if such rows cannot enter gradually."""
         data, X = self._inputs.data, self._inputs.data.X
         gradient = self._in("sample_weight", data.weight, self._trial(data.weight))
         if self._variation.scaled:
@@ -175,7 +179,11 @@ class Gradient:
             by_parts = sparse.issparse(X)
             squares = row_norms2(X) - 2 * mean * X.sum(axis=1) if by_parts else row_norms2(X - mean)
             gradient += slope * (squares - share @ squares) / data.total
-        return self._inputs.spread(gradient, np.nan)
+        gradient = self._inputs.spread(gradient, np.nan)
+        if data.n < len(gradient):
+            with suppress(InputError, NoSolutionError, NotCertifiedError, NotDifferentiableError):
+                gradient = np.where(np.isnan(gradient), self._from_zero(), gradient)
+        return gradient
 
     @cached_property
     @computing()

@@ -258,10 +258,11 @@ def exact_path(
     if len(parameter) != 1:
         raise InputError(
             f"A path goes over one parameter, but got {list(parameter)}. Give one, such as "
-            "C=(0.01, 100), and set the others in the formulation."
+            "C=(0.01, 100), and set the others in the formulation. Of the options of solve, "
+            "it takes sample_weight, extras and tol."
         )
     ((name, ends),) = parameter.items()
-    pair = np.shape(ends) == (2,) and all(isinstance(end, Real) for end in ends)
+    pair = np.array(ends, object).shape == (2,) and all(isinstance(end, Real) for end in ends)
     if not (pair and -np.inf < ends[0] < ends[1] < np.inf):
         raise InputError(f"{name} is {ends!r}; give the finite ends of a range, the lower first.")
     with computing(), showing_progress():

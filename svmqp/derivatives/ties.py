@@ -43,6 +43,9 @@ class Ties:
         # With a tiny C, the active set turns on differences in g far below the level.
         share = np.clip(np.ptp(self.point.z[: problem.n_values]) / self.level, NEAR_ZERO, 1)
         width = (TIED * share + max(report.worst, report.floor)) * self.level
+        # Under a small weight, a square's multiplier is small however far the row is from its kink.
+        squares = ~self.free & ~simplified.in_curve
+        self.free |= problem.curvature * np.where(squares, self.room, 0) > width * slope
         tight = (np.abs(self.excess) <= width * slope) | (self.room > 0)
         self.weak = tight & ~self.free & (problem.lower < problem.upper)
         """At a kink, with a multiplier on its bound."""

@@ -23,6 +23,9 @@ NULL = 1e-12
 """An eigenvalue of EEᵀ, scaled to a unit diagonal, whose direction the equalities leave open."""
 NEAR_ZERO = 1e-3
 """A step in data goes by their spread, but no lower than this share of their size."""
+TRACE, JUMP = 1e-7, 1e-4
+"""The weight that stands for zero in a derivative from the right; and a change in g, beside the
+level, that no such weight explains."""
 
 STANDSTILL = 512 * EPS
 """A rate or a slack along a path that rounding could explain, after thousands of updates."""

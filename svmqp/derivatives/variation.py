@@ -45,7 +45,7 @@ class Variation:
 
     def named(self, name: str) -> str:
         """A parameter's usual name, from that or its full one."""
-        usual = {full: key for key, (full, _) in self.parameters.items()}.get(name, name)
+        usual = {full: key for key, (full, _) in self.parameters.items()}.get(str(name), str(name))
         if usual not in self.parameters:
             raise InputError(
                 f"There is no real parameter {name!r}; {type(self.inputs.formulation).__name__} "
@@ -75,6 +75,15 @@ class Variation:
                 return f"{prefix}gamma" if known and (np.ndim(value) or not costly) else ""
         return ""
 
+    def only_in_kernel(self, name: str) -> bool:
+        """Whether it reaches the problem through the one function's K alone."""
+        declaration = self.reduction.declaration
+        if self._reads_diag or len(declaration.problem.functions) > 1:
+            return False
+        if name in DATA:
+            return name == "X" and name not in declaration.reads
+        return self.parameters[name][0].startswith("kernel")
+
     def moved(self, name: str, step: Any) -> Inputs:
         inputs, kernel = self.inputs, self.kernel
         if name in DATA:
@@ -100,14 +109,12 @@ class Variation:
         """The problem, as it is declared or as it is simplified."""
         base = self.reduction.simplified if simplified else self.reduction.declaration.problem
         z = np.random.default_rng(0).uniform(1, 2, base.width)
-        in_kernel = name not in DATA and self.parameters[name][0].startswith("kernel")
-        only_kernel = in_kernel and len(base.functions) == 1 and not self._reads_diag
 
         def make(t: float) -> Problem:
             if not t:
                 return base
             inputs = self.moved(name, t * step)
-            if only_kernel:
+            if name not in DATA and self.only_in_kernel(name):
                 f = base.functions[0]
                 embedding = replace(f.embedding, kernel=inputs.kernel, known=None)
                 return replace(base, functions=(replace(f, embedding=embedding),))

@@ -134,7 +134,7 @@ def test_a_curved_path_points_to_the_grid(case, name):
 
 def test_bad_ranges():
     X, y, _ = problem(SOFT, 0)
-    for ends in [(1, 1), (2, 1), [0.1, 1, 10], 1.0, (1, np.inf), ("a", "b")]:
+    for ends in [(1, 1), (2, 1), [0.1, 1, 10], 1.0, (1, np.inf), ("a", "b"), (1, (2, 3))]:
         with pytest.raises(svmqp.InputError, match="ends of a range"):
             svmqp.exact_path(SOFT, X, y, C=ends)
     with pytest.raises(svmqp.InputError, match="C is 0"):

@@ -18,6 +18,8 @@ import svmqp
 from svmqp.estimators.parameters import rebuilt
 
 STEP, CLOSE = 1e-6, {"rtol": 2e-5, "atol": 2e-5}
+CONSTRAINED = "HardMargin", "HardTube", "PrivilegedMargin"
+"""A row brings its constraint at any weight."""
 SOFT = svmqp.SoftMargin(C=2)
 
 
@@ -156,7 +158,44 @@ def test_rows_of_weight_zero_keep_their_places(precomputed):
     assert_allclose(back.sample_weight[kept], expected.sample_weight, atol=1e-9)
     assert_allclose(at.derivative("C").coef[kept], without.derivative("C").coef, atol=1e-9)
     assert not back.X[~kept].any()
-    assert np.isnan(back.sample_weight[~kept]).all()
+
+
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in CONSTRAINED])
+def test_a_weight_of_zero_has_its_gradient_from_the_right(name):
+    (X, y, extras), weight = problem(ALL[name], 2, 30), weights(2, 30)
+    weight[[0, 7, 8, 29]] = 0
+    new, direction = X[:3] + 0.2, (weight == 0) * weights(3, 30)
+
+    def fitted(h):
+        own = weight + h * direction
+        return svmqp.sensitivity(ALL[name], X, y, svmqp.RBF(), sample_weight=own, extras=extras)
+
+    g = [fitted(h).solution.decision_function(new) for h in (0, STEP, 2 * STEP)]
+    upstream = np.cos(np.arange(g[0].size)).reshape(g[0].shape)
+    one_sided = np.vdot(upstream, 4 * g[1] - g[2] - 3 * g[0]) / (2 * STEP)
+    assert_allclose(fitted(0).gradient(new, upstream).sample_weight @ direction, one_sided, **CLOSE)
+
+
+def test_a_row_that_enters_with_a_jump_has_no_gradient_in_its_weight():
+    X, y, weight = [[-2.0], [2], [1]], [0, 1, 1], [1, 1, 0]
+    back = svmqp.sensitivity(svmqp.HardMargin(), X, y, sample_weight=weight).gradient([[3.0]], [1])
+    assert_allclose(back.sample_weight, [0, 0, np.nan])
+
+
+def test_weights_of_pairs_take_few_readings(monkeypatch):
+    (X, y, _), weight = problem(formulation := svmqp.RankMargin(0.1), 0, 300), weights(0, 300)
+    given = formulation, X, y, svmqp.RBF(1.0)
+    extras, direction = {"query": np.arange(300) // 10}, weights(1, 300)
+
+    def g(h):
+        solution = svmqp.solve(*given, sample_weight=weight + h * direction, extras=extras)
+        return solution.decision_function(X[:1])[0]
+
+    back = svmqp.sensitivity(*given, sample_weight=weight, extras=extras).gradient(X[:1], [1.0])
+    expected, calls, primal = central(g), [], svmqp.RankMargin.primal
+    monkeypatch.setattr(svmqp.RankMargin, "primal", lambda *own: calls.append(1) or primal(*own))
+    assert_allclose(back.sample_weight @ direction, expected, **CLOSE)
+    assert len(calls) < len(X) / 4
 
 
 def test_three_gammas_each_have_their_own_name():
@@ -309,7 +348,7 @@ def test_what_cannot_be_differentiated_says_so():
         at.derivative("c")
     with pytest.raises(svmqp.InputError, match=r"direction .* shape of gamma, which is \(2,\)"):
         at.derivative("gamma")
-    for upstream in (np.ones((21, 1)), np.full(21, np.nan), ["a"] * 21):
+    for upstream in (np.ones((21, 1)), np.full(21, np.nan), ["a"] * 21, [[1], [1, 2]]):
         with pytest.raises(svmqp.InputError, match=r"upstream .* which is \(21,\)"):
             at.gradient(X, upstream)
     with pytest.raises(svmqp.NotCertifiedError, match="exact optimum"):
