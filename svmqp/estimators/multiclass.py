@@ -12,6 +12,9 @@ from scipy.special import logsumexp
 
 from formulations.contract import Array, Matrix
 
+TIED = 1e-13
+"""A pair's value this close to zero goes to its first class, whichever way it was rounded."""
+
 
 @lru_cache(maxsize=8)
 def pair_numbers(k: int) -> Array:
@@ -38,7 +41,7 @@ def _confidence(decisions: Array, k: int) -> Array:
 
 def _wins(decisions: Array, k: int) -> Array:
     # Class j is the second of j pairs, and wins those that their first class does not.
-    first_wins = (decisions.T >= 0).astype(np.int16)
+    first_wins = (decisions.T >= -TIED).astype(np.int16)
     return np.asarray((_sides(k, np.int16) @ first_wins).T + np.arange(k))
 
 
@@ -73,7 +76,7 @@ def dag_path(decisions: Array, order: Array) -> Array:
     front = np.zeros(len(rows), np.intp)
     for node in range(k - 1):
         first, last = order[front], order[front + k - 1 - node]
-        earlier_wins = decisions[rows, pair_numbers(k)[first, last]] >= 0
+        earlier_wins = decisions[rows, pair_numbers(k)[first, last]] >= -TIED
         winner = np.where(earlier_wins, np.minimum(first, last), np.maximum(first, last))
         path[:, node] = np.column_stack([first, last, winner])
         front += winner == last

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from svmqp.runtime.clock import QUIET_SECONDS, cancelled
 from svmqp.runtime.settings import Settings, configure, settings
+from svmqp.runtime.waiting import awaited
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -63,6 +64,7 @@ def parallel_map(
     in_main = threading.current_thread() is threading.main_thread()
     job = _Job(work)
     with ExitStack() as stack:
+        stack.callback(setattr, job, "over", True)
         results: Iterable[Result]
         if not chosen_backend():
             # A thread of a pool already has no more than its share of the cores.
@@ -74,12 +76,11 @@ def parallel_map(
             else:  # joblib polls its threads, which would add up to 10 ms.
                 threads = ThreadPoolExecutor(workers, "svmqp job")
                 stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-                results = threads.map(job, items)
+                results = map(awaited, [threads.submit(job, item) for item in items])
         else:
             streamed = "generator" if backend.supports_return_generator else "list"
             pool = joblib.Parallel(workers or settings.threads, return_as=streamed)
             results = pool(joblib.delayed(job)(item) for item in items)
-        stack.callback(setattr, job, "over", True)
         hidden = None if in_main and not (backend.nesting_level or _in_job.get()) else True
         return list(
             tqdm(results, label, len(items), leave=False, delay=QUIET_SECONDS, disable=hidden)

@@ -34,8 +34,13 @@ def interruptibly(work: Callable[[], T], clock: Clock, cost: float = float("inf"
             future.set_exception(error)
 
     threading.Thread(target=run, name="svmqp call", daemon=True).start()
+    return awaited(future, clock.tick)
+
+
+def awaited(future: Future[T], meanwhile: Callable[[], object] = bool) -> T:
+    """A wait with no timeout would not hear Ctrl-C on every system."""
     while not wait([future], POLL_SECONDS).done:
-        clock.tick()
+        meanwhile()
     return future.result()
 
 

@@ -10,7 +10,7 @@ DEPTH = 1e-5
 FLOAT32_ERROR = 1e-7
 """Of one step, relative to the violation that it starts from."""
 UNSEEN_ERROR = 1e-9
-"""A step is applied in float32 if a cautious estimate of the error in g is under this."""
+"""A costly step is applied in float32 if a cautious estimate of the error in g is under this."""
 ROUGH = 1e-3
 """The accuracy that tells which variables will stay on their bounds."""
 FIRM = 30

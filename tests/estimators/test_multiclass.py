@@ -155,12 +155,12 @@ def test_threads_are_capped_and_change_nothing():
         seen.add(threading.get_ident())
         return rbf_kernel(A, B)
 
-    X, y = make_blobs(660, centers=3, cluster_std=3, random_state=0)
+    X, y = make_blobs(1560, centers=3, cluster_std=3, random_state=0)
     found = []
     for threads in (1, 2):
         with svmqp.configure(threads=threads):
             seen.clear()
-            model = svmqp.SVC(kernel=kernel).fit(X, y)
+            model = svmqp.SVC(kernel=kernel, side="dual").fit(X, y)
             assert (seen == {threading.get_ident()}) == (threads == 1)
         found.append(model.dual_coef_)
     assert_array_equal(*found)

@@ -156,7 +156,8 @@ def _accept(iterate: Iterate, active: Active) -> bool:
     kept = iterate.w, iterate.known_values, iterate.travel
     if not (np.isfinite(x).all() and np.isfinite(active.y).all()):
         return False
-    iterate.move(x, negligible=tuning.UNSEEN_ERROR * dual.level(old_y))
+    costly = dual.size * np.count_nonzero(x != old_x) * dual.gram.entry_cost > tuning.CHEAP_FACE
+    iterate.move(x, negligible=costly * tuning.UNSEEN_ERROR * dual.level(old_y))
     step, dy, after = x - old_x, active.y - old_y, iterate.gradient()
     # Restoring the equalities may cost objective; the new multipliers say how much at most.
     excused = 2 * np.abs(dy) @ (np.abs(dual.E @ old_x - dual.e) + np.abs(dual.E @ x - dual.e))
