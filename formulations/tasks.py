@@ -18,15 +18,9 @@ class Classification(Formulation):
         return fit.margin
 
     def roles(self, data: Data, fit: Fit) -> Array:
-        return np.select(
-            [
-                fit.on_margin,
-                data.y * fit.g <= 0,
-                data.y * fit.pull.reshape(data.n, -1).sum(axis=1) > 0,
-            ],
-            ["on margin", "misclassified", "inside margin"],
-            "outside margin",
-        )
+        inside = data.y * fit.pull.reshape(data.n, -1).sum(axis=1) > 0
+        roles = np.array(["outside margin", "inside margin", "misclassified", "on margin"])
+        return roles.take(np.where(fit.on_margin, 3, np.where(data.y * fit.g <= 0, 2, inside)))
 
     def columns(self, data: Data, fit: Fit) -> dict[str, Array]:
         functional = data.y * fit.g

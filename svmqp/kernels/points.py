@@ -45,7 +45,9 @@ def pooled(
     """
     rows = np.concatenate([leading[:0], *(own[points.rows] for points, own in members)])
     other = np.concatenate([leading[:0], *(points.rows for points, _ in members)]) < 0
-    order = np.append(leading, np.setdiff1d(rows[~other], leading))
+    trailing = np.bincount(rows[~other], minlength=source.shape[0]) > 0
+    trailing[leading] = False
+    order = np.append(leading, trailing.nonzero()[0])
     place = np.empty(source.shape[0], np.intp)
     place[order] = np.arange(len(order))
     pool, places = source[order], place[rows]

@@ -51,11 +51,9 @@ class Level(NamedTuple):
         return cls(mean, table @ table.T / table.shape[1])
 
     def __call__(self, y: Array) -> float:
-        weights = np.append(1.0, y[: len(self.mean) - 1])
-        centre, spread = (
-            abs(weights @ self.mean),
-            max(weights @ self.covariance @ weights, 0) ** 0.5,
-        )
+        weights = np.concatenate([[1.0], y[: len(self.mean) - 1]])
+        centre = abs(weights.dot(self.mean))
+        spread = max(weights.dot(self.covariance).dot(weights), 0) ** 0.5
         size = spread if spread > NEGLIGIBLE * centre else centre
         return float(size or np.abs(y[len(self.mean) - 1 :]).max(initial=0))
 

@@ -38,13 +38,13 @@ class Dualisation:
 
         rows, values, entries, _ = problem.value_terms
         entries = entries / stretch[values]
-        count = np.bincount(rows, minlength=terms.size)
+        count = problem.value_terms.counts()
         scale = scatter(rows, np.where(count[rows] == 1, entries, np.abs(entries)), terms.size)
         if not count.all():
             scale[count == 0] = _scale_in_equalities(E, scale)
         self.scale = scale
         on_points = Affine(rows, point[values], entries / scale[rows], terms.offset)
-        gram, on_points = _with_long_columns(gram, on_points.entries(point[values] >= 0))
+        gram, on_points = _with_long_columns(gram, on_points.entries(on_points.columns >= 0))
         size, inside = len(gram.diag), point >= 0
         m = scatter(point[inside], (-problem.cost[: len(point)] / stretch)[inside], size)
 
@@ -67,11 +67,8 @@ class Dualisation:
         multipliers = -x * self.ridge / self.scale + 0.0
         for end, bound in zip(self._ends, (problem.lower, problem.upper), strict=True):
             multipliers = np.where(x == end, bound, multipliers)
-        z, coef, count = (
-            np.zeros(problem.width),
-            problem.coef(multipliers),
-            len(problem.free_columns),
-        )
+        z, coef = np.zeros(problem.width), problem.coef(multipliers)
+        count = len(problem.free_columns)
         z[problem.free_columns], free, carried = iterate.y[:count], iterate.y[count:], iterate.w
         w: list[Array | None] = []
         for function in problem.functions:
@@ -124,9 +121,8 @@ def _joint_space(problem: Problem, ridge: float) -> tuple[Gram, Array, Array]:
             start = sum(len(part.diag) for part in parts)
             point[own] = start + np.arange(own.size).reshape(own.shape, order="F")
             stretch[own] *= np.sqrt(function.ridge / ridge)
-            parts += [cached.get(gram) or cached.setdefault(gram, gram.remembering())] * own.shape[
-                1
-            ]
+            gram = cached.get(gram) or cached.setdefault(gram, gram.remembering())
+            parts += [gram] * own.shape[1]
     if len(parts) <= 1:
         return parts[0] if parts else LinearGram(np.zeros((1, 1))), point, stretch
     if any(part.features is None for part in parts):

@@ -170,8 +170,7 @@ class LossConjugation:
 
 def _gather(problem: Problem) -> Iterator[tuple[_Gathered, Losses]]:
     """The groups of terms that share variables of their own and have one argument between them."""
-    terms = problem.terms
-    degree = np.bincount(terms.columns, minlength=problem.width)
+    terms, degree = problem.terms, problem.degrees
     own = problem.slacks() & (degree > 0) & (degree <= MAX_TERMS)
     if not own.any():
         return

@@ -144,13 +144,7 @@ class Predictor:
 
         if self.variables is None:
             return g
-        decisions = self.formulation.decision(self.evaluate(X, extras, g, further), diag)
-        if np.isnan(decisions).any():  # It would pass for the first class, or for an outlier.
-            raise InputError(
-                f"{type(self.formulation).__name__} gives NaN for a new row. Check that its "
-                "features and extras are finite, and on the scale of the training rows."
-            )
-        return decisions
+        return self.formulation.decision(self.evaluate(X, extras, g, further), diag)
 
     @cached_property
     def _has_own_rule(self) -> bool:
@@ -160,7 +154,7 @@ class Predictor:
         g = self.f.at(X)
         if not self.parts:
             return self._decide(X, extras, g, lambda: self.diag(X))
-        if len(self.parts) == g.shape[1] > 1 and not self._has_own_rule:
+        if len(self.parts) == g.shape[1] and not self._has_own_rule:
             return g
         columns, start, diag = [], 0, cache(lambda: self.diag(X))
         for part in self.parts:
@@ -176,9 +170,14 @@ class Predictor:
         per_row, n = checked_extras(extras, X.shape[0]), X.shape[0]
 
         def batch(rows: slice) -> Array:
-            if rows.stop - rows.start == n:  # Slicing sparse rows is slow.
-                return then(self._decisions(X, per_row))
-            return then(self._decisions(X[rows], per_row.at(rows)))
+            whole = rows.stop - rows.start == n  # Slicing sparse rows is slow.
+            decisions = self._decisions(X if whole else X[rows], per_row.at(rows))
+            if np.isnan(decisions).any():  # It would pass for the first class, or for an outlier.
+                raise InputError(
+                    f"{type(self.formulation).__name__} gives NaN for a new row. Check that its "
+                    "features and extras are finite, and on the scale of the training rows."
+                )
+            return then(decisions)
 
         return in_batches(batch, n, max(own.cost(X) for own in (self.f, *self.functions.values())))
 
