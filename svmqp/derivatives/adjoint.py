@@ -13,7 +13,7 @@ import numpy as np
 from formulations.contract import Array, Matrix
 from svmqp.derivatives.differences import Stencil
 from svmqp.derivatives.expansion import loss_slopes
-from svmqp.derivatives.kernel_slopes import expansion, slopes
+from svmqp.derivatives.kernel_slopes import expansion, middle, slopes
 from svmqp.derivatives.linearisation import Change, Linearisation
 from svmqp.derivatives.rule import Key, Rule
 from svmqp.derivatives.tolerances import AGREED, TIED
@@ -64,7 +64,7 @@ class Pairing:
         if type(kernel) is not RBF or not np.all(kernel.gamma):
             return slopes(kernel, self.rows, points, self.left, self.coef, False, name).sum(axis=0)
         # Scaling gamma is stretching all points, by the square root.
-        rows = dense(self.rows) - dense(points[:1])
+        rows = dense(self.rows) - middle(points)
         stretch = sum(np.einsum("ij,ij->j", rows[: len(own)], own) for own in self._in_both)
         return stretch / np.array(kernel.gamma) / 2
 

@@ -117,8 +117,8 @@ class Homotopy:
         """Halfway through a step. An equality may keep a basic variable on its bound."""
         basic, sides = self.basis.variables, self.side.copy()
         bounds = self._bounds(basic) + step / 2 * self.end_rates[:, basic]
-        gaps = np.abs(self.u[basic] + step / 2 * du[basic] - bounds)
-        on = gaps <= STANDSTILL * np.abs(self.u[: self.basis.dual.size]).sum()
+        u = self.u + step / 2 * du
+        on = np.abs(u[basic] - bounds) <= STANDSTILL * np.abs(u[: self.basis.dual.size]).sum()
         sides[basic] = 1.0 * on[1] - on[0]
         return np.asarray(sides)
 

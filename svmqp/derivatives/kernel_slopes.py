@@ -8,7 +8,7 @@ import numpy as np
 
 from formulations.contract import Array, Matrix
 from svmqp.derivatives.differences import spread
-from svmqp.derivatives.tolerances import BENT, ROUNDING, STEPS
+from svmqp.derivatives.tolerances import BENT, ROUNDING, SAMPLE, STEPS
 from svmqp.errors import NotDifferentiableError
 from svmqp.kernels import tuning
 from svmqp.kernels.functions import (
@@ -42,6 +42,11 @@ def expansion(kernel: Kernel, A: Matrix, B: Matrix, weights: Array) -> Array:
     return gram.at(A, own.ravel() if own.shape[1] == 1 else own).reshape(A.shape[0], -1)
 
 
+def middle(points: Matrix) -> Array:
+    """A centre near which differences keep their digits. An outlier would drag a mean away."""
+    return np.asarray(np.median(dense(points[:: 1 + points.shape[0] // SAMPLE]), axis=0))
+
+
 def parts(kernel: Kernel, prefix: str = "") -> Iterator[tuple[str, Kernel, list[Kernel]]]:
     """Each kernel inside sums and products, with its parameters' prefix and its other factors."""
     if not isinstance(kernel, Sum | Product):
@@ -64,7 +69,7 @@ def slopes(
     gradient, B, right = np.zeros(A.shape), dense(B[columns]), right[columns]
     if type(kernel) is RBF and not gamma and len(rows) and len(columns):
         # The weights stay outside the kernel's products, which are then several times as quick.
-        points, centre = dense(A[rows]), B.mean(axis=0)
+        points, centre = dense(A[rows]), middle(B)
         for own, other in zip(left[rows].T, right.T, strict=True):
             sums = expansion(
                 kernel, points, B, np.column_stack([other, other[:, None] * (B - centre)])
@@ -102,7 +107,7 @@ def _in_gamma(kernel: Kernel, A: Array, B: Array, W: Array) -> Array:
         return np.column_stack([(W * own).sum(axis=1) for own in distances])
     if type(kernel) is not RBF:
         return np.asarray(A * (W @ B))
-    A, B = A - B.mean(axis=0), B - B.mean(axis=0)
+    A, B = A - middle(B), B - middle(B)
     return np.asarray(A * (A * W.sum(axis=1, keepdims=True) - 2 * (W @ B)) + W @ B**2)
 
 
@@ -113,7 +118,7 @@ def _in_points(kernel: Any, A: Array, B: Array, W: Array, rows: Array, columns: 
     if type(kernel) in WITH_GAMMA:
         W, gamma = W * _in_exponent(kernel, A, B), np.broadcast_to(kernel.gamma, A.shape[1])
         if type(kernel) is RBF:
-            A, B = A - B.mean(axis=0), B - B.mean(axis=0)
+            A, B = A - middle(B), B - middle(B)
             return np.asarray(2 * gamma * (A * W.sum(axis=1, keepdims=True) - W @ B))
         if type(kernel) is not Laplacian:
             return np.asarray(gamma * (W @ B))

@@ -23,6 +23,8 @@ NULL = 1e-12
 """An eigenvalue of EEᵀ, scaled to a unit diagonal, whose direction the equalities leave open."""
 NEAR_ZERO = 1e-3
 """A step in data goes by their spread, but no lower than this share of their size."""
+SAMPLE = 16
+"""About so many points show whether a kernel is smooth, and where the points lie."""
 TRACE, JUMP = 1e-7, 1e-4
 """The weight that stands for zero in a derivative from the right; and a change in g, beside the
 level, that no such weight explains."""

@@ -12,6 +12,7 @@ from formulations.contract import Array
 from svmqp.derivatives.differences import Stencil
 from svmqp.derivatives.kernel_slopes import WITH_GAMMA, parts
 from svmqp.derivatives.parameters import DATA, real_parameters, same_kernel
+from svmqp.derivatives.tolerances import SAMPLE
 from svmqp.estimators.parameters import nested_parameters, rebuilt
 from svmqp.kernels.functions import RBF, Kernel, Laplacian
 from svmqp.kernels.gram import dense
@@ -19,9 +20,6 @@ from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.problem import Problem
 from svmqp.reductions.chain import Reduction, simplification
-
-SAMPLE = 16
-"""A kernel is seen to be smooth on about this many of its points."""
 
 
 class Variation:

@@ -116,6 +116,13 @@ def test_an_empty_margin_by_hand():
     assert_allclose(path.to_frame()["C"], path.breakpoints)
 
 
+@pytest.mark.parametrize("low", [1e-11, 1e-6])
+def test_a_long_first_segment_has_no_breakpoint_from_rounding(low):
+    X, y, _ = problem(SOFT, 0, 60)
+    wide, narrow = (svmqp.exact_path(SOFT, X, y, C=(own, 1)) for own in (low, 0.01))
+    assert_allclose(wide.breakpoints, narrow.breakpoints)
+
+
 def test_a_whole_class_on_the_margin():
     X = np.random.default_rng(0).normal(size=(200, 3))
     path = check(SOFT, X, np.arange(200) % 5 == 0, svmqp.Linear(), "C", (0.01, 100))

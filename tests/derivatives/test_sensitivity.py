@@ -232,6 +232,17 @@ def test_a_shift_of_the_features_changes_no_gradient():
     assert_allclose(far.X, near.X, atol=1e-5)
 
 
+def test_a_far_outlier_costs_the_gradient_in_gamma_no_digits():
+    (X, y, _), kernel = problem(SOFT, 0, 60), svmqp.RBF([1.0, 0.3])
+    near, far = (
+        svmqp.sensitivity(SOFT, np.vstack([[out, out], X]), np.append(True, y), kernel)
+        .gradient(X[:3] + 0.1, np.ones(3))
+        .parameters["gamma"]
+        for out in (30, 1e7)
+    )
+    assert_allclose(far, near, rtol=1e-7)
+
+
 def test_ridge_regression_in_closed_form():
     X, y, _ = problem(formulation := svmqp.LeastSquaresRegression(C=3.0), 0)
     K, ones = svmqp.RBF(0.5)(X, X), np.ones((21, 1))
