@@ -8,8 +8,10 @@ import cvxpy as cp
 
 from formulations import Formulation
 from svmqp.derive.derivation import Derivation
+from svmqp.derive.dual import DualWriter
 from svmqp.derive.notation import as_latex, as_text
-from svmqp.derive.statement import Line, Writer
+from svmqp.derive.primal import PrimalWriter
+from svmqp.derive.statement import Line
 from svmqp.derive.sums import Vocabulary
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.runtime.threads import computing
@@ -89,12 +91,12 @@ class DerivedDual(Statement):
 
     def _dual_lines(self) -> list[Line]:
         self._vocabulary = Vocabulary(self._derivation)
-        return Writer(self._vocabulary, "dual").dual()
+        return DualWriter(self._vocabulary, "dual").dual()
 
     @cached_property
-    def _declared(self) -> Writer:
+    def _declared(self) -> PrimalWriter:
         repr(self)  # The dual has the first choice of letters, whichever is printed first.
-        return Writer(self._vocabulary, "primal")
+        return PrimalWriter(self._vocabulary, "primal")
 
 
 def derive_dual(
