@@ -17,6 +17,7 @@ from svmqp.problems.declaration import Declaration
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.problem import Point, Problem, named
 from svmqp.problems.tolerances import SAME
+from svmqp.reductions.chain import Reduction
 from svmqp.solving.options import Options
 from svmqp.solving.run import Run
 from svmqp.solving.solution import Solution
@@ -78,7 +79,7 @@ def audit_function(inputs: Inputs, function: ForeignFunction, tol: float) -> Aud
     nearest = _nearest(problem, optimum, exact.point.z, point.z)
     best_g = _g(optimum, declaration, nearest, exact_norms)
     size = max(abs(optimum.primal_objective), optimum.norm2 / 2) or 1.0
-    wrong, needed = _wrong_support(reduction.simplified, coef, checked, optimum, data.rows)
+    wrong, needed = _wrong_support(reduction, coef, checked, optimum, data.rows)
     return replace(
         report,
         excess=(report.primal_objective - optimum.primal_objective) / size,
@@ -127,8 +128,9 @@ def _objective(problem: Problem, point: Point, norms: list[float]) -> float:
     return Check(problem, point.z, point.multipliers, values, 0.0).objectives()[0]
 
 
-def _support(problem: Problem, checked: Checked) -> tuple[Array, Array]:
+def _support(reduction: Reduction, checked: Checked) -> tuple[Array, Array]:
     """Without a coef: the rows whose losses surely have a net slope, and those whose may."""
+    problem = reduction.simplified
     terms, values, entries, _ = problem.value_terms
     residual, close = problem.terms(checked.point.z)[terms], checked.report.tol * checked.level
     box, cost = (problem.lower[terms], problem.upper[terms]), problem.cost[: problem.n_values]
@@ -137,7 +139,7 @@ def _support(problem: Problem, checked: Checked) -> tuple[Array, Array]:
         slopes = entries * np.clip((residual + side * entries) / problem.curvature[terms], *box)
         if problem.curves:
             moved = problem.terms(checked.point.z + side * (np.arange(problem.width) < len(cost)))
-            own = problem.best_response(moved, checked.point.multipliers)[terms]
+            own = problem.best_response(moved, reduction.simplify(checked.point).multipliers)[terms]
             slopes = np.where(problem.in_curve[terms], entries * own, slopes)
         finite = np.abs(slopes, where=np.isfinite(slopes), out=np.zeros(len(slopes)))
         net = cost + scatter(values, slopes, len(cost))
@@ -148,11 +150,11 @@ def _support(problem: Problem, checked: Checked) -> tuple[Array, Array]:
 
 
 def _wrong_support(
-    problem: Problem, coef: Array | None, checked: Checked, optimum: Solution, rows: Array
+    reduction: Reduction, coef: Array | None, checked: Checked, optimum: Solution, rows: Array
 ) -> tuple[Array, Array]:
     """Which rows the model has on the wrong side of the support, and which the optimum needs."""
     if coef is None:
-        sure, possible = _support(problem, checked)
+        sure, possible = _support(reduction, checked)
     else:
         sure = possible = np.asarray(coef.reshape(len(rows), -1).any(axis=1))
     needed = np.isin(rows, optimum.support)

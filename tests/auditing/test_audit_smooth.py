@@ -6,6 +6,7 @@ from sklearn.datasets import make_moons
 from sklearn.linear_model import LogisticRegression
 
 import svmqp
+from examples.gallery.group_lasso import GroupLasso
 
 X, Y = make_moons(60, noise=0.3, random_state=0)
 
@@ -30,3 +31,12 @@ def test_scikit_learns_logistic_regression():
     model = LogisticRegression(C=2.0, solver="newton-cholesky", tol=1e-12).fit(X, Y)
     answer = {"w": np.ravel(model.coef_), "b": model.intercept_[0]}
     assert [svmqp.audit(svmqp.Logistic(C), X, Y, **answer).ok for C in (2, 2.1)] == [True, False]
+
+
+def test_a_group_lasso_from_its_weights():
+    formulation = GroupLasso(((0, 1),), C=0.3)
+    solution = svmqp.solve(formulation, X, Y)
+    report = svmqp.audit(solution, X, Y)
+    assert report.ok
+    assert not len(report.wrongly_in) + len(report.wrongly_out)
+    assert not svmqp.audit(formulation, X, Y, w=0.9 * solution.w, b=solution.b).ok
