@@ -19,7 +19,7 @@ class RobustMargin(svmqp.Classification):
         worst = cp.multiply(data.y, f.values + f.b) - self.radius * f.norm
         xi = cp.Variable(data.n, name="xi")
         return cp.Problem(
-            cp.Minimize(self.C * data.weight @ xi),
+            cp.Minimize(f.norm + self.C * data.weight @ xi),
             [(worst >= 1 - xi).set_label("margin"), (xi >= 0).set_label("slack")],
         )
 

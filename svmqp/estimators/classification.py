@@ -146,7 +146,8 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         ]
 
     def _units(self, solutions: Sequence[Solution], sample: Sample) -> Array:
-        units = np.array([1 / own.margin if own.margin > 0 else 1.0 for own in solutions])
+        margins = np.array([own.margin - own.margin_from_norm for own in solutions])
+        units = 1 / np.where(margins > 0, margins, 1.0)
         # A pair's solution is positive for its later class, and scikit-learn's for the earlier.
         return -units if len(solutions) > 1 and self.multiclass_ != "ovr" else units
 

@@ -60,7 +60,7 @@ _STRUCTURED = {
 }
 _SOLVED = (
     "kkt w coef b_interval margin norm2 values pull support on_margin shared multipliers variables "
-    "summary strictly_convex finished side backend note raw stats"
+    "margin_from_norm summary strictly_convex finished side backend note raw stats"
 )
 
 

@@ -54,6 +54,10 @@ def assemble(outcome: Outcome, **origin: Any) -> Solution:
     if problem.curves and fit.active.all() and _smooth_on_every_row(simplified):
         kept = fit.on_margin | (view["role"] == "misclassified")
         view["role"] = np.where(kept, view["role"], SMOOTH)
+    if isinstance(formulation, Classification) and model.norms and margin > 0:
+        plain = _margin(simplified, replace(point, z=point.z * ~simplified.stand_ins), data.y)
+        rest = formulation.margin(replace(fit, margin=plain))
+        origin["margin_from_norm"] = formulation.margin(fit) - rest
     return Solution(
         predictor=predictor,
         kkt=replace(outcome.report, row_view=view),

@@ -82,6 +82,8 @@ class Solution(Tabular):
     raw: RawPoint
     stats: Stats
     tight: Kinks | Settled
+    margin_from_norm: float = 0.0
+    """The part of `margin` that a multiple of ‖w‖ adds, as in a robust SVM."""
 
     @classmethod
     def unstarted(
