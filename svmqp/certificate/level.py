@@ -18,7 +18,9 @@ def level_of(declaration: Declaration, point: Point, norm2: float) -> float:
         # A loss such as the logistic has a scale of its own, and otherwise g sets it.
         units = [curve.loss.unit for curve in problem.curves if curve.loss]
         sizes = np.abs(point.z[np.append(problem.model_values, problem.functions[0].intercept)])
-        level = max(float(sizes.max()), float(1 in units)) or 1.0
+        level = max(float(sizes.max()), float(1 in units))
+        beside = float(np.abs(point.z[problem.slacks()]).max(initial=0))  # At w = 0, b is noise.
+        level = level if level > VANISHED * beside else beside or 1.0
     elif level is None:
         level = _spread_of_kinks(problem, point.z)
         # At w = 0 the kinks may all be at zero, and their spread is then only rounding error.

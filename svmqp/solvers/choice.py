@@ -19,6 +19,7 @@ def fallbacks(reduction: Reduction, first: Solver) -> list[Solver]:
     if reduction.simplified.is_qp:
         return []
     others: list[Solver] = [Conic(Cvxpy("CLARABEL"), side) for side in ("primal", "dual")]
+    others.append(Conic(Cvxpy("SCS", max_iters=tuning.LAST_RESORT), "primal"))
     if isinstance(first, Conic):
         return others
     entries = sum(

@@ -8,12 +8,13 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
-from svmqp.problems.affine import scatter, scatter_max
+from svmqp.problems.affine import scatter_max
 from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Function, Point
+from svmqp.problems.problem import Point
 from svmqp.reductions.chain import Reduction, centring
 from svmqp.solvers.backend import QP
+from svmqp.solvers.weights import substitution, weights_in
 
 FEW_MORE_VARIABLES = 1.2
 """With up to this many variables a point, P is on the variables; with more, on coef."""
@@ -48,24 +49,26 @@ class DeclaredPrimal:
         level, coef = _units(reduction.dual)
         self.size = max(f.ridge for f in problem.functions) or 1.0
         self.size *= level * coef
-        self.to_z, self.w_units = self._substitution(level)
-        n_weights = sum(map(len, self.w_units))
+        self.factors = [f.embedding.gram.factor() for f in problem.functions]
+        units, penalties = [], []
+        for f, factor in zip(problem.functions, self.factors, strict=True):
+            unit = np.sqrt(self.size / f.ridge) if f.ridge else level / f.feature_sizes()
+            units.append(np.resize(unit, factor.shape[1] * f.values.shape[1]))
+            penalties.append(np.full(len(units[-1]), 1.0 * bool(f.ridge)))
+        n_weights, free = sum(map(len, units)), problem.free_columns - problem.n_values
+        self.x_unit = np.concatenate([*units, np.full(len(free), level)])
+        used = np.append(np.arange(n_weights), n_weights + free)
+        self.to_z = substitution(problem, self.factors)[:, used] @ sparse.diags_array(self.x_unit)
 
         terms, squared = problem.terms, (problem.curvature > 0) & (problem.upper > 0)
-        alone = np.bincount(terms.rows, minlength=terms.size) == 1
-        self.inline = (
-            squared & alone & (np.bincount(problem.value_terms.rows, minlength=terms.size) == 0)
-        )
+        self.inline = squared & (terms.counts() == 1) & (problem.slopes == 0)
         self.kept = (problem.lower < problem.upper) & ~self.inline
-        slope = scatter(problem.value_terms.rows, np.abs(problem.value_terms.values), terms.size)
-        slope = np.where(
-            slope > 0, slope, scatter_max(terms.rows, np.abs(terms.values), terms.size)
-        )
+        largest = scatter_max(terms.rows, np.abs(terms.values), terms.size)
+        slope = np.where(problem.slopes > 0, problem.slopes, largest)
         self.unit = (level * np.where(slope > 0, slope, 1.0))[self.kept]
         A = terms.matrix(problem.width) @ self.to_z
         own = A[self.inline].T / (problem.curvature[self.inline] * self.size)
-        penalties = [np.full(len(unit), 1.0 * bool(f.ridge)) for f, unit in self._outputs()]
-        diagonal = np.concatenate([*penalties, np.zeros(len(problem.free_columns))])
+        diagonal = np.concatenate([*penalties, np.zeros(len(free))])
         q = problem.cost @ self.to_z / self.size + own @ terms.offset[self.inline]
         q[n_weights:] = np.clip(q[n_weights:], -np.inf, cap)
 
@@ -82,37 +85,16 @@ class DeclaredPrimal:
             bound,
         )
 
-    def _outputs(self) -> list[tuple[Function, Array]]:
-        return list(zip(self.problem.functions, self.w_units, strict=True))
-
-    def _substitution(self, level: float) -> tuple[Matrix, list[Array]]:
-        """The matrix that gives z, and the units of each function's w, output after output."""
-        problem, blocks, units, order = self.problem, [], [], []
-        for function in problem.functions:
-            factor = sparse.csr_array(function.embedding.gram.factor())
-            if function.ridge:
-                unit = np.full(factor.shape[1], np.sqrt(self.size / function.ridge))
-            else:
-                unit = level / function.feature_sizes()
-            direct = sparse.eye_array(len(function.weights), len(unit))
-            blocks += [sparse.vstack([factor, direct]) * unit] * function.values.shape[1]
-            units.append(np.tile(unit, function.values.shape[1]))
-            order.append(function.columns.ravel(order="F"))
-        blocks.append(level * sparse.eye_array(len(problem.free_columns)))
-        place = np.concatenate([*order, problem.free_columns])
-        whole = sparse.block_diag(blocks, format="coo")
-        shape = problem.width, whole.shape[1]
-        return sparse.csr_array((whole.data, (place[whole.row], whole.col)), shape), units
-
     def iterate(self, x: Array, y: Array) -> Iterate:
-        problem, z = self.problem, self.to_z @ x[: self.to_z.shape[1]]
-        multipliers = np.zeros(problem.terms.size)
+        problem, x = self.problem, x[: len(self.x_unit)]
+        z, multipliers = self.to_z @ x, np.zeros(problem.terms.size)
         multipliers[self.kept] = y * self.size / self.unit
         multipliers[self.inline] = problem.terms(z)[self.inline] / problem.curvature[self.inline]
-        w = []
-        for function, unit in self._outputs():
-            own, x = (x[: len(unit)] * unit).reshape(function.values.shape[1], -1).T, x[len(unit) :]
-            w.append(own if function.embedding.linear else None)
+        found = weights_in(problem, self.factors, x * self.x_unit)
+        w = [
+            own if f.embedding.linear else None
+            for f, own in zip(problem.functions, found, strict=True)
+        ]
         point = self.shift.invert(Point(z, multipliers, problem.coef(multipliers), tuple(w)))
         return self.reduction.iterate_at(self.reduction.simplify(point))
 

@@ -13,6 +13,7 @@ from svmqp.problems.iterate import Iterate
 from svmqp.problems.problem import Problem
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.settings import fits_memory
+from svmqp.solvers.curved.rays import NOT_ATTAINED, has_faded
 from svmqp.solvers.finish.active_set import Infeasible, Unbounded
 
 NO_SCALE = 0.1
@@ -94,6 +95,8 @@ def not_certified(reduction: Reduction, report: KKTReport, z: Array) -> InputErr
         )
     elif error := own_explanation(reduction, None):
         return error
+    elif has_faded(reduction.declaration.problem, z):
+        return NoSolutionError(NOT_ATTAINED)
     elif outside := _outside_range(reduction.declaration.problem, z):
         reason = outside
     elif report.floor > NO_SCALE and not reduction.declaration.problem.terms.offset.any():

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.special import expit
 from sklearn.datasets import load_iris, load_svmlight_file
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
 import svmqp
 from examples.gallery.group_lasso import GroupLasso
@@ -209,6 +209,28 @@ def test_both_sides_reach_one_optimum_on_badly_scaled_features(penalty, C):
     )
 
 
+@pytest.mark.parametrize("C", [1e4, 1e6])
+@pytest.mark.parametrize("kernel", [None, RBF])
+def test_a_steep_power_beside_a_cone_tends_to_the_hard_margin(kernel, C):
+    apart = np.sign(X[:, 0])
+    soft = svmqp.solve(Spelt("power 1.5", "norm", C), X, apart, kernel, backend="clarabel")
+    hard = svmqp.solve(svmqp.HardMargin(), X, apart, kernel)
+    assert_allclose(soft.decision_function(X), hard.decision_function(X), atol=1e-3)
+
+
+def test_large_multipliers_keep_the_digits_of_their_values():
+    arguments = Spelt("cube of a slack", "norm", 1e6), X * [1e3, 1, 1, 1, 1, 1], Y, svmqp.RBF(1e-5)
+    assert svmqp.solve(*arguments, backend="clarabel").kkt.ok
+
+
+def test_a_small_penalty_is_no_ray_and_zero_is_an_optimum():
+    heavy = svmqp.solve(Spelt("inverse", "groups", 1e6), X * 1e3 + 100, np.sign(X[:, 0]))
+    assert_array_equal(heavy.predict(X * 1e3 + 100), np.sign(X[:, 0]))
+    # With w = 0 and equal classes, each row has 2√2·C at ξ = 1/√2.
+    light = svmqp.solve(Spelt("inverse", "norm", 1e-6), X, np.arange(40) % 2)
+    assert (light.norm2, light.primal_objective) == (0, pytest.approx(80e-6 * 2**0.5))
+
+
 def test_losses_that_do_not_count():
     some = Objective(lambda f, g, y: f.norm2 / 2 + cp.sum(cp.logistic(-cp.multiply(y, g))[:25]))
     assert_allclose(svmqp.solve(some, X, Y).w, exact_logistic(X[:25], Y[:25]).coef_[0], atol=1e-8)
@@ -230,9 +252,11 @@ def test_groups_are_exactly_zero():
 
 
 def test_a_robust_margin_on_two_points():
-    # w(1 − radius) ≥ 1 leaves no loss, and a radius past the points leaves w = 0.
+    # w(1 − radius) = 1 leaves no loss, and a radius past the points leaves w = 0.
     points, y = [[-1.0], [1]], [0, 1]
-    assert svmqp.solve(RobustMargin(radius=0.5), points, y).primal_objective == pytest.approx(0)
+    model = svmqp.Classifier(RobustMargin(C=2, radius=0.5)).fit(points, y)
+    assert_allclose(model.decision_function(points), [-2, 2])
+    assert model.solutions_[0].margin == pytest.approx(2)
     held = svmqp.solve(RobustMargin(radius=1.5), points, y)
     assert (held.w[0], held.primal_objective) == (0, pytest.approx(2))
 
@@ -267,7 +291,7 @@ def test_multiple_kernels_give_the_soft_margin_of_their_best_mixture():
 
 def test_the_printed_duals():
     assert "Σᵢ C·H(αᵢ/C) − ½ Σᵢⱼ cᵢcⱼ k(xᵢ, xⱼ)" in repr(svmqp.derive_dual(svmqp.Logistic(2), X, Y))
-    assert "‖Σᵢ cᵢφ(xᵢ)‖ ≤ Σᵢ radius·αᵢ" in repr(svmqp.derive_dual(RobustMargin(), X, Y))
+    assert "‖Σᵢ cᵢφ(xᵢ)‖ ≤ 1 + Σᵢ radius·αᵢ" in repr(svmqp.derive_dual(RobustMargin(), X, Y))
 
 
 @pytest.mark.parametrize(
@@ -315,6 +339,26 @@ def test_an_infimum_that_is_not_attained(loss, separated, backend):
         svmqp.solve(
             unpenalised, np.column_stack([X, Y * (np.arange(40) < separated)]), Y, backend=backend
         )
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("loss", [cp.logistic, cp.exp, lambda u: cp.inv_pos(-u)])
+@pytest.mark.parametrize("worst", [cp.max, cp.norm2, lambda loss: cp.sum_largest(loss, 5)])
+def test_an_infimum_inside_another_atom(worst, loss, seed):
+    points = np.random.default_rng(seed).normal(size=(30, 1 + seed)) * 10**seed
+    unpenalised = Objective(lambda f, g, y: worst(loss(-cp.multiply(y, g))))
+    with pytest.raises(svmqp.NoSolutionError, match="not attained"):
+        svmqp.solve(unpenalised, points, np.sign(points[:, 0]))
+
+
+@pytest.mark.parametrize("size", [1, 1e8, 1e12])
+def test_poisson_regression_with_large_counts(size):
+    counts = size * np.random.default_rng(0).poisson(np.exp(1 + X[:, 0] / 2))
+    poisson = Objective(lambda f, g, y: f.norm2 / 2 + cp.sum(cp.exp(g)) - y @ g)
+    theirs = PoissonRegressor(alpha=1 / size / 40, solver="newton-cholesky", tol=1e-12)
+    theirs.fit(X, counts / size)
+    solution = svmqp.solve(poisson, X, counts, backend="native")
+    assert_allclose([*solution.w, solution.b - np.log(size)], [*theirs.coef_, theirs.intercept_])
 
 
 @pytest.mark.parametrize(

@@ -121,13 +121,14 @@ class ConeFinish:
     def _of_loss(self, curve: Curve, u: Array, usual: Array) -> tuple[Array, Array, Array, Array]:
         """The multiplier that its expansion asks for, its slope, μ times its curvature, and its
         value. Where it bends more than is `usual`, the multiplier says better than u where to
-        expand it."""
+        expand it, unless u is well on its flat side."""
         problem, (loss, terms, columns) = self.problem, curve
         assert loss
         weight = np.maximum(self.weights[columns], 0)
         other = loss.argument(np.clip(self.multipliers[terms] / weight, *loss.slopes))
         bend = weight * loss.derivatives(other)[1]
-        at = np.where((usual < bend) & (bend < np.inf), other, u)
+        slack = (loss.slopes[0] == 0 == loss.steep) & (self.multipliers[terms] + usual * u < 0)
+        at = np.where((usual < bend) & (bend < np.inf) & ~slack, other, u)
         slope, second = loss.derivatives(at)
         bend = np.minimum(np.nan_to_num(weight * second), usual / tuning.PROXIMAL**2)
         free = weight * slope + np.where(at == u, 0.0, bend * (u - at))
@@ -152,7 +153,10 @@ class ConeFinish:
             if least <= accuracy / 100 or idle > 1 or not np.isfinite(error):
                 break
             if not (solve and same and error < tuning.REUSE * before):
-                solve = interruptibly(partial(_factorised, jacobian(), width + count), clock)
+                try:
+                    solve = interruptibly(partial(_factorised, jacobian(), width + count), clock)
+                except RuntimeError:  # SuperLU's word for a singular matrix.
+                    break
             step, last, before = solve(-residuals), tight, error
             dz, dl = step[:width] * self.size, step[width + count :] * self.work / self.unit
             length = self._length(dz, dl, np.abs(step).max())
@@ -175,9 +179,8 @@ class ConeFinish:
         inside = np.zeros(problem.terms.size, bool)
         for curve in [own for own in problem.curves if not own.loss] * 2:  # Twice, for nested ones.
             dz[curve.columns], inside[curve.terms] = curve.lengths((self.A @ dz)[curve.terms]), True
-        cost = problem.cost * ((dz != 0) | ~problem.stand_ins)
-        size = np.abs(cost) @ self.size * np.abs(dz / self.size).max()
-        require_no_ray(problem, self.A @ dz * ~inside, float(cost @ dz), size)
+        dz[np.abs(dz) <= tuning.RAY * self.size * np.abs(dz / self.size).max()] = 0
+        require_no_ray(problem, self.A @ dz * ~inside / self.unit, self.unit, problem.cost * dz)
 
     def _length(self, dz: Array, dl: Array, size: float) -> float:
         """Of a long step: a little past the first term that it makes tight or slack."""
@@ -197,10 +200,11 @@ class ConeFinish:
         apex, r = np.zeros(len(flat), bool), problem.terms(self.z)
         for curve in problem.curves:
             apex[terms := curve.terms] = not curve.loss
-            if curve.loss:  # A multiplier that is all but its loss's slope takes all its digits.
+            if curve.loss:  # A tiny multiplier takes its digits from its loss's slope.
                 own = self.weights[curve.columns] * curve.slope(r[terms])
                 own = np.clip(own, problem.lower[terms], problem.upper[terms])
                 near = np.abs(own - inside[terms]) * self.unit[terms] <= tuning.SETTLED * self.work
+                near &= np.abs(own) * self.unit[terms] <= tuning.SAFE_STEP * self.work
                 self.multipliers[terms[near]] = own[near]
         fixing = tight & (apex | (problem.curvature == 0)) & (problem.terms.counts() == 1)
         rows, columns, entries, offset = problem.terms.entries(fixing[problem.terms.rows])

@@ -13,6 +13,7 @@ from formulations.contract import Array, Matrix
 from svmqp.problems.affine import Affine, scatter
 from svmqp.problems.curves import Conic, Curve, Power
 from svmqp.problems.problem import Block, Problem
+from svmqp.solvers.weights import substitution
 
 Posed: TypeAlias = tuple[cp.Problem, Callable[[Any], tuple[Array, Array]]]
 """Also the way from cvxpy's solution to z and the multipliers."""
@@ -24,15 +25,8 @@ def written_out(problem: Problem, factors: Sequence[Matrix]) -> tuple[Problem, M
     Its z is each w, output after output; the other variables; and a ‖w‖ for each function. Its
     terms are these, followed by each w once for a ridge and once for each norm.
     """
-    blocks, order = [], []
-    for f, factor in zip(problem.functions, factors, strict=True):
-        direct = sparse.eye_array(len(f.weights), factor.shape[1])
-        blocks += [sparse.vstack([sparse.coo_array(factor), direct])] * f.values.shape[1]
-        order.append(f.columns.ravel(order="F"))
-    others = np.arange(problem.n_values, problem.width)
-    whole = sparse.block_diag([*blocks, sparse.eye_array(len(others), len(others) + len(factors))])
-    place, (_, width) = np.concatenate([*order, others]), whole.shape
-    to_z = sparse.csr_array((whole.data, (place[whole.row], whole.col)), (problem.width, width))
+    to_z = substitution(problem, factors)
+    to_z.resize(problem.width, width := to_z.shape[1] + len(factors))
     A = sparse.coo_array(problem.terms.matrix(problem.width) @ to_z)
     shift, start = width - len(factors) - problem.width, 0
     terms = [Affine(A.row.astype(np.intp), A.col.astype(np.intp), A.data, problem.terms.offset)]
@@ -118,7 +112,15 @@ def primal(problem: Problem) -> Posed:
         for equal in (False, True)
         if (terms := open_ & ~squares & ((problem.lower < 0) == equal)).any()
     ]
-    losses = [(c, c.loss.atom(residual(c.terms)) <= x[c.columns]) for c in problem.curves if c.loss]
+    losses = []
+    for curve in problem.curves:
+        if loss := curve.loss:
+            u = residual(curve.terms)
+            if isinstance(loss, Power) and 1 < loss.p < 2:
+                # Near zero its slope is too steep to be read from u, so the solver has to give it.
+                u = cp.Variable(u.size)
+                linear.append((curve.terms, residual(curve.terms) == u))
+            losses.append((curve, loss.atom(u) <= x[curve.columns]))
     cones = [
         (terms, cp.SOC(x[columns], _matrix(residual(terms.ravel(order="F")), terms.shape)))
         for columns, terms in _norms(problem)
@@ -128,10 +130,10 @@ def primal(problem: Problem) -> Posed:
         z, duals = np.ravel(solution.primal_vars[x.id]), solution.dual_vars
         r = problem.terms(z)
         multipliers = np.divide(r, problem.curvature, out=0 * r, where=squares)
-        for terms, constraint in linear:
-            multipliers[terms] = np.ravel(duals[constraint.id])
         for curve, constraint in losses:
             multipliers[curve.terms] = np.ravel(duals[constraint.id]) * curve.slope(r[curve.terms])
+        for terms, constraint in linear:
+            multipliers[terms] = np.ravel(duals[constraint.id])
         for terms, cone in cones:
             multipliers[terms] = -np.reshape(duals[cone.id], (terms.shape[1], -1)).T[1:]
         return z, multipliers

@@ -3,7 +3,7 @@
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.curves import Exponential, Power
+from svmqp.problems.curves import Exponential
 from svmqp.problems.problem import Problem
 from svmqp.reductions.dualisation import Dualisation
 
@@ -56,12 +56,13 @@ class Losses:
             at = np.where(loss.steep * (u - edge) > 0, edge, u) if loss.steep else u
             first, bend = loss.derivatives(at)
             first = first + bend * (u - at) if loss.steep else first
-            if x is not None and isinstance(loss, Power) and loss.p > 1:
-                # Near zero h″ is no guide, so take the chord to the point that x belongs to.
+            if x is not None and loss.slopes[1] == np.inf:
+                # Where a steep loss is flat, h″ is no guide: take the chord to x's own point.
                 asked = np.nan_to_num(x[terms] / self.to_x[terms] / weight)
                 asked = np.clip(asked, *loss.slopes)
                 run = u - loss.argument(asked)
-                chord = np.where(np.abs(run) > np.abs(u) / 2, (first - asked) / run, 0.0)
+                far = np.abs(run) > (loss.unit if loss.steep else np.abs(u) / 2)
+                chord = np.where(far, (first - asked) / run, 0.0)
                 bend = np.maximum(np.where(bend < np.inf, bend, 0.0), chord)
             slope[terms], second[terms] = weight * first, weight * bend
         inside = np.clip(slope, problem.lower, problem.upper)

@@ -20,6 +20,7 @@ from svmqp.solvers.curved.cones import ConeFinish
 from svmqp.solvers.curved.newton import Newton
 from svmqp.solvers.cvxpy_backend import Cvxpy
 from svmqp.solvers.solver import Approximation
+from svmqp.solvers.weights import weights_in
 
 
 class Smooth:
@@ -125,11 +126,10 @@ class _WrittenOut:
     def point(self) -> Point:
         problem, z = self._simplification.reduced, self._finish.z
         multipliers = self._finish.multipliers[: problem.terms.size]
-        coef, weights, rest = problem.coef(multipliers), problem.weights(multipliers), z
+        coef, weights = problem.coef(multipliers), problem.weights(multipliers)
         w: list[Array | None] = []
-        for f, factor in zip(problem.functions, self._factors, strict=True):
-            own, rest = np.split(rest, [factor.shape[1] * f.values.shape[1]])
-            own = own.reshape(f.values.shape[1], -1).T
+        found = weights_in(problem, self._factors, z)
+        for f, factor, own in zip(problem.functions, self._factors, found, strict=True):
             w.append(own if f.embedding.linear else None)
             if f.norms and (ridge := f.ridge_at(weights, float(np.vdot(own, own)))) > 0:
                 coef[f.columns] *= (f.ridge or 1.0) / ridge

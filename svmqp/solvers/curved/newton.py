@@ -77,9 +77,9 @@ class Newton:
         self._stretch = self._change = 0.0
         self._cold = start is None or bool(self.ball)  # A start does not tell its gain.
         x, y = (start.x, start.y) if start and not self._cold else (np.zeros(dual.size), 0 * dual.e)
-        self.losses.advance(x)
         if self._cold and dual.m.any():  # A cost on the values would put w far from zero.
             x = lsqr(dual.M.transposed().T, -dual.m, iter_lim=tuning.SEARCH_STEPS)[0]
+        self.losses.advance(x)
         self.at, self._most = self._state(x, y), 1.0 if problem.functions[0].ridge else np.inf
         if self.ball:
             length = self._state(self.losses.slopes(dual.target)[0], y).norm2() ** 0.5

@@ -24,6 +24,8 @@ DRIFT = 10.0
 """How many times the aim the errors of products in float32 may reach."""
 
 # Cones
+LAST_RESORT = 5000
+"""Iterations of SCS. It is rough, but gives the finish a start where Clarabel gives none."""
 LARGEST_FALLBACK = 4_000_000
 """Entries of a factor of K up to which Clarabel gets a problem that Newton's method failed on."""
 COPIES = 8
