@@ -200,6 +200,8 @@ class SharedKernel:
         """`gram`, whose points are these rows of X, read from the cache if that pays."""
         if not (self._worthwhile and isinstance(gram, PointGram) and len(rows) > tuning.STRIP):
             return gram
+        if gram.entry_cost < tuning.GATHERED:  # It is computed as soon as it is read from memory.
+            return gram
         n, kernel = np.shape(self.X)[0], gram.kernel
         if not getattr(kernel, "positive", False) or _capacity(n, np.float64) < n:
             return gram
