@@ -73,9 +73,9 @@ def _distance2(A: Points, i: int, B: Points, j: int) -> float:
 def evaluator(layout: int, far: bool) -> Callable[..., None]:
     """The loop for one layout, so that a first fit compiles no more than it runs. `far` says that
     some points are so far from the origin that their distances may need repair."""
+    # The cache is keyed on what the loop closes over, so that must be plain values.
     dense, manhattan = layout in (DENSE, MANHATTAN), layout == MANHATTAN
     panel, scatter = layout == PANEL, layout == SCATTER
-    tile = lanes.manhattan_distances if manhattan else lanes.inner_products
 
     def evaluate(
         d: int,
@@ -138,8 +138,10 @@ def evaluator(layout: int, far: bool) -> Callable[..., None]:
                                 work[strip + positions[slot]] += data[e] * values[slot]
 
                     for j in range(0, m, count):
-                        if dense:
-                            tile(data, starts, d, work, strip + j * d)
+                        if manhattan:
+                            lanes.manhattan_distances(data, starts, d, work, strip + j * d)
+                        elif dense:
+                            lanes.inner_products(data, starts, d, work, strip + j * d)
                         for down in range(height):
                             i = rows[r + down]
                             if dense:

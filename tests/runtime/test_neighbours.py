@@ -89,6 +89,19 @@ def test_compiling_is_no_part_of_a_limit_or_of_a_reported_time():
     assert clock.seconds_left > 1000 - wall
 
 
+def test_a_second_process_compiles_nothing():
+    script = """
+import sys, numpy, svmqp
+sys.stderr = sys.stdout
+X = numpy.random.default_rng(0).normal(size=(60, 3))
+for kernel in svmqp.RBF(), svmqp.Laplacian():
+    svmqp.SVC(kernel=kernel).fit(X, numpy.arange(60) % 3)
+print("done")
+"""
+    output(script)
+    assert output(script).split() == ["done"]
+
+
 def test_another_library_can_compile_a_function_of_no_module():
     assert compiled(fresh_function(__name__="mine"))(1) == 2
     foreign = fresh_function()
