@@ -257,7 +257,8 @@ class Run:
             outcome, self._finished = self._certify(self.solved, self.iterate, finished=True), False
             if (report := outcome.report).ok:
                 return outcome
-            if report.worst <= report.floor:
+            # In long double, another round can get under the floor of float64.
+            if report.worst <= report.floor and self.solved.inputs.treatment != "extended":
                 break
             self.iterate.refresh()
         if HIGHEST_FLOOR < report.floor < HOPELESS_FLOOR and self._extend(outcome):
