@@ -115,7 +115,8 @@ class FusedGram(PointGram):
         real, width, several = B[0].dtype, len(columns), weights is not None and weights.ndim > 1
         row_cost = self.entry_cost * width + tuning.ROW_COST
         shortest, longest = (max(cost / row_cost, tuning.PIECE_ROWS) for cost in tuning.PIECE_COST)
-        step = min(max(len(rows) / tuning.PIECES, shortest), longest)
+        # A row's result is the same in any piece, so a lone thread may take long ones.
+        step = min(max(len(rows) / tuning.PIECES, shortest), longest) if share() > 1 else longest
         if several:  # A tile is read again at once, so it should stay in the processor's cache.
             step = max(tuning.TILE // tuning.PIECES // max(width, 1), tuning.PIECE_ROWS)
         if weights is None:
