@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import cvxpy as cp
 import numpy as np
@@ -52,10 +52,8 @@ class Lagrangian:
         allows_zero = (problem.lower <= 0) & (problem.upper >= 0)
         idle = allows_zero & (empty | (problem.lower == problem.upper))
         kind = np.isinf(problem.lower) + 2 * (problem.curvature > 0)
-        self.stand_in, self._curves = np.full(terms.size, -1), np.full(terms.size, None)
         for place, curve in enumerate(problem.curves):
             idle[curve.terms], kind[curve.terms] = False, 4 + place
-            self.stand_in[curve.terms], self._curves[curve.terms] = curve.columns, curve.loss
         origin, column = np.where(idle, -1, problem.origin), np.arange(problem.width)
         self.multipliers = _groups(
             problem.constraints, origin, kind, problem.n_rows, "other multipliers"
@@ -77,11 +75,19 @@ class Lagrangian:
             for block in problem.variables
             if block.start < problem.n_values
         ]
-        self.least, self.most = problem.cost.copy(), problem.cost.copy()
+        self.least = self.most = problem.cost
         """What `pull` times the multipliers is held between, unless it goes into a coef."""
 
     def loss_of(self, group: Group) -> Loss | None:
-        return cast(Loss | None, self._curves[group.members[0]])
+        return next(curve.loss for curve in self.problem.curves if group.members[0] in curve.terms)
+
+    @cached_property
+    def stand_in(self) -> Array:
+        """For each term that is in a curve."""
+        columns = np.full(self.problem.terms.size, -1)
+        for curve in self.problem.curves:
+            columns[curve.terms] = curve.columns
+        return columns
 
     def in_curve(self, group: Group) -> bool:
         return bool(self.problem.in_curve[group.members[0]])
@@ -145,6 +151,7 @@ class DualForm(Lagrangian):
         ):
             return False
         ends = own.data * problem.lower[members], own.data * problem.upper[members]
+        self.least, self.most = self.least.copy(), self.most.copy()
         for limit, end in (self.least, np.minimum(*ends)), (self.most, np.maximum(*ends)):
             limit[own.indices] = np.where(np.isinf(end), end, _sum(limit[own.indices], end))
         return True
