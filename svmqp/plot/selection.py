@@ -18,15 +18,16 @@ DRAWN_BREAKPOINTS = 200
 """The lines pass through no more than these, since each is certified. All get a tick."""
 
 
-def path(solutions: Any, figure: str = "coef", *, ax: Axes | None = None) -> Axes:
+def path(solutions: Any, figure: str | None = None, *, ax: Axes | None = None) -> Axes:
     """A figure along `svmqp.path` or `svmqp.exact_path`: "coef" (a line for each support vector),
-    "w" (one for each feature), or a column of the former's `to_frame()`."""
+    "w" (one for each feature), or a column of the former's `to_frame()`. By default it is
+    "coef", or "w" for a formulation that has none."""
     if isinstance(solutions, ExactPath):
         ax, bends = path(_sampled(solutions), figure, ax=ax), solutions.breakpoints
         ax.plot(bends, 0 * bends, "|", color=GREY, transform=ax.get_xaxis_transform(), scaley=False)
         return ax
     values, first = np.asarray(solutions.values, np.float64), solutions[0]
-    order = np.argsort(values)
+    order, figure = np.argsort(values), figure or ("w" if first.coef is None else "coef")
     if figure in ("coef", "w") and getattr(first, figure) is not None:
         ax, lines = axes(ax), np.array([np.ravel(getattr(s, figure)) for s in solutions])[order].T
         lines = lines[lines.any(axis=1)]

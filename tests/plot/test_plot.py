@@ -15,6 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import svmqp
+from examples.gallery.group_lasso import GroupLasso
 from svmqp import plot
 
 matplotlib.use("agg")
@@ -214,3 +215,9 @@ def test_a_model_that_needs_extras_is_drawn_at_its_rows():
     s = svmqp.solve(Raised(), X, Y, extras=extras)
     heights = marked(plot.fitted(s, X, Y, extras=extras), "class 1")[:, 1]
     np.testing.assert_allclose(heights, (X @ s.w + s.b + X[:, 0])[Y == 1])
+
+
+def test_a_path_without_coef_shows_w():
+    points = np.random.default_rng(0).normal(size=(30, 2))
+    path = svmqp.path(GroupLasso(((0,), (1,))), points, points[:, 0] > 0, C=[0.1, 1])
+    assert plot.path(path).get_ylabel() == "weight of each feature"
