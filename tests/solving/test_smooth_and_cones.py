@@ -359,6 +359,10 @@ def test_poisson_regression_with_large_counts(size):
     theirs.fit(X, counts / size)
     solution = svmqp.solve(poisson, X, counts, backend="native")
     assert_allclose([*solution.w, solution.b - np.log(size)], [*theirs.coef_, theirs.intercept_])
+    # A kernel all but interpolates large counts, and coef is what is left of them.
+    curved = svmqp.solve(poisson, X, counts, RBF, backend="native")
+    rates = np.exp(RBF(X, X) @ curved.coef + curved.b)
+    assert_allclose(rates + curved.coef, counts, rtol=1e-7, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,8 @@ class Newton:
         self.quadratic = QuadraticStep(dual, self.smooth)
         self.gain, self.moved, self.steps = 1.0, np.inf, 0
         self._stretch = self._change = 0.0
+        self._lost = np.zeros(dual.size)
+        """What x has lost to rounding, and coef needs where x all but cancels a cost."""
         self._cold = start is None or bool(self.ball)  # A start does not tell its gain.
         x, y = (start.x, start.y) if start and not self._cold else (np.zeros(dual.size), 0 * dual.e)
         if self._cold and dual.m.any():  # A cost on the values would put w far from zero.
@@ -113,7 +115,7 @@ class Newton:
                 drift = self.linear.drift / self._unit
                 if drift > tuning.DRIFT * max(accuracy, SAME) and (done or error < drift):
                     self.at, self.linear.drift = self._state(self.at.x, self.at.y), 0.0
-                    least, idle = np.inf, 0
+                    least, idle, self._lost = np.inf, 0, 0 * self._lost
                     continue
             # A step has to be only as exact as the model is, or as the aim needs.
             expected = min(self.moved**2, error) + TINY
@@ -173,6 +175,7 @@ class Newton:
             return False
         length = self._search(residual, slope, curvature, step.norm2(), change)
         self.at = at.plus(length, step)
+        self._lost += at.x - self.at.x + length * step.x
         if length == 1 and self.quadratic.last:  # Exactly on the bounds.
             self.at = self.at._replace(x=self.quadratic.last.x)
         self.moved = max(length, 1) * np.abs(change[self.smooth]).max() / self._unit
@@ -247,6 +250,9 @@ class Newton:
         elif len(at.w):
             (iterate := Iterate(dual, at.x, at.y, at.w)).move(x)
         point = self.reduction.simplified_point(iterate)
+        if self.linear and dual.m.any() and not len(at.w):
+            lost = problem.value_terms.adjoint(self._lost / self.losses.to_x, problem.n_values)
+            point = replace(point, coef=point.coef - lost / problem.ridges * (point.coef != 0))
         if not self.ball:
             return point
         multipliers = x / self.gain / self.losses.to_x + 0.0
