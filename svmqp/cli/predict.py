@@ -19,8 +19,8 @@ def run(options: Namespace) -> bool:
             "use svm-predict."
         )
     applied = Applied.of(options, training=False)
-    classes, data = applied.classes, applied.data
-    if options.decision and isinstance(applied.formulation, Regression):
+    classes, data = applied.parts.classes, applied.data
+    if options.decision and isinstance(applied.parts.predictor.formulation, Regression):
         raise InputError("--decision does not apply: a regression's prediction is its value.")
     predictions = applied.evaluate("predict")
     table: dict[str, Any] = {"row": data.rows + 1, "prediction": predictions}

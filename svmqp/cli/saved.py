@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.pipeline import Pipeline
 
 from formulations import InputError, NoveltyDetection, Regression
 from formulations.contract import Array
 from svmqp.cli.inputs import read
+from svmqp.estimators.unwrapped import Unwrapped
 from svmqp.files.cells import Labels
 from svmqp.files.dataset import Columns, Dataset
 from svmqp.files.models import read_model
 from svmqp.files.own_code import Supplying
 from svmqp.kernels.gram import dense
 from svmqp.problems.inputs import prepare
+from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import require_memory
 from svmqp.solving.predictor import Predictor
-from svmqp.solving.solution import Solution
 
 BATCH_CELLS = 2**23
 
@@ -29,11 +29,18 @@ class Applied:
     model: Any
     data: Dataset
 
+    @cached_property
+    def parts(self) -> Unwrapped:
+        return Unwrapped(self.model)
+
     @classmethod
     def of(cls, options: Namespace, training: bool) -> "Applied":
         """`training` says that DATA is what the model was fitted on."""
         saved = read_model(options.model, Supplying(options.kind))
-        predictor, classes = _predictor(saved.model), _classes(saved.model)
+        if not (parts := Unwrapped(saved.model)).solutions:
+            kind = type(parts.last).__name__
+            raise InputError(f"The command line cannot use a {kind}; use svmqp.load.")
+        predictor, classes = parts.predictor, parts.classes
         columns = saved.columns or _columns(saved.model, predictor)
         numbers = isinstance(predictor.formulation, Regression) or (
             classes is not None and not isinstance(classes[0], str | np.bool_)
@@ -52,20 +59,12 @@ class Applied:
                     f"{options.data} has {data.columns.count} features, but the model was fitted "
                     f"on {columns.count}."
                 )
-            _widen(saved.model, data.columns.count)
+            _widen(parts, data.columns.count)
         return cls(saved.model, data)
-
-    @property
-    def formulation(self) -> Any:
-        return _predictor(self.model).formulation
-
-    @property
-    def classes(self) -> Any:
-        return _classes(self.model)
 
     def features(self, rows: slice = slice(None)) -> Any:
         """X as the model's first step takes it."""
-        data, first = self.data.subset(rows), _steps(self.model)[0]
+        data, first = self.data.subset(rows), self.parts.first
         if self._needs_dense():
             n, d = data.X.shape
             require_memory(n, d, "Centring the features", "Use fewer rows")
@@ -73,12 +72,12 @@ class Applied:
         return data.named_X if hasattr(first, "feature_names_in_") else data.X
 
     def _needs_dense(self) -> bool:
-        scalers = [step for step in _steps(self.model)[:-1] if hasattr(step, "transform")]
+        scalers = self.parts.transformers
         takes_sparse = all(step.__sklearn_tags__().input_tags.sparse for step in scalers)
         return sparse.issparse(self.data.X) and not takes_sparse
 
     def evaluate(self, method: str) -> Array:
-        (n, d), (*scalers, last) = self.data.X.shape, _steps(self.model)
+        (n, d), scalers, last = self.data.X.shape, self.parts.transformers, self.parts.last
         step = max(BATCH_CELLS // d, 1) if self._needs_dense() else n
 
         def on(rows: slice) -> Any:
@@ -89,22 +88,22 @@ class Applied:
 
     def score(self, predictions: Array) -> tuple[dict[str, Any], list[str]]:
         """Figures for JSON, and lines to print."""
-        y, n = self.data.y, len(predictions)
-        if isinstance(self.formulation, NoveltyDetection):
+        y, n, formulation = self.data.y, len(predictions), self.parts.predictor.formulation
+        if isinstance(formulation, NoveltyDetection):
             outliers = int(np.sum(predictions < 0))
             return {"outliers": outliers}, [f"Outliers: {outliers / n:.2%} ({outliers:,} of {n:,})"]
         if y is None:
             return {}, []
-        if (classes := self.classes) is not None:
+        if (classes := self.parts.classes) is not None:
             right = int(np.sum(predictions == y))
             lines = [f"Accuracy: {right / n:.2%} ({right:,} of {n:,})"]
             if unknown := sorted(set(y.tolist()) - set(classes.tolist()), key=str):
                 lines.append(f"Counted as wrong: labels that the model lacks, {unknown[:10]}")
             return {"accuracy": right / n, "correct": right}, lines
-        if self.formulation.declares("score"):
+        if formulation.declares("score"):
             try:
                 data = prepare(Regression(), self.data.X, y, extras=self.data.extras).data
-                score = self.formulation.score(data, predictions)
+                score = formulation.score(data, predictions)
             except InputError as error:  # The predictions stand without it.
                 return {}, [f"No score: {error}"]
             return {"score": score}, [f"Score: {score:.6g}"]
@@ -115,24 +114,6 @@ class Applied:
         return {"rmse": rmse, "r2": r2}, [f"RMSE: {rmse:.6g}; R²: {r2:.4f}"]
 
 
-def _steps(model: Any) -> list[Any]:
-    return [step for _, step in model.steps] if isinstance(model, Pipeline) else [model]
-
-
-def _predictor(model: Any) -> Predictor:
-    """That of the model's first problem."""
-    last = _steps(model)[-1]
-    solutions = [last] if isinstance(last, Solution) else getattr(last, "solutions_", None)
-    if solutions is None:
-        raise InputError(f"The command line cannot use a {type(last).__name__}; use svmqp.load.")
-    first: Solution = solutions[0]
-    return first.predictor
-
-
-def _classes(model: Any) -> Any:
-    return getattr(model, "classes_", _predictor(model).classes)
-
-
 def _columns(model: Any, predictor: Predictor) -> Columns:
     """Of a model that was saved from Python."""
     names = getattr(model, "feature_names_in_", predictor.columns.get("X"))
@@ -140,7 +121,7 @@ def _columns(model: Any, predictor: Predictor) -> Columns:
     return Columns(count, None if names is None else tuple(names))
 
 
-def _widen(model: Any, count: int) -> None:
+def _widen(model: Unwrapped, count: int) -> None:
     """Gives a model from `svmqp fit` further features, which were zero in every training row.
 
     Dropping them from the new rows instead would change their RBF distances.
@@ -153,7 +134,7 @@ def _widen(model: Any, count: int) -> None:
         wide.resize(values.shape[0], count)
         return wide
 
-    *scalers, last = _steps(model)
+    scalers, last = model.transformers, model.last
     for scaler in scalers:
         scaler.mean_, scaler.scale_ = padded(scaler.mean_), padded(scaler.scale_, 1.0)
     f = last.predictor_.f

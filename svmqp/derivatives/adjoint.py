@@ -12,10 +12,10 @@ import numpy as np
 
 from formulations.contract import Array, Matrix
 from svmqp.derivatives.differences import Stencil
-from svmqp.derivatives.expansion import loss_slopes
 from svmqp.derivatives.kernel_slopes import expansion, middle, slopes
 from svmqp.derivatives.linearisation import Change, Linearisation
 from svmqp.derivatives.rule import Key, Rule
+from svmqp.derivatives.second_order import loss_slopes
 from svmqp.derivatives.tolerances import AGREED, TIED
 from svmqp.derivatives.variation import kernel_rate, point_rates
 from svmqp.kernels.functions import RBF, Kernel

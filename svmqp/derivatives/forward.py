@@ -6,10 +6,10 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.derivatives.differences import Stencil
-from svmqp.derivatives.expansion import loss_slopes
 from svmqp.derivatives.kernel_slopes import expansion
 from svmqp.derivatives.linearisation import Change, Linearisation
 from svmqp.derivatives.rule import Rule
+from svmqp.derivatives.second_order import loss_slopes
 from svmqp.derivatives.tolerances import NEAR_ZERO
 from svmqp.derivatives.variation import Variation, kernel_rate, point_rates
 from svmqp.kernels.gram import dense

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.derivatives.expansion import definitions
 from svmqp.derivatives.face import solve_face
+from svmqp.derivatives.second_order import definitions
 from svmqp.derivatives.ties import Ties
 from svmqp.derivatives.tolerances import AGREED, TIED
 from svmqp.errors import NotCertifiedError

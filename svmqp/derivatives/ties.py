@@ -6,7 +6,7 @@ from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from formulations.contract import Array
-from svmqp.derivatives.expansion import expanded
+from svmqp.derivatives.second_order import expanded
 from svmqp.derivatives.tolerances import AGREED, NEAR_ZERO, NULL, TIED
 from svmqp.errors import NotDifferentiableError
 from svmqp.kernels.functions import RBF, Laplacian

@@ -1,4 +1,4 @@
-"""A Solution, an estimator or a Pipeline, seen in one way."""
+"""The model that a plot is of."""
 
 from typing import Any, Self, get_args
 
@@ -8,19 +8,15 @@ import pandas
 from formulations import InputError
 from formulations.contract import Array
 from svmqp.estimators.base import given
+from svmqp.estimators.unwrapped import Unwrapped
 from svmqp.kernels.functions import Precomputed
 from svmqp.problems.validation import require_same_columns
 from svmqp.solving.solution import Solution
 
 
-class Subject:
+class Subject(Unwrapped):
     def __init__(self, model: Any, extras: Any = None) -> None:
-        model = getattr(model, "best_estimator_", model)
-        steps = [step for _, step in getattr(model, "steps", [("", model)])]
-        self.last = steps[-1]
-        self.transformers = [step for step in steps[:-1] if hasattr(step, "transform")]
-        own = [self.last] if isinstance(self.last, Solution) else None
-        self.solutions: list[Solution] = own or getattr(self.last, "solutions_", [])
+        super().__init__(model)
         if not self.solutions:
             raise InputError(
                 f"This {type(self.last).__name__} holds no solution to draw. Give a Solution, a "
@@ -37,10 +33,6 @@ class Subject:
                 "plot.regions, or give one of its solutions_."
             )
         return self.solutions[0]
-
-    @property
-    def classes(self) -> Array:
-        return np.asarray(getattr(self.last, "classes_", self.solutions[0].predictor.classes))
 
     @property
     def has_plane(self) -> bool:
@@ -68,8 +60,8 @@ class Subject:
         """X if it can be drawn as it is. Otherwise the features that the last step sees, which are
         the better ones to project; the subject then takes those."""
         # A mesh has no names, so the model would not notice columns in another order.
-        names = getattr([*self.transformers, self.last][0], "feature_names_in_", None)
-        own = {} if self.transformers else self.solutions[0].predictor.columns
+        names = getattr(self.first, "feature_names_in_", None)
+        own = {} if self.transformers else self.predictor.columns
         require_same_columns(own if names is None else {"X": tuple(names)}, X)
         if getattr(X, "shape", ())[1:] == (dimensions,):
             return X
