@@ -4,18 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from svmqp.certificate.report import INDEFINITE
 from svmqp.derivatives.tolerances import ACCURACY, AGREED, PROXIMAL, REFINEMENTS
 from svmqp.problems.dual import Dual, Level
 from svmqp.problems.iterate import Iterate
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.finish.active_set import Infeasible, Unbounded
 from svmqp.solvers.finish.driver import finish
+from svmqp.solvers.finish.indefinite import finish_indefinite
 from svmqp.solvers.linear_step import solve_unbounded
 from svmqp.solvers.pivoting import basic_variables
+from svmqp.solving.certifying import Outcome
 
 
 @np.errstate(all="ignore")
-def solve_face(dual: Dual, level: float, singular: bool, smooth: bool) -> Iterate | None:
+def solve_face(dual: Dual, level: float, singular: bool, outcome: Outcome) -> Iterate | None:
     """None if there is no optimum. Residuals are relative to the data, or to a higher `level`.
 
     It works on the variables that can move, and the equalities that have one.
@@ -31,9 +34,10 @@ def solve_face(dual: Dual, level: float, singular: bool, smooth: bool) -> Iterat
         level = np.abs(np.append(inner.gradient(), unmet)).max(initial=level)
         inner.dual = replace(part, level=Level(np.array([level]), np.zeros((1, 1))))
         try:
-            if smooth and part.curvature.all() and not part.bounded:
+            if outcome.reduction.simplified.curves and part.curvature.all() and not part.bounded:
                 solve_unbounded(inner, ACCURACY, Clock())
-            _proximal_finish(inner) if singular else finish(inner, ACCURACY, Clock())
+            exact = finish_indefinite if outcome.report.convexity == INDEFINITE else finish
+            _proximal_finish(inner) if singular else exact(inner, ACCURACY, Clock())
         except (Infeasible, Unbounded):
             return None
         inner.refresh()

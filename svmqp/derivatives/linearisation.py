@@ -103,8 +103,7 @@ class Linearisation(Ties):
         dualisation = Dualisation(centring.reduced)
         dual, more = dualisation.reduced, np.hstack([0.0 * linearised.free_columns, *unpenalised])
         dual = replace(dual, e=dual.e + more / dualisation.ridge)
-        smooth = bool(self.outcome.reduction.simplified.curves)
-        if not (iterate := solve_face(dual, change.floor, self.degenerate, smooth)):
+        if not (iterate := solve_face(dual, change.floor, self.degenerate, self.outcome)):
             return None
         point = centring.invert(dualisation.invert(iterate))
         z, weights = self.gauged(point.z) + direct, []

@@ -16,6 +16,7 @@ from svmqp.derivatives.tolerances import SAMPLE
 from svmqp.estimators.parameters import nested_parameters, rebuilt
 from svmqp.kernels.functions import RBF, Kernel, Laplacian
 from svmqp.kernels.gram import dense
+from svmqp.kernels.tuning import DENSE_SHARE
 from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.problem import Problem
@@ -66,10 +67,12 @@ class Variation:
         full, value = self.parameters.get(name, ("", 0))
         reads_diag = self._reads_diag or self.inputs.formulation.declares("decision")
         shared = len({own.rows for own in self.reduction.declaration.placeholders}) == 1
+        X = self.inputs.data.X
+        mostly_zero = X.size < DENSE_SHARE * X.shape[0] * X.shape[1]  # A sparse size is its nnz.
         for prefix, part, _ in parts(self.kernel):
             if shared and full == f"kernel__{prefix}gamma":
                 known = type(part) in ((RBF, Laplacian) if reads_diag else WITH_GAMMA)
-                costly = type(part) is Laplacian or sparse.issparse(self.inputs.data.X)
+                costly = type(part) is Laplacian or mostly_zero
                 return f"{prefix}gamma" if known and (np.ndim(value) or not costly) else ""
         return ""
 

@@ -131,7 +131,8 @@ def test_every_kernel(name, kernel):
 def test_sparse_rows_have_a_gradient_at_their_zeros_too(name, kernel):
     X, y, _ = problem(ALL[name], 2)
     X[::3, 0] = 0
-    check(ALL[name], sparse.csr_array(X), y, kernel, weights(2))
+    for own in X, np.pad(X, [(0, 0), (0, 12)]):
+        check(ALL[name], sparse.csr_array(own), y, kernel, weights(2))
 
 
 @pytest.mark.parametrize("name", ["SoftMargin", "CrammerSinger"])
@@ -241,6 +242,18 @@ def test_a_far_outlier_costs_the_gradient_in_gamma_no_digits():
         for out in (30, 1e7)
     )
     assert_allclose(far, near, rtol=1e-7)
+
+
+@pytest.mark.parametrize("kind", [svmqp.SoftMargin, svmqp.LeastSquares])
+def test_a_stationary_point_of_an_indefinite_kernel(kind):
+    X, y, _ = problem(SOFT, 0, 60)
+
+    def fitted(C):
+        return svmqp.sensitivity(kind(C), X, y, svmqp.Sigmoid(1.0, 1.0), indefinite="stationary")
+
+    expected = central(lambda h: fitted(2 + h).solution.decision_function(X[:1])[0])
+    assert fitted(2).solution.kkt.verdict == "stationary"
+    assert_allclose(fitted(2).gradient(X[:1], [1.0]).parameters["C"], expected, **CLOSE)
 
 
 def test_ridge_regression_in_closed_form():
