@@ -108,7 +108,8 @@ class Variation:
         self, name: str, step: Any, simplified: bool, straight: bool = False
     ) -> Stencil[Problem]:
         """The problem, as it is declared or as it is simplified."""
-        base = self.reduction.simplified if simplified else self.reduction.declaration.problem
+        declared = self.reduction.declaration.problem
+        base = self.reduction.simplified if simplified else declared
         z = np.random.default_rng(0).uniform(1, 2, base.width)
 
         def make(t: float) -> Problem:
@@ -120,7 +121,9 @@ class Variation:
                 embedding = replace(f.embedding, kernel=inputs.kernel, known=None)
                 return replace(base, functions=(replace(f, embedding=embedding),))
             problem = declare(inputs).problem
-            if (problem.width, problem.n_values) != (base.width, base.n_values):
+            # A variable that nothing bore on is zero, and would jump once something does.
+            now, before = (own.in_use[base.n_values :] for own in (problem, declared))
+            if problem.n_values != base.n_values or not np.array_equal(now, before):
                 raise InputError("its variables change")
             return simplification(problem).reduced if simplified else problem
 

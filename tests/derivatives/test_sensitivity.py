@@ -131,8 +131,17 @@ def test_every_kernel(name, kernel):
 def test_sparse_rows_have_a_gradient_at_their_zeros_too(name, kernel):
     X, y, _ = problem(ALL[name], 2)
     X[::3, 0] = 0
-    for own in X, np.pad(X, [(0, 0), (0, 12)]):
-        check(ALL[name], sparse.csr_array(own), y, kernel, weights(2))
+    check(ALL[name], sparse.csr_array(X), y, kernel, weights(2))
+
+
+def test_columns_of_zeros():
+    X, y, _ = problem(SOFT, 2)
+    X = sparse.csr_array(np.pad(X, [(0, 0), (0, 30)]))
+    check(SOFT, X, y, svmqp.RBF(), weights(2))
+    # An unpenalised coefficient of such a column jumps when the column moves.
+    at = svmqp.sensitivity(ALL["semi-parametric"], X, np.cos(np.arange(21)), svmqp.RBF())
+    with pytest.raises(svmqp.NotDifferentiableError, match=r"in X.*variables change"):
+        _ = at.gradient(X[:1], [1.0]).X
 
 
 @pytest.mark.parametrize("name", ["SoftMargin", "CrammerSinger"])
