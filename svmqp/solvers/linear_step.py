@@ -57,6 +57,7 @@ class LinearStep:
         self._equations = self._kind(dual, None if self.direct else np.empty((dual.size, 0)))
         self._squares = dual.E * dual.E
         if self._features is not None:
+            self._transposed = self._features.T  # SciPy would build it for each product.
             self._cost = tuning.iteration_cost(self._features.size, self._features.shape[1])
         elif not self.direct:
             self._cost = tuning.ROUND_COST + dual.size * len(dual.gram.diag) * dual.gram.entry_cost
@@ -70,7 +71,7 @@ class LinearStep:
     def _times(self, x: Array) -> Array:
         self._spent += self._cost
         if self._features is not None:
-            return np.asarray(self._features @ (x @ self._features))
+            return np.asarray(self._features @ (self._transposed @ x))
         if self._H is not None:
             return np.asarray(self._H @ x)
         return self.dual.values(self.dual.M @ x, np.float32 if self.rough else np.float64)
@@ -136,7 +137,7 @@ class LinearStep:
         self.rough &= bool(error < tuning.ROUGH * np.abs(dv).max())
         if self._features is None:
             return State(dx, dy, dv, at.w)
-        dw = dx @ self._features  # The values must be this w's, however much of dx cancels.
+        dw = self._transposed @ dx  # The values must be this w's, however much of dx cancels.
         return State(dx, dy, self._features @ dw, dw)
 
 

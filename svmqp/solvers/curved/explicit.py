@@ -13,20 +13,18 @@ from formulations.contract import Array, Matrix
 from svmqp.problems.affine import Affine, scatter
 from svmqp.problems.curves import Conic, Curve, Power
 from svmqp.problems.problem import Block, Problem
-from svmqp.solvers.weights import substitution
 
 Posed: TypeAlias = tuple[cp.Problem, Callable[[Any], tuple[Array, Array]]]
 """Also the way from cvxpy's solution to z and the multipliers."""
 
 
-def written_out(problem: Problem, factors: Sequence[Matrix]) -> tuple[Problem, Matrix]:
-    """A problem with no functions, and the matrix that turns its z into this one's.
+def written_out(problem: Problem, factors: Sequence[Matrix], to_z: Matrix) -> Problem:
+    """A problem with no functions. `to_z` turns its z into this one's.
 
     Its z is each w, output after output; the other variables; and a ‖w‖ for each function. Its
     terms are these, followed by each w once for a ridge and once for each norm.
     """
-    to_z = substitution(problem, factors)
-    to_z.resize(problem.width, width := to_z.shape[1] + len(factors))
+    width = to_z.shape[1]
     A = sparse.coo_array(problem.terms.matrix(problem.width) @ to_z)
     shift, start = width - len(factors) - problem.width, 0
     terms = [Affine(A.row.astype(np.intp), A.col.astype(np.intp), A.data, problem.terms.offset)]
@@ -61,7 +59,7 @@ def written_out(problem: Problem, factors: Sequence[Matrix]) -> tuple[Problem, M
     ]
     names = (Block("w", 0, (start,)), *variables), constraints, np.arange(stacked.size)
     own = stacked, lower, upper, np.concatenate(curvature), problem.cost @ to_z, 0.0, *names
-    return replace(Problem(*own), declared_curves=tuple(curves)), to_z
+    return replace(Problem(*own), declared_curves=tuple(curves))
 
 
 def _by_size(curve: Curve) -> list[tuple[Array, Array]]:

@@ -20,7 +20,7 @@ from svmqp.solvers.curved.cones import ConeFinish
 from svmqp.solvers.curved.newton import Newton
 from svmqp.solvers.cvxpy_backend import Cvxpy
 from svmqp.solvers.solver import Approximation
-from svmqp.solvers.weights import weights_in
+from svmqp.solvers.weights import substitution, weights_in
 
 
 class Smooth:
@@ -91,7 +91,9 @@ class _WrittenOut:
                 rows, remedy = tuning.COPIES * f.values.size, "Use fewer rows or the linear kernel"
                 require_memory(rows, len(f.values), "A general backend's cone problem", remedy)
         self._factors = [f.embedding.gram.factor() for f in self._centred.functions]
-        self.declared, self._to_z = explicit.written_out(self._centred, self._factors)
+        self._to_z = to_z = substitution(self._centred, self._factors)
+        to_z.resize(to_z.shape[0], to_z.shape[1] + len(self._factors))  # For each ‖w‖.
+        self.declared = explicit.written_out(self._centred, self._factors, to_z)
         self._simplification = simplification(self._centred)
 
     def start(self, z: Array, multipliers: Array) -> None:
@@ -102,7 +104,7 @@ class _WrittenOut:
             sizes = dense(abs(factor).max(axis=0)).ravel()
             sizes = np.where((sizes > 0) & f.embedding.linear, sizes, sizes.max() or 1)
             units.append(np.tile(level / sizes, f.values.shape[1]))
-        simplified = explicit.written_out(problem, self._factors)[0]
+        simplified = explicit.written_out(problem, self._factors, self._to_z)
         multipliers = np.append(own, multipliers[count:])
         self._finish = ConeFinish(simplified, z, multipliers, np.concatenate(units))
 
