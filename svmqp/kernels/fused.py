@@ -11,6 +11,7 @@ from formulations.contract import Array, Matrix
 from svmqp.kernels import tiles, tuning
 from svmqp.kernels.gram import EPS, Gram, PointGram, Stretches, dense, first_copies, row_norms2
 from svmqp.runtime.lazy import cached_property
+from svmqp.runtime.settings import fits_memory
 from svmqp.runtime.threads import map_slices, share
 
 _NOTHING, _NO_INDICES = np.empty(0), np.empty(0, np.uint32)
@@ -32,6 +33,8 @@ class FusedGram(PointGram):
         very_sparse = per_row < tuning.SCATTER_SHARE * self.d
         shared = self._shared_features() if very_sparse else math.inf
         costs = tuning.tile_costs(self.d, per_row, shared)
+        if sparse.issparse(X) and not fits_memory(n, 3 * self.d):  # Raw, centred and in float32.
+            costs = math.inf, *costs[1:]
         self.entry_cost = min(costs)
         self.layout = costs.index(self.entry_cost)
         # Distances do not change under a shift, and centred ones keep their digits.

@@ -59,10 +59,10 @@ def first_copies(X: Matrix) -> Array | None:
     probe = np.cos(np.arange(1.0, X.shape[1] + 1) ** 2)
     # BLAS may round equal rows differently, depending on where they stand.
     key = X @ probe if sparse.issparse(X) else np.einsum("ij,j->i", X, probe)
-    order = np.argsort(key)
-    fresh = np.append(True, np.diff(key[order]) != 0)
+    fresh = np.append(True, np.diff(np.sort(key)) != 0)
     if fresh.all():
         return None
+    order = np.argsort(key)
     copies = np.empty(len(key), np.intp)
     copies[order] = np.minimum.reduceat(order, fresh.nonzero()[0])[np.cumsum(fresh) - 1]
     later = np.flatnonzero(copies != np.arange(len(key)))

@@ -7,7 +7,7 @@ have no indices.
 
 from collections.abc import Callable
 from functools import cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -67,6 +67,22 @@ def _distance2(A: Points, i: int, B: Points, j: int) -> float:
         total += difference * difference
         p, q = p + take_a, q + take_b
     return total
+
+
+@subroutine
+def _repaired(
+    exponents: Array, A: Points, i: int, B: Points, columns: Array, gain: float, spill: Array
+) -> Any:
+    """Those that are large enough to matter are computed again, from differences."""
+    norm = A[3][i]
+    matters = -np.log2(norm) - EXPONENT_ROUNDINGS * np.finfo(spill.dtype).eps * norm
+    if not lanes.any_above(exponents, matters):
+        return exponents
+    lanes.store(spill, 0, exponents)
+    for lane in range(len(columns)):
+        if spill[lane] > matters:
+            spill[lane] = -gain / 2 * _distance2(A, i, B, columns[lane])
+    return lanes.load(spill, 0)
 
 
 @cache
@@ -174,16 +190,8 @@ def evaluator(layout: int, far: bool) -> Callable[..., None]:
                                 exponent = lanes.multiply_add(inner, gain, both)
                                 if far:  # noqa: SIM102  (numba drops a branch on a constant)
                                     if norm > SAFE_NORM:
-                                        error = EXPONENT_ROUNDINGS * np.finfo(data.dtype).eps
-                                        matters = -np.log2(norm) - error * norm
-                                        if lanes.any_above(exponent, matters):
-                                            lanes.store(work, 0, exponent)
-                                            for lane in range(count if j + count < m else m - j):
-                                                if work[lane] > matters:
-                                                    column = columns[first + j + lane]
-                                                    apart = _distance2(A, i, B, column)
-                                                    work[lane] = -gain / 2 * apart
-                                            exponent = lanes.load(work, 0)
+                                        some = columns[first + j : first + m][:count]
+                                        exponent = _repaired(exponent, A, i, B, some, gain, work)
                                 entries = lanes.exp2(exponent)
 
                             place = corner + (r + down - top) * (right - left) + first - left + j

@@ -21,10 +21,11 @@ from svmqp.problems.problem import Point
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.parallel import chosen_backend, parallel_map
+from svmqp.runtime.settings import settings
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import RawPoint
 from svmqp.solvers.native.family import optima
-from svmqp.solvers.tuning import FIRST_ROWS
+from svmqp.solvers.tuning import FIRST_ROWS, MOST_SUPPORT
 from svmqp.solving.assembly import assemble
 from svmqp.solving.certifying import certify
 from svmqp.solving.row_terms import RowTerms
@@ -34,16 +35,26 @@ BATCH_COST = 2e6
 """Rough nanoseconds of one pass over a batch, which then repays its Python and fits the cache."""
 FEWEST_BATCHES, THREADED_COST = 2, 1.5e6
 """A wave has at least so many, and is worth threads if a pass over it costs that much."""
+BLOCK_BYTES = 48
+"""An entry is held in both precisions, and a batch may take a quarter of the memory limit."""
 
 
 def _evenly_spaced(groups: Array, eligible: Array) -> Array:
     """Marks half of a first working set in each group."""
     rows = np.flatnonzero(eligible)
     rows, sizes = rows[np.argsort(groups[rows], kind="stable")], np.bincount(groups[rows])
-    places = (sizes.cumsum() - sizes)[:, None] + sizes[:, None] * np.arange(
-        0, FIRST_ROWS, 2
-    ) // FIRST_ROWS
+    shares = np.linspace(0, 1, FIRST_ROWS // 2, endpoint=False)
+    places = (sizes.cumsum() - sizes)[:, None] + np.outer(sizes, shares).astype(np.intp)
     return np.bincount(rows[places.ravel()], minlength=len(groups)) > 0
+
+
+def _batching(sizes: Array, entry_cost: float) -> tuple[int, bool]:
+    """How many batches members of these sizes make, and whether threads would gain nothing."""
+    cost = sizes @ (np.minimum(sizes, 2 * FIRST_ROWS) * entry_cost + ROW_COST)
+    brief, blocks = cost < THREADED_COST, np.minimum(sizes, 1.5 * MOST_SUPPORT)
+    parts = FEWEST_BATCHES * int(cost / BATCH_COST / FEWEST_BATCHES + 1)
+    fitting = int(blocks @ blocks * BLOCK_BYTES / settings.memory_limit + 1)
+    return min(max(1 if brief and not chosen_backend() else parts, fitting), len(sizes)), brief
 
 
 class Family:
@@ -98,13 +109,9 @@ class Family:
         factors = np.array([np.ones(len(count)), merging, merging, terms.margin / merging])
         merged = (terms.table[:, :, terms.kind] * factors[:, None] / terms.margin).reshape(4, -1)
         work = partial(self._solve_batch, merged, first, count, likely, tol, deadline)
-        sizes = np.diff(self.starts)
-        costs = sizes * (np.minimum(sizes, 2 * FIRST_ROWS) * gram.entry_cost + ROW_COST)
         for wave in filter(len, (np.flatnonzero(ahead), np.flatnonzero(~ahead))):
-            cost = costs[wave].sum()
-            parts = min(FEWEST_BATCHES * int(cost / BATCH_COST / FEWEST_BATCHES + 1), len(wave))
-            brief = cost < THREADED_COST
-            batches = np.array_split(wave, 1 if brief and not chosen_backend() else parts)
+            parts, brief = _batching(np.diff(self.starts)[wave], gram.entry_cost)
+            batches = np.array_split(wave, parts)
             found = parallel_map(work, batches, "binary problems", brief)
             for batch, (entries, coef, b, steps, worst) in zip(batches, found, strict=True):
                 self.coef[entries], self.b[batch], self.steps[batch] = coef, b, steps

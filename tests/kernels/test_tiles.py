@@ -64,3 +64,11 @@ def test_threads_share_many_stretches():
     with svmqp.configure(threads=3):
         found = gram.products(Stretches.of(rows, ends, rows, ends), np.cos(rows))
     assert_allclose(found, (K * (group == group[:, None])) @ np.cos(rows), atol=1e-12)
+
+
+def test_sparse_rows_stay_sparse_past_the_memory_limit():
+    X, rows = sparse.csr_array(FULL), np.arange(150)
+    with svmqp.configure(memory_limit=FULL.nbytes):
+        gram = svmqp.RBF(0.3).gram(X)
+    assert (gram.layout, svmqp.RBF(0.3).gram(X).layout) == (tiles.PANEL, tiles.DENSE)
+    assert_allclose(gram.block(rows, rows), rbf(FULL), atol=1e-13)
