@@ -45,7 +45,7 @@ class ConeFinish:
         self.stiffness = self.work / unit**2
         self.own = np.flatnonzero(problem.stand_ins)
         self.weights = problem.weights(multipliers) * problem.stand_ins
-        self._in_terms = np.bincount(problem.terms.columns, minlength=len(z)) > 0
+        self._in_terms = problem.degrees > 0
 
     def _trial(self, z: Array, multipliers: Array) -> Array:
         """Where a multiplier would go if it followed its residual."""

@@ -52,9 +52,7 @@ def require_no_ray(problem: Problem, rate: Array, unit: Array, costs: Array) -> 
     rise, fall, falls_for_ever = problem.upper.copy(), problem.lower.copy(), np.zeros(len(change))
     for loss, terms, columns in problem.curves:
         if loss:
-            weight = np.where(
-                np.isin(columns, problem.terms.columns), np.inf, problem.cost[columns]
-            )
+            weight = np.where(problem.degrees[columns], np.inf, problem.cost[columns])
             least, most = (
                 np.where(weight > 0, weight * end, 0) if end else 0 for end in loss.slopes
             )
