@@ -51,7 +51,7 @@ def _evenly_spaced(groups: Array, eligible: Array) -> Array:
 def _batching(sizes: Array, entry_cost: float) -> tuple[int, bool]:
     """How many batches members of these sizes make, and whether threads would gain nothing."""
     cost = sizes @ (np.minimum(sizes, 2 * FIRST_ROWS) * entry_cost + ROW_COST)
-    brief, blocks = cost < THREADED_COST, np.minimum(sizes, 1.5 * MOST_SUPPORT)
+    brief, blocks = bool(cost < THREADED_COST), np.minimum(sizes, 1.5 * MOST_SUPPORT)
     parts = FEWEST_BATCHES * int(cost / BATCH_COST / FEWEST_BATCHES + 1)
     fitting = int(blocks @ blocks * BLOCK_BYTES / settings.memory_limit + 1)
     return min(max(1 if brief and not chosen_backend() else parts, fitting), len(sizes)), brief
