@@ -8,7 +8,9 @@ import time
 from statistics import mean, median
 
 import numpy as np
+from sklearn.datasets import load_breast_cancer, load_digits, load_iris
 from sklearn.model_selection import GridSearchCV
+from sklearn.preprocessing import scale
 from sklearn.svm import SVC
 from tabulate import tabulate
 
@@ -17,6 +19,7 @@ from benchmarks.speed.data import load
 
 GAMMA = 1 / 57
 NEW_ROWS = 40
+SMALL_SETS = {"digits": load_digits, "breast cancer": load_breast_cancer, "iris": load_iris}
 GRIDS = {
     "C 0.1 to 10, gamma ×/÷ 4": {
         "C": np.geomspace(0.1, 10, 5),
@@ -73,7 +76,13 @@ def path(X, y, repeats):
 
 def search(X, y, repeats):
     GridSearchCV(SVC(), {"C": [1, 2]}, n_jobs=-1).fit(X[:200], y[:200])  # Starts its workers.
-    for name, grid in GRIDS.items():
+    jobs = [(name, X, y, grid) for name, grid in GRIDS.items()]
+    for name, small in SMALL_SETS.items():
+        X, y = small(return_X_y=True)
+        gammas = np.geomspace(1 / 4, 4, 5) / X.shape[1]
+        jobs.append((name, scale(X), y, {"C": np.geomspace(0.1, 10, 5), "gamma": gammas}))
+    for name, X, y, grid in jobs:
+        svmqp.search(svmqp.SVC(), X, y, gamma=grid["gamma"], cv=2)  # Loads the compiled loops.
         ours, theirs = [], []
         for _ in range(repeats):
             seconds, found = timed(svmqp.search, svmqp.SVC(), X, y, grid)
@@ -85,23 +94,27 @@ def search(X, y, repeats):
         yield line(f"search, {name}", ours, theirs, agreement)
 
 
+PARTS = {part.__name__: part for part in (stream, path, search)}
+
+
+def run(options, names=PARTS):
+    X, y = load("spambase", options.data, standardise=True)
+    # Loading compiled code is start-up, which has its own table in the speed benchmark.
+    svmqp.path(svmqp.SoftMargin(), X, y, svmqp.RBF(GAMMA), C=np.geomspace(0.01, 100, 12))
+    lines = [line for name in names for line in PARTS[name](X, y, options.repeats)]
+    headers = ["task", "svmqp, ms", "scikit-learn, ms", "ratio", "agreement"]
+    print(f"\n### related\n\n{tabulate(lines, headers, 'github', disable_numparse=True)}")
+
+
 def main():
-    parts = {part.__name__: part for part in (stream, path, search)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
     parser.add_argument("--data", help="a folder with spambase; without it, a generated stand-in")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(parts):
+    if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()!r}")
-    X, y = load("spambase", arguments.data, standardise=True)
-    # Loading compiled code is start-up, which has its own table in the speed benchmark.
-    svmqp.path(svmqp.SoftMargin(), X, y, svmqp.RBF(GAMMA), C=np.geomspace(0.01, 100, 12))
-    lines = [
-        line for name in arguments.parts or parts for line in parts[name](X, y, arguments.repeats)
-    ]
-    headers = ["task", "svmqp, ms", "scikit-learn, ms", "ratio", "agreement"]
-    print(tabulate(lines, headers, "github", disable_numparse=True))
+    run(arguments, arguments.parts or PARTS)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 from tabulate import tabulate
 
+from benchmarks import related
 from benchmarks.speed.cases import GROUPS
 from benchmarks.speed.measure import measure, python_seconds
 
@@ -124,7 +125,7 @@ def run_accuracy(options):
 
 
 def main():
-    special = {"start-up": run_startup, "accuracy": run_accuracy}
+    special = {"related": related.run, "start-up": run_startup, "accuracy": run_accuracy}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--data", help="a folder of NAME.svm.xz files; without it, generated data")
     parser.add_argument(

@@ -26,7 +26,7 @@ def optima(
     (kink, lower, upper, curvature), scaled to kinks of ±1. Some are `likely` to be in the support.
     """
     k, sizes = len(starts) - 1, np.diff(starts)
-    brief = sizes @ sizes * (gram.entry_cost + 1) <= 4 * tuning.ROUND_COST
+    brief = sizes @ sizes * (gram.entry_cost + 1) <= tuning.ROUND_COST
     state = np.where(brief | (sizes <= tuning.WHOLE_MEMBER), SETTLED, SEARCHING)
     working = likely | (state == SETTLED).repeat(sizes)
     state[np.add.reduceat(working, starts[:-1]) > tuning.MOST_SUPPORT] = FAILED
