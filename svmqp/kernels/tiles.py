@@ -128,9 +128,10 @@ def evaluator(layout: int, far: bool) -> Callable[..., None]:
             for first in range(left, right, width):
                 m = width if first + width < right else right - first
                 for j in range((m + count - 1) // count * count):
-                    # Lanes past the last column repeat it, and count for nothing.
+                    # Lanes past the last column repeat it, and count for nothing. No repair reaches
+                    # them, so they are infinitely far: rounding could make 0 · ∞ of them.
                     column = columns[first + j if j < m else right - 1]
-                    work[minus_norms + j] = -B[3][column]
+                    work[minus_norms + j] = -B[3][column] if j < m else -np.inf
                     work[factors + j] = weights[first + j] if summed and j < m else 0
                     at, begin = strip + j // count * count * d + j % count, B[2][column]
                     if dense:

@@ -72,3 +72,11 @@ def test_sparse_rows_stay_sparse_past_the_memory_limit():
         gram = svmqp.RBF(0.3).gram(X)
     assert (gram.layout, svmqp.RBF(0.3).gram(X).layout) == (tiles.PANEL, tiles.DENSE)
     assert_allclose(gram.block(rows, rows), rbf(FULL), atol=1e-13)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(np.float32, 1e5), (np.float64, 1e10)])
+def test_lanes_past_the_last_column_add_nothing_for_far_points(dtype, size):
+    rows, ends = np.arange(20_000), np.arange(20_001)
+    gram = svmqp.RBF(1.0).gram(size * np.random.default_rng(0).normal(size=(len(rows), 7)))
+    diagonal = gram.products(Stretches.of(rows, ends, rows, ends), np.ones(len(rows)), dtype)
+    assert_allclose(diagonal, 1)
