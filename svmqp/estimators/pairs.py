@@ -63,7 +63,7 @@ def solved_family(
             )
             places = (np.cumsum(weight > 0) - 1)[rows]
             # Equal formulations may differ in attributes that are no fields.
-            key = precedents is not None and (pickle.dumps(formulation), type(sample.kernel))
+            key = precedents is not None and (pickle.dumps(formulation), type(sample.kernel), tol)
             precedent = precedents.get(key) if precedents else None
             known = precedent.terms.for_rows(inputs) if precedent else None
             family = Family(inputs, places, signs, np.cumsum([0, *sizes]), known)

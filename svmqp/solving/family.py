@@ -84,6 +84,9 @@ class Family:
             if p not in self._read:
                 self._read[p], span = Reduction(declare(self.member(p))), self.span(p)
                 terms.require_same(self._read[p].simplified, rows[span], signs[span])
+        own = signs[self.span(smallest)]
+        if 3 * abs(own.sum()) == len(own):  # Its shares are that reading's, so it showed nothing.
+            terms.require_same_on_two(inputs, rows[:2])
 
     def span(self, p: int) -> slice:
         return slice(self.starts[p], self.starts[p + 1])

@@ -73,11 +73,9 @@ class RowTerms:
                 self.table[:, sides, self.kind] = self._read(inputs, 2 * sides - 1)[0]
         if len(weights) > 1 or not alike:
             # Whatever the whole has the most or the least of, one of these few rows lack it.
-            order, signs = np.argsort(data.weight, kind="stable"), np.array([-1, 1])
+            order = np.argsort(data.weight, kind="stable")
             for rows in order[:2], order[-2:]:
-                few = inputs.on_rows(rows)
-                declaration = declare(replace(few, data=replace(few.data, y=signs * 1.0)))
-                self.require_same(simplification(declaration.problem).reduced, rows, signs)
+                self.require_same_on_two(inputs, rows)
         self.margin = float(self.table[0, 1, 0])
         if not (self.margin > 0 and (self.table[0] == [[-self.margin], [self.margin]]).all()):
             raise Unsuitable
@@ -109,3 +107,9 @@ class RowTerms:
         """Of a problem on these rows that was read by itself."""
         if not np.array_equal(_terms(problem), self.of(rows, signs)):
             raise Unsuitable
+
+    def require_same_on_two(self, inputs: Inputs, rows: Array) -> None:
+        """Of the problem that has these two rows as its classes."""
+        two, signs = inputs.on_rows(rows), np.array([-1, 1])
+        declaration = declare(replace(two, data=replace(two.data, y=signs * 1.0)))
+        self.require_same(simplification(declaration.problem).reduced, rows, signs)

@@ -290,3 +290,25 @@ def test_ctrl_c_leaves_the_estimator_as_it_was(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         model.fit(X[:200], Y[:200])
     assert_array_equal(model.decision_function(NEW), expected)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "cost"),
+    [
+        ([10, 20, 20], lambda data: data.n / (data.n + data.y * data.y.sum())),
+        ([20, 10, 20], lambda data: np.full(data.n, 1 + abs(data.y.mean()))),
+        ([2, 1, 2, 2, 2], lambda data: np.full(data.n, 1 / data.n)),
+    ],
+)
+def test_coupled_terms_where_a_pair_has_a_third_of_its_rows_in_one_class(sizes, cost):
+    formulation = type("Coupled", (Hinge,), {"cost": staticmethod(cost)})()
+    y = np.repeat(np.arange(len(sizes)), sizes)
+    assert_same_as_separate(formulation, X[: len(y)], y, RBF)
+
+
+def test_a_search_certifies_each_candidate_to_its_own_tolerance():
+    def tolerance(model, X, y):
+        return model.kkt_.tol
+
+    found = svmqp.search(svmqp.SVC(), X, Y % 2, cv=2, scoring=tolerance, tol=[1e-3, 1e-9])
+    assert_allclose(found.cv_results_["mean_test_score"], [1e-3, 1e-9])
