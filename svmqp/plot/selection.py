@@ -26,6 +26,11 @@ def path(solutions: Any, figure: str | None = None, *, ax: Axes | None = None) -
         ax, bends = path(_sampled(solutions), figure, ax=ax), solutions.breakpoints
         ax.plot(bends, 0 * bends, "|", color=GREY, transform=ax.get_xaxis_transform(), scaley=False)
         return ax
+    if not (isinstance(solutions, Path) and len(solutions)):
+        raise InputError(
+            f"A {type(solutions).__name__} has no path to draw; give what svmqp.path or "
+            "svmqp.exact_path returns, with at least one value."
+        )
     values, first = np.asarray(solutions.values, np.float64), solutions[0]
     order, figure = np.argsort(values), figure or ("w" if first.coef is None else "coef")
     if figure in ("coef", "w") and getattr(first, figure) is not None:

@@ -1,6 +1,7 @@
 """Walks cvxpy's expression trees, and reads their linear parts as affine maps."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -31,7 +32,8 @@ _SHRINK = "Check that no column is broadcast against a row, use fewer pairs"
 
 
 def refuse(what: Any, why: str) -> NoReturn:
-    text = " ".join(str(what).split())
+    # Long arrays of data would crowd out the atoms.
+    text = re.sub(r"\[[^\[\]]{40,}\]", "[...]", " ".join(str(what).split()))
     raise DeclarationError(
         f"{text if len(text) <= 100 else text[:97] + '...'} {why}. A declaration is convex, and "
         "made of linear, piecewise linear and squared terms, logistic, exp, log_sum_exp, power, "

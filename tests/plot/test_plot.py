@@ -221,3 +221,8 @@ def test_a_path_without_coef_shows_w():
     points = np.random.default_rng(0).normal(size=(30, 2))
     path = svmqp.path(GroupLasso(((0,), (1,))), points, points[:, 0] > 0, C=[0.1, 1])
     assert plot.path(path).get_ylabel() == "weight of each feature"
+
+
+def test_a_model_is_no_path():
+    with pytest.raises(svmqp.InputError, match="A SVC has no path"):
+        svmqp.plot.path(svmqp.SVC())
