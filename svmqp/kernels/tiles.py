@@ -22,6 +22,8 @@ DENSE, PANEL, SCATTER, MANHATTAN = range(4)
 """How a tile is made: of dense rows against a dense panel of columns; of sparse rows against such a
 panel; of sparse rows against sparse columns; or as the first, but of 1-norm distances."""
 CACHE_LINE = 64
+PACKED_FEATURES = 32
+"""A panel is written so many features at a time, whose lines then stay in the first-level cache."""
 
 
 def workspace(layout: int, d: int, columns: int, real: np.dtype) -> tuple[Array, Array, int]:
@@ -133,13 +135,17 @@ def evaluator(layout: int, far: bool) -> Callable[..., None]:
                     column = columns[first + j if j < m else right - 1]
                     work[minus_norms + j] = -B[3][column] if j < m else -np.inf
                     work[factors + j] = weights[first + j] if summed and j < m else 0
-                    at, begin = strip + j // count * count * d + j % count, B[2][column]
-                    if dense:
-                        for k in range(d):
-                            work[np.uint64(at + k * count)] = B[0][np.uint64(begin + k)]
                     if panel:
-                        for k in range(begin, B[2][column + 1] if j < m else 0):
+                        at = strip + j // count * count * d + j % count
+                        for k in range(B[2][column], B[2][column + (j < m)]):
                             work[np.uint64(at + B[1][k] * count)] = B[0][k]
+                if dense:
+                    for k0 in range(0, d, PACKED_FEATURES):
+                        for j in range((m + count - 1) // count * count):
+                            at = strip + j // count * count * d + j % count + k0 * count
+                            begin = B[2][columns[first + j if j < m else right - 1]] + k0
+                            for k in range(min(PACKED_FEATURES, d - k0)):
+                                work[np.uint64(at + k * count)] = B[0][np.uint64(begin + k)]
                 if scatter:
                     values, positions, heads = _transpose(B, columns[first : first + m], d)
 

@@ -1,5 +1,6 @@
 """The limits of one solve, its cancellation and its progress line."""
 
+import gc
 import math
 import threading
 import time
@@ -16,20 +17,29 @@ cancelled: ContextVar[Callable[[], bool]] = ContextVar("cancelled", default=lamb
 
 
 class _Compiling:
-    """Adds up the time in which any thread compiles loops, or loads them."""
+    """Adds up the time in which any thread compiles loops, or loads them.
+
+    Garbage collection waits meanwhile: the compiler's many objects would set off pass after pass.
+    """
 
     def __init__(self) -> None:
         self.seconds, self.threads, self.since, self.lock = 0.0, 0, 0.0, threading.Lock()
+        self.collecting = True
 
     def __enter__(self) -> None:
         with self.lock:
-            self.since = self.since if self.threads else time.perf_counter()
+            if not self.threads:
+                self.since, self.collecting = time.perf_counter(), gc.isenabled()
+                gc.disable()
             self.threads += 1
 
     def __exit__(self, *_: object) -> None:
         with self.lock:
             self.threads -= 1
-            self.seconds += 0.0 if self.threads else time.perf_counter() - self.since
+            if not self.threads:
+                self.seconds += time.perf_counter() - self.since
+                if self.collecting:
+                    gc.enable()
 
 
 compiling = _Compiling()

@@ -9,7 +9,7 @@ DEPTH = 1e-5
 """The reduction in violation that float32 can be trusted with."""
 FLOAT32_ERROR = 1e-7
 """Of one step, relative to the violation that it starts from."""
-UNSEEN_ERROR = 1e-9
+UNSEEN_ERROR = 4e-10
 """A costly step is applied in float32 if a cautious estimate of the error in g is under this."""
 ROUGH = 1e-3
 """The accuracy that tells which variables will stay on their bounds."""

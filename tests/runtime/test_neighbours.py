@@ -1,5 +1,6 @@
 """Living with other libraries, their settings, and the process."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -87,6 +88,7 @@ def test_compiling_is_no_part_of_a_limit_or_of_a_reported_time():
     worked = working_time() - before
     assert before <= seen[0] <= before + worked < before + wall
     assert clock.seconds_left > 1000 - wall
+    assert gc.isenabled()
 
 
 def test_a_second_process_compiles_nothing():
