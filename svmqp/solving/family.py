@@ -25,7 +25,7 @@ from svmqp.runtime.settings import settings
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import RawPoint
 from svmqp.solvers.native.family import optima
-from svmqp.solvers.tuning import FIRST_ROWS, MOST_SUPPORT
+from svmqp.solvers.tuning import FIRST_ROWS, MOST_SUPPORT, ROUND_COST
 from svmqp.solving.assembly import assemble
 from svmqp.solving.certifying import certify
 from svmqp.solving.row_terms import RowTerms
@@ -112,8 +112,11 @@ class Family:
         factors = np.array([np.ones(len(count)), merging, merging, terms.margin / merging])
         merged = (terms.table[:, :, terms.kind] * factors[:, None] / terms.margin).reshape(4, -1)
         work = partial(self._solve_batch, merged, first, count, likely, tol, deadline)
+        sizes = np.diff(self.starts)
+        # Decided for the whole family, so that no result depends on how it is cut into batches.
+        likely |= sizes @ sizes * (gram.entry_cost + 1) <= ROUND_COST
         for wave in filter(len, (np.flatnonzero(ahead), np.flatnonzero(~ahead))):
-            parts, brief = _batching(np.diff(self.starts)[wave], gram.entry_cost)
+            parts, brief = _batching(sizes[wave], gram.entry_cost)
             batches = np.array_split(wave, parts)
             found = parallel_map(work, batches, "binary problems", brief)
             for batch, (entries, coef, b, steps, worst) in zip(batches, found, strict=True):

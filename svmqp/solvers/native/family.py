@@ -26,10 +26,10 @@ def optima(
     (kink, lower, upper, curvature), scaled to kinks of ±1. Some are `likely` to be in the support.
     """
     k, sizes = len(starts) - 1, np.diff(starts)
-    brief = sizes @ sizes * (gram.entry_cost + 1) <= tuning.ROUND_COST
-    state = np.where(brief | (sizes <= tuning.WHOLE_MEMBER), SETTLED, SEARCHING)
-    working = likely | (state == SETTLED).repeat(sizes)
-    state[np.add.reduceat(working, starts[:-1]) > tuning.MOST_SUPPORT] = FAILED
+    working = likely | (sizes <= tuning.WHOLE_MEMBER).repeat(sizes)
+    counts = np.add.reduceat(working, starts[:-1])
+    state = np.where(counts == sizes, SETTLED, SEARCHING)
+    state[counts > tuning.MOST_SUPPORT] = FAILED
     x, values, spare = np.zeros((3, len(rows)))
     b, worst, steps = np.zeros(k), np.ones(k), np.zeros(k, np.int64)
     for _ in range(tuning.MEMBER_ROUNDS):
