@@ -39,7 +39,7 @@ def optima(
         if not moving.any() or clock.expired_after(0):
             break
         part = slice(None) if moving.all() else moving.repeat(sizes)
-        chosen = (working if moving.all() else working & part).nonzero()[0]
+        chosen = (working if isinstance(part, slice) else working & part).nonzero()[0]
         ends, points, own = chosen.searchsorted(starts), rows[chosen], terms.take(chosen, axis=1)
         owner, dtype = np.arange(k).repeat(np.diff(ends)), np.float64 if exact else np.float32
         K = gram.blocks(Stretches.of(points, ends, points, ends), dtype)
