@@ -13,7 +13,7 @@ from formulations import Classification
 from formulations.contract import Array
 from svmqp.certificate.convexity import convexity
 from svmqp.certificate.evaluation import misreadings
-from svmqp.problems.declaration import declare
+from svmqp.problems.declaration import Declaration, declare
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.problem import Problem
 from svmqp.reductions.chain import simplification
@@ -45,6 +45,10 @@ def _terms(problem: Problem) -> Array:
     table = np.empty((4, n))
     table[:, losses.values] = losses.kink, losses.lower, losses.upper, losses.curvature
     return table
+
+
+def _declared(inputs: Inputs, signs: Array) -> Declaration:
+    return declare(replace(inputs, data=replace(inputs.data, y=signs * 1.0)))
 
 
 class RowTerms:
@@ -82,7 +86,7 @@ class RowTerms:
 
     def _read(self, inputs: Inputs, signs: Array) -> tuple[Array, bool]:
         """The terms, and whether they come from labels and weights alone."""
-        declaration = declare(replace(inputs, data=replace(inputs.data, y=signs * 1.0)))
+        declaration = _declared(inputs, signs)
         alike = not (declaration.reads - {"weight"} or declaration.placeholders[0].reads_diag)
         problem = simplification(declaration.problem).reduced
         table, self.convexity = _terms(problem), convexity(inputs, problem, problem)
@@ -110,6 +114,6 @@ class RowTerms:
 
     def require_same_on_two(self, inputs: Inputs, rows: Array) -> None:
         """Of the problem that has these two rows as its classes."""
-        two, signs = inputs.on_rows(rows), np.array([-1, 1])
-        declaration = declare(replace(two, data=replace(two.data, y=signs * 1.0)))
+        signs = np.array([-1, 1])
+        declaration = _declared(inputs.on_rows(rows), signs)
         self.require_same(simplification(declaration.problem).reduced, rows, signs)
