@@ -6,7 +6,7 @@ toolkit something that only the variant knows, and has a generic default.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import cvxpy as cp
 import numpy as np
@@ -156,6 +156,21 @@ class Failure:
 class Formulation:
     """Derive from one of the classes in `formulations.tasks`, or from `Structured`."""
 
+    rowwise: ClassVar[bool] = False
+    """The author's statement that the problem is a fixed part plus each row's own terms.
+
+    A row's terms may depend on its own `X`, `y`, `weight`, `extras` and `f.diag`, and on `data.k`.
+    Nothing may depend on other rows, their number or their order, as `data.total` or a mean does.
+    Problems on subsets of the same rows then share one reading.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Withdraw an inherited `rowwise` from a class that has code which its author never saw."""
+        super().__init_subclass__(**options)
+        author = next(base for base in cls.__mro__ if "rowwise" in vars(base))
+        if any(_may_change_terms(base) for base in cls.__mro__ if base not in author.__mro__):
+            cls.rowwise = False
+
     def __repr__(self) -> str:
         """As a dataclass prints, for a class that is none. It heads every report."""
         own = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
@@ -219,3 +234,18 @@ class Formulation:
     def decision(self, g: Array, diag: Callable[[], Array]) -> Array:
         """The decision values, from g(x) and, if needed, k(x, x)."""
         return g
+
+
+def _may_change_terms(cls: type) -> bool:
+    """Whether the class defines a method or property, other than one that reads a solved fit."""
+    for name, member in vars(cls).items():
+        is_code = callable(member) or hasattr(member, "__get__")
+        after_solve = name in vars(Formulation) and name not in ("primal", "dual", "check")
+        if is_code and not after_solve and not name.startswith("__"):
+            return True
+    return False
+
+
+def is_rowwise(formulation: Formulation) -> bool:
+    """Whether `rowwise` holds. The class counts too, since a dataclass field is inherited."""
+    return bool(type(formulation).rowwise and formulation.rowwise)

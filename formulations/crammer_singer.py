@@ -22,6 +22,8 @@ class CrammerSinger(MultiClassification):
     The paper has no intercept. An `intercept_scaling` s gives LIBLINEAR's, which adds ½‖b/s‖².
     """
 
+    rowwise = True
+
     C: float = 1.0
     intercept_scaling: float = 0.0
 

@@ -19,6 +19,8 @@ class DistanceWeighted(Classification):
     goes with the scale of X. A row's weight multiplies its loss.
     """
 
+    rowwise = True
+
     C: float = 1.0
 
     def __post_init__(self) -> None:

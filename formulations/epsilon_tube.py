@@ -20,6 +20,8 @@ class EpsilonTube(Regression):
     A row's weight multiplies its C.
     """
 
+    rowwise = True
+
     C: float = 1.0
     epsilon: float = 0.1
 

@@ -17,6 +17,8 @@ class HardMargin(Classification):
     Dual:    max Σαᵢ − ½‖w‖²     subject to  α ≥ 0,  Σyᵢαᵢ = 0,  where w = Σyᵢαᵢφ(xᵢ).
     """
 
+    rowwise = True
+
     def primal(self, f: Function, data: Data) -> cp.Problem:
         margin = cp.multiply(data.y, f.values + f.b)
         return cp.Problem(cp.Minimize(f.norm2 / 2), [(margin >= 1).set_label("margin")])

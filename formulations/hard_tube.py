@@ -14,6 +14,8 @@ from formulations.tasks import Regression
 class HardTube(Regression):
     """Primal:  min ½‖w‖²   subject to  |yᵢ − g(xᵢ)| ≤ ε."""
 
+    rowwise = True
+
     epsilon: float = 0.1
 
     def __post_init__(self) -> None:

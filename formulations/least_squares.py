@@ -18,6 +18,8 @@ class LeastSquares(Classification):
     With no inequality, the KKT conditions are one linear system. A row's weight multiplies its C.
     """
 
+    rowwise = True
+
     C: float = 1.0
 
     def __post_init__(self) -> None:

@@ -18,6 +18,8 @@ class Logistic(Classification):
     and H is the binary entropy. Every α is above zero. A row's weight multiplies its C.
     """
 
+    rowwise = True
+
     C: float = 1.0
 
     def __post_init__(self) -> None:

@@ -21,6 +21,8 @@ class OrdinalMargin(Ordinal):
     and so the thresholds come out in order with no constraint. A row's weight multiplies its C.
     """
 
+    rowwise = True
+
     C: float = 1.0
 
     def __post_init__(self) -> None:

@@ -27,6 +27,8 @@ class PenalisedIntercept(Classification):
     if `squared`, else 1. With `l1`, the penalty is ‖w‖₁ + |b|/s and the kernel must be linear.
     """
 
+    rowwise = True
+
     C: float = 1.0
     intercept_scaling: float = 1.0
     squared: bool = True

@@ -17,6 +17,8 @@ class PenalisedLogistic(Classification):
     s is the `intercept_scaling`. It and `l1` are as in `PenalisedIntercept`.
     """
 
+    rowwise = True
+
     C: float = 1.0
     intercept_scaling: float = 1.0
     l1: bool = False

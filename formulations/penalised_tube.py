@@ -19,6 +19,8 @@ class PenalisedTube(Regression):
     if `squared`, else 1.
     """
 
+    rowwise = True
+
     C: float = 1.0
     epsilon: float = 0.1
     intercept_scaling: float = 1.0

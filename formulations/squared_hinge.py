@@ -19,6 +19,8 @@ class SquaredHinge(Classification):
     A negative slack only costs more, so ξ ≥ 0 needs no constraint. A row's weight multiplies its C.
     """
 
+    rowwise = True
+
     C: float = 1.0
 
     def __post_init__(self) -> None:

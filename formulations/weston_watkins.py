@@ -23,6 +23,8 @@ class WestonWatkins(MultiClassification):
     intercepts matter. The paper's margin is 2, so its g is twice that of half its C here.
     """
 
+    rowwise = True
+
     C: float = 1.0
 
     def __post_init__(self) -> None:
