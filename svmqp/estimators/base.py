@@ -1,6 +1,5 @@
 """What all estimators share: their options, their input, and running their solves."""
 
-import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -40,6 +39,7 @@ from svmqp.problems.validation import (
     column_names,
     require_same_columns,
 )
+from svmqp.runtime.clock import Deadline
 from svmqp.runtime.parallel import parallel_map
 from svmqp.runtime.settings import require_memory
 from svmqp.solving.predictor import Predictor
@@ -207,11 +207,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         per_row = checked_extras(extras, n)
         return Sample(matrix, weight, per_row, kernel.fitted(matrix, weight), columns, deadline)
 
-    def _deadline(self) -> float | None:
+    def _deadline(self) -> Deadline | None:
         if self.time_limit is None:
             return None
         require_positive("time_limit", self.time_limit)
-        return time.time() + self.time_limit
+        return Deadline(self.time_limit)
 
     _solver = staticmethod(from_scratch)
     """Gives the function that solves a part. A search puts one here that starts warm."""

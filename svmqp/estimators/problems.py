@@ -1,6 +1,5 @@
 """The problems of one fit: solving them within one time limit, and keeping their points once."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -13,6 +12,7 @@ from formulations import Formulation, InputError
 from formulations.contract import Array, Matrix
 from svmqp.kernels.functions import Kernel, Precomputed
 from svmqp.kernels.points import Points, pooled
+from svmqp.runtime.clock import Deadline
 from svmqp.solving.solution import Solution
 from svmqp.solving.solve import solve
 
@@ -28,12 +28,11 @@ class Sample(NamedTuple):
     kernel: Kernel
     """With gamma resolved on the whole of X."""
     columns: Mapping[str, tuple[str, ...]]
-    deadline: float | None
-    """By `time.time()`, which other processes share."""
+    deadline: Deadline | None
 
     @property
     def out_of_time(self) -> bool:
-        return self.deadline is not None and time.time() >= self.deadline
+        return self.deadline is not None and self.deadline.seconds_left <= 0
 
     def extras_of(self, rows: Array) -> dict[str, Array]:
         return {key: value[rows] for key, value in self.extras.items()}
@@ -80,7 +79,7 @@ def solve_part(
             kernel,
             sample_weight=part.weight,
             extras=sample.extras_of(rows),
-            time_limit=None if deadline is None else max(deadline - time.time(), 1e-6),
+            time_limit=None if deadline is None else max(deadline.seconds_left, 1e-6),
             **options,
         )
     except InputError as error:

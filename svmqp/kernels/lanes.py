@@ -3,7 +3,7 @@
 Left to itself, LLVM keeps each row of a kernel tile in memory and makes one pass over it for every
 step. In lanes, an inner product, its exponential and its weighted sum never leave the registers.
 These are LLVM's portable vectors: it splits them into whatever registers the processor has.
-This is the one module that uses numba's private parts.
+Only this module and `runtime/code_cache.py` use numba's private parts.
 """
 
 import math

@@ -1,8 +1,4 @@
-"""The kernels' tolerances and tuning constants. Costs are rough nanoseconds for a float32 entry.
-
-numba keeps the values that it compiled with: after changing one that `tiles` reads, delete
-`__pycache__` here.
-"""
+"""The kernels' tolerances and tuning constants. Costs are rough nanoseconds for a float32 entry."""
 
 # Pieces of work
 TILE = 1 << 20

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 QUIET_SECONDS = 2.0
@@ -17,29 +18,43 @@ cancelled: ContextVar[Callable[[], bool]] = ContextVar("cancelled", default=lamb
 
 
 class _Compiling:
-    """Adds up the time in which any thread compiles loops, or loads them.
+    """Records the spells in which any thread compiles loops, or loads them.
 
     Garbage collection waits meanwhile: the compiler's many objects would set off pass after pass.
     """
 
     def __init__(self) -> None:
-        self.seconds, self.threads, self.since, self.lock = 0.0, 0, 0.0, threading.Lock()
-        self.collecting = True
+        self.state: tuple[float, float | None] = (0.0, None)
+        """The seconds of past spells, and the start of the present one. They change as one, since
+        other threads read them without the lock."""
+        self.spells: list[tuple[float, float]] = []
+        """The start and end of each, by `time.time()`. The present one ends at infinity."""
+        self._threads = 0
+        self._lock = threading.Lock()
+        self._collecting = True
+
+    @property
+    def seconds(self) -> float:
+        return self.state[0]
 
     def __enter__(self) -> None:
-        with self.lock:
-            if not self.threads:
-                self.since, self.collecting = time.perf_counter(), gc.isenabled()
+        with self._lock:
+            if not self._threads:
+                self.state = self.seconds, time.perf_counter()
+                self.spells.append((time.time(), math.inf))
+                self._collecting = gc.isenabled()
                 gc.disable()
-            self.threads += 1
+            self._threads += 1
 
     def __exit__(self, *_: object) -> None:
-        with self.lock:
-            self.threads -= 1
-            if not self.threads:
-                self.seconds += time.perf_counter() - self.since
-                if self.collecting:
-                    gc.enable()
+        with self._lock:
+            self._threads -= 1
+            if self._threads:
+                return
+            self.state = time.perf_counter() - working_time(), None
+            self.spells[-1] = self.spells[-1][0], time.time()
+            if self._collecting:
+                gc.enable()
 
 
 compiling = _Compiling()
@@ -47,7 +62,27 @@ compiling = _Compiling()
 
 def working_time() -> float:
     """The clock of limits and of reported durations. It stands still while loops are compiled."""
-    return (compiling.since if compiling.threads else time.perf_counter()) - compiling.seconds
+    now = time.perf_counter()
+    seconds, since = compiling.state
+    return (now if since is None else since) - seconds
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """A time limit that several solves share, also between processes.
+
+    It runs by `time.time()`, less what the process that reads it has since spent on compiling.
+    """
+
+    seconds: float
+    started: float = field(default_factory=time.time)
+
+    @property
+    def seconds_left(self) -> float:
+        now = time.time()
+        overlaps = (min(end, now) - max(start, self.started) for start, end in compiling.spells)
+        compiled = sum(overlap for overlap in overlaps if overlap > 0)
+        return self.seconds - (now - self.started - compiled)
 
 
 class LimitReached(Exception):

@@ -1,8 +1,8 @@
-"""The one way in which loops are compiled. numba's private parts are in `kernels/lanes.py` only."""
+"""The one way in which loops are compiled."""
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -10,6 +10,7 @@ import numba
 from numba.core import event
 
 from svmqp.runtime.clock import compiling
+from svmqp.runtime.code_cache import cache_on_disk
 from svmqp.runtime.waiting import holding_ctrl_c
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,9 +25,7 @@ def compiled(function: F, **options: Any) -> F:
         return function
     options |= {"nogil": True, "fastmath": FAST_MATH, "no_cfunc_wrapper": True}
     dispatcher = numba.njit(error_model="numpy", **options)(function)
-    # numba refuses if it can write neither beside the code nor in the user's own cache folder.
-    with suppress(RuntimeError):
-        dispatcher.enable_caching()
+    cache_on_disk(dispatcher)
     dispatcher.compile = _compiling()(dispatcher.compile)
     return cast(F, dispatcher)
 

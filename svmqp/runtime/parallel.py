@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from svmqp.runtime.clock import QUIET_SECONDS, cancelled
 from svmqp.runtime.settings import Settings, configure, settings
+from svmqp.runtime.threads import submitted
 from svmqp.runtime.waiting import awaited
 
 Item = TypeVar("Item")
@@ -76,7 +77,7 @@ def parallel_map(
             else:  # joblib polls its threads, which would add up to 10 ms.
                 threads = ThreadPoolExecutor(workers, "svmqp job")
                 stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-                results = map(awaited, [threads.submit(job, item) for item in items])
+                results = map(awaited, [submitted(threads, job, item) for item in items])
         else:
             streamed = "generator" if backend.supports_return_generator else "list"
             pool = joblib.Parallel(workers or settings.threads, return_as=streamed)

@@ -7,8 +7,8 @@ import os
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -82,6 +82,18 @@ def holding(lock: threading.Lock) -> Iterator[None]:
         _blocked.discard(me)
 
 
+def submitted(pool: ThreadPoolExecutor, work: Callable[..., T], *arguments: Any) -> Future[T]:
+    """`work` on the pool, or at once in this thread if the pool refuses it.
+
+    Python closes every pool when the main thread ends, though other threads may go on fitting.
+    """
+    with suppress(RuntimeError):
+        return pool.submit(work, *arguments)
+    done: Future[T] = Future()
+    done.set_result(work(*arguments))
+    return done
+
+
 def map_slices(work: Callable[[slice], T], length: int, step: int) -> list[T]:
     """`work` on consecutive slices of range(length), on this solve's share of the threads."""
     slices = [slice(start, min(start + step, length)) for start in range(0, length, step)]
@@ -102,7 +114,7 @@ def map_slices(work: Callable[[slice], T], length: int, step: int) -> list[T]:
         finally:
             pending.clear()  # After an error or Ctrl-C, the other threads stop at their next piece.
 
-    futures = [_pool(settings.threads - 1).submit(drain) for _ in range(helpers)]
+    futures = [submitted(_pool(settings.threads - 1), drain) for _ in range(helpers)]
     drain()
     for future in futures:
         if not future.cancel():

@@ -3,7 +3,6 @@
 Members are solved and checked in batches. Whichever is not certified so is left for `solve`.
 """
 
-import time
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +18,7 @@ from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.problem import Point
 from svmqp.reductions.chain import Reduction
-from svmqp.runtime.clock import Clock
+from svmqp.runtime.clock import Clock, Deadline
 from svmqp.runtime.parallel import chosen_backend, parallel_map
 from svmqp.runtime.settings import settings
 from svmqp.runtime.threads import computing
@@ -96,7 +95,7 @@ class Family:
         data = replace(some.data, y=self.signs[self.span(p)] * 1.0, rows=np.arange(some.data.n))
         return replace(some, data=data, shape=data.X.shape)
 
-    def solve(self, ahead: Array, groups: Array, tol: float, deadline: float | None) -> None:
+    def solve(self, ahead: Array, groups: Array, tol: float, deadline: Deadline | None) -> None:
         """The members marked `ahead` go first, and the others start from their support.
 
         A member that has a row has all of that row's group.
@@ -135,7 +134,7 @@ class Family:
         count: Array,
         likely: Array,
         tol: float,
-        deadline: float | None,
+        deadline: Deadline | None,
         batch: Array,
     ) -> tuple[Array, ...]:
         """The places of its nonzero coef, that coef, each member's b and steps, and residuals."""
@@ -149,7 +148,7 @@ class Family:
             leader = np.searchsorted(keys[kept], keys)
             starts, rows, signs = np.searchsorted(kept, starts), rows[kept], signs[kept]
         terms = merged.take((signs > 0) * n + rows, axis=1)
-        clock = Clock(deadline and deadline - time.time())
+        clock = Clock(deadline and deadline.seconds_left)
         with computing():
             x, values, b, steps = optima(gram, rows, starts, terms, likely[rows], clock)
         worst = residuals(starts, terms, gram.lengths[rows], x, values, b, tol)
