@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from formulations import Classification, Formulation, InputError
+from formulations import Classification, Formulation, InputError, Ordinal
 from formulations.contract import Array
 from formulations.errors import require_positive
 from formulations.tasks import LABELLED
@@ -15,8 +15,9 @@ from svmqp.auditing.foreign import ForeignFunction, ForeignModel
 from svmqp.auditing.matching import REMEDY
 from svmqp.auditing.report import AuditReport
 from svmqp.auditing.sources import from_numbers, from_solution
+from svmqp.problems.frames import stated_order
 from svmqp.problems.inputs import prepare
-from svmqp.problems.validation import checked_matrix, checked_weights
+from svmqp.problems.validation import checked_matrix, checked_weights, require_same_columns
 from svmqp.runtime.threads import computing
 from svmqp.solving.solution import Solution
 
@@ -66,7 +67,8 @@ def audit(
         from svmqp.auditing.scikit import describe  # scikit-learn is slow to import.
 
         foreign, X = describe(model, X, y, sample_weight)
-    X = checked_matrix(X)
+    require_same_columns(foreign.columns, X, extras)
+    X = checked_matrix(X, kernel=foreign.kernel)
     if foreign.n_rows not in (None, X.shape[0]):
         raise InputError(f"X has {X.shape[0]} rows, but the model had {foreign.n_rows}. {REMEDY}")
     if not foreign.functions:
@@ -117,6 +119,15 @@ def _subproblem(
     weight = weight.copy()
     for label, factor in function.class_weight.items():
         weight[labels == label] *= factor
+    if isinstance(formulation, Ordinal) and function.classes and stated_order(y) is None:
+        import pandas
+
+        y = pandas.Categorical.from_codes(
+            # A label that the model lacks has no weight, and may stand for any grade.
+            pandas.Index(function.classes).get_indexer(labels).clip(0),
+            function.classes,
+            ordered=True,
+        )
     if function.classes is None or not isinstance(formulation, Classification):
         return "", y, weight, 1
     negative, positive = function.classes

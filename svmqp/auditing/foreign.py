@@ -61,6 +61,8 @@ class ForeignModel:
     """How many rows it was fitted on, if known."""
     notes: Sequence[str] = ()
     """Lines for the report's heading."""
+    columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The column names of the tables that it was fitted on, if known."""
 
     @classmethod
     def from_libsvm(

@@ -40,6 +40,7 @@ def from_solution(solution: Solution) -> ForeignModel:
         solution.kernel,
         [function],
         n_rows=len(solution.values),
+        columns=predictor.columns,
         notes=["It was fitted on a repaired kernel, but is held to the original."] * repaired,
     )
 

@@ -154,7 +154,7 @@ def _data(parser: argparse.ArgumentParser, training: bool) -> None:
         add(
             "--first-index", type=int, choices=[0, 1], help="of the model's features in LIBSVM data"
         )
-    add("--classes", type=_names, metavar="A,B", help="keep only the rows with these labels")
+    add("--classes", type=_names, metavar="A,B", help="keep only these labels; grades lowest first")
     add("--format", choices=["csv", "libsvm"], help="default: csv for a table's suffix or --target")
     add("--encoding", metavar="NAME", help="default: utf-8")
     add = parser.add_argument_group("tables").add_argument

@@ -33,7 +33,7 @@ def run(options: Namespace) -> bool:
     started = working_time()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # The report says as much.
-        estimator.fit(problem.X, data.y, extras=data.extras)
+        estimator.fit(problem.X, problem.y, extras=data.extras)
     seconds = working_time() - started
     model = make_pipeline(problem.scaler, estimator) if problem.scaler else estimator
     if options.model:

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas
 from scipy import sparse
 from sklearn import datasets
 from sklearn.preprocessing import StandardScaler
 
 import formulations
-from formulations import Formulation, InputError, NoveltyDetection, Regression
+from formulations import Formulation, InputError, NoveltyDetection, Ordinal, Regression
 from formulations.tasks import LABELLED
 from svmqp.cli.arguments import BUNDLED, given
 from svmqp.cli.naming import KERNELS, build
@@ -22,6 +23,7 @@ from svmqp.files.streams import ENCODING, SHOWN_ITEMS, listed, plain_suffix
 from svmqp.files.tables import read_table
 from svmqp.kernels.functions import Kernel
 from svmqp.kernels.gram import dense
+from svmqp.problems.validation import order_by_value
 
 CENTRED_CELLS = 2**24
 """Up to this many cells, sparse data are made dense so that --scale can centre them."""
@@ -151,6 +153,8 @@ class Problem:
     scaler: StandardScaler | None
     X: Any
     """Scaled, if there is a scaler."""
+    y: Any
+    """For an `Ordinal`, an ordered Categorical."""
     lines: list[str]
 
     @classmethod
@@ -162,20 +166,45 @@ class Problem:
         unlabelled = isinstance(formulation, NoveltyDetection) and options.target is None
         labels: Labels = "numbers" if isinstance(formulation, Regression) else "either"
         data = read(options, labels, needs_target=not unlabelled)
-        lines, scaler, X = describe(options, data), None, data.named_X
+        lines = describe(options, data)
+        scaler, X, y = None, data.named_X, data.y
         if isinstance(formulation, LABELLED):
             lines.append(_classes_line(data, chosen=options.kind is not None))
+        if isinstance(formulation, Ordinal):
+            grades = _grades(data, options.classes)
+            y = pandas.Categorical(data.y, grades, ordered=True)
+            lines[-1] = f"Grades, lowest first: {', '.join(_sizes(data, grades))}"
         if options.scale:
             cells = data.X.shape[0] * data.X.shape[1]
             centre = not sparse.issparse(X) or cells <= max(CENTRED_CELLS, SPARSE_RATIO * X.nnz)
             scaler = StandardScaler(with_mean=centre)
             X = scaler.fit_transform(dense(X) if centre and sparse.issparse(X) else X)
             lines[0] += ", standardised" if centre else ", scaled to unit variance and left sparse"
-        return cls(formulation, kernel, data, scaler, X, lines)
+        return cls(formulation, kernel, data, scaler, X, y, lines)
 
     def facts(self, options: Namespace) -> dict[str, Any]:
         rows, features = self.data.X.shape
         return {"data": options.data, "rows": rows, "features": features, "notes": self.data.notes}
+
+
+def _grades(data: Dataset, wanted: list[str] | None) -> list[Any]:
+    """The labels, lowest first: numbers by value, and words as --classes or the file lists them."""
+    assert data.y is not None
+    labels = np.unique(data.y).tolist()
+    if data.y.dtype != object:
+        return list(labels)
+    if wanted and order_by_value(labels) is None:
+        return list(dict.fromkeys(_label(name, labels) for name in wanted))
+    if data.label_order is None:
+        raise InputError(
+            f"The labels {listed(labels)} do not say which grade is higher. List them from the "
+            "lowest to the highest, as in --classes low,medium,high."
+        )
+    return [label for label in dict.fromkeys(data.label_order) if label in labels]
+
+
+def _sizes(data: Dataset, labels: list[Any]) -> list[str]:
+    return [f"{label} ({np.count_nonzero(data.y == label):,})" for label in labels]
 
 
 def _classes_line(data: Dataset, chosen: bool) -> str:
@@ -190,7 +219,7 @@ def _classes_line(data: Dataset, chosen: bool) -> str:
             + ("." if data.y.dtype.kind == "f" else "; for classes, --formulation soft-margin.")
         )
     # The smallest come first, because a misspelt label shows as a class of its own.
-    sizes = [
-        f"{classes[k]} ({counts[k]:,})" for k in np.argsort(counts, kind="stable")[:SHOWN_ITEMS]
-    ]
-    return f"Classes: {', '.join(sizes)}{', ...' * (len(classes) > SHOWN_ITEMS)}"
+    sizes = _sizes(data, classes[np.argsort(counts, kind="stable")[:SHOWN_ITEMS]].tolist())
+    if len(classes) > SHOWN_ITEMS:
+        sizes.append("...")
+    return f"Classes: {', '.join(sizes)}"

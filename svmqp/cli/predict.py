@@ -8,6 +8,7 @@ from svmqp.cli.output import as_json, check_outputs, tell
 from svmqp.cli.saved import Applied
 from svmqp.files.libsvm_model import is_libsvm_model
 from svmqp.files.streams import writing
+from svmqp.solving.solution import Solution
 from svmqp.tabular import csv_text
 
 
@@ -41,9 +42,17 @@ def run(options: Namespace) -> bool:
             file.write(csv_text(table, rows).encode())
     elif not options.json:
         print(csv_text(table, rows), end="", flush=True)
+    last = applied.parts.last
+    report = last.kkt if isinstance(last, Solution) else last.kkt_
     if options.json:
-        print(as_json({"notes": data.notes, **score, **table}))
+        print(as_json({"certified": report.ok, "notes": data.notes, **score, **table}))
     else:
         for line in (*data.notes, *lines):
             tell(line)
-    return True
+    if not report.ok:
+        worst = report.worst_condition
+        tell(
+            f"The model is not certified ({worst.name}, of {worst.subject}: residual "
+            f"{worst.residual:.1e}), so these may not be the optimum's predictions. Fit it again."
+        )
+    return bool(report.ok)

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from svmqp.files.cells import Labels
 from svmqp.files.dataset import Columns, Dataset
 from svmqp.files.models import read_model
 from svmqp.files.own_code import Supplying
+from svmqp.kernels.functions import LARGEST_EXACT_INTEGER
 from svmqp.kernels.gram import dense
 from svmqp.problems.inputs import prepare
 from svmqp.runtime.lazy import cached_property
@@ -42,9 +44,7 @@ class Applied:
             raise InputError(f"The command line cannot use a {kind}; use svmqp.load.")
         predictor, classes = parts.predictor, parts.classes
         columns = saved.columns or _columns(saved.model, predictor)
-        numbers = isinstance(predictor.formulation, Regression) or (
-            classes is not None and not isinstance(classes[0], str | np.bool_)
-        )
+        numbers = isinstance(predictor.formulation, Regression) or _fit_in_floats(classes)
         labels: Labels = "numbers" if numbers else "text"
         needs_target = training and not isinstance(predictor.formulation, NoveltyDetection)
         data = read(options, labels, needs_target, columns)
@@ -112,6 +112,16 @@ class Applied:
         rmse = float(np.sqrt(np.mean((y - predictions) ** 2)))
         r2 = 1 - rmse**2 / y.var() if y.var() else np.nan
         return {"rmse": rmse, "r2": r2}, [f"RMSE: {rmse:.6g}; R²: {r2:.4f}"]
+
+
+def _fit_in_floats(classes: Array | None) -> bool:
+    """Whether the labels are numbers that float64 holds. Others are compared as text."""
+    return classes is not None and all(
+        isinstance(label, Real)
+        and not isinstance(label, bool)
+        and abs(float(label)) < LARGEST_EXACT_INTEGER
+        for label in classes.tolist()
+    )
 
 
 def _columns(model: Any, predictor: Predictor) -> Columns:

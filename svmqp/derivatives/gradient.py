@@ -155,7 +155,7 @@ class Gradient:
         """Dense, since a zero has a gradient too. For a precomputed kernel it is symmetric."""
         inputs, square = self._inputs, self._inputs.embedding.precomputed
         require_memory(*inputs.shape, "The gradient in X", "Use fewer features")
-        X = dense(inputs.data.X)
+        X = dense(inputs.data.X).astype(np.float64, copy=False)
         gradient = self._in_rows("X", spread(X.ravel()).reshape(X.shape) if square else spread(X))
         if self._variation.scaled:
             slope, mean, share = self._through_scale()
@@ -190,7 +190,7 @@ class Gradient:
     def X_new(self) -> Array:
         rule, point = self._rule, self._at.point
         require_memory(rule.X.shape[0], rule.X.shape[1], "The gradient in X_new", "Give fewer rows")
-        X, gradient = dense(rule.X), np.zeros(rule.X.shape)
+        X, gradient = dense(rule.X).astype(np.float64, copy=False), np.zeros(rule.X.shape)
         for f, w in zip(self._at.problem.functions, point.w, strict=True):
             if f.on or ("function", f.name) not in self._read:
                 continue

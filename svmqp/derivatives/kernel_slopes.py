@@ -64,6 +64,7 @@ def slopes(
 
     Given the name of a `gamma` for each feature, it is each row's part of the gradient in that.
     """
+    A, B = A.astype(np.float64, copy=False), B.astype(np.float64, copy=False)
     rows, columns = (np.flatnonzero(own.any(axis=1)) for own in (left, right))
     require_memory(A.shape[0] + len(columns), A.shape[1], "This gradient", "Use fewer features")
     gradient, B, right = np.zeros(A.shape), dense(B[columns]), right[columns]

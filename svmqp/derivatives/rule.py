@@ -38,7 +38,8 @@ class Rule:
 
     def argument(self, name: str) -> Matrix:
         """Where this function is evaluated. Of a precomputed kernel, the columns in use."""
-        own = as_matrix(self.functions[name].argument(self.X, self.extras))
+        function = self.functions[name]
+        own = as_matrix(function.argument(self.X, self.extras), function.kernel)
         precomputed = isinstance(self.functions[name].kernel, Precomputed)
         return own[:, self.inputs.data.rows] if precomputed else own
 

@@ -278,7 +278,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         # scikit-learn's checks would be most of the time of a small prediction.
         array = (type(X) is np.ndarray or sparse.issparse(X)) and X.ndim == 2
         if not array or X.shape[1] != self.n_features_in_ or "feature_names_in_" in vars(self):
-            named, X = X, checked_table(X)
+            named, X = X, checked_table(X, kernel=self.predictor_.f.kernel)
             validate_data(self, named, reset=False, skip_check_array=True)
             require_same_columns(self.predictor_.columns, named)
         units = self.units_

@@ -24,7 +24,7 @@ from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.pairs import LONE_ROWS, DeferredReport, Pairs, solved_family
 from svmqp.estimators.parameters import require_choice
 from svmqp.estimators.problems import Part, Sample
-from svmqp.problems.validation import checked_labels, one_per_row, ordered_labels
+from svmqp.problems.validation import checked_labels, grade_order, one_per_row
 from svmqp.runtime.settings import require_memory
 from svmqp.solving.options import Options
 from svmqp.solving.solution import Solution
@@ -56,7 +56,7 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
         A class with no weight is left out, as if its rows were not there; they get class 0.
         """
-        order = ordered_labels(y) if isinstance(self.make_formulation(), Ordinal) else None
+        order = grade_order(y) if isinstance(self.make_formulation(), Ordinal) else None
         y = one_per_row(column_or_1d(y, warn=True), len(weight), "y")
         labels, codes = class_labels(y, order)
         totals = np.bincount(codes, weight)

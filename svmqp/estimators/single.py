@@ -12,6 +12,7 @@ from formulations.contract import Array
 from svmqp.estimators.base import Estimator, Extras, given
 from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.problems import Part, Sample
+from svmqp.kernels.functions import calls_function
 from svmqp.problems.inputs import prepare
 from svmqp.problems.validation import checked_targets
 
@@ -47,7 +48,9 @@ class BaseRegressor(RegressorMixin, _Single):  # type: ignore[misc]
             return float(r2_score(y, g, sample_weight=sample_weight))
         # The rows of weight zero go, as they do in a fit.
         X = self.kernel(X, self.objects_) if "objects_" in vars(self) else X
-        data = prepare(Regression(), X, y, None, sample_weight, extras).data
+        kernel = self.predictor_.f.kernel
+        own_kernel = kernel if calls_function(kernel) else None
+        data = prepare(Regression(), X, y, own_kernel, sample_weight, extras).data
         return float(formulation.score(data, g[data.rows]))
 
 

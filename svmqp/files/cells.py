@@ -12,9 +12,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas
-from scipy.io import arff
 
 from formulations.contract import Array
+from svmqp.files.arff_cells import read_arff
 from svmqp.files.streams import ENCODING, FileError, listed, plain_suffix, reading_text, shown
 
 SEPARATORS = "\t;,|"
@@ -58,6 +58,12 @@ class Selection:
         target = [self.target] if self.needs_target and self.target is not None else []
         return [*target, *(self.features or ())]
 
+    @property
+    def verbatim(self) -> list[str]:
+        """The columns that may hold labels or ids, which reading them as floats would change."""
+        target = [] if self.target is None else [self.target]
+        return [*target, *(name for _, *names in self.extra for name in names)]
+
 
 def tidy(cell: Any) -> str:
     return unicodedata.normalize("NFC", str(cell)).strip()
@@ -78,13 +84,18 @@ def counts_from(first: int, cells: Sequence[str]) -> bool:
 
 
 class Table:
-    """The columns of `frame` are numbered from 0. The target's, and any that has words, is text."""
+    """The columns of `frame` are numbered from 0.
+
+    The target's and the extras' are text, and so is any that has words.
+    """
 
     def __init__(self, path: Path, selection: Selection) -> None:
         self.path, self.decimal = path, selection.decimal
         self.notes: list[str] = []
         self.header_line: int | None = None
         """From 1. It is 0 if there is no header, and None for ARFF, which declares its names."""
+        self.declared: dict[int, list[str]] = {}
+        """For a nominal ARFF column, its values in the order of the header."""
         with reading_text(path, selection.encoding) as file:
             lines = file.readlines()
         if plain_suffix(path) == ".arff":
@@ -139,18 +150,12 @@ class Table:
             self._by_folded_name[name.casefold()].append(j)
 
     def _arff(self, lines: list[str]) -> Any:
-        try:
-            records, attributes = arff.loadarff(io.StringIO("".join(lines)))
-        except (OSError, ValueError, LookupError, NotImplementedError, StopIteration) as error:
-            raise FileError(
-                f"{self.path} is not dense ARFF with numeric and nominal attributes in ASCII "
-                f"({error!r}). Mend it, or save it as CSV."
-            ) from None
-        self._name(attributes.names())
-        columns = (records[name] for name in attributes.names())
-        return pandas.DataFrame(
-            {j: c.astype(str) if c.dtype.kind == "S" else c for j, c in enumerate(columns)}
-        )
+        attributes, rows = read_arff(lines, self.path)
+        self._name([attribute.name for attribute in attributes])
+        for j, attribute in enumerate(attributes):
+            if attribute.values is not None:
+                self.declared[j] = [tidy(value) for value in attribute.values]
+        return pandas.DataFrame(rows, columns=range(len(attributes)), dtype=object)
 
     def _separated(self, lines: list[str], selection: Selection) -> Any:
         start = _filled_line(lines, selection.skip_rows or 0, self.path)
@@ -186,12 +191,12 @@ class Table:
                 f"{self.path}, line {start + 1}: {listed(first)} may be a header or a row. Give "
                 "--header or --no-header."
             )
-        labels = [] if selection.target is None else self.matches(selection.target)
+        as_text = [j for name in selection.verbatim for j in self.matches(name)]
         try:
             return pandas.read_csv(
                 io.BytesIO("".join(lines[length * has_header :]).encode()),
                 names=range(len(first)),
-                dtype=dict.fromkeys(labels, object),
+                dtype=dict.fromkeys(as_text, object),
                 decimal=self.decimal or ".",
                 na_filter=False,
                 low_memory=False,

@@ -1,6 +1,6 @@
 """Rows read from a file, and how to read another file in the same way."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +32,8 @@ class Dataset:
     notes: tuple[str, ...] = ()
     """What was left out or assumed."""
     extras: Mapping[str, Array] = field(default_factory=dict)
+    label_order: Sequence[str] | None = None
+    """Text labels from the lowest to the highest, where the file says or they are numerals."""
 
     @property
     def named_X(self) -> Any:

@@ -12,12 +12,14 @@ from formulations.contract import Array
 from svmqp.files.cells import Selection, Table, counts_from, number
 from svmqp.files.dataset import Columns, Dataset, whole_if_exact
 from svmqp.files.streams import FileError, listed, shown
+from svmqp.kernels.functions import LARGEST_EXACT_INTEGER
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?")
 """In any letter case."""
 TRUTHS = {"true": 1.0, "false": 0.0}
 DECIMAL_COMMA = re.compile(r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d*,\d+([eE][-+]?\d+)?")
 """A comma that cannot be a thousands separator."""
+WHOLE = re.compile(r"[-+]?\d{1,100}")
 TOTALS_COLUMNS, TOTALS_TERMS = 2, 4
 """The fewest columns, and terms in each, that prove a row of totals: 1, 2, 3, 4, 10 may be data."""
 TOTALS_RTOL, TOTALS_ATOL = 1e-6, 1e-9
@@ -28,36 +30,92 @@ def read_table(path: Path, selection: Selection) -> Dataset:
     table = Table(path, selection)
     features, target = _chosen(table, selection)
     extras = {key: [table.find(name) for name in names] for key, *names in selection.extra}
-    given = [*features, *chain(*extras.values())]
-    used = given if target is None else [*given, target]
-    numeric = used if selection.labels == "numbers" else given
-    if selection.decimal is None and _has_decimal_commas(table, numeric):
+    targets = [] if target is None else [target]
+    # An extra of one column may hold ids of any kind, and one of several is a matrix of numbers.
+    lone_extras = [own[0] for own in extras.values() if len(own) == 1]
+    numeric = [*features, *chain(*(own for own in extras.values() if len(own) > 1))]
+    if selection.labels == "numbers":
+        numeric += targets
+    if selection.decimal is None and _has_decimal_commas(table, numeric + lone_extras):
         data = read_table(path, replace(selection, decimal=","))
         return replace(data, notes=(*data.notes, "The decimal mark is a comma."))
+    used = list(dict.fromkeys([*numeric, *lone_extras, *targets]))
+    numeric = used[: len(set(numeric))]
     values, missing = _numbers(table, used, numeric, target)
 
     # A row without a target can still be predicted, but then there is no score.
-    if target is not None and not selection.needs_target and missing[:, -1].any():
+    if target is not None and not selection.needs_target and missing[:, used.index(target)].any():
         table.notes.append(f"No score: {table.names[target]!r} is missing in some rows.")
-        target, missing, numeric = None, missing[:, :-1], given
+        if not any(target in own for own in extras.values()):
+            missing[:, used.index(target)] = False
+        numeric = [j for j in numeric if j != target]
+        target = None
     rows = _complete_rows(table, used, missing, selection.drop_missing)
-    if _ends_in_totals(values[rows, : len(numeric)]):
+    places = {column: place for place, column in enumerate(used)}
+
+    def numbers(columns: list[int]) -> Array:
+        own = np.array([places[j] for j in columns], np.intp)
+        return values[np.ix_(rows, own)]
+
+    if _ends_in_totals(numbers(numeric)):
         raise FileError(
             f"{path}, row {rows[-1] + 1} is the total of the others. Delete it or, if it is data, "
             "move it up."
         )
-    X, y = np.ascontiguousarray(values[rows, : len(features)]), None
-    if len(numeric) > len(given):
-        y = whole_if_exact(values[rows, -1])
+    y, order = None, None
+    if target in numeric:
+        y = whole_if_exact(numbers(targets)[:, 0])
     elif target is not None:
         y = _labels(table, target, rows, selection)
+        order = _label_order(table, target, y)
     names = tuple(table.names[j] for j in features)
     columns = Columns(len(names), names, None if target is None else table.names[target])
-    per_row = {}
-    for key, own in extras.items():
-        cells = whole_if_exact(values[:, [used.index(j) for j in own]][rows])
-        per_row[key] = cells[:, 0] if len(own) == 1 else cells
-    return Dataset(X, y, columns, rows, tuple(table.notes), per_row)
+    per_row = {key: _extra(table, own, rows) for key, own in extras.items()}
+    X = np.ascontiguousarray(numbers(features))
+    return Dataset(X, y, columns, rows, tuple(table.notes), per_row, order)
+
+
+def _extra(table: Table, columns: list[int], rows: Array) -> Array:
+    """An entry of `extras`: a vector for one column, and a matrix for several."""
+    parts = [_unrounded(table, column, rows) for column in columns]
+    if len(parts) == 1:
+        return parts[0]
+    if all(part.dtype.kind == "i" for part in parts):
+        return np.column_stack(parts)
+    return np.column_stack([part.astype(np.float64) for part in parts])
+
+
+def _unrounded(table: Table, column: int, rows: Array) -> Array:
+    """A column as numbers, unless it has words or numbers would merge its ids; then as text."""
+    places, words = table.words(column)
+    cells, places = np.unique(np.array(words)[places[rows]], return_inverse=True)
+    if all(map(WHOLE.fullmatch, cells)):
+        whole = [int(cell) for cell in cells]
+        if len(set(whole)) == len(cells) and max(map(abs, whole)) < 2**63:  # 07 may not be 7.
+            return np.array(whole, np.int64)[places]
+    else:
+        numbers = np.array([_value(cell, table.decimal) for cell in cells])
+        large = numbers[np.abs(numbers) >= LARGEST_EXACT_INTEGER]
+        if np.isfinite(numbers).all() and len(np.unique(large)) == len(large):
+            return whole_if_exact(numbers)[places]
+    table.notes.append(f"Column {table.names[column]!r} is read as text.")
+    return np.asarray(cells[places])
+
+
+def _value(cell: str, decimal: str | None) -> float:
+    return TRUTHS.get(cell.lower(), number(cell, decimal))
+
+
+def _label_order(table: Table, target: int, y: Array) -> list[str] | None:
+    """Text labels by value if they are numerals, or else as an ARFF header lists them."""
+    if y.dtype != object:
+        return None
+    labels = sorted(set(y.tolist()))
+    decimal = table.decimal or ("," if any(map(DECIMAL_COMMA.fullmatch, labels)) else ".")
+    values = np.array([number(label, decimal) for label in labels])
+    if np.isfinite(values).all() and len(np.unique(values)) == len(values):
+        return [labels[place] for place in np.argsort(values)]
+    return table.declared.get(target)
 
 
 def _chosen(table: Table, selection: Selection) -> tuple[list[int], int | None]:
@@ -133,7 +191,7 @@ def _numbers(
         places, cells = table.words(used[k])
         missing[:, k] = np.array([cell.lower() in MISSING for cell in cells])[places]
         if k < len(numeric):
-            numbers = [TRUTHS.get(cell.lower(), number(cell, table.decimal)) for cell in cells]
+            numbers = [_value(cell, table.decimal) for cell in cells]
             values[:, k] = np.array(numbers)[places]
             wrong = np.flatnonzero(~np.isfinite(values[:, k]) & ~missing[:, k])
             faults += [(row, used[k], cells[places[row]], len(wrong)) for row in wrong[:1]]

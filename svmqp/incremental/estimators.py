@@ -21,13 +21,14 @@ from svmqp.estimators.problems import Part, Sample, unstarted
 from svmqp.incremental.steps import Step, take_step
 from svmqp.incremental.window import Held
 from svmqp.kernels.functions import Precomputed
+from svmqp.problems.frames import stated_order
 from svmqp.problems.validation import (
     checked_extras,
     checked_matrix,
     checked_weights,
     column_names,
     one_per_row,
-    ordered_labels,
+    order_by_value,
     require_same_columns,
 )
 from svmqp.solving.warm_start import WarmStart
@@ -187,9 +188,11 @@ class _Labelled(Incremental):
         return super().partial_fit(X, y, sample_weight, extras)
 
     def _targets(self, y: Any, n: int) -> Array:
-        if ordered_labels(y) is not None and isinstance(self.make_formulation(), Ordinal):
-            raise InputError("A stream ranks labels by sorting them; give y.cat.codes as y.")
         labels = one_per_row(column_or_1d(y, warn=True), n, "y")
+        if isinstance(self.make_formulation(), Ordinal) and (
+            stated_order(y) is not None or order_by_value(set(labels.tolist())) is None
+        ):
+            raise InputError("A stream takes grades as numbers; give y as codes, 0 for the lowest.")
         class_labels(labels)
         return labels
 

@@ -12,16 +12,29 @@ from formulations.contract import Array, Matrix
 from svmqp.kernels.gram import dense
 
 
+def _in_one_type(old: Matrix, new: Matrix) -> tuple[Matrix, Matrix]:
+    """Both in a type that holds them exactly. NumPy's common one may round long integers."""
+    common = np.result_type(old.dtype, new.dtype)
+    for dtype in (common, old.dtype, new.dtype):
+        if _holds(dtype, old) and _holds(dtype, new):
+            return old.astype(dtype), new.astype(dtype)
+    raise InputError(
+        f"The rows held are {old.dtype} and the new ones {new.dtype}, and neither type holds both "
+        "exactly. Give every row in one type."
+    )
+
+
+def _holds(dtype: np.dtype[Any], rows: Matrix) -> bool:
+    values = rows.data if sparse.issparse(rows) else rows
+    with np.errstate(invalid="ignore"):
+        converted = values.astype(dtype)
+    # Python compares an integer with a float exactly, and NumPy does not.
+    return bool(dtype == values.dtype or converted.tolist() == values.tolist())
+
+
 def _stacked(old: Matrix, new: Matrix) -> Matrix:
-    """Integers that float64 would round, which a user's kernel is given whole, stay whole."""
-    if old.dtype != new.dtype and (whole := [m.dtype for m in (old, new) if m.dtype.kind in "iu"]):
-        with np.errstate(invalid="ignore"):
-            if any((part.astype(whole[0]) != part).sum() for part in (old, new)):
-                raise InputError(
-                    f"The rows held are {old.dtype} and the new ones {new.dtype}, and neither "
-                    "type holds both exactly. Give every row in one type."
-                )
-        old, new = old.astype(whole[0]), new.astype(whole[0])
+    if old.dtype != new.dtype:
+        old, new = _in_one_type(old, new)
     if sparse.issparse(old):
         return sparse.vstack([old, sparse.csr_array(new)], format="csr")
     return np.vstack([old, dense(new)])
@@ -37,6 +50,8 @@ def _joined(name: str, old: Array, new: Array) -> Array:
             f"{name} has values such as {new[:1].tolist()[0]!r}, but the rows held have such as "
             f"{old[:1].tolist()[0]!r}; give one kind."
         )
+    if {old.dtype.kind, new.dtype.kind} in ({"i", "u"}, {"i", "f"}, {"u", "f"}):
+        old, new = _in_one_type(old, new)
     return np.concatenate([old, new])
 
 

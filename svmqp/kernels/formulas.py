@@ -50,6 +50,9 @@ _FORMULAS: dict[type[Kernel], Callable[[Any, Matrix, Matrix], Any]] = {
 def formula(kernel: Any, A: Matrix, B: Matrix) -> Array:
     """k over the rows of A and of B. Any other kernel's own call is its formula."""
     known = _FORMULAS.get(type(kernel))
+    if known and not isinstance(kernel, Sum | Product):
+        # Beside a user's function, the rows may be integers, which would overflow here.
+        A, B = (rows if rows.dtype.kind == "f" else rows.astype(np.float64) for rows in (A, B))
     if known and isinstance(getattr(kernel, "gamma", None), tuple):
         kernel, A, B = replace(kernel, gamma=1.0), kernel.stretched(A), kernel.stretched(B)
     return np.asarray(known(kernel, A, B) if known else kernel(A, B))

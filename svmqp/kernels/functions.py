@@ -29,15 +29,19 @@ if TYPE_CHECKING:
 
 Gamma: TypeAlias = float | str | Sequence[float] | Array
 
+LARGEST_EXACT_INTEGER = 2**53
+"""Beyond it, float64 rounds integers."""
+
 
 def as_matrix(X: Any, kernel: Any = None) -> Matrix:
-    """Float64, as a row-major array or a canonical CSR array; the caller's X is never changed.
+    """A row-major array or a canonical CSR array; the caller's X is never changed.
 
-    Integers that float64 would round stay as they are, if a user's function is to compare them.
+    It is float64, except that a user's own kernel gets integers and booleans as they were given.
     """
     X = X if sparse.issparse(X) else np.asarray(X)
-    whole = kernel is not None and X.dtype.kind in "iu" and calls_function(kernel)
-    dtype = X.dtype if whole and max(int(X.max()), -int(X.min())) > 2**53 else np.float64
+    dtype = np.dtype(np.float64)
+    if kernel is not None and X.dtype.kind in "biu":
+        dtype = _type_for_integers(kernel, X.dtype)
     if not sparse.issparse(X):
         return np.ascontiguousarray(X, dtype=dtype)
     if not (type(X) is sparse.csr_array and X.dtype == dtype):
@@ -46,6 +50,15 @@ def as_matrix(X: Any, kernel: Any = None) -> Matrix:
         X = X.copy()
         X.sum_duplicates()
     return X
+
+
+def _type_for_integers(kernel: "Kernel", given: np.dtype[Any]) -> np.dtype[Any]:
+    own = [part for part in _parts(kernel) if _is_users(part)]
+    if not own:
+        return np.dtype(np.float64)
+    if given.itemsize == 8 or all(isinstance(part, Custom) for part in own):
+        return given
+    return np.dtype(np.int64)  # Only `Custom` guards against overflow in a short type.
 
 
 class Kernel(ABC):
@@ -277,14 +290,36 @@ class Custom(Kernel):
     positive = False
 
     def __call__(self, A: Matrix, B: Matrix) -> Array:
-        K = np.array(dense(self.function(A, B)), dtype=np.float64)
+        K = self._without_overflow(A, B) if _is_short(A) or _is_short(B) else self._on(A, B)
         if K.shape != (A.shape[0], B.shape[0]) or not np.isfinite(K).all():
             raise InputError(
                 f"The kernel function gave shape {K.shape}, or a value that is not finite, for "
                 f"{A.shape[0]} and {B.shape[0]} rows. It must take two matrices and return one "
-                "finite entry for each pair of their rows."
+                "finite entry for each pair of their rows, even if those hold NaN."
             )
         return K
+
+    def _on(self, A: Matrix, B: Matrix) -> Array:
+        return np.array(dense(self.function(A, B)), dtype=np.float64)
+
+    def _without_overflow(self, A: Matrix, B: Matrix) -> Array:
+        """The kernel on integers of a short type, in which `A @ B.T` would wrap around silently.
+
+        A function that gives the same on float64 as on int64 is arithmetic on the numbers, and
+        that is its value. Any other needs the type itself, for indices or bits.
+        """
+        try:
+            on_floats = self._on(A.astype(np.float64), B.astype(np.float64))
+            on_integers = self._on(A.astype(np.int64), B.astype(np.int64))
+            if np.allclose(on_floats, on_integers):
+                return on_floats
+        except Exception:  # If the fault is not the type's, the call below raises it again.
+            pass
+        return self._on(A, B)
+
+
+def _is_short(X: Matrix) -> bool:
+    return bool(X.dtype.kind in "biu" and X.dtype.itemsize < 8)
 
 
 @dataclass(frozen=True)
@@ -342,11 +377,29 @@ KERNELS: dict[str, Any] = {
 """By scikit-learn's names."""
 
 
+def _parts(kernel: Kernel) -> list[Kernel]:
+    """The kernels that this one is made of by sums and products."""
+    if isinstance(kernel, _Pair):
+        return [*_parts(kernel.left), *_parts(kernel.right)]
+    return [kernel]
+
+
+def _is_users(part: Kernel) -> bool:
+    """Whether only the user's code meets the rows. A subclass of RBF, say, runs svmqp's too."""
+    return not isinstance(part, Linear | _WithGamma | Precomputed | Constant)
+
+
 def calls_function(kernel: Kernel) -> bool:
     """Whether a user's own function or kernel class is part of it."""
-    if isinstance(kernel, _Pair):
-        return calls_function(kernel.left) or calls_function(kernel.right)
-    return isinstance(kernel, Custom) or not type(kernel).__module__.startswith("svmqp.")
+    return any(
+        isinstance(part, Custom) or not type(part).__module__.startswith("svmqp.")
+        for part in _parts(kernel)
+    )
+
+
+def takes_nan(kernel: Kernel) -> bool:
+    """Whether rows may hold NaN, as series of unequal length do: no built-in formula meets them."""
+    return all(_is_users(part) or isinstance(part, Constant) for part in _parts(kernel))
 
 
 def as_kernel(kernel: Any) -> Kernel:

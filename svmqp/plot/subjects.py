@@ -37,7 +37,9 @@ class Subject(Unwrapped):
     @property
     def has_plane(self) -> bool:
         """Whether g can be evaluated between the rows."""
-        return self.extras is None and not isinstance(self.solutions[0].kernel, Precomputed)
+        f = self.predictor.f
+        on_integers = f.points is not None and f.points.pool.dtype.kind != "f"
+        return self.extras is None and not on_integers and not isinstance(f.kernel, Precomputed)
 
     def of_kind(self, task: Any, *training: Any) -> Self:
         """Checks the task, and that these arrays have an entry for each training row."""

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from sklearn.impute import SimpleImputer
+from sklearn.utils import check_array
 
 from formulations.contract import Array, Matrix
+from svmqp.kernels.functions import as_matrix
 from svmqp.kernels.gram import dense
 from svmqp.plot.style import literal
-from svmqp.problems.validation import checked_matrix
+from svmqp.problems.frames import names_of
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,22 @@ class View:
         return np.concatenate(parts).reshape(*grid[0].shape, *parts[0].shape[1:])
 
 
+def _placed(X: Any) -> Matrix:
+    """The rows as floats. A NaN, which a user's kernel may take, is drawn at its column's mean."""
+    matrix = as_matrix(
+        check_array(X, accept_sparse=True, dtype=float, ensure_all_finite="allow-nan")
+    )
+    if np.isnan(matrix.sum()):
+        return SimpleImputer(keep_empty_features=True).fit_transform(matrix)
+    return matrix
+
+
 def view(X: Any, dimensions: int) -> View:
     """The features themselves if there are that few, or else their principal components."""
-    matrix: Matrix = checked_matrix(X)
+    matrix = _placed(X)
     n, d = matrix.shape
     if d <= dimensions:
-        names = getattr(X, "columns", ["x"] if d == 1 else ["x₁", "x₂"])
+        names = names_of(X) or (["x"] if d == 1 else ["x₁", "x₂"])
         return View(dense(matrix), [literal(name) for name in names], np.zeros(d), np.eye(d))
     from sklearn.decomposition import PCA
 

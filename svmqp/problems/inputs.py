@@ -73,7 +73,7 @@ class Inputs:
 
 def _classes(formulation: Formulation, y: Any, n: int, rows: Array) -> tuple[Array, Array]:
     """The classes, and `data.y`."""
-    order = validation.ordered_labels(y) if isinstance(formulation, Ordinal) else None
+    order = validation.grade_order(y) if isinstance(formulation, Ordinal) else None
     labels = validation.one_value_per_row(y, n, "y")[rows]
     classes, codes = validation.checked_labels(labels, rows, order)
     if len(classes) == 1:

@@ -1,6 +1,7 @@
 """Checks of the caller's arrays, with errors that name the offending value."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -8,81 +9,127 @@ from scipy import sparse
 
 from formulations import InputError
 from formulations.contract import Array, Matrix
-from svmqp.kernels.functions import Kernel, as_matrix, calls_function
+from svmqp.kernels.functions import (
+    LARGEST_EXACT_INTEGER,
+    Kernel,
+    as_matrix,
+    calls_function,
+    takes_nan,
+)
 from svmqp.kernels.gram import dense
+from svmqp.problems.frames import columns_of, names_of, stated_order
 
 LARGEST_VALUE = 1e100
 """Squares and products of larger inputs would overflow."""
 
 
-def checked_table(X: Any, name: str = "X") -> Matrix:
-    """A finite matrix of numbers, whose rows can be sliced. An array is not copied."""
-    # A plain array needs only the test below, at a tenth of the general check's cost.
+def checked_table(X: Any, name: str = "X", kernel: Kernel | None = None) -> Matrix:
+    """A matrix of finite numbers, whose rows can be sliced. An array is not copied.
+
+    It may hold NaN if the kernel is the user's own, which can give that a meaning.
+    """
+    # A plain array needs only the test of its values, at a tenth of the general check's cost.
     plain = type(X) in (np.ndarray, sparse.csr_array, sparse.csr_matrix) and X.dtype.kind in "fiu"
     if not (plain and X.ndim == 2 and all(X.shape)):
-        from sklearn.utils import check_array
-
-        try:
-            X = np.asarray(X) if isinstance(X, list | tuple) else X
-            text = isinstance(X, np.ndarray) and X.dtype.kind in "US"  # As from `csv.reader`.
-            X = X.astype(np.float64) if text else X
-            X = check_array(X, accept_sparse=True, input_name=name, ensure_all_finite=False)
-        except ValueError as error:
-            raise InputError(str(error) if name == "X" else f"{name}: {error}") from None
-        X = sparse.csr_array(X) if sparse.issparse(X) else np.asarray(X)
-        X = X if X.dtype.kind in "fiub" else as_matrix(X)
+        X = _as_numbers(X, name)
     values = X.data if sparse.issparse(X) else X
     if values.size and not max(float(values.max()), -float(values.min())) < LARGEST_VALUE:
-        found = sparse.coo_array(as_matrix(X))
-        first = np.argmin(np.abs(found.data) < LARGEST_VALUE)
-        raise InputError(
-            f"{name} has {found.data[first]} in row {found.row[first]}, column {found.col[first]}. "
-            f"Values must be finite, not NaN, and below {LARGEST_VALUE:g}: impute, drop or rescale."
-        )
+        _refuse_first_fault(X, name, allow_nan=kernel is not None and takes_nan(kernel))
     return X
 
 
-def checked_matrix(X: Any, name: str = "X", kernel: Kernel | None = None) -> Matrix:
-    """A finite matrix, in the form that `as_matrix` gives it for this kernel."""
-    matrix = as_matrix(checked_table(X, name), kernel)
-    mixed = not hasattr(X, "dtype") and matrix.dtype == np.float64
-    if mixed and kernel and calls_function(kernel) and np.abs(matrix).max() >= 2**53:
-        import pandas
+def _as_numbers(X: Any, name: str) -> Matrix:
+    from sklearn.utils import check_array
 
-        given = pandas.DataFrame(X, dtype=object).to_numpy()
-        if (rounded := given[given != matrix.astype(object)]).size:
-            raise InputError(
-                f"{name} has {rounded[0]}, which float64 would round before the kernel function "
-                f"sees it. Give {name} as an array of one integer type, or number such values "
-                "from 0."
-            )
+    try:
+        if isinstance(X, list | tuple):
+            X = np.asarray(X)
+        if isinstance(X, np.ndarray) and X.dtype.kind in "US":  # As from `csv.reader`.
+            X = X.astype(np.float64)
+        X = check_array(X, accept_sparse=True, input_name=name, ensure_all_finite=False)
+    except ValueError as error:
+        raise InputError(str(error) if name == "X" else f"{name}: {error}") from None
+    X = sparse.csr_array(X) if sparse.issparse(X) else np.asarray(X)
+    return X if X.dtype.kind in "fiub" else as_matrix(X)
+
+
+def _refuse_first_fault(X: Matrix, name: str, allow_nan: bool) -> None:
+    entries = sparse.coo_array(as_matrix(X))
+    faulty = np.abs(entries.data) >= LARGEST_VALUE
+    if not allow_nan:
+        faulty |= np.isnan(entries.data)
+    if faulty.any():
+        first = faulty.argmax()
+        raise InputError(
+            f"{name} has {entries.data[first]} in row {entries.row[first]}, column "
+            f"{entries.col[first]}. Values must be finite, not NaN, and below {LARGEST_VALUE:g}: "
+            "impute, drop or rescale."
+        )
+
+
+def checked_matrix(X: Any, name: str = "X", kernel: Kernel | None = None) -> Matrix:
+    """`checked_table`, in the form that `as_matrix` gives it for this kernel."""
+    matrix = as_matrix(checked_table(X, name, kernel), kernel)
+    promoted = not hasattr(X, "dtype") and matrix.dtype == np.float64
+    if promoted and kernel and calls_function(kernel):
+        _require_unrounded(X, matrix, name)
     return matrix
 
 
+def _require_unrounded(table: Any, matrix: Array, name: str) -> None:
+    """A table of integers and floats has become all floats, which a long integer may not fit."""
+    large = np.abs(matrix) >= LARGEST_EXACT_INTEGER
+    if not large.any():
+        return
+    if columns := columns_of(table):
+        cells = np.column_stack([np.asarray(column).astype(object) for column in columns.values()])
+    else:
+        cells = np.array(table, object)
+    rounded = cells[large & (cells != matrix.astype(object))]
+    if rounded.size:
+        raise InputError(
+            f"{name} has {rounded[0]}, which float64 would round before the kernel function sees "
+            f"it. Give {name} as an array of one integer type, or number such values from 0."
+        )
+
+
 def column_names(X: Any, extras: Any = None) -> dict[str, tuple[str, ...]]:
-    """The columns of X and of each extra, where those are DataFrames."""
-    tables = {"X": X} | {f"extras[{key!r}]": extras[key] for key in _keys(extras)}
-    return {
-        name: tuple(map(str, table.columns))
-        for name, table in tables.items()
-        if hasattr(table, "columns")
-    }
+    """The columns of X and of each extra, where those are tables with names."""
+    tables = {"X": X}
+    for key, extra in _extras_by_name(extras).items():
+        tables[f"extras[{key!r}]"] = extra
+    found = {name: names_of(table) for name, table in tables.items()}
+    return {name: columns for name, columns in found.items() if columns is not None}
 
 
 def require_same_columns(fitted: Mapping[str, tuple[str, ...]], X: Any, extras: Any = None) -> None:
-    """Names that are all new say nothing about the order, and pass like an array's lack of them."""
-    for name, given in column_names(X, extras).items() if fitted else ():
+    """Refuse a table whose names differ from the fit's, unless one of the two has no names."""
+    if not fitted:
+        return
+    for name, given in column_names(X, extras).items():
         known = fitted.get(name, given)
-        if len(given) == len(known) and given != known and not set(given).isdisjoint(known):
-            at = next(j for j in range(len(given)) if given[j] != known[j])
-            raise InputError(
-                f"Column {at} of {name} is {given[at]!r}, but in the fit it was {known[at]!r}. "
-                "Give the columns of the fit, in their order."
-            )
+        if given == known or len(given) != len(known):  # A wrong count has its own message.
+            continue
+        if set(given) != set(known) and (_are_places(given) or _are_places(known)):
+            continue
+        at = next(j for j in range(len(given)) if given[j] != known[j])
+        raise InputError(
+            f"Column {at} of {name} is {given[at]!r}, but in the fit it was {known[at]!r}. "
+            "Give the columns of the fit, in their order."
+        )
+
+
+def _are_places(names: tuple[str, ...]) -> bool:
+    """Whether these are 0, 1, 2, ..., as pandas calls the columns of an array."""
+    return names == tuple(map(str, range(len(names))))
 
 
 def one_per_row(values: Any, n: int, name: str) -> Array:
     array: Array = as_matrix(values) if sparse.issparse(values) else np.asarray(values)
+    # NumPy rounds a list of integers to floats if they lie on both sides of 2⁶³.
+    promoted = isinstance(values, list | tuple) and array.dtype.kind == "f"
+    if promoted and all(isinstance(value, Integral) for value in values):
+        array = np.array(values, object)
     if array.shape[:1] != (n,):
         raise InputError(f"{name} has shape {array.shape}, but X has {n} rows; give one per row.")
     return array
@@ -110,10 +157,35 @@ def checked_targets(y: Any, n: int) -> Array:
     return checked_numbers(values, n, "y") if values.size == n else checked_matrix(values, "y")
 
 
-def ordered_labels(y: Any) -> Array | None:
-    """The labels in their order, if y is an ordered pandas Categorical."""
-    dtype: Any = getattr(y, "dtype", None)
-    return dtype.categories.to_numpy() if getattr(dtype, "ordered", False) else None
+def grade_order(y: Any) -> Array | None:
+    """An `Ordinal`'s labels, lowest first; None if sorting ranks them, as it does numbers."""
+    if (order := stated_order(y)) is not None:
+        return order
+    labels = np.ravel(y)
+    if labels.dtype.kind not in "OSUT":
+        return None
+    texts = {label for label in labels.tolist() if isinstance(label, str | bytes)}
+    if not texts:
+        return None
+    if (order := order_by_value(texts)) is not None:
+        return order
+    raise InputError(
+        f"y has text such as {sorted(texts, key=str)[:3]}, which does not say which grade is "
+        "higher. Give numbers, or an order, as in pandas.Categorical(y, categories=[lowest, ..., "
+        "highest], ordered=True), a polars Enum or an ordered Arrow dictionary."
+    )
+
+
+def order_by_value(labels: Iterable[Any]) -> Array | None:
+    """Distinct labels such as "9.5" and "10.5", by value; None unless each is another number."""
+    labels = list(labels)
+    try:
+        values = np.array([float(label) for label in labels])
+    except (TypeError, ValueError):
+        return None
+    if np.isnan(values).any() or len(np.unique(values)) < len(values):
+        return None
+    return np.array(labels)[np.argsort(values)]
 
 
 def checked_labels(labels: Array, rows: Array, order: Array | None = None) -> tuple[Array, Array]:
@@ -150,15 +222,17 @@ class Extras(dict[str, Array]):
         return Extras({key: value[rows] for key, value in self.items()})
 
 
-def _keys(extras: Any) -> Any:
-    if extras is not None and not hasattr(extras, "keys"):
+def _extras_by_name(extras: Any) -> Mapping[str, Any]:
+    columns = {} if extras is None else columns_of(extras)
+    if columns is None:
         raise InputError(f"extras is a {type(extras).__name__}; give a dict of per-row arrays.")
-    return () if extras is None else extras.keys()
+    return columns
 
 
 def checked_extras(extras: Any, n: int) -> Extras:
-    """From a mapping or a DataFrame."""
-    return Extras({key: one_per_row(extras[key], n, f"extras[{key!r}]") for key in _keys(extras)})
+    """From a mapping, or from a table of any library."""
+    given = _extras_by_name(extras)
+    return Extras({key: one_per_row(given[key], n, f"extras[{key!r}]") for key in given})
 
 
 def checked_weights(sample_weight: Any, n: int) -> Array:

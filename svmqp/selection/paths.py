@@ -14,6 +14,7 @@ from svmqp.errors import NotCertifiedError
 from svmqp.estimators.base import THREADED_ROWS
 from svmqp.estimators.parameters import kernel_parameter, rebuilt
 from svmqp.kernels.cache import SharedKernel
+from svmqp.kernels.functions import as_kernel
 from svmqp.problems.inputs import require_formulation
 from svmqp.problems.validation import checked_table
 from svmqp.runtime.parallel import parallel_map
@@ -128,7 +129,7 @@ def path(
         members = [(formulation, rebuilt(kernel, {key: value})) for value in values]
     else:
         members = [(rebuilt(formulation, {name: value}), kernel) for value in values]
-    points = checked_table(X)
+    points = checked_table(X, kernel=None if kernel is None else as_kernel(kernel))
     count = -(-len(members) // STRETCH)
     stretches = [
         members[len(members) * i // count : len(members) * (i + 1) // count] for i in range(count)

@@ -143,7 +143,7 @@ class FittedFunction:
 
     def checked(self, X: Any) -> Matrix:
         name = "X" if self.on is None else f"extras[{self.on!r}]"
-        X = checked_table(X[:, None] if self.on and X.ndim == 1 else X, name)
+        X = checked_table(X[:, None] if self.on and X.ndim == 1 else X, name, self.kernel)
         if X.shape[1] != self.n_features:
             what = "training row" if isinstance(self.kernel, Precomputed) else "feature of the fit"
             raise InputError(
@@ -169,13 +169,18 @@ class FittedFunction:
         elif not self.points:
             values = (self._by_output @ dense(as_matrix(X))[:, self.rows].T).T
         elif sparse.issparse(self.weights):
-            values = (self._by_output @ self._gram.against(as_matrix(X, self.kernel)).T).T
+            values = (self._by_output @ self._gram.against(self._like_points(X)).T).T
         else:  # The sums for a vector of weights never leave the registers.
             weights = np.ravel(self._by_output) if np.size(self.b) == 1 else self._by_output.T
-            sums = self._gram.at(as_matrix(X, self.kernel), weights)
+            sums = self._gram.at(self._like_points(X), weights)
             values = sums.reshape(-1, *np.shape(self.b))
         values += self.b
         return values
+
+    def _like_points(self, X: Matrix) -> Matrix:
+        """New rows for the kernel. One that was fitted on floats gets floats."""
+        assert self.points is not None
+        return as_matrix(X, None if self.points.pool.dtype.kind == "f" else self.kernel)
 
     def argument(self, X: Matrix, extras: Extras) -> Matrix:
         """What this function is evaluated on, of some new rows."""

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from formulations import Formulation
+from formulations import Formulation, Ordinal
 from formulations.contract import Array
 from svmqp.certificate.report import Condition, KKTReport
 from svmqp.kernels.functions import Kernel, Linear, Precomputed
@@ -195,6 +195,8 @@ class Solution(Tabular):
 
     def heading(self) -> list[str]:
         lines = [f"{self.formulation} with {self.kernel}: {self.side} on {self.backend}"]
+        if isinstance(self.formulation, Ordinal) and self.predictor.classes is not None:
+            lines.append(f"Grades: {' < '.join(map(str, self.predictor.classes))}")
         verdict = [line for line in self.kkt.heading() if not line.startswith("The worst")]
         return [*lines, *filter(None, [self.note]), *verdict]
 

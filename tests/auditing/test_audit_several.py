@@ -90,8 +90,8 @@ def test_a_solution_passes_and_that_of_another_C_fails(kind, kernel):
     "kind", [svmqp.WestonWatkins, svmqp.OrdinalMargin, svmqp.PrivilegedMargin, OtherPoints]
 )
 def test_estimators(kind):
-    y = np.array(["a", "b", "c"])[CLASSES]
-    model = svmqp.Classifier(kind(), kernel=svmqp.RBF(0.3), class_weight={"b": 2})
+    y = np.array(["8.5", "9.5", "10.5"])[CLASSES]
+    model = svmqp.Classifier(kind(), kernel=svmqp.RBF(0.3), class_weight={"9.5": 2})
     model.fit(X, y, sample_weight=WEIGHT, extras=EXTRAS)
     assert svmqp.audit(model, X, y, sample_weight=WEIGHT, extras=EXTRAS).ok
     assert not svmqp.audit(model, X, y, sample_weight=WEIGHT**3, extras=EXTRAS).ok

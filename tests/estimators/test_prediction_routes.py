@@ -103,7 +103,7 @@ def test_integers_that_float64_would_round_reach_a_kernel_whole(loaded):
         stream.partial_fit([[0.5]], [0])
 
 
-def test_small_integers_reach_a_kernel_as_floats_and_cannot_overflow():
+def test_small_integers_cannot_overflow_in_a_kernel():
     pixels = (60 * A).astype(np.uint8)
     model = svmqp.SVC(kernel=lambda a, b: a @ b.T).fit(pixels, SIGNS)
     assert_allclose(model.decision_function(pixels), [-2, -1, 1, 2], atol=1e-9)

@@ -108,7 +108,7 @@ def test_forms_of_one_table(table, text, settings):
         (NOTED.format(1, 2, 3).replace("-3,", ""), {"ignore": ["note"]}, "line 3.*3 cells"),
         (TABLE.replace("-3", "-3\0007"), {}, "NUL"),
         (ARFF + "x,?,2\n", {"suffix": ".arff"}, "row 1, column 'a'.*missing"),
-        (ARFF + "z,1,2\n", {"suffix": ".arff"}, "not dense ARFF"),
+        (ARFF + "z,1,2\n", {"suffix": ".arff"}, "line 7.*'z' for 'kind'"),
         (BARE, {"target": "x"}, "line 1.*may be a row.*--target 3"),
         (BARE, {"target": "y"}, "line 2.*may be a row"),
         ("0,1,x\n2,3,y\n4,5,x\n", {"target": "x"}, "may be a row"),

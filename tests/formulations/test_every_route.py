@@ -19,7 +19,7 @@ from svmqp.selection.grids import as_estimator
 RNG, N, KERNEL = np.random.default_rng(0), 18, svmqp.RBF(0.5)
 X = RNG.normal(size=(N, 2))
 T = X[:, 0] + 0.3 * RNG.normal(size=N)
-TWO, THREE = np.where(T > 0, "up", "down"), np.array(list("abc"))[np.argsort(np.argsort(T)) // 6]
+TWO, THREE = np.where(T > 0, "up", "down"), np.array(list("123"))[np.argsort(np.argsort(T)) // 6]
 MATRIX = np.column_stack([T, X[:, 1] ** 2])
 EXTRAS = {"query": np.arange(N) % 2, "privileged": np.column_stack([T, T * T, X[:, 1]])}
 
@@ -262,7 +262,7 @@ class Broadcast(svmqp.Regression):
         (lambda: solved(Broadcast(), MATRIX), r"has shape \(18, 18, 2\)"),
         (lambda: fitted(MultiOutput(), MATRIX).score(X, T), "there is no R²"),
         (
-            lambda: svmqp.leave_one_out(svmqp.OrdinalMargin(), X, [*THREE[:-1], "z"]),
+            lambda: svmqp.leave_one_out(svmqp.OrdinalMargin(), X, [*THREE[:-1], "9"]),
             "row 17: Its class has no other row",
         ),
     ],
