@@ -1,6 +1,7 @@
 """`svmqp predict`."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 from typing import Any
 
 from formulations import InputError, Regression
@@ -50,9 +51,15 @@ def run(options: Namespace) -> bool:
         for line in (*data.notes, *lines):
             tell(line)
     if not report.ok:
-        worst = report.worst_condition
-        tell(
-            f"The model is not certified ({worst.name}, of {worst.subject}: residual "
-            f"{worst.residual:.1e}), so these may not be the optimum's predictions. Fit it again."
-        )
+        _tell_uncertified(applied.parts.solutions)
     return bool(report.ok)
+
+
+def _tell_uncertified(solutions: Sequence[Solution]) -> None:
+    failed = next(solution for solution in solutions if not solution.kkt.ok)
+    tell(
+        f"The model is not certified: its KKT residual is {failed.kkt.worst:.1e}, so these may not "
+        "be the optimum's predictions."
+    )
+    if failed.note:
+        tell(failed.note)

@@ -15,13 +15,15 @@ from sklearn.utils.validation import check_is_fitted
 
 from formulations import InputError
 from svmqp.files.dataset import Columns
+from svmqp.files.member_types import require_members, require_types
 from svmqp.files.own_code import CodeNeeded, Describing, Supplying
 from svmqp.files.schema import RECORDS
 from svmqp.files.streams import FileError, Name, writing
 from svmqp.files.values import UnknownRecord, Writer, read_bytes, read_value
 from svmqp.files.version_1 import migrating
+from svmqp.files.withholding import for_sharing
 
-FORMAT, VERSION, DOCUMENT, ARRAYS = "svmqp model", 2, "model.json", "arrays.bin"
+FORMAT, VERSION, DOCUMENT, ARRAYS = "svmqp model", 3, "model.json", "arrays.bin"
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, MemoryError),
     *(LookupError, ValueError, TypeError, AttributeError, OverflowError),
@@ -39,6 +41,7 @@ def save(model: Any, file: Name) -> None:
     """Write a Solution, a fitted estimator or a Pipeline of scalers and one, with its certificate.
 
     The file appears whole or not at all. Of a formulation or kernel of your own it holds the name.
+    Of the training rows it holds the support vectors; a stream's file holds all of them.
     """
     write_model(Saved(model, None), file)
 
@@ -63,7 +66,7 @@ def write_model(saved: Saved, file: Name) -> None:
         check_is_fitted(saved.model)
     writer = Writer(RECORDS, Describing())
     document = {"format": FORMAT, "version": VERSION, "written by": f"svmqp {version('svmqp')}"}
-    document |= {"columns": writer(saved.columns), "model": writer(saved.model)}
+    document |= {"columns": writer(saved.columns), "model": writer(for_sharing(saved.model))}
     with (
         writing(file) as stream,
         zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
@@ -119,6 +122,13 @@ def _read(archive: zipfile.ZipFile, file: Name, supplying: Supplying) -> Saved:
         readers["bytes"] = partial(read_bytes, archive.read(ARRAYS))
     else:
         readers = migrating(readers)
-    solution = readers["Solution"]
-    readers["Solution"] = lambda **members: supplying.with_its_kernel(solution(**members))
-    return Saved(read_value(document["model"], readers), read_value(document["columns"], readers))
+    read_solution = readers["Solution"]
+
+    def solution(**members: Any) -> Any:
+        return supplying.with_its_verdict(supplying.with_its_kernel(read_solution(**members)))
+
+    readers["Solution"] = solution
+    members = {name: read_value(document[name], readers) for name in ("model", "columns")}
+    require_members("model file", members)
+    require_types(list(members.values()))
+    return Saved(**members)

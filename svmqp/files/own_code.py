@@ -1,13 +1,17 @@
 """A user's classes and functions. A file holds their names; only the caller supplies their code."""
 
+import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
 
 import formulations
 from formulations import Data, Formulation, InputError
+from svmqp.certificate.report import Condition
+from svmqp.files.fingerprints import fingerprint
+from svmqp.files.member_types import require_members
 from svmqp.kernels.functions import Kernel, calls_function
 from svmqp.solving.solution import Solution
 from svmqp.structured import StructuredModel
@@ -31,6 +35,8 @@ class _Absent(Formulation):
     task: str
     name: str
     parameters: dict[str, Any] | None
+    code: str | None
+    """The `fingerprint` of the class that it stands in for."""
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{key}={value!r}" for key, value in (self.parameters or {}).items())
@@ -43,14 +49,16 @@ class _Absent(Formulation):
         raise _needed(self.name, "solve")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _absent, (self.task, self.name, self.parameters)
+        return _absent, (self.task, self.name, self.parameters, self.code)
 
 
 _ABSENT = {task: type("_Absent", (_Absent, base), {}) for task, base in _TASKS.items()}
 
 
-def _absent(task: str, name: str, parameters: dict[str, Any] | None) -> Any:
-    return _ABSENT[task](task, name, parameters)
+def _absent(
+    task: str, name: str, parameters: dict[str, Any] | None, code: str | None = None
+) -> Any:
+    return _ABSENT[task](task, name, parameters, code)
 
 
 class CodeNeeded(InputError):
@@ -69,11 +77,19 @@ class Describing:
 
     def __init__(self) -> None:
         self.kernels: dict[str, Any] = {}
+        self._described: dict[int, dict[str, Any]] = {}
+
+    def _formulation(self, formulation: Any) -> dict[str, Any]:
+        if id(formulation) not in self._described:  # Every class pair has the same one.
+            absent = isinstance(formulation, _Absent)
+            code = formulation.code if absent else fingerprint(formulation)
+            self._described[id(formulation)] = _described(formulation) | {"code": code}
+        return self._described[id(formulation)]
 
     def __call__(self, thing: Any) -> tuple[str, dict[str, Any]]:
         for task, base in _TASKS.items():
             if isinstance(thing, base):
-                return "own formulation", {"task": task, **_described(thing)}
+                return "own formulation", {"task": task, **self._formulation(thing)}
         name = getattr(thing, "__name__", type(thing).__name__)
         if isinstance(thing, StructuredModel):
             return "own model", {"name": name}
@@ -129,16 +145,35 @@ class Supplying:
         self.unused = {name for name, code in vars(self).items() if code is not None}
         self._kernel_tried = False
         self._names: dict[str, str] = {}
+        self._code: str | None = None
+        self._edited = False
 
     def own_formulation(
-        self, task: str, name: str, parameters: dict[str, Any] | None, decides: bool
+        self,
+        task: str,
+        name: str,
+        parameters: dict[str, Any] | None,
+        decides: bool,
+        code: str | None = None,
     ) -> Any:
-        given = self.formulation
-        if given is None:
+        """The caller's formulation, or a stand-in. Files before version 3 have no `code`."""
+        require_members(
+            "own formulation",
+            {"name": name, "parameters": parameters, "decides": decides, "code": code},
+        )
+        if self.formulation is None:
             if decides:
                 raise _needed(name, "predict")
-            return _absent(task, name, parameters)
+            return _absent(task, name, parameters, code)
         self.unused.discard("formulation")
+        instance = self._instance(task, name, parameters)
+        if code is not None:
+            self._code = self._code or fingerprint(instance)
+            self._edited = self._code != code
+        return instance
+
+    def _instance(self, task: str, name: str, parameters: dict[str, Any] | None) -> Any:
+        given = self.formulation
         kind = given if isinstance(given, type) else type(given)
         if kind.__name__ != name or not issubclass(kind, _TASKS[task]):
             raise CodeNeeded(f"The model was fitted with {name}, and not with {kind.__name__}.")
@@ -151,6 +186,8 @@ class Supplying:
                         f"Give the class {name}, or an instance with the parameters of the fit."
                     )
             return given
+        if parameters is None and not inspect.signature(kind).parameters:
+            return kind()
         try:
             return kind(**parameters)  # type: ignore[arg-type]
         except TypeError:
@@ -158,6 +195,19 @@ class Supplying:
                 f"{name} cannot be built from the parameters in the file, {parameters}. Give an "
                 "instance of it, and not the class."
             ) from None
+
+    def with_its_verdict(self, solution: Solution) -> Solution:
+        """The solution, not certified if the caller's formulation is no longer that of the fit."""
+        if not self._edited:
+            return solution
+        name = type(solution.formulation).__name__
+        edited = Condition("same declaration", name, np.inf, 0.0)
+        note = (
+            f"{name} has been edited since the fit, or runs on another version of Python, so the "
+            "stored certificate may be of another problem. Audit the model, or fit it again."
+        )
+        report = replace(solution.kkt, conditions=(*solution.kkt.conditions, edited))
+        return replace(solution, kkt=report, note=note)
 
     def with_its_kernel(self, solution: Solution) -> Solution:
         """The solution, unless the kernel that the caller gave misses its stored values."""

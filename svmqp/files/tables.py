@@ -55,7 +55,7 @@ def read_table(path: Path, selection: Selection) -> Dataset:
 
     def numbers(columns: list[int]) -> Array:
         own = np.array([places[j] for j in columns], np.intp)
-        return values[np.ix_(rows, own)]
+        return np.asarray(values[np.ix_(rows, own)])
 
     if _ends_in_totals(numbers(numeric)):
         raise FileError(

@@ -35,11 +35,18 @@ def _sparse(layout: str, shape: tuple[int, int], data: Array, indices: Array, in
     return matrix
 
 
+def _listed(items: Any) -> list[Any]:
+    """Text would pass for a list of its letters."""
+    if not isinstance(items, list):
+        raise TypeError(f"it has {items!r} in the place of a list")
+    return items
+
+
 _CONTAINERS: dict[str, Callable[..., Any]] = {
     "float": lambda value: float(value),
-    "tuple": lambda items: tuple(items),
-    "mapping": lambda keys, values: dict(zip(keys, values, strict=True)),
-    "objects": lambda items: np.fromiter(items, object),
+    "tuple": lambda items: tuple(_listed(items)),
+    "mapping": lambda keys, values: dict(zip(_listed(keys), _listed(values), strict=True)),
+    "objects": lambda items: np.fromiter(_listed(items), object),
     "sparse": _sparse,
 }
 

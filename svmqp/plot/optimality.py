@@ -38,10 +38,11 @@ def slackness(model: Any, *, ax: Axes | None = None) -> Axes:
     ax, points = axes(ax), np.stack(np.broadcast_arrays(x, height), axis=-1)
     # An audit assigns no roles, as only an optimum has them.
     role_of = rows.get("role", np.full(len(points), "rows"))
-    roles, entries = np.unique(role_of), []
+    known = ~np.isnan(points).any(axis=(1, 2))  # A model file has the support vectors' only.
+    roles, entries = np.unique(role_of[known]), []
     ax.axhline(0, color=GREY, linewidth=0.5)
     for role, colour in zip(roles, palette(len(roles)), strict=True):
-        own = points[role_of == role]
+        own = points[known & (role_of == role)]
         mark = dots(ax, own.reshape(-1, 2), len(points), color=colour, alpha=0.8)
         entries.append((mark, f"{literal(role)} ({len(own):,})"))
     if len(wrong := points[np.isin(rows["row"], report.violators)]):

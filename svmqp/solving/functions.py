@@ -35,7 +35,7 @@ class FittedFunction:
     """The caller's row number for each of them; −1 for a point that is no training row."""
     n_rows: int
     points: Points | None = None
-    """None if there is a `w`, or if the kernel is precomputed."""
+    """None if there is a `w`, if the kernel is precomputed, or if a model file left them out."""
     w: Matrix | None = None
     on: str | None = None
     """The entry of `extras` that holds the function's argument; None for X."""
@@ -142,6 +142,11 @@ class FittedFunction:
         return None if self.weights is None else self.weights.T
 
     def checked(self, X: Any) -> Matrix:
+        if self.points is None and self.w is None and not isinstance(self.kernel, Precomputed):
+            raise InputError(
+                "This function came from a model file, which holds only the training rows that "
+                "predictions need. Evaluate it before saving, or solve again."
+            )
         name = "X" if self.on is None else f"extras[{self.on!r}]"
         X = checked_table(X[:, None] if self.on and X.ndim == 1 else X, name, self.kernel)
         if X.shape[1] != self.n_features:

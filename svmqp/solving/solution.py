@@ -61,7 +61,8 @@ class Solution(Tabular):
     """y·g on the margin; NaN if there is no single one."""
     norm2: float
     values: Array
-    """⟨w, φ(xᵢ)⟩ for each row, without b; NaN for a row of weight zero."""
+    """⟨w, φ(xᵢ)⟩ for each row, without b; NaN for a row of weight zero and, once saved and loaded,
+    for a row that is no support vector."""
     pull: Array
     """What each row's own constraints add to its coef."""
     support: Array

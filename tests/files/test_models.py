@@ -32,8 +32,21 @@ X, NEW = X / 5, X[::-1] / 4
 NAMES = np.array(["ant", "bee", "çat"])[Y]
 
 
+def without_other_rows(solution):
+    """A solution's fields, less those that a file withholds."""
+    support, view, predictor = solution["support"], solution["kkt"].row_view, solution["predictor"]
+    shown = np.isin(view["row"], support)
+    functions = {name: replace(own, points=None) for name, own in predictor.functions.items()}
+    return solution | {
+        "values": solution["values"][support],
+        "view": {name: column[shown] for name, column in view.items()},
+        "raw": replace(solution["raw"], x=None, y=None),
+        "predictor": replace(predictor, functions=functions),
+    }
+
+
 def assert_same(a, b, where="model"):
-    """Equal in every part, to the last bit."""
+    """Equal in every part that a file keeps, to the last bit."""
     if isinstance(a, np.generic):
         a = a.item()
     elif isinstance(a, Pairs):  # A file holds its solutions built.
@@ -50,6 +63,13 @@ def assert_same(a, b, where="model"):
     elif is_dataclass(a):
         names = ["unique" if f.name == "tight" else f.name for f in fields(a)]
         a, b = ({name: getattr(m, name) for name in names} for m in (a, b))
+        if "raw" in a:
+            a, b = (without_other_rows(own) for own in (a, b))
+        elif "row_view" in a:
+            a["row_view"], b["row_view"] = (own["row_view"].get("role") for own in (a, b))
+        elif "pool" in a and a["pool"].shape[0]:  # A file keeps only the points that are in use.
+            for own in a, b:
+                own["pool"] = own["pool"][own.pop("places")]
     elif sparse.issparse(a):
         a, b = a.toarray(), b.toarray()
     if isinstance(a, Mapping):
@@ -124,10 +144,12 @@ def test_estimators_come_back_whole(round_trip, model):
     assert round_trip(model.fit(X, Y)).kkt_.ok
 
 
-def test_precomputed_kernel_and_uncertified_report(round_trip):
+def test_precomputed_kernel_and_uncertified_report(round_trip, file):
     round_trip(svmqp.SVC(kernel="precomputed").fit(X @ X.T, Y), NEW @ X.T)
     stopped = svmqp.solve(svmqp.SoftMargin(), X, Y == 1, backend="osqp", max_iter=2)
-    assert not round_trip(stopped).kkt.ok
+    svmqp.save(stopped, file)
+    assert not stopped.kkt.ok
+    assert_same(stopped.kkt, svmqp.load(file).kkt)
 
 
 @pytest.mark.parametrize(
@@ -234,7 +256,7 @@ def test_newer_versions_unknown_types_and_pickles_are_refused(saved, file):
     document = json.loads(zipfile.ZipFile(saved[0]).read("model.json"))
     objects = [entry | {"dtype": "O"} for entry in document["arrays"]]
     for members, message in [
-        ({"model.json": json.dumps(document | {"version": 3})}, "newer format version 3"),
+        ({"model.json": json.dumps(document | {"version": 4})}, "newer format version 4"),
         ({"model.json": json.dumps(document | {"model": {"type": "this.s"}})}, "does not know"),
         ({"model.json": json.dumps(document | {"arrays": objects})}, "OBJECT"),
     ]:

@@ -10,6 +10,8 @@ from version_1_cases import ARCHIVE, CASES, NEW, SET_A, STRAY, X, Y, facts
 
 import svmqp
 
+STOPPED_SLACKS = "stopped", "0 xi"
+
 
 @pytest.fixture
 def archive():
@@ -17,17 +19,24 @@ def archive():
         yield opened
 
 
+def is_withheld(name, key):
+    """A new file has no figures of rows off the support. A stopped solve gives those slacks too."""
+    return key.partition(" ")[2].startswith(("values", "view")) or (name, key) == STOPPED_SLACKS
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_model_gives_what_it_gave_and_again_once_saved_anew(archive, tmp_path, name):
     _, new, own = CASES[name]
     file, expected = archive.extract(name, tmp_path), json.loads(archive.read("expected.json"))
-    for version in 1, 2:
+    for version in 1, 3:
         with zipfile.ZipFile(file) as opened:
             assert json.loads(opened.read("model.json"))["version"] == version
         model = svmqp.load(file, **own)
         found = facts(model, new)
-        assert set(found) == set(expected[name])
-        for key, value in expected[name].items():
+        kept = {key for key in expected[name] if version == 1 or not is_withheld(name, key)}
+        assert kept <= set(found) <= set(expected[name])
+        for key in kept:
+            value = expected[name][key]
             if np.asarray(value).dtype.kind == "f":
                 assert_allclose(found[key], value, 1e-12, 1e-12, err_msg=key, strict=True)
             else:

@@ -1,0 +1,255 @@
+"""The type of each member of a model file's records.
+
+A file that was edited by hand is refused when it is read, and not when the model is first used.
+Built-in formulations and kernels check their own parameters.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.pipeline import Pipeline
+
+from formulations import Formulation
+from svmqp.certificate.report import Condition, KKTReport
+from svmqp.estimators import Estimator
+from svmqp.files.dataset import Columns
+from svmqp.files.schema import RECORDS
+from svmqp.files.streams import SHOWN_CHARACTERS
+from svmqp.incremental.window import Held
+from svmqp.kernels.functions import Kernel
+from svmqp.kernels.points import Points
+from svmqp.solvers.backend import RawPoint
+from svmqp.solving.functions import FittedFunction
+from svmqp.solving.predictor import Predictor
+from svmqp.solving.solution import Solution, Stats
+from svmqp.structured import StructuredModel, StructuredSVM, Support, Violation
+
+
+@dataclass(frozen=True)
+class _Type:
+    name: str
+    holds: Callable[[Any], bool]
+
+    def __or__(self, other: "_Type") -> "_Type":
+        return _Type(f"{self.name} or {other.name}", lambda v: self.holds(v) or other.holds(v))
+
+
+def _one(kind: Any, name: str = "") -> _Type:
+    return _Type(name or f"a {kind.__name__}", lambda value: isinstance(value, kind))
+
+
+def _array(name: str, kinds: str) -> _Type:
+    return _Type(name, lambda value: isinstance(value, np.ndarray) and value.dtype.kind in kinds)
+
+
+def _items(item: _Type) -> _Type:
+    def holds(value: Any) -> bool:
+        return isinstance(value, list | tuple) and all(map(item.holds, value))
+
+    return _Type(f"a list, each item {item.name}", holds)
+
+
+def _pair(item: _Type) -> _Type:
+    return _Type(f"two of {item.name}", lambda value: _items(item).holds(value) and len(value) == 2)
+
+
+def _by_name(item: _Type) -> _Type:
+    def holds(value: Any) -> bool:
+        if not isinstance(value, Mapping):
+            return False
+        return all(isinstance(key, str) and item.holds(own) for key, own in value.items())
+
+    return _Type(f"a mapping from names, each to {item.name}", holds)
+
+
+NULL = _one(type(None), "null")
+TEXT = _one(str, "text")
+TRUTH = _one(bool | np.bool_, "true or false")
+WHOLE = _one(int | np.integer, "a whole number")
+NUMBER = _one(int | float | np.number, "a number")
+ARRAY = _one(np.ndarray, "an array")
+NUMBERS = _array("an array of numbers", "biuf")
+PLACES = _array("an array of whole numbers", "iu")
+SPARSE = _Type("a sparse matrix", sparse.issparse)
+MATRIX = _Type("a matrix", lambda value: (NUMBERS | SPARSE).holds(value) and value.ndim == 2)
+MAPPING = _one(Mapping, "a mapping")
+FIGURES = _by_name(NUMBER | NUMBERS)
+COLUMNS = _by_name(_items(TEXT))
+KERNEL = _one(Kernel)
+STEP = _Type(
+    "a name and a step",
+    lambda step: (
+        isinstance(step, list | tuple)
+        and len(step) == 2
+        and isinstance(step[0], str)
+        and (isinstance(step[1], BaseEstimator) or step[1] in (None, "passthrough"))
+    ),
+)
+
+_REPORT = {
+    "conditions": _items(_one(Condition)),
+    "tol primal_objective dual_objective": NUMBER,
+    "convexity": TEXT,
+    "row_view": _by_name(ARRAY | _one(list)),
+}
+_INPUT = {"n_features_in_": WHOLE, "feature_names_in_": ARRAY, "parameters": MAPPING}
+_SCALER = _INPUT | {
+    "mean_ var_ scale_ center_": NUMBERS | NULL,
+    "min_ data_min_ data_max_ data_range_ max_abs_": NUMBERS,
+    "n_samples_seen_": NUMBER | NUMBERS,
+}
+_GROUPS: dict[str, dict[str, _Type]] = {
+    "model file": {
+        "model": _one(Solution | Estimator | StructuredSVM | Pipeline, "a model"),
+        "columns": _one(Columns) | NULL,
+    },
+    "own formulation": {
+        "name": TEXT,
+        "parameters": MAPPING | NULL,
+        "decides": TRUTH,
+        "code": TEXT | NULL,
+    },
+    "Columns": {
+        "count": WHOLE,
+        "names": _items(TEXT) | NULL,
+        "target": TEXT | NULL,
+        "first_index": WHOLE | NULL,
+    },
+    "Sum": {"left right": KERNEL},
+    "Product": {"left right": KERNEL},
+    "Custom": {"function": _Type("a function", callable)},
+    "Points": {"pool": MATRIX, "places rows": PLACES, "on": TEXT | NULL},
+    "Function": {
+        "kernel": KERNEL,
+        "b": NUMBER | NUMBERS,
+        "weights w": NUMBERS | SPARSE | NULL,
+        "rows": PLACES,
+        "n_rows": WHOLE,
+        "points": _one(Points) | NULL,
+        "on": TEXT | NULL,
+        "diagonal": NUMBER | NULL,
+    },
+    "Model": {
+        "formulation": _one(Formulation),
+        "f": _one(FittedFunction, "a Function"),
+        "functions": _by_name(_one(FittedFunction, "a Function")),
+        "variables": FIGURES | NULL,
+        "classes": ARRAY | NULL,
+        "columns": COLUMNS,
+        "boundary_tolerance": NUMBER,
+        "refusal": TEXT,
+    },
+    "Solution": {
+        "model": _one(Predictor, "a Model"),
+        "kkt": _one(KKTReport),
+        "w coef": NUMBERS | NULL,
+        "b_interval": _pair(NUMBER | NUMBERS),
+        "margin margin_from_norm norm2": NUMBER,
+        "values pull": NUMBERS,
+        "support on_margin shared": PLACES,
+        "multipliers variables": FIGURES,
+        "summary": MAPPING,
+        "strictly_convex finished": TRUTH,
+        "side backend note": TEXT,
+        "raw": _one(RawPoint),
+        "stats": _one(Stats),
+    },
+    "KKTReport": _REPORT,
+    "Condition": {
+        "name subject": TEXT,
+        "residual floor": NUMBER,
+        "rows violators": _items(WHOLE),
+        "by_row": TRUTH,
+    },
+    "RawPoint": {"x y": NUMBERS | NULL, "status": TEXT, "iterations": WHOLE},
+    "Stats": {"iterations finish_steps": WHOLE, "seconds": _by_name(NUMBER)},
+    "estimator": _INPUT
+    | {
+        "solutions_": _items(_one(Solution)),
+        "rows_": _items(PLACES),
+        "shape_fit_": _pair(WHOLE),
+        "units_ class_weight_ probA_ probB_": NUMBERS,
+        "vectors_": _one(Points),
+        "n_support_ order_": PLACES,
+        "classes_": ARRAY,
+        "multiclass_": TEXT,
+        "coef_": NUMBERS | SPARSE,
+        "intercept_": NUMBER | NUMBERS,
+        "held_": _one(Held),
+        "n_samples_seen_": WHOLE,
+    },
+    "Held": {
+        "X": MATRIX,
+        "y": ARRAY | NULL,
+        "weight": NUMBERS,
+        "extras": MAPPING,
+        "arrival": PLACES,
+        "columns": COLUMNS,
+    },
+    "StructuredSVM": _INPUT
+    | {"w_": NUMBERS, "kkt_": _one(KKTReport), "n_iter_": WHOLE, "learner_": TEXT},
+    "StructuredReport": _REPORT | {"support": _one(Support), "worst_constraint": _one(Violation)},
+    "Support": {
+        "examples": PLACES,
+        "outputs": _one(tuple),
+        "multipliers": NUMBERS,
+        "exact": TRUTH,
+    },
+    "Violation": {"example": WHOLE, "excess": NUMBER},
+    "Pipeline": {"steps": _items(STEP)},
+    **dict.fromkeys(["StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler"], _SCALER),
+    "Normalizer": _INPUT,
+}
+"""For each record, its members in groups that share a type."""
+_TYPES = {
+    record: {member: kind for members, kind in groups.items() for member in members.split()}
+    for record, groups in _GROUPS.items()
+}
+_RECORDS = {record.kind: record for record in RECORDS}
+
+
+def require_members(record: str, members: Mapping[str, Any]) -> None:
+    """Raise `TypeError` for the first member of another type than the format's."""
+    types = _TYPES.get(record, {})
+    for name, value in members.items():
+        if name in types and not types[name].holds(value):
+            found = repr(value)[:SHOWN_CHARACTERS] if np.isscalar(value) else type(value).__name__
+            raise TypeError(f"its {record} has {name} = {found}, which must be {types[name].name}")
+
+
+def require_types(value: Any) -> None:
+    """`require_members` for every record in what was read, whichever version it came from."""
+    if record := _RECORDS.get(type(value)):
+        members = record.write(value)
+        require_members("estimator" if isinstance(value, Estimator) else record.name, members)
+        _require_parameters(value)
+        parts = list(members.values())
+    elif isinstance(value, Mapping):
+        parts = list(value.values())
+    elif isinstance(value, list | tuple):
+        parts = [part for part in value if not isinstance(part, int | str)]
+    else:
+        parts = []
+    for part in parts:
+        require_types(part)
+
+
+def _require_parameters(model: Any) -> None:
+    """Of an estimator: that it has what every fit sets, and parameters that stand for a problem."""
+    if isinstance(model, StructuredSVM) and not isinstance(model.model, StructuredModel):
+        raise TypeError(f"its StructuredSVM has the model {model.model!r}")
+    if not isinstance(model, Estimator):
+        return
+    needed = ["solutions_", "units_", "n_features_in_"]
+    if is_classifier(model):
+        needed += ["classes_", "multiclass_"]
+    for name in needed:
+        if name not in vars(model):
+            raise TypeError(f"its {type(model).__name__} has no {name}")
+    model.make_kernel()
+    if not isinstance(model.make_formulation(), Formulation):
+        raise TypeError(f"its {type(model).__name__} has no formulation")
