@@ -95,7 +95,7 @@ from .solvers.backend import QP as QP
 from .solvers.backend import Backend as Backend
 from .solvers.backend import Limits as Limits
 from .solvers.backend import RawPoint as RawPoint
-from .solvers.cvxpy_backend import Cvxpy as Cvxpy
+from .solvers.general.cvxpy_backend import Cvxpy as Cvxpy
 from .solving.linear_system import linear_system as linear_system
 from .solving.solution import Solution as Solution
 from .solving.solve import problem as problem

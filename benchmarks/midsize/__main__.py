@@ -28,7 +28,8 @@ def parse():
     options = parser.parse_args()
     if not options.data.is_dir():
         parser.error(f"{options.data} is not a folder. Give the public data's with --data.")
-    if unknown := set(options.cases or ()) - set(CASES):
+    unknown = set(options.cases or ()) - set(CASES)
+    if unknown:
         parser.error(f"There is no case {min(unknown)}. Choose from {', '.join(CASES)}.")
     if not keys(options):
         parser.error("These options leave no problem to solve.")

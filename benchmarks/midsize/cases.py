@@ -82,7 +82,8 @@ class Wasserstein(svmqp.Classification):
 
     def primal(self, f, data):
         margins = _margins(f, data)
-        price, loss = cp.Variable(name="price"), cp.Variable(data.n, name="loss")
+        price = cp.Variable(name="price")
+        loss = cp.Variable(data.n, name="loss")
         constraints = [1 - margins <= loss, 1 + margins - price <= loss, loss >= 0, f.norm <= price]
         return cp.Problem(cp.Minimize(0.01 * price + cp.mean(loss)), constraints)
 
@@ -225,7 +226,11 @@ class LinearFit:
 @case
 def hashed(folder):
     """2,000 texts in 20 classes. A quarter of a text's words are its class's own."""
-    rows, classes, words, vocabulary, features = 2000, 20, 60, 30_000, 2**20
+    rows = 2000
+    classes = 20
+    words = 60
+    vocabulary = 30_000
+    features = 2**20
     random = np.random.default_rng(0)
     y = np.arange(rows) % classes
     frequency = 1 / np.arange(10, vocabulary + 10)

@@ -32,7 +32,8 @@ def labels(name, folder):
 def take(name, folder, rows, standardise=True):
     """These rows of a set, with dense features."""
     X, y = _whole(name, folder)
-    X, y = X[rows], y[rows]
+    X = X[rows]
+    y = y[rows]
     if sparse.issparse(X):
         X = X.toarray()
     if standardise:

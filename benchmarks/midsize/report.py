@@ -68,7 +68,8 @@ def one_by_one(results, peers):
         row = {name: str(result[name]) for name in ("key", "problem", "outcome", "backend")}
         row["svmqp"] = f"{result['seconds']:.3g} s"
         row["peak"] = f"{result['megabytes']:.0f} MB"
-        if peer := peers.get(result["key"]):
+        peer = peers.get(result["key"])
+        if peer:
             row["plain cvxpy"] = f"{peer['seconds']:.3g} s, {peer['outcome']}"
             row["speed"] = _speed(result, peer)
         rows.append(row)

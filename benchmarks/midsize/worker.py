@@ -68,15 +68,15 @@ def _refusal(error):
 
 def with_svmqp(problem):
     try:
-        found = problem.solve()
+        model = problem.solve()
     except (svmqp.InputError, svmqp.BackendError) as error:
         backend = getattr(getattr(error, "best", None), "backend", "unknown")
         message = f"{type(error).__name__}: {error}"
         return {"outcome": _refusal(error), "backend": backend, "message": message}
     if isinstance(problem, LinearFit):
-        report, backend = found.kkt_, "native"
+        report, backend = model.kkt_, "native"
     else:
-        report, backend = found.kkt, found.backend
+        report, backend = model.kkt, model.backend
     outcome = "certified" if report.ok else "refused"
     return {"outcome": outcome, "backend": backend, "objective": float(report.primal_objective)}
 

@@ -16,7 +16,7 @@ from svmqp.problems.affine import Affine, scatter, scatter_max
 from svmqp.problems.curves import Power
 from svmqp.problems.problem import Problem
 from svmqp.solvers.backend import Limits
-from svmqp.solvers.cvxpy_backend import Cvxpy
+from svmqp.solvers.general.cvxpy_backend import Cvxpy
 
 Balls: TypeAlias = Sequence[tuple[int, Array]]
 """Each has a term, and others whose multipliers must be no longer than its own."""

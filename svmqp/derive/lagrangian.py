@@ -17,7 +17,7 @@ from svmqp.problems.problem import Block, Function, Problem
 from svmqp.problems.tolerances import SAME
 from svmqp.reductions.chain import simplification
 from svmqp.runtime.lazy import cached_property
-from svmqp.solvers.curved.explicit import conjugates
+from svmqp.solvers.general.curves import conjugates
 from svmqp.solving.explicit import quadratic
 
 MOST_GROUPS = 12

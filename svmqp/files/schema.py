@@ -21,7 +21,7 @@ from svmqp.incremental.window import Held
 from svmqp.kernels import functions
 from svmqp.kernels.points import Points
 from svmqp.solvers.backend import RawPoint
-from svmqp.solvers.cvxpy_backend import Cvxpy
+from svmqp.solvers.general.cvxpy_backend import Cvxpy
 from svmqp.solving.functions import FittedFunction
 from svmqp.solving.predictor import Predictor
 from svmqp.solving.solution import Settled, Solution, Stats

@@ -50,7 +50,8 @@ def holding_ctrl_c() -> Iterator[Callable[[], None]]:
 
     An exception in a callback or a library's start-up is lost, or turned into another.
     """
-    handler, main = signal.getsignal(signal.SIGINT), threading.main_thread()
+    handler = signal.getsignal(signal.SIGINT)
+    main = threading.main_thread()
     held: list[tuple[Any, ...]] = []
 
     def hear() -> None:

@@ -5,10 +5,11 @@ from svmqp.errors import BackendError
 from svmqp.reductions.chain import Reduction
 from svmqp.solvers.backend import Backend
 from svmqp.solvers.curved import tuning
-from svmqp.solvers.curved.methods import Conic, Smooth
+from svmqp.solvers.curved.methods import Smooth
 from svmqp.solvers.curved.newton import newton_obstacle
-from svmqp.solvers.cvxpy_backend import NO_CONES, Cvxpy
-from svmqp.solvers.general import General
+from svmqp.solvers.general.conic import LAST_RESORT, QUICK, Conic
+from svmqp.solvers.general.cvxpy_backend import NO_CONES, Cvxpy
+from svmqp.solvers.general.quadratic import General
 from svmqp.solvers.native.methods import Native
 from svmqp.solvers.native.suitability import obstacle
 from svmqp.solvers.solver import Solver
@@ -19,7 +20,7 @@ def fallbacks(reduction: Reduction, first: Solver) -> list[Solver]:
     if reduction.simplified.is_qp:
         return []
     others: list[Solver] = [Conic(Cvxpy("CLARABEL"), side) for side in ("primal", "dual")]
-    others.append(Conic(Cvxpy("SCS", max_iters=tuning.LAST_RESORT), "primal"))
+    others.append(Conic(Cvxpy("SCS", max_iters=LAST_RESORT), "primal"))
     if isinstance(first, Conic):
         return others
     entries = sum(
@@ -38,7 +39,7 @@ def choose_solver(
     if not (convex or is_qp):
         raise InputError('Smooth losses and cones need a convex problem; use indefinite="clip".')
     if backend == "auto" and why:
-        backend = Cvxpy("CLARABEL", **({} if is_qp else tuning.QUICK))
+        backend = Cvxpy("CLARABEL", **({} if is_qp else QUICK))
         note = f"Solved by a general backend because {why}."
     if isinstance(backend, str):
         if why:

@@ -137,12 +137,6 @@ USUAL_ITERATIONS, LARGEST_SYSTEM = 50, 5000
 BLAS_ADVANTAGE, SHARED_ENTRIES = 5, 200_000
 """A matrix with one entry in so many filled is made dense; one with that many is worth threads."""
 
-# General backends
-NARROWED_BOX = 1e4
-"""The widest box, in scaled units, for a solver that has called a wider one unbounded."""
-LARGEST_POINT = 1e50
-"""A backend's point beyond this is a ray, or nonsense."""
-
 # The finish
 FINISH_ACCURACY = 1e-10
 """Its first aim, unless a hundredth of the tolerance is less."""

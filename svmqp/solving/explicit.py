@@ -32,7 +32,8 @@ def quadratic(gram: Gram, coef: cp.Expression) -> cp.Expression:
     if 2 * factor.shape[1] <= factor.shape[0]:
         return cp.sum_squares(factor.T @ coef)
     K = gram.matrix()
-    K, columns = (K + K.T) / 2, [coef] if coef.ndim == 1 else list(coef.T)
+    K = (K + K.T) / 2
+    columns = [coef] if coef.ndim == 1 else list(coef.T)
     # cvxpy's own test of convexity rejects valid Gram matrices.
     first, *others = (cp.quad_form(column, np.asarray(K), assume_PSD=True) for column in columns)
     return sum(others, first)
@@ -44,13 +45,17 @@ def explicit_problem(declaration: Declaration) -> cp.Problem:
         if declaration.side == "dual":
             known[id(f.norm2)] = quadratic(gram, f.coefs[0])
             continue
-        factor, w, start = gram.factor(), f.weights, 0
+        factor = gram.factor()
+        w = f.weights
+        start = 0
         if w is None:
             w = cp.Variable((factor.shape[1], *f.shape), name=f.b.name().removesuffix("b") + "w")
         known[id(f.norm2)] = cp.sum_squares(w)
         known[id(f.length)] = cp.norm2(cp.vec(w, order="F"))
         for part in f.at_points:
-            known[id(part)] = factor[start : (start := start + part.shape[0])] @ w
+            end = start + part.shape[0]
+            known[id(part)] = factor[start:end] @ w
+            start = end
 
     lengths = declaration.placeholders if declaration.side == "primal" else ()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from formulations.errors import InputError, require_positive
 from svmqp.solvers.backend import Backend
-from svmqp.solvers.cvxpy_backend import Cvxpy
+from svmqp.solvers.general.cvxpy_backend import Cvxpy
 from svmqp.solving.solution import Solution
 
 

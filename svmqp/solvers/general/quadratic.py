@@ -1,0 +1,150 @@
+"""A general backend as the solver of a QP: it is given one side as matrices."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from formulations.contract import Array, Matrix
+from svmqp.errors import BackendError
+from svmqp.problems.iterate import Iterate
+from svmqp.problems.problem import Function, Point
+from svmqp.reductions.chain import Reduction, centring
+from svmqp.runtime.clock import working_time
+from svmqp.solvers.backend import QP, Backend, Limits, RawPoint
+from svmqp.solvers.general.saddle import Export, Saddle
+from svmqp.solvers.general.units import expected_units
+from svmqp.solvers.general.writing import WrittenOut
+from svmqp.solvers.solver import Approximation
+
+NARROWED_BOX = 1e4
+"""The widest box, in scaled units, for a second try. Solvers call a problem with a very wide box
+unbounded, and the finish can widen it again."""
+LARGEST_POINT = 1e50
+"""A backend's point beyond this is a ray, or nonsense, and would overflow in the finish."""
+
+
+@dataclass(frozen=True)
+class General:
+    backend: Backend
+    side: str
+    takes_start = False
+
+    @property
+    def name(self) -> str:
+        return self.backend.name
+
+    def solve(self, reduction: Reduction, start: Iterate | None, limits: Limits) -> Approximation:
+        started = working_time()
+        posed = _Posed(reduction, self.side)
+        for saddle in posed.saddle, _narrowed(posed.saddle):
+            export = Export(saddle if self.side == "primal" else saddle.transposed())
+            raw = self.backend.solve(export.qp, limits.after(working_time() - started))
+            vectors = self._vectors(raw, export.qp)
+            if vectors is not None:
+                x, y = export.point(*vectors)
+                iterate = posed.iterate(x, y) if self.side == "primal" else posed.iterate(y, x)
+                return Approximation(raw, iterate, interior=True)
+            if limits.reached(raw, working_time() - started):
+                break
+        return Approximation(raw, None)
+
+    def _vectors(self, raw: Any, qp: QP) -> tuple[Array, Array] | None:
+        """The backend's x and y, if they are usable."""
+        if not isinstance(raw, RawPoint):
+            raise BackendError(
+                f"{self.name} returned {type(raw).__name__}; a backend returns a RawPoint."
+            )
+        if raw.x is None:
+            return None
+        x = np.asarray(raw.x, np.float64)
+        y = np.zeros(len(qp.upper)) if raw.y is None else np.asarray(raw.y, np.float64)
+        if x.shape != qp.q.shape or y.shape != qp.upper.shape:
+            raise BackendError(
+                f"{self.name} returned x of shape {x.shape} and y of {y.shape}, "
+                f"but A is {qp.A.shape}."
+            )
+        finite = np.abs(np.append(x, y)).max() < LARGEST_POINT
+        return (x, y) if finite and raw.status not in ("infeasible", "unbounded") else None
+
+
+def _narrowed(saddle: Saddle) -> Saddle:
+    """With the multipliers' boxes cut down, and the slacks' costs, which stand for such boxes."""
+
+    def cut(bound: Array) -> Array:
+        return np.where(np.isfinite(bound), np.clip(bound, -NARROWED_BOX, NARROWED_BOX), bound)
+
+    f = replace(saddle.f, cost=np.minimum(saddle.f.cost, NARROWED_BOX))
+    g = replace(saddle.g, lower=cut(saddle.g.lower), upper=cut(saddle.g.upper))
+    return Saddle(f, saddle.A, g)
+
+
+class _Posed:
+    """The scaled `saddle` that one side is exported from, and the way back to the `Dual`.
+
+    The primal has the declaration's own variables and constraints. The dual has no slacks.
+
+    A dual can do without a factor of K. Write a function by its values v, so that its ridge is
+    max {cᵀv − cᵀKc/(2·ridge)} over c: K is then the Hessian of the ridge's multipliers.
+    """
+
+    def __init__(self, reduction: Reduction, side: str) -> None:
+        self._reduction = reduction
+        self._centring = centring(reduction.declaration.problem) if side == "primal" else None
+        source = self._centring.reduced if self._centring else reduction.centred
+        factors = [function.embedding.gram.factor() for function in source.functions]
+        self._kernels: dict[int, Matrix] = {}
+        for place, function in enumerate(source.functions):
+            if side == "dual" and _suits_kernel(function, factors[place]):
+                factors[place], self._kernels[place] = _on_distinct_points(function)
+        self._written = WrittenOut(source, factors)
+        self._units = units = expected_units(self._written, reduction, self._kernels)
+
+        saddle = Saddle.of(self._written.problem)
+        saddle = replace(saddle, g=replace(saddle.g, hessian=self._hessian()))
+        self.saddle = saddle.scaled(units.z, units.multipliers, units.objective)
+
+    def _hessian(self) -> Matrix:
+        """Of all multipliers: the source's curvature, and then a block for each output's ridge."""
+        source = self._written.source
+        blocks = [sparse.diags_array(source.curvature)]
+        for place in self._written.ridge_terms:
+            size, outputs = self._written.weights[place].shape
+            block = self._kernels[place] if place in self._kernels else sparse.eye_array(size)
+            blocks += [block / source.functions[place].ridge] * outputs
+        return sparse.block_diag(blocks, format="csr")
+
+    def iterate(self, z: Array, multipliers: Array) -> Iterate:
+        written, source = self._written, self._written.source
+        z = z * self._units.z
+        multipliers = multipliers * self._units.multipliers
+        coef = source.coef(multipliers[: source.terms.size])
+        w: list[Array | None] = []
+        for place, function in enumerate(source.functions):
+            if place in self._kernels or not function.embedding.linear:
+                w.append(function.weights_from(coef))
+            elif function.ridge:  # Both sides have these, even if a backend gives only its x.
+                w.append(multipliers[written.ridge_terms[place]] / function.ridge)
+            else:
+                w.append(z[written.weights[place]])
+        point = Point(written.to_source @ z, multipliers[: source.terms.size], coef, tuple(w))
+        if self._centring:
+            point = self._reduction.simplify(self._centring.invert(point))
+        else:
+            point = self._reduction.uncentred(point)
+        return self._reduction.iterate_at(point)
+
+
+def _suits_kernel(function: Function, factor: Matrix) -> bool:
+    """Whether K can stand for the factor, and its one triangle has fewer entries."""
+    can = bool(function.ridge) and not len(function.weights)
+    return can and len(function.values) ** 2 / 2 < factor.size
+
+
+def _on_distinct_points(function: Function) -> tuple[Matrix, Matrix]:
+    """The matrix that gives each point the value of its first copy, and K on those copies."""
+    gram = function.embedding.gram
+    first = gram.everything if gram.copies is None else gram.copies
+    points, group = np.unique(first, return_inverse=True)
+    return sparse.eye_array(len(points), format="csr")[group], gram.explicit(points)

@@ -1,0 +1,114 @@
+"""Units that bring a problem's numbers near 1, since solvers' tolerances are absolute."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.certificate.conditions import spread_units
+from svmqp.kernels.gram import dense
+from svmqp.problems.affine import scatter_max
+from svmqp.problems.dual import Dual
+from svmqp.problems.problem import Problem
+from svmqp.reductions.chain import Reduction
+from svmqp.solvers.general.writing import WrittenOut
+
+NOISE = 1e-5
+"""Multipliers under this share of their boxes may be all a solver's noise, and so set no unit."""
+
+
+class Units(NamedTuple):
+    """Of a problem that is written out."""
+
+    z: Array
+    residuals: Array
+    objective: float
+
+    @property
+    def multipliers(self) -> Array:
+        return self.objective / self.residuals
+
+
+def expected_units(
+    written: WrittenOut, reduction: Reduction, as_values: Collection[int] = ()
+) -> Units:
+    """Before a solve. The unit of g spreads from the values through the terms to other variables.
+
+    A w with a ridge is in the unit that makes its Hessian the identity. `as_values` are the places
+    of the functions whose w is only their values.
+    """
+    source = written.source
+    level, coef = _level_and_coef(reduction.dual)
+    objective = reduction.dualisation.ridge * level * coef
+    known = np.full(source.n_values, level)
+    for function in source.functions:
+        if len(function.weights):
+            known[function.weights] /= function.feature_sizes()[:, None]
+    magnitudes = source.terms.magnitudes()
+    of_terms, of_variables, _ = spread_units(source, magnitudes, np.zeros(source.width), known)
+
+    z = np.ones(written.problem.width)
+    residuals = np.ones(written.problem.terms.size)
+    others = of_variables[source.n_values :]
+    z[written.n_weights :][: len(others)] = others
+    residuals[: len(of_terms)] = of_terms
+    for place, function in enumerate(source.functions):
+        if function.ridge:
+            unit = level if place in as_values else np.sqrt(objective / function.ridge)
+            z[written.weights[place]] = unit
+            residuals[written.ridge_terms[place]] = unit
+        else:
+            z[written.weights[place]] = level / function.feature_sizes()[:, None]
+    return Units(z, residuals, objective)
+
+
+def _level_and_coef(dual: Dual) -> tuple[float, float]:
+    """The expected sizes of g, and of an entry of coef."""
+    widths = dual.upper - dual.lower
+    widths = widths[np.isfinite(widths) & (widths > 0)]
+    width = float(np.median(widths)) if len(widths) else np.inf
+    level = dual.level(np.zeros(len(dual.e))) or width * dual.typical_diagonal
+    if level == np.inf:
+        level = 1.0
+    # A row's coef need only move its own value by the level, unless the equalities demand more.
+    coef = min(level / dual.typical_diagonal, width)
+    demanded = float((np.abs(dual.e) / dual.equation_sizes).max(initial=0)) / dual.size
+    return level, max(coef, demanded)
+
+
+def observed_units(written: WrittenOut, z: Array, multipliers: Array, level: float) -> Units:
+    """After a solve, at its point. They spread from each w, whose unit moves g by its `level`."""
+    problem = written.problem
+    of_weights = []
+    for function, factor in zip(written.source.functions, written.factors, strict=True):
+        sizes = dense(abs(factor).max(axis=0)).ravel()
+        # The columns of a kernel's factor fade, but its weights do not grow to match.
+        sizes = np.where((sizes > 0) & function.embedding.linear, sizes, sizes.max() or 1)
+        of_weights.append(np.tile(level / sizes, function.values.shape[1]))
+    known = np.concatenate(of_weights)
+    of_terms, of_variables, anchored = spread_units(problem, problem.terms.magnitudes(), z, known)
+    for loss, terms, columns in problem.curves:
+        if not loss:  # A norm and the terms inside it share the largest unit among those.
+            of_variables[columns] = scatter_max(columns, of_terms[terms], len(z))[columns]
+            of_terms[terms] = of_variables[columns]
+
+    work = np.abs(multipliers) * of_terms
+    boxes = np.where(np.isfinite(problem.upper), np.abs(problem.upper), 0) * of_terms
+    objective = work.max(where=anchored, initial=0) or work.max() or 1.0
+    objective = max(objective, NOISE * np.maximum(work, boxes).max())
+    return Units(of_variables, of_terms, float(objective))
+
+
+def observed_level(problem: Problem, z: Array) -> float:
+    """The size of g, from all that stands beside the values, since those may be zero."""
+    on_values = problem.slopes > 0
+    if not on_values.any():
+        return float(np.abs(z[: problem.n_values]).max()) or 1.0
+    sizes = problem.terms.magnitudes()(np.abs(z))[on_values] / problem.slopes[on_values]
+    on_rows = problem.term_rows[on_values] >= 0
+    level = float(np.median(sizes[on_rows] if on_rows.any() else sizes))
+    # A loss such as the logistic has a scale of its own.
+    if any(curve.loss and curve.loss.unit < np.inf for curve in problem.curves):
+        level = max(level, 1.0)
+    return level or 1.0
