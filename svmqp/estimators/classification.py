@@ -15,7 +15,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
 from formulations import Classification, InputError, MultiClassification, Ordinal
-from formulations.contract import Array
+from formulations.contract import Array, is_rowwise
 from formulations.errors import require_positive
 from svmqp.certificate.report import KKTReport
 from svmqp.estimators import multiclass
@@ -23,7 +23,7 @@ from svmqp.estimators.base import Estimator, Extras, given
 from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.pairs import LONE_ROWS, DeferredReport, Pairs, solved_family
 from svmqp.estimators.parameters import require_choice
-from svmqp.estimators.problems import Part, Sample
+from svmqp.estimators.problems import PairParts, Part, Sample, pair_name
 from svmqp.problems.validation import checked_labels, grade_order, one_per_row
 from svmqp.runtime.settings import require_memory
 from svmqp.solving.options import Options
@@ -84,7 +84,7 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         labels = self.classes_.tolist()
         if self.multiclass_ == "ovr":
             return [f"{label!r} v the rest" for label in labels]
-        return [f"{first!r} v {second!r}" for first, second in combinations(labels, 2)]
+        return [pair_name(first, second) for first, second in combinations(labels, 2)]
 
     def _rest_weight(self, weight: Array, weighted: Array) -> Array:
         """What a row weighs as one of "the rest", given its weight without and with its class's."""
@@ -97,33 +97,42 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         self.multiclass_ = "joint" if joint else scheme
         parts = self._parts(codes, weight)
         if pairs := self._together(sample, parts, codes):
-            self.solutions_, self.rows_ = pairs, [part.rows for part in parts]
-            self.units_, self.predictor_ = pairs.units, pairs.predictor
+            self.solutions_ = pairs
+            self.rows_ = pairs.rows
+            self.units_ = pairs.units
+            self.predictor_ = pairs.predictor
             self.predictor_.require_complete()
             self._keep_support(pairs.pool, pairs.support, codes)
         else:
-            self._solve(sample, parts)
+            self._solve(sample, list(parts))
             self._conclude(sample, codes)
         return codes, weight
 
     def _together(self, sample: Sample, parts: Sequence[Part], codes: Array) -> Pairs | None:
-        """The pairs from one reading, unless the options ask for something else."""
-        formulation, precedents = self.make_formulation(), getattr(self._solver, "precedents", None)
-        lone = precedents is not None and len(codes) <= LONE_ROWS and parts[0].weight.all()
-        if not (
-            self.multiclass_ in ("ovo", "dag")
-            and (len(parts) > 1 or lone)
-            and self.backend in ("auto", "native")
-            and (self.side, self._iteration_limit()) == ("auto", None)
-            and Options(tol=self.tol, indefinite=self.indefinite)
-            and (found := solved_family(formulation, sample, parts, codes, self.tol, precedents))
-        ):
+        """The pairs as a family, unless the options ask for something else."""
+        native = self.backend in ("auto", "native") and self.side == "auto"
+        if not native or self._iteration_limit() or self.multiclass_ not in ("ovo", "dag"):
             return None
-        left = np.flatnonzero(found[0].steps < 0).tolist()
-        others = self._solve_or_leave(sample, [parts[p] for p in left]) if left else []
-        return Pairs(*found, dict(zip(left, others, strict=True)), sample, parts, codes)
+        Options(tol=self.tol, indefinite=self.indefinite)  # It refuses bad values.
+        formulation = self.make_formulation()
+        precedents = getattr(self._solver, "precedents", None)
+        if not isinstance(parts, PairParts):
+            # A lone problem gains only where a search's other fits share its reading.
+            shares = precedents is not None and is_rowwise(formulation)
+            if not (shares and len(codes) <= LONE_ROWS and parts[0].weight.all()):
+                return None
+            parts = PairParts(self.classes_, codes, parts[0].weight)
+        solved = solved_family(formulation, sample, parts, self.tol, precedents)
+        if not solved:
+            return None
+        left = np.flatnonzero(solved.family.steps < 0).tolist()
+        others = {}
+        if left and not sample.out_of_time:
+            found = self._solve_each(self._solver, sample, [parts[p] for p in left])
+            others = {p: own for p, own in zip(left, found, strict=True) if own}
+        return Pairs(solved, others, sample, parts)
 
-    def _parts(self, codes: Array, weight: Array) -> list[Part]:
+    def _parts(self, codes: Array, weight: Array) -> Sequence[Part]:
         k, everything = len(self.classes_), np.arange(len(codes))
         labels, weighted = self.classes_[codes], weight * self.class_weight_[codes]
         if isinstance(self.make_formulation(), Ordinal):
@@ -138,12 +147,7 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
             ]
         remedy = 'Use multiclass="ovr" or, if y is a quantity, a regressor'
         require_memory(k, k * (k - 1) // 2, f"Pairing {k:,} classes", remedy)
-        members = [np.flatnonzero((codes == own) & (weight > 0)) for own in range(k)]
-        pairs = [np.sort(np.concatenate(pair)) for pair in combinations(members, 2)]
-        return [
-            Part(rows, labels[rows], weighted[rows], name)
-            for rows, name in zip(pairs, self._problem_names(), strict=True)
-        ]
+        return PairParts(self.classes_, codes, weighted)
 
     def _units(self, solutions: Sequence[Solution], sample: Sample) -> Array:
         margins = np.array([own.margin - own.margin_from_norm for own in solutions])
@@ -154,14 +158,12 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     @property
     def kkt_(self) -> Any:
         self._require_fit()
-        solutions, rows = self.solutions_, self.rows_
-        names = tuple(self._problem_names())
-
-        def report() -> KKTReport:
-            reports = tuple(own.kkt for own in solutions)
-            return KKTReport.of_parts(names, reports, rows) if len(reports) > 1 else reports[0]
-
-        return DeferredReport.of(solutions.ok, report) if isinstance(solutions, Pairs) else report()
+        if isinstance(self.solutions_, Pairs):
+            return DeferredReport.of(self.solutions_)
+        reports = tuple(own.kkt for own in self.solutions_)
+        if len(reports) == 1:
+            return reports[0]
+        return KKTReport.of_parts(tuple(self._problem_names()), reports, self.rows_)
 
     def _scores(self, decisions: Array) -> Array:
         """A column for each class or, for two classes, a vector that is positive for the second."""

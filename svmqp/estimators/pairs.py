@@ -1,6 +1,5 @@
 """All class pairs as one family, whose solutions and reports are built when they are read."""
 
-import pickle
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
@@ -10,174 +9,226 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from formulations import Formulation
-from formulations.contract import Array
+from formulations import Classification, Formulation
+from formulations.contract import Array, Matrix
 from svmqp.certificate.report import KKTReport
 from svmqp.errors import DeclarationError
-from svmqp.estimators.problems import Part, Sample, sharing_points
+from svmqp.estimators.problems import PairParts, Sample, fingerprint, sharing_points
 from svmqp.kernels.gram import dense
 from svmqp.kernels.points import Points
 from svmqp.problems.embedding import VERIFIED_ROWS
-from svmqp.problems.inputs import prepare
+from svmqp.problems.inputs import Inputs, prepare
 from svmqp.runtime.threads import computing
-from svmqp.solving.family import Family
+from svmqp.solving.family import Family, Members
 from svmqp.solving.functions import SPARSE_BELOW, FittedFunction
-from svmqp.solving.row_terms import RowTerms
+from svmqp.solving.row_terms import TermTable
 from svmqp.solving.solution import Solution
 
 LONE_ROWS = 1500
 """Up to here, a search's two-class problem is mostly reading and checking, which a family saves."""
 AHEAD_ROWS, AHEAD_CLASSES = 500, 4
 """A class has much the same support in all its pairs. If they are this large, a few go ahead."""
+OWN_RULES = "evaluate", "decision", "level", "margin"
+"""A family's certificate and predictions take the default of each of these methods."""
 
 
 class Precedent(NamedTuple):
-    """What one family has established about its formulation, for later ones of a search."""
+    """What one family has read of a `rowwise` formulation, for later families of a search."""
 
-    terms: RowTerms
+    table: TermTable
     solution: Solution
-    """Of a member. Its full certificate vouches for the reductions."""
+
+
+class SolvedFamily(NamedTuple):
+    family: Family
+    template: Solution
+    """Of a member, or of the precedent's. Its full certificate checks the reductions."""
+    member: int | None
+    """Which member that is, if it is of this family."""
+
+
+def _has_default_rules(formulation: Formulation) -> bool:
+    cls = type(formulation)
+    return isinstance(formulation, Classification) and all(
+        getattr(cls, name) is getattr(Classification, name) for name in OWN_RULES
+    )
+
+
+def _all_rows(formulation: Formulation, sample: Sample, weight: Array) -> Inputs:
+    """A copy of the arguments, with alternating labels that each member replaces by its own."""
+    extras = {key: own.copy() for key, own in sample.extras.items()}
+    labels = np.cumsum(weight > 0) % 2
+    return prepare(copy(formulation), sample.X.copy(), labels, sample.kernel, weight, extras)
 
 
 def solved_family(
     formulation: Formulation,
     sample: Sample,
-    parts: Sequence[Part],
-    codes: Array,
+    parts: PairParts,
     tol: float,
     precedents: dict[Any, Precedent] | None,
-) -> tuple[Family, Solution, int | None] | None:
-    """Also a precedent's solution, and which member that is if it is of this family."""
-    if not (sample.kernel.positive or len(codes) <= VERIFIED_ROWS):
+) -> SolvedFamily | None:
+    """The pairs, solved in batches. None if the formulation does not suit, or none is certified."""
+    if not _has_default_rules(formulation):
+        return None
+    if not (sample.kernel.positive or len(parts.codes) <= VERIFIED_ROWS):
         return None  # Its convexity can be verified only pair by pair.
-    k, sizes = codes.max() + 1, [len(part.rows) for part in parts]
-    rows, (first, second) = np.concatenate([part.rows for part in parts]), np.triu_indices(k, 1)
-    weight = np.zeros(len(codes))
-    weight[rows] = np.concatenate([part.weight for part in parts])
-    signs = np.where(codes[rows] == second.repeat(sizes), 1, -1)
-    X, extras = sample.X.copy(), {key: own.copy() for key, own in sample.extras.items()}
+    sizes = np.diff(parts.starts)
+    places = (np.cumsum(parts.weight > 0) - 1)[parts.rows]
+    signs = np.where(parts.codes[parts.rows] == parts.second.repeat(sizes), 1, -1)
+    key = None if precedents is None else (fingerprint(formulation), type(sample.kernel), tol)
+    precedent = precedents.get(key) if precedents else None
     with computing():
         try:
-            inputs = prepare(
-                formulation, X, np.cumsum(weight > 0) % 2, sample.kernel, weight, extras
-            )
-            places = (np.cumsum(weight > 0) - 1)[rows]
-            # Equal formulations may differ in attributes that are no fields.
-            key = precedents is not None and (pickle.dumps(formulation), type(sample.kernel), tol)
-            precedent = precedents.get(key) if precedents else None
-            known = precedent.terms.for_rows(inputs) if precedent else None
-            family = Family(inputs, places, signs, np.cumsum([0, *sizes]), known)
+            inputs = _all_rows(formulation, sample, parts.weight)
+            known = precedent.table.for_rows(inputs) if precedent else None
+            table = known or TermTable.read(inputs)
+            family = Family(inputs, Members(places, signs, parts.starts), table)
         except Exception:  # If the pairs have this fault too, they will say so in their own terms.
             return None
-        groups = codes[inputs.data.rows]
-        ahead = (second == first + 1) & (np.mean(sizes) > AHEAD_ROWS and k > AHEAD_CLASSES)
-        family.solve(ahead, groups, tol, sample.deadline)
+        large = sizes.mean() > AHEAD_ROWS and len(parts.classes) > AHEAD_CLASSES
+        ahead = (parts.second == parts.first + 1) & large
+        family.solve(ahead, parts.codes[inputs.data.rows], tol, sample.deadline)
     if (family.steps < 0).all():
         return None
     if precedent and known:
-        return family, precedent.solution, None
+        return SolvedFamily(family, precedent.solution, None)
     smallest = int(np.where(family.steps < 0, np.inf, sizes).argmin())
     solution = family.solution(smallest, tol)
     if not solution.kkt.ok:
         return None
-    if precedents is not None:
-        precedents[key] = Precedent(family.terms, solution)
-    return family, solution, smallest
+    if precedents is not None and table:
+        precedents[key] = Precedent(table, solution)
+    return SolvedFamily(family, solution, smallest)
 
 
 class Pairs(Sequence[Solution]):
     """`solutions_`. It keeps a copy of the training rows, from which to build them."""
 
     def __init__(
-        self,
-        family: Family,
-        model: Solution,
-        sampled: int | None,
-        others: dict[int, Solution],
-        sample: Sample,
-        parts: Sequence[Part],
-        codes: Array,
+        self, solved: SolvedFamily, others: dict[int, Solution], sample: Sample, parts: PairParts
     ) -> None:
-        """`others` are the members that were solved one by one."""
-        self._family, self._parts, self._columns = family, parts, sample.columns
-        self._tol, self.ok = model.kkt.tol, all(own.kkt.ok for own in others.values())
-        self.worst = max([family.worst, *(own.kkt.worst for own in others.values())])
-        margins, self.iterations = np.full(len(parts), model.margin), family.steps.copy()
+        """`others` are the members that were solved one by one. Any that remain had no time."""
+        family, template, member = solved
+        self._family = family
+        self._parts = parts
+        self.rows = parts.all_rows()
+        self._columns = sample.columns
+        self._tol = template.kkt.tol
+        self._unstarted = family.steps < 0
+        self._unstarted[list(others)] = False
+
+        self.ok = not self._unstarted.any() and all(own.kkt.ok for own in others.values())
+        residuals = [family.worst, *(own.kkt.worst for own in others.values())]
+        self.worst = np.inf if self._unstarted.any() else max(residuals)
+        self.iterations = np.maximum(family.steps, 0)
         for p, own in others.items():
-            family.coef[family.span(p)], family.b[p], margins[p] = own.coef, own.b, own.margin
+            family.coef[family.members.span(p)] = own.coef
+            family.b[p] = own.b
+            family.margin[p] = own.margin
             self.iterations[p] = own.stats.iterations + own.stats.finish_steps
-        self.units = (-1 if len(parts) > 1 else 1) / np.where(margins > 0, margins, 1.0)
+        # A pair's solution is positive for its later class, and scikit-learn's for the earlier.
+        sign = -1 if len(parts) > 1 else 1
+        self.units = sign / np.where(family.margin > 0, family.margin, 1.0)
 
         used = np.flatnonzero(family.coef)
-        rows, n = family.inputs.data.rows[family.rows[used]], len(codes)
-        support = np.flatnonzero(np.bincount(rows))
-        self.support = support = support[np.argsort(codes[support], kind="stable")]
-        shared, self.pool = sharing_points(
-            list(others.values()), [parts[p].rows for p in others], sample, support
-        )
-        self._built, self._place = dict(zip(others, shared, strict=True)), np.full(n, -1)
-        self._place[support] = np.arange(len(support))
+        support = np.flatnonzero(np.bincount(parts.rows[used]))
+        self.support = support[np.argsort(parts.codes[support], kind="stable")]
+        rows = [self.rows[p] for p in others]
+        pooled, self.pool = sharing_points(list(others.values()), rows, sample, self.support)
+        self._built = dict(zip(others, pooled, strict=True))
+        self._place = np.full(len(parts.codes), -1)
+        self._place[self.support] = np.arange(len(self.support))
 
-        f = model.predictor.f
-        size, places = (self.pool.shape[0], self._place[rows]) if f.points else (n, rows)
-        entries = family.coef[used], places, np.searchsorted(used, family.starts)
-        weights, everything = sparse.csc_array(entries, (size, len(parts))), np.arange(size)
+        self._f = self._side_by_side(template.predictor.f, used, sample)
+        if member is not None:
+            self._built[member] = self._placed(member, template)
+        first = replace(
+            template.predictor,
+            f=self.function(0),
+            classes=parts.classes[:2],
+            columns=sample.columns,
+        )
+        self.predictor = replace(first, f=self._f, parts=(first,) * len(parts))
+
+    def _side_by_side(self, like: FittedFunction, used: Array, sample: Sample) -> FittedFunction:
+        """One function with an output for each pair. `used` are the entries with a coef."""
+        family, parts = self._family, self._parts
+        n = len(parts.codes)
+        f = replace(like, kernel=sample.kernel, b=family.b, n_rows=n, diagonal=None)
+        size = self.pool.shape[0] if f.points else n
+        places = self._place[parts.rows[used]] if f.points else parts.rows[used]
+        entries = family.coef[used], places, used.searchsorted(parts.starts)
+        weights: Matrix = sparse.csc_array(entries, (size, len(parts)))
         weights.sort_indices()
-        self._f = f = replace(f, kernel=sample.kernel, b=family.b, n_rows=n, diagonal=None)
         if f.w is not None:
             w = np.ascontiguousarray(dense(weights.T @ sample.X).T)
-            for p, own in others.items():
+            for p, own in self._built.items():
                 w[:, p] = own.w
-            self._f = replace(f, weights=None, w=w)
-        else:
-            full = len(used) >= SPARSE_BELOW * size * len(parts)
-            points = f.points and Points(self.pool, everything, everything)
-            weights = weights.toarray("C") if full else weights
-            self._f = replace(f, weights=weights, rows=everything, points=points)
-        if sampled is not None:
-            self._built[sampled] = self._placed(sampled, model)
-        classes, one = np.unique(parts[0].y), self.function(0)
-        part = replace(model.predictor, f=one, classes=classes, columns=sample.columns)
-        self.predictor = replace(part, f=self._f, parts=(part,) * len(parts))
+            return replace(f, weights=None, w=w)
+        if len(used) >= SPARSE_BELOW * size * len(parts):
+            weights = weights.toarray("C")
+        everything = np.arange(size)
+        points = f.points and Points(self.pool, everything, everything)
+        return replace(f, weights=weights, rows=everything, points=points)
 
     def function(self, p: int) -> FittedFunction:
         """A pair's part of `predictor`, to the last bit."""
         if p in self._built:
             return self._built[p].predictor.f
-        f, coef = self._f, self._family.coef[self._family.span(p)]
+        f = self._f
+        coef = self._family.coef[self._family.members.span(p)]
         used = np.flatnonzero(coef)
-        points = f.points and Points(self.pool, self._place[self._parts[p].rows[used]], used)
+        points = f.points and Points(self.pool, self._place[self.rows[p][used]], used)
         w = None if f.w is None else f.w[:, p].copy()
         return FittedFunction(f.kernel, float(f.b[p]), coef[used], used, len(coef), points, w)
 
     def _placed(self, p: int, solution: Solution) -> Solution:
+        """The solution with its points in the pool, and the caller's labels and columns."""
+
         def in_pool(points: Points) -> Points:
-            places = self._place[self._parts[p].rows[points.rows]]
+            places = self._place[self.rows[p][points.rows]]
             return Points(self.pool, places, points.rows) if (places >= 0).all() else points
 
-        f, (low, high) = self.function(p), solution.b_interval
+        f = self.function(p)
+        low, high = solution.b_interval
         solution = solution.with_points(in_pool).with_predictor(
             f=replace(f, diagonal=solution.predictor.f.diagonal),
-            classes=np.unique(self._parts[p].y),
+            classes=self._parts.classes_of(p),
             columns=self._columns,
         )
         return replace(solution, b_interval=(low, high) if low < high else (f.b, f.b), w=f.w)
+
+    def _build(self, p: int) -> Solution:
+        inputs = self._family.inputs
+        if self._unstarted[p]:
+            shape = len(self.rows[p]), inputs.shape[1]
+            return Solution.unstarted(inputs.formulation, inputs.kernel, shape, self._tol)
+        solution = self._family.solution(p, self._tol)
+        if not solution.kkt.ok:
+            raise DeclarationError(
+                f"{inputs.formulation} declares another problem for the classes "
+                f"{self._parts[p].name} than it did in the fit. Make its primal give the "
+                "same problem for the same rows, and fit again."
+            )
+        return solution
+
+    def report(self) -> KKTReport:
+        """The full certificate, which builds every solution."""
+        reports = tuple(own.kkt for own in self)
+        if len(reports) == 1:
+            return reports[0]
+        return KKTReport.of_parts(tuple(part.name for part in self._parts), reports, self.rows)
 
     def __len__(self) -> int:
         return len(self._parts)
 
     def __getitem__(self, position: Any) -> Any:
-        if isinstance(p := range(len(self))[position], range):
+        p = range(len(self))[position]
+        if isinstance(p, range):
             return [self[own] for own in p]
         if p not in self._built:
-            solution = self._family.solution(p, self._tol)
-            if not solution.kkt.ok:
-                raise DeclarationError(
-                    f"{solution.formulation} declares other terms for the classes "
-                    f"{self._parts[p].name} than for the same rows among all classes, so this fit "
-                    'is not its optimum. Fit with side="primal", which reads each pair by itself.'
-                )
-            self._built.setdefault(p, self._placed(p, solution))
+            self._built.setdefault(p, self._placed(p, self._build(p)))
         return self._built[p]
 
     def __repr__(self) -> str:
@@ -187,14 +238,14 @@ class Pairs(Sequence[Solution]):
 class DeferredReport(KKTReport):
     """Knows its verdict, and builds the rest when any of it is read."""
 
-    _ok: bool
+    _pairs: Pairs
     _build: Callable[[], KKTReport]
 
     @classmethod
-    def of(cls, ok: bool, build: Callable[[], KKTReport]) -> KKTReport:
+    def of(cls, pairs: Pairs) -> KKTReport:
         report = object.__new__(cls)
-        object.__setattr__(report, "_ok", ok)
-        object.__setattr__(report, "_build", cache(build))
+        object.__setattr__(report, "_pairs", pairs)
+        object.__setattr__(report, "_build", cache(pairs.report))
         return report
 
     def __getattribute__(self, name: str) -> Any:
@@ -207,4 +258,9 @@ class DeferredReport(KKTReport):
 
     @property
     def ok(self) -> bool:
-        return self._ok
+        return self._pairs.ok
+
+    @property
+    def worst(self) -> float:
+        """Where a pair fails, its residual is known, and those of the family's are below it."""
+        return self._build().worst if self.ok else self._pairs.worst

@@ -1,8 +1,10 @@
 """The problems of one fit: solving them within one time limit, and keeping their points once."""
 
+import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,6 +12,7 @@ from scipy import sparse
 
 from formulations import Formulation, InputError
 from formulations.contract import Array, Matrix
+from svmqp.estimators.multiclass import pair_numbers
 from svmqp.kernels.functions import Kernel, Precomputed
 from svmqp.kernels.points import Points, pooled
 from svmqp.runtime.clock import Deadline
@@ -51,6 +54,56 @@ class Part(NamedTuple):
         y, weight = np.resize(self.y, n), np.zeros(n)
         y[self.rows], weight[self.rows] = self.y, self.weight
         return Part(np.arange(n), y, weight, self.name)
+
+
+class PairParts(Sequence[Part]):
+    """A part for each pair of classes, made when it is read.
+
+    Pair p has the classes first[p] and second[p], and rows[starts[p]:starts[p + 1]].
+    """
+
+    def __init__(self, classes: Array, codes: Array, weight: Array) -> None:
+        self.classes = classes
+        self.codes = codes
+        self.weight = weight
+        self.first, self.second = np.triu_indices(len(classes), 1)
+        n = len(codes)
+        present = np.flatnonzero(weight)
+        # pair·n + row for each row and each rival class. Its own class gives a negative key.
+        keys = np.sort(pair_numbers(len(classes))[codes[present]] * n + present[:, None], axis=None)
+        keys = keys[len(present) :]
+        self.starts = keys.searchsorted(n * np.arange(len(self.first) + 1))
+        self.rows = keys - n * np.arange(len(self.first)).repeat(np.diff(self.starts))
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def __getitem__(self, p: Any) -> Any:
+        first, second = self.classes_of(p).tolist()
+        name = pair_name(first, second) if len(self) > 1 else ""
+        rows = self.rows_of(p)
+        return Part(rows, self.classes[self.codes[rows]], self.weight[rows], name)
+
+    def classes_of(self, p: int) -> Array:
+        return self.classes[[self.first[p], self.second[p]]]
+
+    def rows_of(self, p: int) -> Array:
+        return self.rows[self.starts[p] : self.starts[p + 1]]
+
+    def all_rows(self) -> list[Array]:
+        return [self.rows[start:end] for start, end in pairwise(self.starts.tolist())]
+
+
+def pair_name(first: Any, second: Any) -> str:
+    return f"{first!r} v {second!r}"
+
+
+def fingerprint(formulation: Formulation) -> Hashable:
+    """Equal only for formulations of one class and one state, which `==` does not ensure."""
+    try:
+        return type(formulation), pickle.dumps(formulation.__getstate__())
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return object()
 
 
 def from_scratch(part: Part) -> Callable[..., Solution]:

@@ -1,6 +1,6 @@
 """One problem of a stream, solved from the one before and certified when it is first read."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from formulations import Formulation
 from formulations.contract import Array
+from svmqp.estimators.problems import fingerprint
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import showing_progress, working_time
@@ -19,8 +20,6 @@ from svmqp.solving.solution import Solution
 from svmqp.solving.warm_solver import conclude
 from svmqp.solving.warm_start import WarmStart
 
-ENOUGH_TO_TELL = 20
-"""Rows on which it shows whether a formulation's terms depend on one another."""
 FEW_NEW = 8
 """Among more new rows than this there is nearly always a support vector."""
 
@@ -41,9 +40,9 @@ class Step:
     certified: Solution | None = None
     inputs: Inputs | None = None
     settings: Mapping[str, Any] | None = None
+    fingerprint: Hashable = None
+    """Of the formulation when the step was taken."""
     basis: _Basis | None = None
-    stand_alone: bool | None = None
-    """Whether the formulation's rows stand alone, once that has been tried."""
     waiting: Run | None = None
     """At the optimum, until it is certified."""
 
@@ -82,9 +81,8 @@ class Step:
         before = place[inputs.data.rows]
         kept = start.kept(own, before)
         step.start = kept.taken(place)
-        if self.settings != step.settings or not _same(own.formulation, inputs.formulation):
+        if self.settings != step.settings or self.fingerprint != step.fingerprint:
             return step
-        step.stand_alone = self.stand_alone
         if kept is start and _rows_agree(own, inputs, before):
             if np.array_equal(self.arrival, step.arrival) and own.data.n == inputs.data.n:
                 return self  # As for a pair of classes when a third one changes.
@@ -92,25 +90,14 @@ class Step:
         return step
 
     def _lend_basis(self, step: "Step", inputs: Inputs, new: Array) -> None:
-        """Rows with no coef have left, and these have come. If they need none, nothing changes."""
-        if not self.basis or len(new) > FEW_NEW:
-            return
-        if step.stand_alone is None and self.basis.reduction.inputs.data.n >= ENOUGH_TO_TELL:
-            step.stand_alone = rows_stand_alone(self.basis.reduction)
-        if not step.stand_alone:
+        """Pass on the basis if the `new` rows need no coef. No row that has left had one."""
+        if not self.basis or len(new) > FEW_NEW or not rows_stand_alone(self.basis.reduction):
             return
         values = values_if_inactive(*self.basis, inputs, new) if len(new) else np.empty(0)
         if values is not None:
             step.basis = self.basis
             if step.start and step.start.values is not None:
                 step.start.values[inputs.data.rows[new]] = values
-
-
-def _same(old: Formulation, new: Formulation) -> bool:
-    try:
-        return old is new or old == new
-    except ValueError:  # A parameter is an array.
-        return False
 
 
 def _rows_agree(old: Inputs, inputs: Inputs, before: Array) -> bool:
@@ -137,7 +124,7 @@ def take_step(
     started = working_time()
     with computing(), showing_progress(), np.errstate(all="ignore"):
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
-        step = Step(arrival, None, None, inputs, settings)
+        step = Step(arrival, None, None, inputs, settings, fingerprint(formulation))
         step = last.followed_by(step, inputs) if last else step
         if not (step.basis or step.certified):
             step.solve(started)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import joblib
+import sklearn
 from joblib.parallel import ThreadingBackend, get_active_backend
 from tqdm.auto import tqdm
 
@@ -32,11 +33,14 @@ class _Job:
     over: bool = False
     process: int = field(default_factory=os.getpid)
     memory_limit: float = field(default_factory=lambda: settings.memory_limit)
+    sklearn_config: dict[str, Any] = field(default_factory=sklearn.get_config)
+    """scikit-learn keeps its configuration for each thread."""
 
     def __call__(self, item: Any) -> Any:
         # Another process keeps its own limit only if the caller has set none.
         carried = os.getpid() != self.process and self.memory_limit != Settings.memory_limit
-        with configure(memory_limit=self.memory_limit if carried else None):
+        limit = self.memory_limit if carried else None
+        with configure(memory_limit=limit), sklearn.config_context(**self.sklearn_config):
             return copy_context().run(self._watched, item)
 
     def _watched(self, item: Any) -> Any:

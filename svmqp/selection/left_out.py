@@ -1,7 +1,7 @@
 """Exact leave-one-out, with no more solves than the problem needs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from formulations import Formulation, InputError, Regression
+from formulations import Data, Formulation, InputError, Regression
 from formulations.contract import Array
 from svmqp.estimators.base import THREADED_ROWS
+from svmqp.estimators.parameters import nested_parameters, rebuilt
 from svmqp.kernels.cache import SharedKernel
+from svmqp.kernels.functions import Kernel
 from svmqp.kernels.gram import dense
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.problems.validation import checked_extras, checked_matrix, checked_weights
@@ -59,7 +61,7 @@ class LeaveOneOut(Tabular):
 
 @dataclass(frozen=True)
 class _Arguments:
-    """The caller's arguments, with the kernel's parameters fixed on all rows."""
+    """The caller's arguments."""
 
     formulation: Formulation
     X: Any
@@ -74,15 +76,28 @@ class _Arguments:
         return prepare(self.formulation, self.X, self.y, self.kernel, weight, self.extras)
 
 
+def _kernel_follows_rows(kernel: Any, data: Data) -> bool:
+    """Whether the kernel takes a parameter from the rows. A gamma of "auto" takes only d."""
+    if not isinstance(kernel, Kernel):
+        return False
+    automatic = {
+        name.removeprefix("__"): 1.0
+        for name, value in nested_parameters("", kernel).items()
+        if isinstance(value, str) and value == "auto" and name.endswith("__gamma")
+    }
+    if automatic:
+        kernel = rebuilt(kernel, automatic)
+    return bool(kernel.fitted(data.X, data.weight) != kernel)
+
+
 def _is_linear_system(reduction: Reduction) -> bool:
-    """Whether each row has one squared residual of g, and there is nothing else."""
+    """Whether each of the rows, which stand alone, has one squared residual of g."""
     problem = reduction.simplified
-    losses, free = problem.row_losses, problem.free_columns
+    losses = problem.row_losses
     return bool(
         np.array_equal(losses.values, np.arange(problem.n_rows))
         and np.isinf([losses.lower, losses.upper]).all()
         and losses.curvature.all()
-        and set(free) <= set(problem.functions[0].intercept.ravel())
         and (reduction.dual.E == 1).all()
         and not reduction.inputs.formulation.declares("evaluate")
     )
@@ -165,34 +180,38 @@ def leave_one_out(
 ) -> LeaveOneOut:
     """Each row's decision value under the fit on the others. Arguments are as for `svmqp.solve`.
 
-    A gamma of "scale" is fixed on all rows.
+    A gamma of "scale" comes from the other rows too, so every row then needs a solve of its own.
     """
     with computing(), showing_progress():
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
-        run, data = Run(inputs, Options(tol=tol)), inputs.data
-        alone = rows_stand_alone(run.reduction)
+        data = inputs.data
+        run = Run(inputs, Options(tol=tol))
+        one_kernel = not _kernel_follows_rows(kernel, data)
+        alone = one_kernel and rows_stand_alone(run.reduction)
         closed_form = alone and _is_linear_system(run.reduction)
         # Before the solve, so that a matrix that is too large is refused at once.
         shares = _own_shares(run.reduction) if closed_form else 1.0
         solution, optimum = conclude(run)
-        weight, X = (
-            checked_weights(sample_weight, inputs.shape[0]),
-            checked_matrix(X, kernel=inputs.kernel),
-        )
-        problem = _Arguments(formulation, X, y, inputs.kernel, weight, extras)
-        decisions, predictions = solution.decision_function(X, extras), solution.predict(X, extras)
+        X = checked_matrix(X, kernel=inputs.kernel)
+        decisions = solution.decision_function(X, extras)
+        predictions = solution.predict(X, extras)
         if closed_form:
             residual = run.reduction.simplified.row_losses.curvature * solution.pull[data.rows]
             g = solution.values[data.rows] + solution.b + residual * (1 - 1 / shares)
             decisions[data.rows] = formulation.decision(g, lambda: inputs.gram.diag)
-            predictions, refitted = solution.predictor.outputs(decisions), data.rows[:0]
+            predictions = solution.predictor.outputs(decisions)
+            refitted = data.rows[:0]
         elif alone and solution.b_interval[0] == solution.b_interval[1]:
             refitted = np.union1d(solution.support, solution.on_margin)
-        else:  # Any row may move the others' bounds, or an end of the range of optimal b.
+        else:  # Any row may move the kernel, the others' terms or an end of the range of b.
             refitted = data.rows
     if len(refitted):
+        if optimum and not one_kernel:
+            optimum = replace(optimum, values=None)
+        weight = checked_weights(sample_weight, inputs.shape[0])
+        problem = _Arguments(formulation, X, y, kernel, weight, extras)
         batches = np.array_split(refitted, -(-len(refitted) // BATCH))
-        shared = SharedKernel(X, len(batches[0]), len(batches))
+        shared = SharedKernel(X, len(batches[0]) if one_kernel else 0, len(batches))
         work = partial(_refit, problem, shared, optimum, tol)
         done = parallel_map(work, batches, "leave-one-out", data.n < THREADED_ROWS)
         decisions[refitted], predictions[refitted] = zip(*chain(*done), strict=True)

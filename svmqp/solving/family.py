@@ -1,22 +1,27 @@
-"""Two-class problems on subsets of the same rows, solved from one reading.
+"""Two-class problems on subsets of the same rows, solved and checked in batches.
 
-Members are solved and checked in batches. Whichever is not certified so is left for `solve`.
+Their terms come from one `TermTable` if the formulation is `rowwise`, and otherwise from a reading
+of each. A member that is not certified here is left for `solve`.
 """
 
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from formulations import InputError
 from formulations.contract import Array
 from svmqp.certificate.family import residuals
 from svmqp.certificate.tolerances import FOREIGN_EVALUATION, SAME_EVALUATION, SAMPLED_ROWS
+from svmqp.errors import DeclarationError
 from svmqp.kernels.functions import calls_function
 from svmqp.kernels.gram import EPS, Stretches
 from svmqp.kernels.tuning import ROW_COST
 from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import Inputs
-from svmqp.problems.problem import Point
+from svmqp.problems.problem import Point, Problem
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock, Deadline
 from svmqp.runtime.parallel import chosen_backend, parallel_map
@@ -27,151 +32,264 @@ from svmqp.solvers.native.family import optima
 from svmqp.solvers.tuning import FIRST_ROWS, MOST_SUPPORT, ROUND_COST
 from svmqp.solving.assembly import assemble
 from svmqp.solving.certifying import certify
-from svmqp.solving.row_terms import RowTerms
+from svmqp.solving.row_terms import TermTable, Unsuitable, read_terms, terms_of
 from svmqp.solving.solution import Solution, Stats
 
 BATCH_COST = 2e6
 """Rough nanoseconds of one pass over a batch, which then repays its Python and fits the cache."""
 FEWEST_BATCHES, THREADED_COST = 2, 1.5e6
 """A wave has at least so many, and is worth threads if a pass over it costs that much."""
+MOST_READINGS = 64
+"""Of a batch whose members are read one by one. A time limit loses the batch that it cuts short."""
 BLOCK_BYTES = 48
 """An entry is held in both precisions, and a batch may take a quarter of the memory limit."""
+
+
+@dataclass(frozen=True, eq=False)
+class Members:
+    """Member p has the `rows` and `signs` at the *entries* starts[p]:starts[p + 1]."""
+
+    rows: Array
+    signs: Array
+    starts: Array
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    @property
+    def sizes(self) -> Array:
+        return np.diff(self.starts)
+
+    def span(self, p: int) -> slice:
+        return slice(self.starts[p], self.starts[p + 1])
+
+    def taken(self, batch: Array) -> tuple["Members", Array]:
+        """These members, and their entries."""
+        sizes = self.starts[batch + 1] - self.starts[batch]
+        starts = np.append(0, sizes.cumsum())
+        entries = np.arange(starts[-1]) + (self.starts[batch] - starts[:-1]).repeat(sizes)
+        return Members(self.rows[entries], self.signs[entries], starts), entries
+
+
+class Repeats(NamedTuple):
+    """Equal rows with equal terms become one variable, whose coef they share equally."""
+
+    leader: Array
+    """For each row, the first that is equal to it."""
+    count: Array
+    """How many rows each row leads."""
+
+    def merged(self, members: Members) -> tuple[Members, Array, Array]:
+        """The members with only their leaders, those entries, and each entry's place in them."""
+        kept = np.flatnonzero(self.count[members.rows])
+        member = np.arange(len(members)).repeat(members.sizes)
+        keys = member * len(self.leader) + self.leader[members.rows]
+        leaders = Members(
+            members.rows[kept], members.signs[kept], kept.searchsorted(members.starts)
+        )
+        return leaders, kept, keys[kept].searchsorted(keys)
+
+
+class Solved(NamedTuple):
+    """What a batch found."""
+
+    members: Array
+    b: Array
+    margin: Array
+    steps: Array
+    entries: Array
+    """Those with a nonzero `coef`."""
+    coef: Array
+    worst: float
 
 
 def _evenly_spaced(groups: Array, eligible: Array) -> Array:
     """Marks half of a first working set in each group."""
     rows = np.flatnonzero(eligible)
-    rows, sizes = rows[np.argsort(groups[rows], kind="stable")], np.bincount(groups[rows])
+    sizes = np.bincount(groups[rows])
+    rows = rows[np.argsort(groups[rows], kind="stable")]
     shares = np.linspace(0, 1, FIRST_ROWS // 2, endpoint=False)
     places = (sizes.cumsum() - sizes)[:, None] + np.outer(sizes, shares).astype(np.intp)
     return np.bincount(rows[places.ravel()], minlength=len(groups)) > 0
 
 
-def _batching(sizes: Array, entry_cost: float) -> tuple[int, bool]:
-    """How many batches members of these sizes make, and whether threads would gain nothing."""
-    cost = sizes @ (np.minimum(sizes, 2 * FIRST_ROWS) * entry_cost + ROW_COST)
-    brief, blocks = bool(cost < THREADED_COST), np.minimum(sizes, 1.5 * MOST_SUPPORT)
-    parts = FEWEST_BATCHES * int(cost / BATCH_COST / FEWEST_BATCHES + 1)
-    fitting = int(blocks @ blocks * BLOCK_BYTES / settings.memory_limit + 1)
-    return min(max(1 if brief and not chosen_backend() else parts, fitting), len(sizes)), brief
+def _point(problem: Problem, coef: Array, b: float) -> Point:
+    """The point of a simplified problem that has this coef and intercept."""
+    f = problem.functions[0]
+    losses = problem.row_losses
+    z = np.zeros(problem.width)
+    z[f.intercept] = b
+    x = coef[losses.values]
+    multipliers = np.zeros(problem.terms.size)
+    multipliers[losses.terms] = -x * f.ridge / losses.slope + 0.0
+    for bound in problem.lower, problem.upper:  # Rounding must not take a multiplier off its bound.
+        reached = losses.terms[x == bound[losses.terms] * (-losses.slope / f.ridge)]
+        multipliers[reached] = bound[reached]
+    return Point(z, multipliers, coef, (f.weights_from(coef),))
 
 
 class Family:
-    """Member p has the `rows` and `signs` in starts[p]:starts[p + 1], and so has its `coef`."""
+    """The members' optima: a `coef` for each entry, and a `b` and a `margin` for each member."""
 
-    def __init__(
-        self, inputs: Inputs, rows: Array, signs: Array, starts: Array, known: RowTerms | None
-    ) -> None:
-        """`inputs` has all rows. Raises `Unsuitable` if the members need a reading each, which
-        terms that are `known` from a like family do not."""
-        self.inputs, self.rows, self.signs, self.starts = inputs, rows, signs, starts
-        self.coef, self.b = np.zeros(len(rows)), np.zeros(len(starts) - 1)
-        self.steps = np.full(len(self.b), -1)
+    def __init__(self, inputs: Inputs, members: Members, table: TermTable | None) -> None:
+        """`inputs` has all rows. Without a `table`, raises `Unsuitable` if the first member is."""
+        self.inputs = inputs
+        self.members = members
+        self.table = table
+        self.convexity = (table or read_terms(self.member(0))).convexity
+        self.coef = np.zeros(len(members.rows))
+        self.b = np.zeros(len(members))
+        self.margin = np.full(len(members), np.nan)
+        self.steps = np.full(len(members), -1)
         """Negative for a member that is not certified."""
         self.worst = 0.0
-        """The largest residual of the others."""
-        self.terms = terms = known or RowTerms(inputs)
-        self._read: dict[int, Reduction] = {}
-        if known:
-            return
-        # A term that depends on n, on the classes' shares or on other rows will differ between
-        # that reading and the extreme members.
-        weight = inputs.data.weight[rows]
-        lean = np.add.reduceat(weight * signs, starts[:-1]) / np.add.reduceat(weight, starts[:-1])
-        smallest, leaning = int(np.diff(starts).argmin()), int(np.abs(lean).argmax())
-        for p in smallest, leaning if abs(lean[leaning]) > abs(lean[smallest]) else smallest:
-            if p not in self._read:
-                self._read[p], span = Reduction(declare(self.member(p))), self.span(p)
-                terms.require_same(self._read[p].simplified, rows[span], signs[span])
-        own = signs[self.span(smallest)]
-        if 3 * abs(own.sum()) == len(own):  # Its shares are that reading's, so it showed nothing.
-            terms.require_same_on_two(inputs, rows[:2])
-
-    def span(self, p: int) -> slice:
-        return slice(self.starts[p], self.starts[p + 1])
+        """The largest residual of those that are."""
 
     def member(self, p: int) -> Inputs:
-        some = self.inputs.on_rows(self.rows[self.span(p)])
-        data = replace(some.data, y=self.signs[self.span(p)] * 1.0, rows=np.arange(some.data.n))
+        """What `solve` would make of this member's rows."""
+        span = self.members.span(p)
+        some = self.inputs.on_rows(self.members.rows[span])
+        y = self.members.signs[span].astype(float)
+        data = replace(some.data, y=y, rows=np.arange(len(y)))
         return replace(some, data=data, shape=data.X.shape)
 
     def solve(self, ahead: Array, groups: Array, tol: float, deadline: Deadline | None) -> None:
-        """The members marked `ahead` go first, and the others start from their support.
+        """Solve the members marked `ahead`, and then the others, starting from their support.
 
         A member that has a row has all of that row's group.
         """
-        gram, terms, first = self.inputs.gram, self.terms, np.arange(len(groups))
-        if (copies := gram.copies) is not None:  # They become one, and share equally.
-            some = np.flatnonzero(np.bincount(copies)[copies] > 1)
-            keys = np.vstack([copies[some], groups[some], *terms.table[:, :, terms.kind[some]]])
-            _, leaders, which = np.unique(keys, axis=1, return_index=True, return_inverse=True)
-            first[some] = some[leaders[which]]
-        count = np.bincount(first, minlength=len(first))
-        merging, likely = np.maximum(count, 1), _evenly_spaced(groups, count > 0)
-        factors = np.array([np.ones(len(count)), merging, merging, terms.margin / merging])
-        merged = (terms.table[:, :, terms.kind] * factors[:, None] / terms.margin).reshape(4, -1)
-        work = partial(self._solve_batch, merged, first, count, likely, tol, deadline)
-        sizes = np.diff(self.starts)
+        repeats = self._repeats(groups)
+        sizes = self.members.sizes
+        likely = _evenly_spaced(groups, repeats.count > 0)
         # Decided for the whole family, so that no result depends on how it is cut into batches.
-        likely |= sizes @ sizes * (gram.entry_cost + 1) <= ROUND_COST
+        likely |= sizes @ sizes * (self.inputs.gram.entry_cost + 1) <= ROUND_COST
+        work = partial(self._solve_batch, repeats, likely, tol, deadline)
         for wave in filter(len, (np.flatnonzero(ahead), np.flatnonzero(~ahead))):
-            parts, brief = _batching(sizes[wave], gram.entry_cost)
-            batches = np.array_split(wave, parts)
-            found = parallel_map(work, batches, "binary problems", brief)
-            for batch, (entries, coef, b, steps, worst) in zip(batches, found, strict=True):
-                self.coef[entries], self.b[batch], self.steps[batch] = coef, b, steps
-                likely[self.rows[entries]], self.worst = True, float(worst.max(initial=self.worst))
+            count, brief = self._batching(sizes[wave])
+            batches = np.array_split(wave, count)
+            for solved in filter(None, parallel_map(work, batches, "binary problems", brief)):
+                self._record(solved)
+                likely[self.members.rows[solved.entries]] = True
             if 2 * np.count_nonzero(self.steps[wave] < 0) > len(wave):
                 break  # The others would mostly fail too.
         self._hold_to_formula()
         self.inputs = replace(self.inputs)  # Without the kernel operator that it has cached.
 
+    def _record(self, solved: Solved) -> None:
+        self.coef[solved.entries] = solved.coef
+        self.b[solved.members] = np.where(solved.steps < 0, 0.0, solved.b)
+        self.margin[solved.members] = solved.margin
+        self.steps[solved.members] = solved.steps
+        self.worst = max(self.worst, solved.worst)
+
+    def _repeats(self, groups: Array) -> Repeats:
+        """Only a table shows that equal rows have equal terms in every member."""
+        leader = np.arange(len(groups))
+        if self.table and (copies := self.inputs.gram.copies) is not None:
+            some = np.flatnonzero(np.bincount(copies)[copies] > 1)
+            terms = self.table.table[:, :, self.table.kind[some]]
+            keys = np.vstack([copies[some], groups[some], *terms])
+            _, first, which = np.unique(keys, axis=1, return_index=True, return_inverse=True)
+            leader[some] = some[first[which]]
+        return Repeats(leader, np.bincount(leader, minlength=len(leader)))
+
+    def _batching(self, sizes: Array) -> tuple[int, bool]:
+        """How many batches members of these sizes make, and whether threads would gain nothing."""
+        row_costs = np.minimum(sizes, 2 * FIRST_ROWS) * self.inputs.gram.entry_cost + ROW_COST
+        cost = sizes @ row_costs
+        brief = bool(cost < THREADED_COST)
+        count = FEWEST_BATCHES * int(cost / BATCH_COST / FEWEST_BATCHES + 1)
+        if brief and not chosen_backend():
+            count = 1
+        blocks = np.minimum(sizes, 1.5 * MOST_SUPPORT)
+        count = max(count, int(blocks @ blocks * BLOCK_BYTES / settings.memory_limit + 1))
+        if not self.table:
+            count = max(count, len(sizes) // MOST_READINGS)
+        return min(count, len(sizes)), brief
+
+    def _read_each(self, batch: Array, clock: Clock) -> dict[int, Array]:
+        """The terms of those members that have the family's shape."""
+        terms = {}
+        for p in batch.tolist():
+            if clock.expired_after(0):
+                break
+            with suppress(Unsuitable, InputError):  # `solve` will name the fault and the member.
+                terms[p] = read_terms(self.member(p)).terms
+        return terms
+
     @np.errstate(all="ignore")  # What overflows is not certified.
     def _solve_batch(
+        self, repeats: Repeats, likely: Array, tol: float, deadline: Deadline | None, batch: Array
+    ) -> Solved | None:
+        clock = Clock(deadline.seconds_left if deadline else None)
+        if clock.expired:
+            return None
+        with computing():
+            if self.table:
+                members, entries = self.members.taken(batch)
+                terms = self.table.of(members.rows, members.signs)
+            elif read := self._read_each(batch, clock):
+                batch = np.array(list(read))
+                members, entries = self.members.taken(batch)
+                terms = np.hstack(list(read.values()))
+            else:
+                return None
+            margin = np.abs(terms[0, members.starts[:-1]])
+            solve = partial(self._certified, likely, tol, clock, margin)
+            if repeats.count.all():
+                coef, b, steps, worst = solve(members, terms, None)
+            else:
+                leaders, kept, place = repeats.merged(members)
+                count = repeats.count[leaders.rows]
+                coef, b, steps, worst = solve(leaders, terms.take(kept, axis=1), count)
+                coef = coef[place]
+        used = np.flatnonzero(coef)
+        return Solved(batch, b, margin, steps, entries[used], coef[used], worst)
+
+    def _certified(
         self,
-        merged: Array,
-        first: Array,
-        count: Array,
         likely: Array,
         tol: float,
-        deadline: Deadline | None,
-        batch: Array,
-    ) -> tuple[Array, ...]:
-        """The places of its nonzero coef, that coef, each member's b and steps, and residuals."""
-        sizes, n, gram = self.starts[batch + 1] - self.starts[batch], len(first), self.inputs.gram
-        starts = np.append(0, sizes.cumsum())
-        entries = np.arange(starts[-1]) + (self.starts[batch] - starts[:-1]).repeat(sizes)
-        rows, signs, kept = self.rows[entries], self.signs[entries], None
-        if not count.all():
-            keys = np.arange(len(batch)).repeat(sizes) * n + first[rows]
-            kept = np.flatnonzero(count[rows])
-            leader = np.searchsorted(keys[kept], keys)
-            starts, rows, signs = np.searchsorted(kept, starts), rows[kept], signs[kept]
-        terms = merged.take((signs > 0) * n + rows, axis=1)
-        clock = Clock(deadline and deadline.seconds_left)
-        with computing():
-            x, values, b, steps = optima(gram, rows, starts, terms, likely[rows], clock)
-        worst = residuals(starts, terms, gram.lengths[rows], x, values, b, tol)
+        clock: Clock,
+        margin: Array,
+        members: Members,
+        terms: Array,
+        count: Array | None,
+    ) -> tuple[Array, Array, Array, float]:
+        """coef, b, steps and the worst residual. Each entry stands for `count` equal rows.
+
+        The solver's variable is x = count·coef/margin, which puts every kink at ±1.
+        """
+        gram = self.inputs.gram
+        rows, starts = members.rows, members.starts
+        unit = margin.repeat(members.sizes)
+        scaled = terms.copy()
+        scaled[:3] /= unit
+        if count is not None:
+            scaled[1:3] *= count
+            scaled[3] /= count
+            unit /= count
+        x, values, b, steps = optima(gram, rows, starts, scaled, likely[rows], clock)
+        worst = residuals(starts, scaled, gram.lengths[rows], x, values, b, tol)
         steps[worst == np.inf] = -1
 
-        used = np.flatnonzero((x != 0) & (steps >= 0).repeat(np.diff(starts)))
-        own, (_, lower, upper, _), margin = x[used], terms[:, used], self.terms.margin
-        _, low, high, _ = self.terms.of(rows[used], signs[used])
-        inside = own * margin / count[rows[used]]
-        coef = np.where(own == lower, low, np.where(own == upper, high, inside))
-        if kept is not None:
-            each = np.bincount(used, coef, len(x))[leader]
-            used, coef = np.flatnonzero(each), each[each != 0]
-        return entries[used], coef, b * margin, steps, worst[steps >= 0]
+        coef = np.where((steps >= 0).repeat(members.sizes), x * unit, 0.0)
+        used = np.flatnonzero(coef)
+        for bound in 1, 2:  # Rounding must not take a coef off its bound.
+            reached = used[x[used] == scaled[bound, used]]
+            coef[reached] = terms[bound, reached]
+        return coef, b * margin, steps, float(worst[steps >= 0].max(initial=0))
 
     def _hold_to_formula(self) -> None:
-        """A fault in the compiled kernel would be shared by the solver and the check."""
+        """Reject every member if the compiled kernel, which solver and check share, is at fault."""
         gram, embedding = self.inputs.gram, self.inputs.embedding
         nonzero = np.flatnonzero(self.coef != 0)
-        weights = np.bincount(self.rows[nonzero], np.abs(self.coef[nonzero]))
-        if not len(used := np.flatnonzero(weights)):
+        weights = np.bincount(self.members.rows[nonzero], np.abs(self.coef[nonzero]))
+        used = np.flatnonzero(weights)
+        if not len(used):
             return
-        rows, weights = used[:: -(-len(used) // SAMPLED_ROWS[0])], weights[used]
+        rows = used[:: -(-len(used) // SAMPLED_ROWS[0])]
+        weights = weights[used]
         found = gram.products(Stretches.one(rows, used), weights)
         error = found - embedding.plain_entries(rows, used) @ weights
         rough = calls_function(embedding.kernel) or embedding.rounding > EPS
@@ -180,20 +298,30 @@ class Family:
             self.steps[:] = -1
 
     def solution(self, p: int, tol: float) -> Solution:
-        """Read by itself, and put through the whole certificate."""
+        """A certified member, read by itself and put through the whole certificate."""
         with computing(), np.errstate(all="ignore"):
-            reduction = self._read.pop(p, None) or Reduction(declare(self.member(p)))
-            problem, coef = reduction.simplified, self.coef[self.span(p)]
-            f, losses, z = problem.functions[0], problem.row_losses, np.zeros(problem.width)
-            x, multipliers = coef[losses.values], np.zeros(problem.terms.size)
-            multipliers[losses.terms], z[f.intercept] = -x * f.ridge / losses.slope + 0.0, self.b[p]
-            for bound in problem.lower, problem.upper:
-                reached = losses.terms[x == bound[losses.terms] * (-losses.slope / f.ridge)]
-                multipliers[reached] = bound[reached]
-            iterate = reduction.iterate_at(Point(z, multipliers, coef, (f.weights_from(coef),)))
-            outcome = certify(reduction, iterate, self.terms.convexity, tol, True)
+            reduction = Reduction(declare(self.member(p)))
+            problem = reduction.simplified
+            self._require_tabled(p, problem)
+            point = _point(problem, self.coef[self.members.span(p)], self.b[p])
+            iterate = reduction.iterate_at(point)
+            outcome = certify(reduction, iterate, self.convexity, tol, True)
             raw = RawPoint(iterate.x, iterate.y, "solved", int(self.steps[p]))
-            stats = Stats(
-                raw.iterations, 0, dict.fromkeys(("read", "backend", "finish", "certificate"), 0.0)
-            )
+            seconds = dict.fromkeys(("read", "backend", "finish", "certificate"), 0.0)
+            stats = Stats(raw.iterations, 0, seconds)
             return assemble(outcome, side="dual", backend="native", note="", raw=raw, stats=stats)
+
+    def _require_tabled(self, p: int, problem: Problem) -> None:
+        """Refute a false `rowwise`, where a member's own reading is at hand anyway."""
+        if not self.table:
+            return
+        span = self.members.span(p)
+        rows, signs = self.members.rows[span], self.members.signs[span]
+        with suppress(Unsuitable):
+            tabled = self.table.of(rows, signs)
+            if np.allclose(terms_of(problem, signs), tabled, rtol=SAME_EVALUATION, atol=0):
+                return
+        raise DeclarationError(
+            f"{type(self.inputs.formulation).__name__} states rowwise = True, but the terms of "
+            f"{len(rows)} rows change with the rows around them. Remove that statement."
+        )

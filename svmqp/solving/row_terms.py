@@ -1,16 +1,18 @@
-"""One reading for any two-class problem on some of the same rows.
+"""The terms of a two-class problem in which each row has one loss of its own g.
 
-Where each row has a loss of its own, whatever other rows there are, such a problem's dual is a
-selection from two tables: the rows' terms as −1, and as +1.
+Such a problem has the dual
+
+    min ½cᵀKc + Σᵢ (½·curvatureᵢ·cᵢ² − kinkᵢ·cᵢ)   subject to   Σc = 0,   lower ≤ c ≤ upper,
+
+with kinkᵢ = yᵢ·margin. Its *terms* are the 4 × n array (kink, lower, upper, curvature).
 """
 
-from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from formulations import Classification
-from formulations.contract import Array
+from formulations.contract import Array, is_rowwise
 from svmqp.certificate.convexity import convexity
 from svmqp.certificate.evaluation import misreadings
 from svmqp.problems.declaration import Declaration, declare
@@ -18,17 +20,25 @@ from svmqp.problems.inputs import Inputs
 from svmqp.problems.problem import Problem
 from svmqp.reductions.chain import simplification
 
-FEW_KINDS = 8
+ROWS_PER_WEIGHT = 8
 """With so many rows to each distinct weight, it pays to read only one of them."""
 
 
 class Unsuitable(Exception):
-    """The problems cannot be had from one reading."""
+    """The problem's dual is not of this shape."""
 
 
-def _terms(problem: Problem) -> Array:
-    """Each row's kink, lower, upper and curvature, if the problem has nothing else but a free b."""
-    n, losses, f = problem.n_rows, problem.row_losses, problem.functions[0]
+class ReadTerms(NamedTuple):
+    terms: Array
+    convexity: str
+    declaration: Declaration
+
+
+def terms_of(problem: Problem, y: Array) -> Array:
+    """The terms of a simplified problem. Raises `Unsuitable` if it has anything but them and b."""
+    n = problem.n_rows
+    losses = problem.row_losses
+    f = problem.functions[0]
     on_b = problem.terms.entries(problem.terms.columns >= problem.n_values)
     if not (
         problem.is_qp
@@ -42,78 +52,98 @@ def _terms(problem: Problem) -> Array:
         and ((losses.lower <= 0) & (losses.upper >= 0) & (losses.lower < losses.upper)).all()
     ):
         raise Unsuitable
-    table = np.empty((4, n))
-    table[:, losses.values] = losses.kink, losses.lower, losses.upper, losses.curvature
-    return table
+    terms = np.empty((4, n))
+    terms[:, losses.values] = losses.kink, losses.lower, losses.upper, losses.curvature
+    margins = y * terms[0]
+    if not (margins[0] > 0 and (margins == margins[0]).all()):
+        raise Unsuitable
+    return terms
 
 
-def _declared(inputs: Inputs, signs: Array) -> Declaration:
-    return declare(replace(inputs, data=replace(inputs.data, y=signs * 1.0)))
+def read_terms(inputs: Inputs) -> ReadTerms:
+    """Declare one problem, hold the reading to cvxpy's evaluation, and prove it convex."""
+    inputs.formulation.check(inputs.data)
+    declaration = declare(inputs)
+    problem = simplification(declaration.problem).reduced
+    terms = terms_of(problem, inputs.data.y)
+    reading = declaration.reading
+    if misreadings(reading, np.ones(reading.problem.width)):
+        raise Unsuitable
+    proof = convexity(inputs, problem, problem)
+    if proof == "assumed":
+        raise Unsuitable
+    return ReadTerms(terms, proof, declaration)
 
 
-class RowTerms:
-    """`table` is (kink, lower, upper, curvature) × sign × kind, and each row has a `kind`."""
+def serves_subsets(declaration: Declaration) -> bool:
+    """Whether a row keeps these terms among any other rows, as `rowwise` states."""
+    inputs = declaration.inputs
+    # A row of a precomputed X has an entry for each of the other rows.
+    reads_other_rows = inputs.embedding.precomputed and "X" in declaration.reads
+    return is_rowwise(inputs.formulation) and not reads_other_rows
 
-    def __init__(self, inputs: Inputs) -> None:
-        own, data = ("evaluate", "decision", "check", "level", "margin"), inputs.data
-        kind = type(inputs.formulation)
-        if any(getattr(kind, name) is not getattr(Classification, name) for name in own):
-            raise Unsuitable
-        self.weights = weights = np.unique(data.weight)
-        # Rows are alike to a declaration that reads only their labels and weights.
-        alike = inputs.kernel.positive and not data.extras and FEW_KINDS * len(weights) <= data.n
-        if alike:
-            self.kind, examples = weights.searchsorted(data.weight), np.empty(len(weights), np.intp)
-            examples[self.kind] = np.arange(data.n)
-            signs = np.repeat([-1, 1, 1], len(weights))  # Unequal classes show a use of shares.
-            table, alike = self._read(inputs.on_rows(np.tile(examples, 3)), signs)
-            self.table = table.reshape(4, 3, -1)
-            alike &= np.array_equal(self.table[:, 1], self.table[:, 2])
-            self.table = self.table[:, :2]
-        self.alike = alike
-        if not alike:
-            self.kind, self.table = np.arange(data.n), np.empty((4, 2, data.n))
-            for sides in self.kind % 2, 1 - self.kind % 2:
-                self.table[:, sides, self.kind] = self._read(inputs, 2 * sides - 1)[0]
-        if len(weights) > 1 or not alike:
-            # Whatever the whole has the most or the least of, one of these few rows lack it.
-            order = np.argsort(data.weight, kind="stable")
-            for rows in order[:2], order[-2:]:
-                self.require_same_on_two(inputs, rows)
-        self.margin = float(self.table[0, 1, 0])
-        if not (self.margin > 0 and (self.table[0] == [[-self.margin], [self.margin]]).all()):
-            raise Unsuitable
 
-    def _read(self, inputs: Inputs, signs: Array) -> tuple[Array, bool]:
-        """The terms, and whether they come from labels and weights alone."""
-        declaration = _declared(inputs, signs)
-        alike = not (declaration.reads - {"weight"} or declaration.placeholders[0].reads_diag)
-        problem = simplification(declaration.problem).reduced
-        table, self.convexity = _terms(problem), convexity(inputs, problem, problem)
-        # Under an assumed convexity, each problem may be small enough to be verified.
-        if self.convexity == "assumed" or misreadings(
-            declaration.reading, np.ones(declaration.reading.problem.width)
-        ):
-            raise Unsuitable
-        return table, alike
+def _read_signed(inputs: Inputs, signs: Array) -> ReadTerms:
+    data = replace(inputs.data, y=signs.astype(float))
+    return read_terms(replace(inputs, data=data))
 
-    def for_rows(self, inputs: Inputs) -> "RowTerms | None":
-        """The same formulation's terms on other rows, if this reading serves for them."""
-        data, terms = inputs.data, copy(self)
-        terms.kind = self.weights.searchsorted(data.weight)
-        same = np.array_equal(self.weights.take(terms.kind, mode="clip"), data.weight)
-        return terms if self.alike and same and inputs.kernel.positive else None
+
+@dataclass(frozen=True, eq=False)
+class TermTable:
+    """A `rowwise` formulation's terms for any two-class problem on some of the same rows."""
+
+    table: Array
+    """4 × 2 × kinds: the terms of each kind of row, as −1 and as +1."""
+    kind: Array
+    """Of each row."""
+    convexity: str
+    weights: Array | None = None
+    """The weight of each kind, if nothing else tells rows apart."""
+
+    @classmethod
+    def read(cls, inputs: Inputs) -> Self | None:
+        """None if each problem needs a reading of its own. Raises `Unsuitable`."""
+        if not is_rowwise(inputs.formulation) or inputs.formulation.declares("check"):
+            return None
+        return cls._by_weight(inputs) or cls._by_row(inputs)
+
+    @classmethod
+    def _by_weight(cls, inputs: Inputs) -> Self | None:
+        """From one row of each weight, if the declaration looks only at labels and weights."""
+        data = inputs.data
+        weights, examples = np.unique(data.weight, return_index=True)
+        if data.extras or not inputs.kernel.positive or ROWS_PER_WEIGHT * len(weights) > data.n:
+            return None
+        signs = np.repeat([-1, 1], len(weights))
+        terms, proof, declaration = _read_signed(inputs.on_rows(np.tile(examples, 2)), signs)
+        if declaration.reads - {"weight"} or declaration.placeholders[0].reads_diag:
+            return None
+        return cls(terms.reshape(4, 2, -1), weights.searchsorted(data.weight), proof, weights)
+
+    @classmethod
+    def _by_row(cls, inputs: Inputs) -> Self | None:
+        """From two readings of all rows, with alternating signs and with their opposites."""
+        rows = np.arange(inputs.data.n)
+        table = np.empty((4, 2, len(rows)))
+        for side in rows % 2, 1 - rows % 2:
+            terms, proof, declaration = _read_signed(inputs, 2 * side - 1)
+            if not serves_subsets(declaration):
+                return None
+            table[:, side, rows] = terms
+        if table[0, 1, 0] != -table[0, 0, 0]:  # The two readings have different margins.
+            return None
+        return cls(table, rows, proof)
+
+    def for_rows(self, inputs: Inputs) -> Self | None:
+        """The same formulation's table for other rows, if it has all their kinds."""
+        if self.weights is None or inputs.data.extras or not inputs.kernel.positive:
+            return None
+        kind = self.weights.searchsorted(inputs.data.weight)
+        if not np.array_equal(self.weights.take(kind, mode="clip"), inputs.data.weight):
+            return None
+        return replace(self, kind=kind)
 
     def of(self, rows: Array, signs: Array) -> Array:
-        return np.asarray(self.table[:, (signs + 1) // 2, self.kind[rows]])
-
-    def require_same(self, problem: Problem, rows: Array, signs: Array) -> None:
-        """Of a problem on these rows that was read by itself."""
-        if not np.array_equal(_terms(problem), self.of(rows, signs)):
-            raise Unsuitable
-
-    def require_same_on_two(self, inputs: Inputs, rows: Array) -> None:
-        """Of the problem that has these two rows as its classes."""
-        signs = np.array([-1, 1])
-        declaration = _declared(inputs.on_rows(rows), signs)
-        self.require_same(simplification(declaration.problem).reduced, rows, signs)
+        """The terms of these rows under these signs."""
+        kinds = self.table.shape[2]
+        return self.table.reshape(4, -1).take((signs > 0) * kinds + self.kind[rows], axis=1)

@@ -32,6 +32,8 @@ READINGS = []
 class Hinge(svmqp.Classification):
     """A user's, with a margin and a ridge of its own."""
 
+    rowwise = True
+
     def cost(self, data):
         return data.weight
 
@@ -116,6 +118,8 @@ def test_agrees_with_scikit_learn_from_a_few_readings(data):
 
     @dataclass(frozen=True)
     class Counted(svmqp.SoftMargin):
+        rowwise = True
+
         def primal(self, f, data):
             READINGS.append(data.n)
             return super().primal(f, data)
@@ -146,22 +150,43 @@ def test_terms_that_depend_on_other_rows_are_read_for_each_pair(cost):
     assert_same_as_separate(formulation, X[:100], y, RBF)
 
 
-@pytest.mark.parametrize("by_weight", [True, False])
-@pytest.mark.parametrize("extreme", range(5))
-def test_terms_that_depend_on_the_largest_of_all_rows(extreme, by_weight):
-    def cost(data):
-        return data.weight / (data.weight if by_weight else np.abs(data.X)).max()
+def test_a_formulation_that_states_nothing_is_read_for_each_pair_and_solved_with_the_rest():
+    cost = staticmethod(lambda data: np.full(data.n, 50 / data.n))
+    READINGS.clear()
+    model = svmqp.Classifier(type("Averaged", (Hinge,), {"cost": cost})(), RBF).fit(X, Y)
+    assert 10 <= len(READINGS) <= 12
+    assert not any(own.stats.total_seconds for own in model.solutions_)  # As for a batch.
 
-    formulation = type("Normalised", (Hinge,), {"cost": staticmethod(cost)})()
-    weight = np.where(extreme == Y, 3.0, 1.0)
-    points = X if by_weight else X * weight[:, None]
-    assert_same_as_separate(formulation, points, Y, RBF, weight if by_weight else None)
+
+def test_each_pair_may_have_a_margin_of_its_own():
+    class Growing(svmqp.Classification):
+        def primal(self, f, data):
+            loss = cp.pos(data.n / 7 - cp.multiply(data.y, f.values + f.b))
+            return cp.Problem(cp.Minimize(f.norm2 + data.weight @ loss))
+
+    y = np.repeat(np.arange(4), [10, 15, 20, 55])
+    together = assert_same_as_separate(Growing(), X[:100], y, RBF)
+    apart = svmqp.Classifier(Growing(), RBF, side="primal").fit(X[:100], y)
+    assert_allclose(together.decision_function(NEW), apart.decision_function(NEW), atol=1e-7)
+
+
+def test_a_false_statement_is_refuted_where_a_pair_is_read():
+    cost = staticmethod(lambda data: np.full(data.n, 50 / data.n))
+    formulation = type("Averaged", (Hinge,), {"cost": cost, "rowwise": True})()
+    with pytest.raises(svmqp.DeclarationError, match="Averaged states rowwise = True"):
+        svmqp.Classifier(formulation, RBF).fit(X, Y)
+
+
+def test_a_row_of_a_precomputed_kernel_is_not_its_own():
+    cost = staticmethod(lambda data: data.X.mean(axis=1))
+    formulation = type("Dense", (Hinge,), {"cost": cost, "rowwise": True})()
+    K = rbf_kernel(X[:90], gamma=0.05)
+    assert_same_as_separate(formulation, K, Y[:90], svmqp.Precomputed())
 
 
 def test_a_row_s_own_features_may_set_its_cost():
-    formulation = type(
-        "Fuzzy", (Hinge,), {"cost": staticmethod(lambda data: 1 + data.X[:, 0] ** 2)}
-    )()
+    cost = staticmethod(lambda data: 1 + data.X[:, 0] ** 2)
+    formulation = type("Fuzzy", (Hinge,), {"cost": cost, "rowwise": True})()
     READINGS.clear()
     svmqp.Classifier(formulation, RBF).fit(X, Y)
     assert len(READINGS) < 10  # That is how many pairs there are.
@@ -172,6 +197,10 @@ def test_a_row_s_own_features_may_set_its_cost():
 class Costly(Hinge):
     C: float = 1.0
     averaged: bool = False
+
+    @property
+    def rowwise(self):
+        return not self.averaged
 
     def cost(self, data):
         return self.C * data.weight / (data.n if self.averaged else 1)
@@ -198,7 +227,7 @@ def test_a_search_has_the_decision_values_of_separate_solves(y, averaged, class_
 
 def test_the_sign_of_a_row_may_set_its_cost():
     cost = staticmethod(lambda data: np.where(data.y > 0, 2.0, 0.5))
-    formulation = type("Uneven", (Hinge,), {"cost": cost})()
+    formulation = type("Uneven", (Hinge,), {"cost": cost, "rowwise": True})()
     READINGS.clear()
     svmqp.Classifier(formulation, RBF).fit(X, Y)
     assert len(READINGS) <= 4
@@ -279,6 +308,26 @@ def test_a_time_limit_leaves_the_rest_uncertified(monkeypatch):
     assert not pairs[:, backends.index("none")].any()
 
 
+def test_a_time_limit_leaves_no_reading_to_be_done(monkeypatch):
+    def slow(*arguments):
+        found = optima(*arguments)
+        monkeypatch.setattr(time, "time", lambda: now() + 1000)
+        return found
+
+    optima, now = family.optima, time.time
+    monkeypatch.setattr(family, "optima", slow)
+    monkeypatch.setattr(family, "THREADED_COST", 0)
+    monkeypatch.setattr(family, "BATCH_COST", 1e5)
+    X, y = make_blobs(200, 5, centers=40, random_state=0)
+    READINGS.clear()
+    with pytest.warns(ConvergenceWarning, match="residual of inf"):
+        model = svmqp.Classifier(Hinge(), RBF, time_limit=500).fit(X, y)
+    assert len(READINGS) <= 3
+    copy = pickle.loads(pickle.dumps(model))
+    assert_array_equal(copy.decision_function(X), model.decision_function(X))
+    assert (copy.kkt_.ok, copy.kkt_.worst) == (False, np.inf)
+
+
 def test_ctrl_c_leaves_the_estimator_as_it_was(monkeypatch):
     def interrupted(*arguments):
         _thread.interrupt_main()
@@ -290,20 +339,6 @@ def test_ctrl_c_leaves_the_estimator_as_it_was(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         model.fit(X[:200], Y[:200])
     assert_array_equal(model.decision_function(NEW), expected)
-
-
-@pytest.mark.parametrize(
-    ("sizes", "cost"),
-    [
-        ([10, 20, 20], lambda data: data.n / (data.n + data.y * data.y.sum())),
-        ([20, 10, 20], lambda data: np.full(data.n, 1 + abs(data.y.mean()))),
-        ([2, 1, 2, 2, 2], lambda data: np.full(data.n, 1 / data.n)),
-    ],
-)
-def test_coupled_terms_where_a_pair_has_a_third_of_its_rows_in_one_class(sizes, cost):
-    formulation = type("Coupled", (Hinge,), {"cost": staticmethod(cost)})()
-    y = np.repeat(np.arange(len(sizes)), sizes)
-    assert_same_as_separate(formulation, X[: len(y)], y, RBF)
 
 
 def test_a_search_certifies_each_candidate_to_its_own_tolerance():
