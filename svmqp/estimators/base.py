@@ -49,6 +49,8 @@ Extras = Mapping[str, Any] | None
 
 THREADED_ROWS = 1000
 """Smaller problems are mostly Python, and threads would only queue for the interpreter."""
+PARTS_PER_LOOK = 256
+"""Under a time limit, so many problems are posed between looks at the clock."""
 
 
 def given(extras: Extras) -> dict[str, Extras]:
@@ -217,14 +219,17 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     """Gives the function that solves a part. A search puts one here that starts warm."""
 
     def _solve(self, sample: Sample, parts: Sequence[Part]) -> None:
-        self.solutions_: Sequence[Solution] = self._solve_or_leave(sample, parts)
-        self.solutions_[0].predictor.require_complete()
-        self.rows_ = [part.rows for part in parts]
+        self._keep_solutions(sample, parts, self._solve_each(self._solver, sample, parts))
 
-    def _solve_or_leave(self, sample: Sample, parts: Sequence[Part]) -> list[Solution]:
-        found = self._solve_each(self._solver, sample, parts)
+    def _keep_solutions(
+        self, sample: Sample, parts: Sequence[Part], found: Sequence[Solution | None]
+    ) -> None:
+        """Set `solutions_` and `rows_`. A problem that had no time gets a blank solution."""
         blank = unstarted(self.make_formulation(), sample, self.tol)
-        return [own or blank(part) for own, part in zip(found, parts, strict=True)]
+        solutions = [own or blank(part) for own, part in zip(found, parts, strict=True)]
+        solutions[0].predictor.require_complete()
+        self.solutions_: Sequence[Solution] = solutions
+        self.rows_ = [part.rows for part in parts]
 
     def _solve_each(
         self, solver: Callable[[Part], Callable[..., Solved]], sample: Sample, parts: Sequence[Part]
@@ -239,8 +244,13 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         options = {name: getattr(self, name) for name in ("side", "backend", "tol", "indefinite")}
         options["max_iter"] = self._iteration_limit()
         work = partial(solve_part, solver, formulation, sample, options, parts[0].name)
-        brief = max(len(part.rows) for part in parts) < THREADED_ROWS
-        return parallel_map(work, parts, "binary problems", brief)
+        step = PARTS_PER_LOOK if sample.deadline else len(parts)
+        found: list[Solved | None] = []
+        while len(found) < len(parts) and not (found and sample.out_of_time):
+            some = parts[len(found) : len(found) + step]
+            brief = max(len(part.rows) for part in some) < THREADED_ROWS
+            found += parallel_map(work, some, "binary problems", brief)
+        return found + [None] * (len(parts) - len(found))
 
     def _units(self, solutions: Sequence[Solution], sample: Sample) -> Array:
         """What each solution's decision values are multiplied by, sign included."""

@@ -21,7 +21,7 @@ from svmqp.certificate.report import KKTReport
 from svmqp.estimators import multiclass
 from svmqp.estimators.base import Estimator, Extras, given
 from svmqp.estimators.layout import SupportLayout
-from svmqp.estimators.pairs import LONE_ROWS, DeferredReport, Pairs, solved_family
+from svmqp.estimators.pairs import LONE_ROWS, DeferredReport, Pairs, is_plain, solved_family
 from svmqp.estimators.parameters import require_choice
 from svmqp.estimators.problems import PairParts, Part, Sample, pair_name
 from svmqp.problems.validation import checked_labels, grade_order, one_per_row
@@ -98,15 +98,30 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         parts = self._parts(codes, weight)
         if pairs := self._together(sample, parts, codes):
             self.solutions_ = pairs
-            self.rows_ = pairs.rows
-            self.units_ = pairs.units
-            self.predictor_ = pairs.predictor
-            self.predictor_.require_complete()
-            self._keep_support(pairs.pool, pairs.support, codes)
         else:
-            self._solve(sample, list(parts))
-            self._conclude(sample, codes)
+            self._solve(sample, parts)
+        self._conclude(sample, codes)
         return codes, weight
+
+    def _solve(self, sample: Sample, parts: Sequence[Part]) -> None:
+        found = self._solve_each(self._solver, sample, parts)
+        solved = {p: own for p, own in enumerate(found) if own}
+        cut_short = len(solved) < len(parts)
+        if cut_short and isinstance(parts, PairParts) and all(map(is_plain, solved.values())):
+            # Even blank solutions would take long to make for many classes.
+            self.solutions_ = Pairs(None, solved, sample, parts)
+        else:
+            self._keep_solutions(sample, parts, found)
+
+    def _conclude(self, sample: Sample, groups: Array) -> None:
+        pairs = self.solutions_
+        if not isinstance(pairs, Pairs):
+            return super()._conclude(sample, groups)
+        self.rows_ = pairs.rows
+        self.units_ = pairs.units
+        self.predictor_ = pairs.predictor
+        self.predictor_.require_complete()
+        return self._keep_support(pairs.pool, pairs.support, groups)
 
     def _together(self, sample: Sample, parts: Sequence[Part], codes: Array) -> Pairs | None:
         """The pairs as a family, unless the options ask for something else."""
@@ -125,11 +140,13 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         solved = solved_family(formulation, sample, parts, self.tol, precedents)
         if not solved:
             return None
-        left = np.flatnonzero(solved.family.steps < 0).tolist()
+        left = np.flatnonzero(solved.family.steps < 0)
         others = {}
-        if left and not sample.out_of_time:
-            found = self._solve_each(self._solver, sample, [parts[p] for p in left])
-            others = {p: own for p, own in zip(left, found, strict=True) if own}
+        if len(left) and not sample.out_of_time:
+            found = self._solve_each(self._solver, sample, parts.taken(left))
+            others = {p: own for p, own in zip(left.tolist(), found, strict=True) if own}
+            if not all(map(is_plain, others.values())):
+                return None  # The formulation declares another kind of model for some pairs.
         return Pairs(solved, others, sample, parts)
 
     def _parts(self, codes: Array, weight: Array) -> Sequence[Part]:

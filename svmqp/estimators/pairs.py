@@ -102,36 +102,55 @@ def solved_family(
     return SolvedFamily(family, solution, smallest)
 
 
+def is_plain(solution: Solution) -> bool:
+    """Whether it predicts by Σ coef·k(xᵢ, x) + b over its own rows, so that `Pairs` can hold it."""
+    predictor = solution.predictor
+    own_rule = any(map(solution.formulation.declares, ("evaluate", "decision")))
+    if own_rule or predictor.refusal or predictor.functions or solution.coef is None:
+        return False
+    return solution.coef.ndim == 1 and bool((predictor.f.rows >= 0).all())
+
+
 class Pairs(Sequence[Solution]):
-    """`solutions_`. It keeps a copy of the training rows, from which to build them."""
+    """`solutions_`. A family keeps a copy of the training rows, from which to build its own."""
 
     def __init__(
-        self, solved: SolvedFamily, others: dict[int, Solution], sample: Sample, parts: PairParts
+        self,
+        solved: SolvedFamily | None,
+        others: dict[int, Solution],
+        sample: Sample,
+        parts: PairParts,
     ) -> None:
-        """`others` are the members that were solved one by one. Any that remain had no time."""
-        family, template, member = solved
+        """`others` are the pairs that were solved one by one. Any that remain had no time."""
+        family, template, member = solved or (None, others[0], None)
         self._family = family
         self._parts = parts
-        self.rows = parts.all_rows()
+        self._formulation = template.formulation
         self._columns = sample.columns
+        self._n_features = sample.X.shape[1]
         self._tol = template.kkt.tol
-        self._unstarted = family.steps < 0
-        self._unstarted[list(others)] = False
+        self.rows = parts.all_rows()
 
-        self.ok = not self._unstarted.any() and all(own.kkt.ok for own in others.values())
-        residuals = [family.worst, *(own.kkt.worst for own in others.values())]
-        self.worst = np.inf if self._unstarted.any() else max(residuals)
-        self.iterations = np.maximum(family.steps, 0)
+        self._coef = family.coef if family else np.zeros(len(parts.rows))
+        self._b = family.b if family else np.zeros(len(parts))
+        margins = family.margin if family else np.ones(len(parts))
+        steps = family.steps.copy() if family else np.full(len(parts), -1)
+        residuals = [family.worst] if family else []
         for p, own in others.items():
-            family.coef[family.members.span(p)] = own.coef
-            family.b[p] = own.b
-            family.margin[p] = own.margin
-            self.iterations[p] = own.stats.iterations + own.stats.finish_steps
+            self._coef[parts.span(p)] = own.coef
+            self._b[p] = own.b
+            margins[p] = own.margin - own.margin_from_norm
+            steps[p] = own.stats.iterations + own.stats.finish_steps
+            residuals.append(own.kkt.worst)
+        self._unstarted = steps < 0
+        self.iterations = np.maximum(steps, 0)
+        self.ok = not self._unstarted.any() and all(own.kkt.ok for own in others.values())
+        self.worst = np.inf if self._unstarted.any() else max(residuals)
         # A pair's solution is positive for its later class, and scikit-learn's for the earlier.
         sign = -1 if len(parts) > 1 else 1
-        self.units = sign / np.where(family.margin > 0, family.margin, 1.0)
+        self.units = sign / np.where(margins > 0, margins, 1.0)
 
-        used = np.flatnonzero(family.coef)
+        used = np.flatnonzero(self._coef)
         support = np.flatnonzero(np.bincount(parts.rows[used]))
         self.support = support[np.argsort(parts.codes[support], kind="stable")]
         rows = [self.rows[p] for p in others]
@@ -153,12 +172,12 @@ class Pairs(Sequence[Solution]):
 
     def _side_by_side(self, like: FittedFunction, used: Array, sample: Sample) -> FittedFunction:
         """One function with an output for each pair. `used` are the entries with a coef."""
-        family, parts = self._family, self._parts
+        parts = self._parts
         n = len(parts.codes)
-        f = replace(like, kernel=sample.kernel, b=family.b, n_rows=n, diagonal=None)
+        f = replace(like, kernel=sample.kernel, b=self._b, n_rows=n, diagonal=None)
         size = self.pool.shape[0] if f.points else n
         places = self._place[parts.rows[used]] if f.points else parts.rows[used]
-        entries = family.coef[used], places, used.searchsorted(parts.starts)
+        entries = self._coef[used], places, used.searchsorted(parts.starts)
         weights: Matrix = sparse.csc_array(entries, (size, len(parts)))
         weights.sort_indices()
         if f.w is not None:
@@ -177,7 +196,7 @@ class Pairs(Sequence[Solution]):
         if p in self._built:
             return self._built[p].predictor.f
         f = self._f
-        coef = self._family.coef[self._family.members.span(p)]
+        coef = self._coef[self._parts.span(p)]
         used = np.flatnonzero(coef)
         points = f.points and Points(self.pool, self._place[self.rows[p][used]], used)
         w = None if f.w is None else f.w[:, p].copy()
@@ -200,14 +219,13 @@ class Pairs(Sequence[Solution]):
         return replace(solution, b_interval=(low, high) if low < high else (f.b, f.b), w=f.w)
 
     def _build(self, p: int) -> Solution:
-        inputs = self._family.inputs
-        if self._unstarted[p]:
-            shape = len(self.rows[p]), inputs.shape[1]
-            return Solution.unstarted(inputs.formulation, inputs.kernel, shape, self._tol)
+        if not self._family or self._unstarted[p]:
+            shape = len(self.rows[p]), self._n_features
+            return Solution.unstarted(self._formulation, self._f.kernel, shape, self._tol)
         solution = self._family.solution(p, self._tol)
         if not solution.kkt.ok:
             raise DeclarationError(
-                f"{inputs.formulation} declares another problem for the classes "
+                f"{self._formulation} declares another problem for the classes "
                 f"{self._parts[p].name} than it did in the fit. Make its primal give the "
                 "same problem for the same rows, and fit again."
             )

@@ -2,7 +2,8 @@
 
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
@@ -78,17 +79,30 @@ class PairParts(Sequence[Part]):
     def __len__(self) -> int:
         return len(self.first)
 
-    def __getitem__(self, p: Any) -> Any:
+    def __getitem__(self, position: Any) -> Any:
+        p = range(len(self))[position]
+        if isinstance(p, range):
+            return [self[own] for own in p]
         first, second = self.classes_of(p).tolist()
-        name = pair_name(first, second) if len(self) > 1 else ""
-        rows = self.rows_of(p)
+        name = pair_name(first, second) if len(self.classes) > 2 else ""
+        rows = self.rows[self.span(p)]
         return Part(rows, self.classes[self.codes[rows]], self.weight[rows], name)
 
     def classes_of(self, p: int) -> Array:
         return self.classes[[self.first[p], self.second[p]]]
 
-    def rows_of(self, p: int) -> Array:
-        return self.rows[self.starts[p] : self.starts[p + 1]]
+    def taken(self, pairs: Array) -> "PairParts":
+        """Only these pairs, in increasing order."""
+        some = copy(self)
+        sizes = np.diff(self.starts)
+        some.first = self.first[pairs]
+        some.second = self.second[pairs]
+        some.starts = np.append(0, sizes[pairs].cumsum())
+        some.rows = self.rows[np.isin(np.arange(len(self)), pairs).repeat(sizes)]
+        return some
+
+    def span(self, p: int) -> slice:
+        return slice(self.starts[p], self.starts[p + 1])
 
     def all_rows(self) -> list[Array]:
         return [self.rows[start:end] for start, end in pairwise(self.starts.tolist())]
@@ -98,7 +112,7 @@ def pair_name(first: Any, second: Any) -> str:
     return f"{first!r} v {second!r}"
 
 
-def fingerprint(formulation: Formulation) -> Hashable:
+def fingerprint(formulation: Formulation) -> object:
     """Equal only for formulations of one class and one state, which `==` does not ensure."""
     try:
         return type(formulation), pickle.dumps(formulation.__getstate__())

@@ -1,6 +1,6 @@
 """One problem of a stream, solved from the one before and certified when it is first read."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ class Step:
     certified: Solution | None = None
     inputs: Inputs | None = None
     settings: Mapping[str, Any] | None = None
-    fingerprint: Hashable = None
+    fingerprint: object = None
     """Of the formulation when the step was taken."""
     basis: _Basis | None = None
     waiting: Run | None = None

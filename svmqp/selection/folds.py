@@ -15,17 +15,23 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, get_tags
 from sklearn.utils.validation import has_fit_parameter
 
-from formulations.contract import Array
+from formulations import Formulation
+from formulations.contract import Array, Matrix
 from svmqp.estimators.pairs import Pairs, Precedent
 from svmqp.estimators.problems import Part
 from svmqp.kernels.cache import SharedKernel
+from svmqp.kernels.functions import Kernel
+from svmqp.kernels.tuning import CACHE_SHARE
 from svmqp.runtime.clock import working_time
-from svmqp.runtime.settings import fits_memory
+from svmqp.runtime.settings import FLOAT_BYTES, settings
 from svmqp.runtime.threads import computing
 from svmqp.selection.grids import final_step
+from svmqp.solving.solution import Solution
 from svmqp.solving.warm_solver import WarmSolver
 
 PREDICTIONS = "predict", "decision_function", "predict_proba", "predict_log_proba", "score_samples"
+OPERATOR_COPIES = 3
+"""A kernel operator holds its rows about so many times over, in several layouts."""
 
 
 class Rows(NamedTuple):
@@ -116,16 +122,33 @@ class _WarmSolvers:
     def __init__(
         self, shared: SharedKernel, place: Array, precedents: dict[Any, Precedent]
     ) -> None:
-        self.shared, self.place, self.precedents = shared, place, precedents
+        self.shared = shared
+        self.place = place
+        self.precedents = precedents
         self.solvers: dict[tuple[str, bytes], WarmSolver] = {}
+        self.room = CACHE_SHARE * settings.memory_limit / settings.threads / FLOAT_BYTES
+        """Entries that the kernel operators of further binary problems may keep between fits."""
 
-    def __call__(self, part: Part) -> WarmSolver:
-        key, n = (part.name, part.rows.tobytes()), len(self.place)
+    def __call__(self, part: Part) -> Callable[..., Solution]:
+        return partial(self._solve, part)
+
+    def _solve(
+        self,
+        part: Part,
+        formulation: Formulation,
+        X: Matrix,
+        y: Any,
+        kernel: Kernel,
+        **options: Any,
+    ) -> Solution:
+        key = part.name, part.rows.tobytes()
         if key not in self.solvers:
-            # Each operator may hold its matrix, and those of many problems would add up.
-            keeps = not part.name or fits_memory(n, len(part.rows) * (len(self.solvers) + 1))
-            self.solvers[key] = WarmSolver(self.shared, self.place[part.rows], keeps)
-        return self.solvers[key]
+            self.room -= OPERATOR_COPIES * X.size
+            if not kernel.positive:  # Its matrix is held whole.
+                self.room -= len(part.rows) ** 2
+            keeps_kernel = not part.name or self.room >= 0
+            self.solvers[key] = WarmSolver(self.shared, self.place[part.rows], keeps_kernel)
+        return self.solvers[key](formulation, X, y, kernel, **options)
 
 
 def _trial(model: Any, solver: _WarmSolvers, train: Rows, test: Rows, scorer: Any) -> Trial:

@@ -76,12 +76,12 @@ class Repeats(NamedTuple):
 
     leader: Array
     """For each row, the first that is equal to it."""
-    count: Array
+    copies: Array
     """How many rows each row leads."""
 
     def merged(self, members: Members) -> tuple[Members, Array, Array]:
         """The members with only their leaders, those entries, and each entry's place in them."""
-        kept = np.flatnonzero(self.count[members.rows])
+        kept = np.flatnonzero(self.copies[members.rows])
         member = np.arange(len(members)).repeat(members.sizes)
         keys = member * len(self.leader) + self.leader[members.rows]
         leaders = Members(
@@ -160,7 +160,7 @@ class Family:
         """
         repeats = self._repeats(groups)
         sizes = self.members.sizes
-        likely = _evenly_spaced(groups, repeats.count > 0)
+        likely = _evenly_spaced(groups, repeats.copies > 0)
         # Decided for the whole family, so that no result depends on how it is cut into batches.
         likely |= sizes @ sizes * (self.inputs.gram.entry_cost + 1) <= ROUND_COST
         work = partial(self._solve_batch, repeats, likely, tol, deadline)
@@ -236,11 +236,11 @@ class Family:
                 return None
             margin = np.abs(terms[0, members.starts[:-1]])
             solve = partial(self._certified, likely, tol, clock, margin)
-            if repeats.count.all():
+            if repeats.copies.all():
                 coef, b, steps, worst = solve(members, terms, None)
             else:
                 leaders, kept, place = repeats.merged(members)
-                count = repeats.count[leaders.rows]
+                count = repeats.copies[leaders.rows]
                 coef, b, steps, worst = solve(leaders, terms.take(kept, axis=1), count)
                 coef = coef[place]
         used = np.flatnonzero(coef)

@@ -146,4 +146,5 @@ class TermTable:
     def of(self, rows: Array, signs: Array) -> Array:
         """The terms of these rows under these signs."""
         kinds = self.table.shape[2]
-        return self.table.reshape(4, -1).take((signs > 0) * kinds + self.kind[rows], axis=1)
+        columns = (signs > 0) * kinds + self.kind[rows]
+        return np.asarray(self.table.reshape(4, -1).take(columns, axis=1))

@@ -20,6 +20,7 @@ from sklearn.svm import SVC
 
 import svmqp
 from svmqp.kernels.fused import FusedGram
+from svmqp.runtime.clock import Deadline
 from svmqp.solving import family
 
 X, Y = make_blobs(300, 3, centers=5, cluster_std=3, random_state=1)
@@ -308,24 +309,32 @@ def test_a_time_limit_leaves_the_rest_uncertified(monkeypatch):
     assert not pairs[:, backends.index("none")].any()
 
 
-def test_a_time_limit_leaves_no_reading_to_be_done(monkeypatch):
-    def slow(*arguments):
-        found = optima(*arguments)
-        monkeypatch.setattr(time, "time", lambda: now() + 1000)
-        return found
-
-    optima, now = family.optima, time.time
-    monkeypatch.setattr(family, "optima", slow)
+@pytest.mark.parametrize("side", ["auto", "primal"])
+@pytest.mark.parametrize("kernel", [RBF, svmqp.Linear()])
+def test_pairs_that_had_no_time_cost_nothing_until_they_are_read(monkeypatch, side, kernel):
+    # Time is up after the third reading, or the first batch.
+    batches, optima = [], family.optima
+    time_left = property(lambda _: -1.0 if len(READINGS) > 2 or batches else 500.0)
+    monkeypatch.setattr(Deadline, "seconds_left", time_left)
+    monkeypatch.setattr(family, "optima", lambda *given: batches.append(1) or optima(*given))
     monkeypatch.setattr(family, "THREADED_COST", 0)
-    monkeypatch.setattr(family, "BATCH_COST", 1e5)
-    X, y = make_blobs(200, 5, centers=40, random_state=0)
+    monkeypatch.setattr(family, "BATCH_COST", 1e3)
+    blanks, blank = [], svmqp.Solution.unstarted
+    monkeypatch.setattr(svmqp.Solution, "unstarted", lambda *a: blanks.append(1) or blank(*a))
+    X, y = make_blobs(60, 5, centers=12, random_state=0)
+    model = svmqp.Classifier(Hinge(), kernel, side=side, decision_function_shape="ovo")
     READINGS.clear()
-    with pytest.warns(ConvergenceWarning, match="residual of inf"):
-        model = svmqp.Classifier(Hinge(), RBF, time_limit=500).fit(X, y)
+    with svmqp.configure(threads=1), pytest.warns(ConvergenceWarning, match="residual of inf"):
+        model.set_params(time_limit=500).fit(X, y)
     assert len(READINGS) <= 3
+    assert not blanks
+
+    g = model.decision_function(X)
     copy = pickle.loads(pickle.dumps(model))
-    assert_array_equal(copy.decision_function(X), model.decision_function(X))
+    assert_allclose(copy.decision_function(X), g, atol=1e-12)
     assert (copy.kkt_.ok, copy.kkt_.worst) == (False, np.inf)
+    assert_allclose(g[:, 0], model.set_params(time_limit=None).fit(X, y).decision_function(X)[:, 0])
+    assert not g[:, -1].any()
 
 
 def test_ctrl_c_leaves_the_estimator_as_it_was(monkeypatch):
