@@ -1,5 +1,6 @@
 """Estimators that solve one problem: regressors and novelty detectors."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,7 +15,7 @@ from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.problems import Part, Sample
 from svmqp.kernels.functions import calls_function
 from svmqp.problems.inputs import prepare
-from svmqp.problems.validation import checked_targets
+from svmqp.problems.validation import checked_targets, new_extras
 
 
 class _Single(Estimator):
@@ -50,7 +51,9 @@ class BaseRegressor(RegressorMixin, _Single):  # type: ignore[misc]
         X = self.kernel(X, self.objects_) if "objects_" in vars(self) else X
         kernel = self.predictor_.f.kernel
         own_kernel = kernel if calls_function(kernel) else None
-        data = prepare(Regression(), X, y, own_kernel, sample_weight, extras).data
+        data = prepare(Regression(), X, y, own_kernel, sample_weight).data
+        per_row = new_extras(self.predictor_.columns, extras, len(g))
+        data = replace(data, extras=per_row.at(data.rows))
         return float(formulation.score(data, g[data.rows]))
 
 

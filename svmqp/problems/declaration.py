@@ -56,6 +56,8 @@ def declare(inputs: Inputs, side: str = "auto") -> Declaration:
     read = _read_primal if side == "primal" else _read_dual
     watched = mistakes.WatchedData.of(inputs.data)
     declaration = replace(read(inputs, watched), reads=frozenset(watched.reads))
+    # As a cycle, it would keep the rows and the kernel's operator until a garbage collection.
+    declaration.placeholders[0].family.clear()
     if "weight" not in watched.reads and (inputs.data.weight != 1).any():
         mistakes.require_no_sum_over_rows(
             inputs, declaration.problem, lambda doubled: read(doubled, doubled.data).problem

@@ -94,7 +94,12 @@ def _require_unrounded(table: Any, matrix: Array, name: str) -> None:
 
 
 def column_names(X: Any, extras: Any = None) -> dict[str, tuple[str, ...]]:
-    """The columns of X and of each extra, where those are tables with names."""
+    """The names of the extras, and the columns of X and of each extra that is a named table."""
+    names = tuple(map(str, _extras_by_name(extras)))
+    return _table_columns(X, extras) | ({"extras": names} if names else {})
+
+
+def _table_columns(X: Any, extras: Any) -> dict[str, tuple[str, ...]]:
     tables = {"X": X}
     for key, extra in _extras_by_name(extras).items():
         tables[f"extras[{key!r}]"] = extra
@@ -106,7 +111,7 @@ def require_same_columns(fitted: Mapping[str, tuple[str, ...]], X: Any, extras: 
     """Refuse a table whose names differ from the fit's, unless one of the two has no names."""
     if not fitted:
         return
-    for name, given in column_names(X, extras).items():
+    for name, given in _table_columns(X, extras).items():
         known = fitted.get(name, given)
         if given == known or len(given) != len(known):  # A wrong count has its own message.
             continue
@@ -220,6 +225,36 @@ class Extras(dict[str, Array]):
 
     def at(self, rows: Array | slice) -> "Extras":
         return Extras({key: value[rows] for key, value in self.items()})
+
+
+class OmittedExtras(Extras):
+    """Stands for extras that a fit had and new rows lack, so that no default takes their place."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        super().__init__()
+        self.names = set(names)
+
+    def __contains__(self, key: object) -> bool:
+        if str(key) in self.names:
+            raise InputError(
+                f"The formulation reads extras[{key!r}], which the fit had, but these rows have no "
+                "extras. Pass theirs, or extras={} to do without. To cross-validate, use "
+                "svmqp.search or turn on scikit-learn's metadata routing."
+            )
+        return False
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def at(self, rows: Array | slice) -> "Extras":
+        return self
+
+
+def new_extras(fitted: Mapping[str, tuple[str, ...]], extras: Any, n: int) -> Extras:
+    """`checked_extras` for new rows. `fitted` has the `column_names` of the fit."""
+    if extras is None and "extras" in fitted:
+        return OmittedExtras(fitted["extras"])
+    return checked_extras(extras, n)
 
 
 def _extras_by_name(extras: Any) -> Mapping[str, Any]:

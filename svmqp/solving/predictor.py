@@ -21,7 +21,7 @@ from formulations.contract import Array, Matrix
 from svmqp.errors import DeclarationError
 from svmqp.kernels.functions import Precomputed, as_matrix
 from svmqp.kernels.points import Points
-from svmqp.problems.validation import Extras, checked_extras, require_same_columns
+from svmqp.problems.validation import Extras, new_extras, require_same_columns
 from svmqp.runtime.lazy import cached_property
 from svmqp.solving.batches import in_batches
 from svmqp.solving.functions import FittedFunction
@@ -104,12 +104,13 @@ class Predictor:
             new = NewRows(
                 g[rows],
                 as_matrix(X[rows], self.f.kernel),
-                Extras(extras).at(rows),
+                per_row.at(rows),
                 Named("variable", variables, variables.__getitem__),
                 Named("function", self.functions, lambda name: known(name)[rows]),
             )
             return np.array(self.formulation.evaluate(new), np.float64)
 
+        per_row = extras if isinstance(extras, Extras) else Extras(extras)
         variables, known, n = self.variables or {}, cache(functions), len(g)
         found = on(slice(None)) if self.formulation.declares("evaluate") else g
         wanted: tuple[int, ...] = (n,)
@@ -167,7 +168,8 @@ class Predictor:
         self.require_complete()
         require_same_columns(self.columns, X, extras)
         X = self.f.checked(X)
-        per_row, n = checked_extras(extras, X.shape[0]), X.shape[0]
+        n = X.shape[0]
+        per_row = new_extras(self.columns, extras, n)
 
         def batch(rows: slice) -> Array:
             whole = rows.stop - rows.start == n  # Slicing sparse rows is slow.

@@ -1,5 +1,7 @@
 """Model selection, against GridSearchCV and against leaving each row out by hand."""
 
+import gc
+import weakref
 from dataclasses import dataclass
 
 import cvxpy as cp
@@ -250,3 +252,21 @@ def test_a_number_of_folds_keeps_groups_together():
 def test_a_function_as_refit_is_refused():
     with pytest.raises(svmqp.InputError, match="refit is <function"):
         svmqp.search(svmqp.SVC(), X, TWO, C=[1, 2], refit=lambda results: 0)
+
+
+def test_a_fit_frees_its_rows_without_a_garbage_collection():
+    """Or those of a search's many fits would pile up past the memory limit."""
+    seen = []
+
+    class Watched(svmqp.SoftMargin):
+        def primal(self, f, data):
+            seen.append(weakref.ref(data.X))
+            return super().primal(f, data)
+
+    gc.disable()
+    try:
+        svmqp.search(svmqp.Classifier(Watched(), RBF), X[:60], THREE[:60], C=[1], refit=False)
+        assert seen
+        assert not any(rows() is not None for rows in seen)
+    finally:
+        gc.enable()
