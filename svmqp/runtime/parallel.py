@@ -56,12 +56,17 @@ def chosen_backend() -> bool:
 
 
 def parallel_map(
-    work: Callable[[Item], Result], items: Sequence[Item], label: str = "", brief: bool = False
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    label: str = "",
+    brief: bool = False,
+    most_threads: int | None = None,
 ) -> list[Result]:
     """`work` on each item. An error or Ctrl-C also stops the solves in the other threads.
 
     A long run shows a progress bar with this `label`, on a screen only. `brief` items are not
-    worth threads, but still go to a backend that the user chose.
+    worth threads, but still go to a backend that the user chose. `most_threads` bounds
+    the items that this process works on at once.
     """
     if len(items) == 1:
         return [work(items[0])]
@@ -76,7 +81,8 @@ def parallel_map(
             in_pool = (backend.nesting_level or _in_job.get()) and not in_main
             asked = get_active_backend()[1]  # With `prefer`, joblib answers 1 whatever was asked.
             cap = settings.threads if asked is None else backend.effective_n_jobs(asked)
-            if brief or in_pool or (workers := min(settings.threads, cap, len(items))) == 1:
+            workers = min(settings.threads, cap, most_threads or len(items), len(items))
+            if brief or in_pool or workers == 1:
                 results = map(job, items)
             else:  # joblib polls its threads, which would add up to 10 ms.
                 threads = ThreadPoolExecutor(workers, "svmqp job")

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -25,9 +26,13 @@ from svmqp.estimators.parameters import nested_parameters
 from svmqp.kernels.cache import SharedKernel
 from svmqp.problems.validation import checked_extras, checked_weights
 from svmqp.runtime.parallel import parallel_map
+from svmqp.runtime.settings import FLOAT_BYTES, settings
 from svmqp.selection.folds import Rows, Trial, Unit, fitted, run_unit, transformers, with_extras
 from svmqp.selection.grids import Grid, as_estimator, by_kernel, candidates, final_step, full_name
 from svmqp.tabular import Tabular
+
+FOLD_COPIES = 5
+"""A fold holds about so many times X, as its rows, its model and their kernel operators."""
 
 
 class FoldFailure(NamedTuple):
@@ -137,6 +142,12 @@ def _same_on_every_fold(model: Any) -> bool:
     )
 
 
+def _folds_at_once(X: Any) -> int:
+    """As many as the memory limit has room for, and at least one."""
+    entries = X.nnz if sparse.issparse(X) else prod(getattr(X, "shape", [len(X)]))
+    return max(int(settings.memory_limit / (FOLD_COPIES * FLOAT_BYTES * max(entries, 1))), 1)
+
+
 def _metric(scoring: Any, refit: bool | str) -> str:
     if callable(refit):
         raise InputError(
@@ -222,7 +233,8 @@ def search(
             Unit(models, numbers[train], numbers[test], shared, precedents) for train, test in folds
         ]
         members += [group] * len(folds)
-    done = parallel_map(partial(run_unit, rows, scorer), units, "search", n < THREADED_ROWS)
+    work = partial(run_unit, rows, scorer)
+    done = parallel_map(work, units, "search", n < THREADED_ROWS, _folds_at_once(X))
     trials: list[list[Trial]] = [[] for _ in found]
     for group, own in zip(members, done, strict=True):
         for number, trial in zip(group, own, strict=True):

@@ -70,7 +70,7 @@ def read_terms(inputs: Inputs) -> ReadTerms:
     if misreadings(reading, np.ones(reading.problem.width)):
         raise Unsuitable
     proof = convexity(inputs, problem, problem)
-    if proof == "assumed":
+    if proof not in ("by construction", "verified"):
         raise Unsuitable
     return ReadTerms(terms, proof, declaration)
 

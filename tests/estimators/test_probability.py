@@ -1,7 +1,5 @@
 """Calibration, and the time limit over all of a fit's problems."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import sklearn
@@ -9,7 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 
 import svmqp
-from svmqp.estimators import base, problems
+from svmqp.estimators import problems
+from svmqp.runtime.clock import Deadline
 
 Y = np.arange(60) % 3
 X = np.random.default_rng(0).normal(size=(60, 3)) + 2 * np.eye(3)[Y]
@@ -74,8 +73,8 @@ def solves(monkeypatch):
         return svmqp.solve(*arguments, **options)
 
     monkeypatch.setattr(problems, "solve", counted)
-    for module in base, problems:
-        monkeypatch.setattr(module, "time", SimpleNamespace(time=lambda: 1000.0 * len(done)))
+    seconds_left = property(lambda deadline: deadline.seconds - 1000.0 * len(done))
+    monkeypatch.setattr(Deadline, "seconds_left", seconds_left)
     return done
 
 
@@ -90,7 +89,7 @@ def test_the_time_limit_covers_calibration(solves):
 @pytest.mark.parametrize("kernel", ["rbf", "linear", "precomputed"])
 def test_problems_past_the_time_limit_are_not_started(solves, tmp_path, kernel):
     points = X @ X.T if kernel == "precomputed" else X
-    model = svmqp.SVC(kernel=kernel, time_limit=1500, decision_function_shape="ovo")
+    model = svmqp.SVC(kernel=kernel, time_limit=1500, decision_function_shape="ovo", side="primal")
     with pytest.warns(ConvergenceWarning, match="not certified"):
         model.fit(points, np.arange(60) % 6)
     assert len(solves) == 2
