@@ -18,7 +18,8 @@ from svmqp.runtime.clock import QUIET_SECONDS
 def run(options: Namespace) -> bool:
     check_outputs(options, options.plot)
     problem = Problem.of(options)
-    X, y = checked_matrix(problem.X), problem.y
+    X = checked_matrix(problem.X)
+    y = problem.y
     # One gamma for all pairs of classes, as in a fit.
     kernel = problem.kernel.fitted(X, np.ones(X.shape[0]))
     asked = {"backends": options.backend, "time_limit": options.time_limit}

@@ -29,7 +29,8 @@ NOTICED = 1.0
 def run(options: Namespace) -> bool:
     check_outputs(options, options.model, options.plot)
     problem = Problem.of(options)
-    estimator, data = _estimator(options, problem), problem.data
+    estimator = _estimator(options, problem)
+    data = problem.data
     started = working_time()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # The report says as much.
@@ -39,7 +40,9 @@ def run(options: Namespace) -> bool:
     if options.model:
         write_model(Saved(model, data.columns), options.model)
 
-    applied, report, first = Applied(model, data), estimator.kkt_, estimator.solutions_[0]
+    applied = Applied(model, data)
+    report = estimator.kkt_
+    first = estimator.solutions_[0]
     score, scored = applied.score(estimator.predict(problem.X, data.extras))
     facts = problem.facts(options) | {
         "formulation": settings_of(first.formulation),

@@ -39,7 +39,8 @@ class Applied:
     def of(cls, options: Namespace, training: bool) -> "Applied":
         """`training` says that DATA is what the model was fitted on."""
         saved = read_model(options.model, Supplying(options.kind))
-        if not (parts := Unwrapped(saved.model)).solutions:
+        parts = Unwrapped(saved.model)
+        if not parts.solutions:
             kind = type(parts.last).__name__
             raise InputError(f"The command line cannot use a {kind}; use svmqp.load.")
         predictor, classes = parts.predictor, parts.classes

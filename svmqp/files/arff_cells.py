@@ -48,9 +48,10 @@ def _attribute(line: str, where: str) -> Attribute:
         f"{where}: {shown(line)} is no numeric, string, date or nominal attribute. Mend it, with "
         "quotes around any name or value that holds a space."
     )
-    if not (found := _ATTRIBUTE.fullmatch(line)):
+    declaration = _ATTRIBUTE.fullmatch(line)
+    if declaration is None:
         raise fault
-    name, values = found["name"], found["values"]
+    name, values = declaration.group("name", "values")
     try:
         if re.fullmatch(_QUOTED, name):
             name = _split([name], 1)[0][0]

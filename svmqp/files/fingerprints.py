@@ -1,9 +1,9 @@
-"""A digest of the code that declares a user's formulation, to tell whether it has been edited.
+"""A digest of the code that declares a user's problem, to tell whether it has been edited.
 
-It covers the instructions of `primal` and `dual`, and whatever of the user's own they name:
-methods, functions, attributes and constants. Comments, layout and the names of local variables do
-not enter. A library's code enters by its name only. Instructions differ between versions of
-Python, and so does the digest.
+It covers the instructions of `primal` and `dual`, or of a structured model's Ψ, Δ and oracles, and
+whatever of the user's own they name: methods, functions, attributes and constants. Comments, layout
+and the names of local variables do not enter. A library's code enters by its name only.
+Instructions differ between versions of Python, and so does the digest.
 """
 
 import dis
@@ -13,6 +13,7 @@ import sys
 import sysconfig
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import cached_property, partial
 from numbers import Real
@@ -28,49 +29,58 @@ _INSTALLED = tuple(sysconfig.get_paths()[key] for key in ("stdlib", "purelib", "
 # How a call is compiled depends on whether the import stands in the same file or notebook cell.
 _IGNORED = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
 _ALIASES = {"LOAD_METHOD": "LOAD_ATTR"}
+_STRUCTURED = (
+    *("joint_feature", "loss", "outputs", "loss_augmented_inference", "slack_rescaled_inference"),
+    *("psi", "delta", "candidates"),  # Those of `Enumerated`.
+)
 
 
-def fingerprint(formulation: Any) -> str:
-    reader = _Reader(formulation)
-    for name in ("primal", "dual", *_overridden_helpers(type(formulation))):
-        reader.attribute(formulation, name)
+def fingerprint(subject: Any) -> str:
+    """The digest of a formulation or a structured model."""
+    reader = _Reader(subject)
+    names: tuple[str, ...] = _STRUCTURED
+    if isinstance(subject, Formulation):
+        names = "primal", "dual", *_overridden_helpers(type(subject))
+    for name in names:
+        reader.attribute(subject, name)
     return reader.digest.hexdigest()
 
 
 def _overridden_helpers(kind: type) -> list[str]:
     """The methods of a built-in variant, such as `RankMargin.pairs`, that a subclass replaces."""
     built_in: set[str] = set()
-    own: set[str] = set()
+    users: set[str] = set()
     for base in kind.__mro__:
         methods = {name for name, member in vars(base).items() if inspect.isfunction(member)}
         if base.__module__.startswith("formulations."):
             built_in |= methods
         else:
-            own |= methods
-    return sorted(name for name in built_in & own if not hasattr(Formulation, name))
+            users |= methods
+    return sorted(name for name in built_in & users if not hasattr(Formulation, name))
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
     """Each operation and its argument, with local variables and jump targets by their number."""
-    kept = [own for own in dis.get_instructions(code) if own.opname not in _IGNORED]
-    offsets = [own.offset for own in kept]
-    for own in kept:
-        argument = own.argval
-        if own.opcode in dis.hasjrel:
-            argument = bisect_left(offsets, own.argval)
-        elif own.opcode in dis.haslocal:
-            argument = own.arg
-        yield _ALIASES.get(own.opname, own.opname), argument
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _IGNORED]
+    offsets = [step.offset for step in steps]
+    for step in steps:
+        argument = step.argval
+        if step.opcode in dis.hasjrel:
+            argument = bisect_left(offsets, step.argval)
+        elif step.opcode in dis.haslocal:
+            argument = step.arg
+        yield _ALIASES.get(step.opname, step.opname), argument
 
 
 class _Reader:
     """Feeds `digest` with values, and with the code and values that those lead to."""
 
-    def __init__(self, formulation: Any) -> None:
-        self.formulation = formulation
-        self.package = type(formulation).__module__.partition(".")[0]
+    def __init__(self, subject: Any) -> None:
+        self.subject = subject
+        self.package = type(subject).__module__.partition(".")[0]
         self.digest = hashlib.sha256()
         self.seen: dict[int, Any] = {}
+        self.written: set[str] = set()
 
     def add(self, *words: Any) -> None:
         self.digest.update(repr(words).encode())
@@ -81,18 +91,20 @@ class _Reader:
         package = module.partition(".")[0]
         if package in ("svmqp", "formulations"):
             return False
+        if package in (self.package, "__main__"):
+            return True
         file = getattr(sys.modules.get(module), "__file__", None)
-        return package == self.package or (file is not None and not file.startswith(_INSTALLED))
+        return file is not None and not file.startswith(_INSTALLED)
 
     def attribute(self, owner: Any, name: str) -> None:
         """Each definition of the name in the owner and in its classes, which `super` may reach."""
         kind = owner if isinstance(owner, type) else type(owner)
-        own = getattr(owner, "__dict__", {})
+        attributes = getattr(owner, "__dict__", {})
         defined = [vars(base)[name] for base in kind.__mro__ if name in vars(base)]
         # What an instance has cached comes and goes.
         is_cache = name.startswith("_") or any(isinstance(d, cached_property) for d in defined)
-        if name in own and (isinstance(owner, ModuleType) or not is_cache):
-            defined = [own[name]]
+        if name in attributes and (isinstance(owner, ModuleType) or not is_cache):
+            defined = [attributes[name]]
         for definition in defined:
             self.value(definition)
 
@@ -127,8 +139,8 @@ class _Reader:
             parts = thing.func, thing.args, thing.keywords
         elif isinstance(thing, FunctionType) and self.is_users(thing):
             self.function(thing)
-        elif (inner := _wrapped_function(thing)) is not None:
-            parts = [inner]
+        elif _wrapped_function(thing) is not None:
+            parts = [_wrapped_function(thing)]
         elif is_dataclass(thing) and not isinstance(thing, type):
             self.add(type(thing).__name__)
             parts = [getattr(thing, field.name, None) for field in fields(thing)]
@@ -141,9 +153,10 @@ class _Reader:
         self.value(function.__defaults__)
         self.value(function.__kwdefaults__)
         # Objects whose attributes the code may name.
-        owners = [self.formulation]
+        owners = [self.subject]
         for cell in function.__closure__ or ():
-            self.named(cell.cell_contents, owners)
+            with suppress(ValueError):  # Its variable has been deleted, or was never set.
+                self.named(cell.cell_contents, owners)
         self.code(function.__code__, function.__globals__, owners)
 
     def named(self, thing: Any, owners: list[Any]) -> None:
@@ -153,7 +166,10 @@ class _Reader:
             owners.append(thing)
 
     def code(self, code: CodeType, names: Mapping[str, Any], owners: list[Any]) -> None:
-        for operation, argument in _instructions(code):
+        instructions = list(_instructions(code))
+        # An attribute that the code sets is its scratch space, and no setting.
+        self.written |= {name for operation, name in instructions if operation == "STORE_ATTR"}
+        for operation, argument in instructions:
             self.add(operation)
             if isinstance(argument, CodeType):
                 self.code(argument, names, owners)
@@ -161,7 +177,7 @@ class _Reader:
             self.value(argument)
             if operation == "LOAD_GLOBAL" and argument in names:
                 self.named(names[argument], owners)
-            elif operation in ("LOAD_ATTR", "LOAD_SUPER_ATTR"):
+            elif operation in ("LOAD_ATTR", "LOAD_SUPER_ATTR") and argument not in self.written:
                 for owner in owners:
                     self.attribute(owner, argument)
 

@@ -61,7 +61,7 @@ def _by_name(item: _Type) -> _Type:
     def holds(value: Any) -> bool:
         if not isinstance(value, Mapping):
             return False
-        return all(isinstance(key, str) and item.holds(own) for key, own in value.items())
+        return all(isinstance(key, str) and item.holds(value[key]) for key in value)
 
     return _Type(f"a mapping from names, each to {item.name}", holds)
 
@@ -113,6 +113,7 @@ _GROUPS: dict[str, dict[str, _Type]] = {
         "decides": TRUTH,
         "code": TEXT | NULL,
     },
+    "own model": {"name": TEXT, "code": TEXT | NULL},
     "Columns": {
         "count": WHOLE,
         "names": _items(TEXT) | NULL,
@@ -217,13 +218,14 @@ def require_members(record: str, members: Mapping[str, Any]) -> None:
     types = _TYPES.get(record, {})
     for name, value in members.items():
         if name in types and not types[name].holds(value):
-            found = repr(value)[:SHOWN_CHARACTERS] if np.isscalar(value) else type(value).__name__
-            raise TypeError(f"its {record} has {name} = {found}, which must be {types[name].name}")
+            shown = repr(value)[:SHOWN_CHARACTERS] if np.isscalar(value) else type(value).__name__
+            raise TypeError(f"its {record} has {name} = {shown}, which must be {types[name].name}")
 
 
 def require_types(value: Any) -> None:
     """`require_members` for every record in what was read, whichever version it came from."""
-    if record := _RECORDS.get(type(value)):
+    if type(value) in _RECORDS:
+        record = _RECORDS[type(value)]
         members = record.write(value)
         require_members("estimator" if isinstance(value, Estimator) else record.name, members)
         _require_parameters(value)

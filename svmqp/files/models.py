@@ -115,7 +115,7 @@ def _read(archive: zipfile.ZipFile, file: Name, supplying: Supplying) -> Saved:
         "array": array,
         "own formulation": supplying.own_formulation,
         "own kernel": partial(supplying.own, "kernel"),
-        "own model": partial(supplying.own, "model"),
+        "own model": supplying.own_model,
     }
     # A member is read whole, so that its checksum is tested before it is parsed.
     if document["version"] > 1:
@@ -123,11 +123,15 @@ def _read(archive: zipfile.ZipFile, file: Name, supplying: Supplying) -> Saved:
     else:
         readers = migrating(readers)
     read_solution = readers["Solution"]
+    read_structured = readers["StructuredSVM"]
 
     def solution(**members: Any) -> Any:
         return supplying.with_its_verdict(supplying.with_its_kernel(read_solution(**members)))
 
-    readers["Solution"] = solution
+    def structured(**members: Any) -> Any:
+        return supplying.structured_with_its_verdict(read_structured(**members))
+
+    readers |= {"Solution": solution, "StructuredSVM": structured}
     members = {name: read_value(document[name], readers) for name in ("model", "columns")}
     require_members("model file", members)
     require_types(list(members.values()))

@@ -14,7 +14,7 @@ from svmqp.files.fingerprints import fingerprint
 from svmqp.files.member_types import require_members
 from svmqp.kernels.functions import Kernel, calls_function
 from svmqp.solving.solution import Solution
-from svmqp.structured import StructuredModel
+from svmqp.structured import StructuredModel, StructuredSVM
 
 TRIED_ROWS, KERNEL_TOL = 8, 1e-5
 """A kernel that is given to `load` is tried on a few rows. It may well compute in float32."""
@@ -92,7 +92,7 @@ class Describing:
                 return "own formulation", {"task": task, **self._formulation(thing)}
         name = getattr(thing, "__name__", type(thing).__name__)
         if isinstance(thing, StructuredModel):
-            return "own model", {"name": name}
+            return "own model", {"name": name, "code": fingerprint(thing)}
         if isinstance(thing, Kernel) or callable(thing):
             if self.kernels.setdefault(name, thing) != thing:
                 raise InputError(
@@ -133,6 +133,12 @@ def _same(a: Any, b: Any) -> bool:
     return bool(np.array_equal(a, b) or (np.any(a != a) and np.array_equal(a, b, equal_nan=True)))
 
 
+def _withdrawn(report: Any, name: str) -> Any:
+    """The report, with one more condition that fails."""
+    edited = Condition("code unchanged since the fit", name, np.inf, 0.0)
+    return replace(report, conditions=(*report.conditions, edited))
+
+
 @dataclass
 class Supplying:
     """Puts the caller's code where the file names it."""
@@ -167,10 +173,20 @@ class Supplying:
             return _absent(task, name, parameters, code)
         self.unused.discard("formulation")
         instance = self._instance(task, name, parameters)
-        if code is not None:
-            self._code = self._code or fingerprint(instance)
-            self._edited = self._code != code
+        self._compare(instance, code)
         return instance
+
+    def own_model(self, name: str, code: str | None = None) -> Any:
+        """The caller's structured model."""
+        require_members("own model", {"name": name, "code": code})
+        model = self.own("model", name)
+        self._compare(model, code)
+        return model
+
+    def _compare(self, given: Any, code: str | None) -> None:
+        if code is not None:
+            self._code = self._code or fingerprint(given)
+            self._edited = self._code != code
 
     def _instance(self, task: str, name: str, parameters: dict[str, Any] | None) -> Any:
         given = self.formulation
@@ -178,11 +194,11 @@ class Supplying:
         if kind.__name__ != name or not issubclass(kind, _TASKS[task]):
             raise CodeNeeded(f"The model was fitted with {name}, and not with {kind.__name__}.")
         if given is not kind:
-            own = _described(given)["parameters"] or {}
+            now = _described(given)["parameters"] or {}
             for key, value in (parameters or {}).items():
-                if key in own and not _same(own[key], value):
+                if key in now and not _same(now[key], value):
                     raise CodeNeeded(
-                        f"The model was fitted with {key}={value!r}, and not with {own[key]!r}. "
+                        f"The model was fitted with {key}={value!r}, and not with {now[key]!r}. "
                         f"Give the class {name}, or an instance with the parameters of the fit."
                     )
             return given
@@ -201,13 +217,17 @@ class Supplying:
         if not self._edited:
             return solution
         name = type(solution.formulation).__name__
-        edited = Condition("same declaration", name, np.inf, 0.0)
         note = (
             f"{name} has been edited since the fit, or runs on another version of Python, so the "
             "stored certificate may be of another problem. Audit the model, or fit it again."
         )
-        report = replace(solution.kkt, conditions=(*solution.kkt.conditions, edited))
-        return replace(solution, kkt=report, note=note)
+        return replace(solution, kkt=_withdrawn(solution.kkt, name), note=note)
+
+    def structured_with_its_verdict(self, estimator: StructuredSVM) -> StructuredSVM:
+        """The same for a structured model of the caller's."""
+        if self._edited:
+            estimator.kkt_ = _withdrawn(estimator.kkt_, type(estimator.model).__name__)
+        return estimator
 
     def with_its_kernel(self, solution: Solution) -> Solution:
         """The solution, unless the kernel that the caller gave misses its stored values."""

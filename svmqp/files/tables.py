@@ -32,8 +32,8 @@ def read_table(path: Path, selection: Selection) -> Dataset:
     extras = {key: [table.find(name) for name in names] for key, *names in selection.extra}
     targets = [] if target is None else [target]
     # An extra of one column may hold ids of any kind, and one of several is a matrix of numbers.
-    lone_extras = [own[0] for own in extras.values() if len(own) == 1]
-    numeric = [*features, *chain(*(own for own in extras.values() if len(own) > 1))]
+    lone_extras = [group[0] for group in extras.values() if len(group) == 1]
+    numeric = [*features, *chain(*(group for group in extras.values() if len(group) > 1))]
     if selection.labels == "numbers":
         numeric += targets
     if selection.decimal is None and _has_decimal_commas(table, numeric + lone_extras):
@@ -46,7 +46,7 @@ def read_table(path: Path, selection: Selection) -> Dataset:
     # A row without a target can still be predicted, but then there is no score.
     if target is not None and not selection.needs_target and missing[:, used.index(target)].any():
         table.notes.append(f"No score: {table.names[target]!r} is missing in some rows.")
-        if not any(target in own for own in extras.values()):
+        if not any(target in group for group in extras.values()):
             missing[:, used.index(target)] = False
         numeric = [j for j in numeric if j != target]
         target = None
@@ -54,8 +54,8 @@ def read_table(path: Path, selection: Selection) -> Dataset:
     places = {column: place for place, column in enumerate(used)}
 
     def numbers(columns: list[int]) -> Array:
-        own = np.array([places[j] for j in columns], np.intp)
-        return np.asarray(values[np.ix_(rows, own)])
+        chosen = np.array([places[j] for j in columns], np.intp)
+        return np.asarray(values[np.ix_(rows, chosen)])
 
     if _ends_in_totals(numbers(numeric)):
         raise FileError(
@@ -70,7 +70,7 @@ def read_table(path: Path, selection: Selection) -> Dataset:
         order = _label_order(table, target, y)
     names = tuple(table.names[j] for j in features)
     columns = Columns(len(names), names, None if target is None else table.names[target])
-    per_row = {key: _extra(table, own, rows) for key, own in extras.items()}
+    per_row = {key: _extra(table, group, rows) for key, group in extras.items()}
     X = np.ascontiguousarray(numbers(features))
     return Dataset(X, y, columns, rows, tuple(table.notes), per_row, order)
 
@@ -98,7 +98,9 @@ def _unrounded(table: Table, column: int, rows: Array) -> Array:
         large = numbers[np.abs(numbers) >= LARGEST_EXACT_INTEGER]
         if np.isfinite(numbers).all() and len(np.unique(large)) == len(large):
             return whole_if_exact(numbers)[places]
-    table.notes.append(f"Column {table.names[column]!r} is read as text.")
+    words = [str(cell) for cell in cells if not np.isfinite(_value(cell, table.decimal))]
+    example = f", since it has {shown(words[0])}" if words else ""
+    table.notes.append(f"Column {table.names[column]!r} is read as text{example}.")
     return np.asarray(cells[places])
 
 

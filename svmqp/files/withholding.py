@@ -94,7 +94,7 @@ def _enough_to_predict(predictor: Predictor, dropped: set[str]) -> Predictor:
     """Only `evaluate` can read the variables and the further functions."""
     if predictor.formulation.declares("evaluate") or predictor.variables is None:
         return predictor
-    variables = {name: own for name, own in predictor.variables.items() if name not in dropped}
+    variables = {name: value for name, value in predictor.variables.items() if name not in dropped}
     functions = {
         name: replace(function, points=None)
         for name, function in predictor.functions.items()

@@ -53,10 +53,10 @@ def as_matrix(X: Any, kernel: Any = None) -> Matrix:
 
 
 def _type_for_integers(kernel: "Kernel", given: np.dtype[Any]) -> np.dtype[Any]:
-    own = [part for part in _parts(kernel) if _is_users(part)]
-    if not own:
+    users = [part for part in _parts(kernel) if _is_users(part)]
+    if not users:
         return np.dtype(np.float64)
-    if given.itemsize == 8 or all(isinstance(part, Custom) for part in own):
+    if given.itemsize == 8 or all(isinstance(part, Custom) for part in users):
         return given
     return np.dtype(np.int64)  # Only `Custom` guards against overflow in a short type.
 

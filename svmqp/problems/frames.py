@@ -13,7 +13,8 @@ def _wrapped(data: Any) -> Any:
     """A narwhals DataFrame or Series; anything that is neither comes back as it is."""
     if data is None or isinstance(data, np.ndarray | list | dict):
         return data
-    if pyarrow := nw.dependencies.get_pyarrow():
+    pyarrow = nw.dependencies.get_pyarrow()
+    if pyarrow is not None:
         # narwhals knows Arrow's data only in their chunked forms.
         if hasattr(getattr(data, "dtype", None), "pyarrow_dtype"):
             data = pyarrow.array(data)

@@ -81,7 +81,8 @@ def _require_unrounded(table: Any, matrix: Array, name: str) -> None:
     large = np.abs(matrix) >= LARGEST_EXACT_INTEGER
     if not large.any():
         return
-    if columns := columns_of(table):
+    columns = columns_of(table)
+    if columns:
         cells = np.column_stack([np.asarray(column).astype(object) for column in columns.values()])
     else:
         cells = np.array(table, object)
@@ -103,8 +104,8 @@ def _table_columns(X: Any, extras: Any) -> dict[str, tuple[str, ...]]:
     tables = {"X": X}
     for key, extra in _extras_by_name(extras).items():
         tables[f"extras[{key!r}]"] = extra
-    found = {name: names_of(table) for name, table in tables.items()}
-    return {name: columns for name, columns in found.items() if columns is not None}
+    names = {name: names_of(table) for name, table in tables.items()}
+    return {name: columns for name, columns in names.items() if columns is not None}
 
 
 def require_same_columns(fitted: Mapping[str, tuple[str, ...]], X: Any, extras: Any = None) -> None:
@@ -164,7 +165,8 @@ def checked_targets(y: Any, n: int) -> Array:
 
 def grade_order(y: Any) -> Array | None:
     """An `Ordinal`'s labels, lowest first; None if sorting ranks them, as it does numbers."""
-    if (order := stated_order(y)) is not None:
+    order = stated_order(y)
+    if order is not None:
         return order
     labels = np.ravel(y)
     if labels.dtype.kind not in "OSUT":
@@ -172,7 +174,8 @@ def grade_order(y: Any) -> Array | None:
     texts = {label for label in labels.tolist() if isinstance(label, str | bytes)}
     if not texts:
         return None
-    if (order := order_by_value(texts)) is not None:
+    order = order_by_value(texts)
+    if order is not None:
         return order
     raise InputError(
         f"y has text such as {sorted(texts, key=str)[:3]}, which does not say which grade is "

@@ -167,6 +167,23 @@ def test_other_edits_leave_the_verdict(file, old, new):
     assert svmqp.load(file, formulation=same).kkt.verdict == "optimal"
 
 
+def test_what_a_primal_keeps_on_its_instance_is_no_edit(file):
+    keeping = SOURCE.replace("loss", "self.loss")
+    svmqp.save(svmqp.solve(defined(keeping)(), X, LABELS), file)
+    assert svmqp.load(file, formulation=defined(keeping)).kkt.verdict == "optimal"
+
+
+def test_an_edited_structured_model_is_not_called_optimal(file):
+    def model(cost):
+        return svmqp.Enumerated(lambda x, y: x * y, lambda a, b: cost * (a != b), [-1, 1])
+
+    svmqp.save(svmqp.StructuredSVM(model(1.0)).fit(X[:10], np.where(LABELS[:10], 1, -1)), file)
+    assert svmqp.load(file, model=model(1.0)).kkt_.ok
+    report = svmqp.load(file, model=model(2.0)).kkt_
+    assert not report.ok
+    assert "code unchanged since the fit" in str(report)
+
+
 def test_the_command_line_notices_an_edit(tmp_path, capsys):
     source, file = tmp_path / "mine.py", str(tmp_path / "model")
     own = "iris", "--formulation", f"{source}:Mine"
