@@ -4,6 +4,8 @@ import math
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 
 class InputError(ValueError):
     """The data, a parameter or a declaration is at fault. The message says how to mend it.
@@ -26,10 +28,16 @@ class NoSolutionError(InputError):
     """The problem is infeasible or unbounded, or its optimum defines no decision boundary."""
 
 
+def _is_real(value: object) -> bool:
+    """Whether it is one real number, which NumPy may have wrapped in an array with no axes."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    return isinstance(value, Real)
+
+
 def require_positive(name: str, value: float, *, or_zero: bool = False) -> None:
     """Refuse a parameter that is not a finite number above zero."""
-    number: object = value
-    if isinstance(number, Real) and math.isfinite(value) and (value > 0 or (or_zero and not value)):
+    if _is_real(value) and math.isfinite(value) and (value > 0 or (or_zero and not value)):
         return
     bound = "0 or more" if or_zero else "above 0"
     raise InputError(f"{name} is {value!r}; give a finite number, {bound}.")
@@ -37,6 +45,5 @@ def require_positive(name: str, value: float, *, or_zero: bool = False) -> None:
 
 def require_fraction(name: str, value: float) -> None:
     """Refuse a parameter outside (0, 1]."""
-    number: object = value
-    if not (isinstance(number, Real) and 0 < value <= 1):
+    if not (_is_real(value) and 0 < value <= 1):
         raise InputError(f"{name} is {value!r}; give a fraction above 0 and at most 1.")

@@ -128,6 +128,8 @@ class _WithGamma(Kernel):
             object.__setattr__(self, "gamma", tuple(map(float, self.gamma)))
         elif self.gamma not in ("scale", "auto"):
             require_positive("gamma", self.gamma)  # type: ignore[arg-type]
+            if not isinstance(self.gamma, Real):  # An array with no axes.
+                object.__setattr__(self, "gamma", float(self.gamma))
         coef0 = getattr(self, "coef0", 0.0)
         if not (isinstance(coef0, Real) and np.isfinite(float(coef0))):
             raise InputError(f"coef0 is {coef0!r}; give a finite number.")
