@@ -135,6 +135,8 @@ class Fit:
     multipliers: Mapping[str, Array]
     margin: float = float("nan")
     """The value of y·g at the kink of every row's loss; NaN if there is no single one."""
+    alpha: Array | None = None
+    """For two classes: the multipliers of each row's terms that push g towards its class."""
 
     @property
     def active(self) -> Array:

@@ -17,6 +17,11 @@ class Classification(Formulation):
         """The value of y·g on the margin; NaN if there is no single one."""
         return fit.margin
 
+    def on_margin(self, data: Data, fit: Fit) -> Array:
+        # A loss may have a kink on the wrong side of the boundary too.
+        rounding = (1 - INSIDE) * np.abs(fit.g).max()
+        return np.asarray(fit.on_margin & (data.y * fit.g >= -rounding))
+
     def roles(self, data: Data, fit: Fit) -> Array:
         inside = data.y * fit.pull.reshape(data.n, -1).sum(axis=1) > 0
         roles = np.array(["outside margin", "inside margin", "misclassified", "on margin"])
@@ -26,7 +31,7 @@ class Classification(Formulation):
         functional = data.y * fit.g
         norm = np.sqrt(fit.norm2) if fit.norm2 > 0 else np.nan
         return {
-            "alpha": (data.y * fit.pull.T).T + 0.0,
+            "alpha": (data.y * fit.pull.T).T + 0.0 if fit.alpha is None else fit.alpha,
             "functional margin": functional,
             "geometric margin": functional / norm,
             "slack": np.where(fit.on_margin, 0.0, np.maximum(self.margin(fit) - functional, 0.0)),

@@ -88,7 +88,7 @@ def reading_faults(
             z[reading.columns[unknown.norm2.id].span] = norm2
 
     def tie(z: Array) -> None:
-        """X·w may have been read as the values, and Σwⱼ² as ‖w‖²."""
+        """xᵢᵀw may have been read as a value, and Σwⱼ² as ‖w‖²."""
         for function, unknown in zip(declaration.problem.functions, unknowns, strict=True):
             if len(function.weights):
                 z[function.values] = function.embedding.points @ z[function.weights]
@@ -118,14 +118,16 @@ def misreadings(
     found = _objective_faults(reading, z, direction)
     for step in PROBE_STEPS[: 1 if linear else None]:
         probe = z + step * reach * direction
-        if step and reading.atoms:
+        if step:
             tie(probe)
-        found += _differences(reading, reading.with_atoms(probe), domains)
+        # The domains alone may call for further probes, but linear constraints need just one.
+        with_constraints = bool(reading.atoms) or step == PROBE_STEPS[0]
+        found += _differences(reading, reading.with_atoms(probe), domains, with_constraints)
     return worst(found)
 
 
 def _differences(
-    reading: Reading, z: Array, domains: list[tuple[Any, list[Any]]]
+    reading: Reading, z: Array, domains: list[tuple[Any, list[Any]]], with_constraints: bool
 ) -> Iterator[Condition]:
     problem, residual = reading.problem, reading.problem.terms(z)
     for square, term in reading.squares:
@@ -134,7 +136,7 @@ def _differences(
     for atom, read in reading.atoms:
         name = type(atom).__name__.removesuffix("Approx")
         yield from cvxpy.faults(name, atom, read(z))
-    for constraint in reading.declared.constraints:
+    for constraint in reading.declared.constraints if with_constraints else ():
         name, span = reading.rows[constraint.id].name, reading.rows[constraint.id].span
         own = -residual[span] if isinstance(constraint, cp.NonNeg) else residual[span]
         yield from cvxpy.faults(name, stated(constraint), own)
@@ -144,8 +146,9 @@ def _differences(
 
     # A violation of a variable's attributes is one subtraction, so both must give the same numbers.
     read_by_id = dict(reading.domains)
-    for variable, domain in domains:
+    if domains:
         violation = np.where(problem.lower < 0, np.abs(residual), residual) * (problem.upper > 0)
+    for variable, domain in domains:
         x = cvxpy(variable).reshape(variable.shape, order="F")
         given = [cvxpy(bound.expr) for bound in domain] + list(_off_pattern(variable, x))
         found = [violation[block.span] for block in read_by_id.pop(variable.id, [])]

@@ -127,6 +127,11 @@ class Affine(NamedTuple):
     def take(self, rows: Array) -> "Affine":
         """These rows in this order, with repeats."""
         count = len(rows)
+        if (
+            count == 1
+        ):  # As in a loop over the rows, where a sparse product would be the whole cost.
+            own = np.flatnonzero(self.rows == rows[0])
+            return Affine(0 * own, self.columns[own], self.values[own], self.offset[rows])
         if self.size == 1:
             repeated = np.arange(count).repeat(len(self.rows))
             columns, values = (own[None].repeat(count, 0).ravel() for own in self[1:3])

@@ -6,7 +6,7 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 
-from formulations import Data, Formulation, InputError
+from formulations import Classification, Data, Formulation, InputError
 from formulations.contract import Array
 from svmqp.errors import DeclarationError
 from svmqp.problems import mistakes
@@ -16,7 +16,9 @@ from svmqp.problems.placeholders import FunctionPlaceholder, KernelPlaceholder, 
 from svmqp.problems.problem import Block, Function, Problem
 from svmqp.problems.reader import Reader
 from svmqp.problems.reading import Reading
+from svmqp.problems.row_matching import with_rows_found
 from svmqp.problems.transpose import transposed
+from svmqp.problems.weighting import require_weighted_terms
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,22 +55,28 @@ def declare(inputs: Inputs, side: str = "auto") -> Declaration:
         side = "primal" if formulation.declares("primal") else "dual"
     if not formulation.declares(side):
         raise DeclarationError(f"{name}.{side} is not declared. Declare it, or use the other side.")
-    read = _read_primal if side == "primal" else _read_dual
     watched = mistakes.WatchedData.of(inputs.data)
-    declaration = replace(read(inputs, watched), reads=frozenset(watched.reads))
+    declaration = replace(_read(side, inputs, watched), reads=frozenset(watched.reads))
+    require_weighted_terms(
+        inputs,
+        declaration.problem,
+        lambda other: _read(side, other, other.data).problem,
+        uses_weight="weight" in watched.reads,
+    )
+    return declaration
+
+
+def _read(side: str, inputs: Inputs, data: Data) -> Declaration:
+    declaration = _read_primal(inputs, data) if side == "primal" else _read_dual(inputs, data)
     # As a cycle, it would keep the rows and the kernel's operator until a garbage collection.
     declaration.placeholders[0].family.clear()
-    if "weight" not in watched.reads and (inputs.data.weight != 1).any():
-        mistakes.require_no_sum_over_rows(
-            inputs, declaration.problem, lambda doubled: read(doubled, doubled.data).problem
-        )
     return declaration
 
 
 def _call(side: str, unknown: Placeholder, data: Data) -> cp.Problem:
     formulation = unknown.inputs.formulation
     try:
-        declared = getattr(formulation, side)(unknown, data)
+        declared = _call_without_stars(side, unknown, data)
     except ValueError as error:
         if data.y.ndim == 1 or isinstance(error, InputError):
             raise
@@ -85,9 +93,25 @@ def _call(side: str, unknown: Placeholder, data: Data) -> cp.Problem:
     return declared
 
 
+def _call_without_stars(side: str, unknown: Placeholder, data: Data) -> Any:
+    """What the declaration returns, unless it has a `*` between vectors."""
+    inputs = unknown.inputs
+    stars = mistakes.star_products()
+    method = getattr(inputs.formulation, side)
+    try:
+        return method(unknown, data)
+    finally:
+        if mistakes.star_products() != stars:
+            mistakes.require_no_star_between_vectors(
+                f"{type(inputs.formulation).__name__}.{side}",
+                lambda: method(type(unknown)(inputs), data),
+            )
+
+
 def _read_primal(inputs: Inputs, data: Data) -> Declaration:
     first = FunctionPlaceholder(inputs)
-    declared, unknowns = _call("primal", first, data), tuple(first.family.values())
+    declared = _call("primal", first, data)
+    unknowns = tuple(first.family.values())
     mistakes.require_an_output_per_target(inputs, unknowns[0].shape)
     reading = Reader(declared, unknowns).reading()
     functions = tuple(_function(f, reading) for f in unknowns)
@@ -98,6 +122,10 @@ def _read_primal(inputs: Inputs, data: Data) -> Declaration:
             "no row bears on the function. Use f.values, or data.X @ f.w, and pass the "
             "constraints to cp.Problem."
         )
+    signs = inputs.data.y if isinstance(inputs.formulation, Classification) else None
+    problem = with_rows_found(problem, signs)
+    if problem.terms is not reading.problem.terms:  # The checker is to test the rewritten terms.
+        reading = replace(reading, problem=replace(reading.problem, terms=problem.terms))
     mistakes.require_no_accidental_broadcast(inputs, problem)
     mistakes.require_plain_intercept(inputs, problem)
     return Declaration(inputs, "primal", _with_a_term(problem), reading, unknowns)

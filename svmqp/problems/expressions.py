@@ -3,7 +3,9 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import cvxpy as cp
@@ -24,11 +26,25 @@ from svmqp.kernels.gram import dense, row_norms2
 from svmqp.problems.affine import Affine
 from svmqp.problems.placeholders import FunctionPlaceholder
 from svmqp.problems.tolerances import CANCELLED
+from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import require_memory
 
 LARGE_EXPRESSION, WORDS_PER_ENTRY = 1_000_000, 16
 """Past this many entries, the numbers that reading takes for each are held to the memory limit."""
 _SHRINK = "Check that no column is broadcast against a row, use fewer pairs"
+NODES_PER_TICK = 2048
+"""A declaration has so many nodes only if it was made in a loop."""
+_clock: ContextVar[Clock | None] = ContextVar("reading_clock", default=None)
+
+
+@contextmanager
+def reading_within(clock: Clock) -> Iterator[None]:
+    """In this block, a long reading raises `LimitReached` once the clock has run out."""
+    token = _clock.set(clock)
+    try:
+        yield
+    finally:
+        _clock.reset(token)
 
 
 def refuse(what: Any, why: str) -> NoReturn:
@@ -79,6 +95,10 @@ def _row_factors(A: Matrix, X: Matrix) -> Array | None:
     A = sparse.csr_array(A) if sparse.issparse(A) else A
     lengths = row_norms2(X)
     factors = np.divide((A * X).sum(axis=1), lengths, out=np.ones(len(lengths)), where=lengths > 0)
+    # Any factor fits a row of zeros, and with one feature any row fits another. Only the whole
+    # term shows which is meant, so these are left to `row_matching`.
+    if (X.shape[1] == 1 or not lengths.all()) and (np.abs(factors - 1) > CANCELLED).any():
+        return None
     excess = abs(A - X * factors[:, None]) - CANCELLED * abs(A)
     return np.asarray(factors) if excess.max() <= 0 else None
 
@@ -101,6 +121,8 @@ class ExpressionReader(ABC):
         if id(expression) not in self._seen:
             # Holding the expression keeps its id from being used again.
             self._seen[id(expression)] = expression, self._read(expression)
+            if len(self._seen) % NODES_PER_TICK == 0:
+                (_clock.get() or Clock()).tick()
         return self._seen[id(expression)][1]
 
     def _read(self, e: Any) -> Affine:

@@ -1,11 +1,18 @@
 """Declarations that are valid QPs, and yet surely not what their authors meant."""
 
+import inspect
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from math import prod
+from types import FrameType
 from typing import Any
 
+import cvxpy as cp
 import numpy as np
+from cvxpy.atoms.affine.binary_operators import MulExpression
+from cvxpy.expressions import expression as cvxpy_expression
 
 from formulations import Data, InputError
 from formulations.contract import Array
@@ -36,26 +43,37 @@ class WatchedData(Data):
         return super().__getattribute__(name)
 
 
-def require_no_sum_over_rows(
-    inputs: Inputs, problem: Problem, read: Callable[[Inputs], Problem]
-) -> None:
-    """Without the weights, a problem is right only if repeating its rows lengthens no sum."""
+def star_products() -> int:
+    """cvxpy's count of the times that it has taken `*` for `@`, in any thread."""
+    return int(vars(cvxpy_expression)["__STAR_MATMUL_COUNT__"])
 
-    def costs(reading: Problem) -> list[Any]:
-        boxed = np.isfinite(reading.upper - reading.lower) & (reading.lower < reading.upper)
-        counts = [np.count_nonzero(part) for part in (reading.cost, reading.curvature, boxed)]
-        return [*counts, reading.terms.counts().max()]
 
-    data, twice = inputs.data, np.tile(np.arange(inputs.data.n), 2)
-    with suppress(ValueError, IndexError):  # It holds a constant that fits only these rows.
-        if costs(read(inputs.on_rows(twice))) == costs(problem):
-            return
-    row = np.argmax(data.weight != 1)
-    raise DeclarationError(
-        f"Row {data.rows[row]} has the weight {data.weight[row]:g}, but "
-        f"{type(inputs.formulation).__name__} sums over the rows without data.weight. Write each "
-        "such sum as data.weight @ loss, or give no sample or class weights."
-    )
+def require_no_star_between_vectors(name: str, call: Callable[[], object]) -> None:
+    """NumPy takes `a * b` entry by entry, but cvxpy builds the very tree of `a @ b`.
+
+    So the declaration is called again, under a hook that sees the operators of this thread alone.
+    """
+    star = inspect.unwrap(cp.Expression.__mul__).__code__
+    shapes = []
+
+    def note(frame: FrameType, event: str, result: Any) -> None:
+        if event == "return" and frame.f_code is star and type(result) is MulExpression:
+            shapes.append([factor.shape for factor in result.args])
+
+    previous = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        with suppress(ValueError):  # The product's shape may not fit what follows.
+            call()
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
+    for left, right in shapes:
+        if (len(left) == 1 or left == right) and prod(left) > 1:
+            raise DeclarationError(
+                f"{name} has * between arrays of the shapes {left} and {right}, which cvxpy takes "
+                "for a matrix product. Write cp.multiply(a, b) to multiply entry by entry, or "
+                "a @ b for the sum of the products."
+            )
 
 
 def require_an_output_per_target(inputs: Inputs, shape: tuple[int, ...]) -> None:

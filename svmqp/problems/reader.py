@@ -55,7 +55,7 @@ class Reader(TermReader):
 
     def __init__(self, declared: cp.Problem, functions: Sequence[FunctionPlaceholder] = ()) -> None:
         super().__init__(functions)
-        self._declared, self._functions = declared, functions
+        self._declared = declared
         self._columns: dict[int, Block] = {}
         self._rows: dict[int, Block] = {}
         self._domains: dict[int, list[Block]] = {}

@@ -6,11 +6,12 @@ from typing import Any, TypeAlias
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.elementwise.power import Power
+from cvxpy.atoms.elementwise.power import Power, PowerApprox
 from cvxpy.atoms.pnorm import Pnorm
 from cvxpy.utilities.power_tools import is_power2
 
 from formulations.contract import Array
+from svmqp.errors import DeclarationError
 from svmqp.problems import curves
 from svmqp.problems.affine import Affine, scatter
 from svmqp.problems.curves import Curve, Loss
@@ -41,6 +42,7 @@ def with_curves(problem: Problem, found: list[Curve]) -> Problem:
 class TermReader(ExpressionReader):
     def __init__(self, functions: Sequence[FunctionPlaceholder]) -> None:
         super().__init__(functions)
+        self._functions = functions
         self._width = 0
         self._rules: list[tuple[Block, Callable[[Array], Array]]] = []
         self._variables: list[Block] = []
@@ -75,7 +77,7 @@ class TermReader(ExpressionReader):
             loss = curves.Exponential() if isinstance(e, cp.exp) else curves.Logistic()
             return self._curve(loss, name, self.read(x), x.shape)
         if isinstance(e, Power):
-            return self._power(e.label or "power", x, float(number(e.p)))
+            return self._power(e.label or "power", e)
         if isinstance(e, cp.log_sum_exp):  # It is the least top − 1 + Σ exp(x − top).
             inner, owner = self.read(x), owners(x.shape, e.axis)
 
@@ -104,8 +106,10 @@ class TermReader(ExpressionReader):
             return top
         refuse(e, f"uses {type(e).__name__.removesuffix('Approx')}, which svmqp cannot solve")
 
-    def _power(self, name: str, x: Any, p: float) -> Affine:
+    def _power(self, name: str, e: Any) -> Affine:
         """A `pos` or an `abs` inside becomes part of the loss, which leaves no kink."""
+        x = e.args[0]
+        p = float(number(e.p))
         if not p:
             return Affine.constant(np.ones(x.size))
         if p > 1 and isinstance(x, cp.abs):
@@ -113,13 +117,35 @@ class TermReader(ExpressionReader):
         if p > 1 and isinstance(x, cp.maximum) and len(x.args) == 2:
             inner, floor = x.args[::-1] if x.args[0].is_constant() else x.args
             if floor.is_constant() and not np.any(number(floor)):
-                own = self._broadcast(inner, x.shape)
-                return self._curve(curves.Power(p, one_sided=True), name, own, x.shape)
-        if p > 1 and not ((is_power2(int(p)) and p.is_integer()) or x.is_nonneg()):
+                base = self._broadcast(inner, x.shape)
+                return self._curve(curves.Power(p, one_sided=True), name, base, x.shape)
+        if p > 1 and not x.is_nonneg():
+            self._settle_negative_base(name, e)
+        stand_ins = self._curve(curves.Power(p), name, self.read(x), x.shape)
+        return stand_ins.times(-1.0) if 0 < p < 1 else stand_ins
+
+    def _settle_negative_base(self, name: str, e: Any) -> None:
+        """For xᵖ with p > 1: an even power is |x|ᵖ, and any other holds x at 0 or above.
+
+        cvxpy does that to 6, 10, 12, … too, unless `approx=False`. In a declaration nobody means
+        it, so only a plain cvxpy problem is read that way.
+        """
+        x = e.args[0]
+        p = float(number(e.p))
+        if p.is_integer() and is_power2(int(p)):
+            return
+        even = p % 2 == 0 and (bool(self._functions) or not isinstance(e, PowerApprox))
+        if even and x.is_affine():
+            return
+        in_model = {part.id for f in self._functions for part in (*f.in_feature_space, f.b)}
+        if (even and in_model) or any(variable.id in in_model for variable in x.variables()):
+            raise DeclarationError(
+                f"A power of {p:g} is taken of an expression that may be negative, which cvxpy "
+                f"would then hold at 0 or above. Write cp.power(cp.abs(u), {p:g}) for a loss on "
+                f"both sides, or cp.power(cp.pos(u), {p:g}) for a loss on one."
+            )
+        if not even:
             self._term(f"{name} domain", x.shape, self.read(x).times(-1.0), 0.0)
-        return self._curve(curves.Power(p), name, self.read(x), x.shape).times(
-            1 - 2.0 * (0 < p < 1)
-        )
 
     def _curve(
         self, loss: Loss | None, name: str, inner: Affine, shape: Shape, owner: Array | None = None

@@ -5,29 +5,35 @@ from typing import Any
 
 import numpy as np
 
-from formulations import Classification, Fit
+from formulations import Classification, Fit, MultiClassification, Ordinal
 from formulations.contract import Array
 from svmqp.certificate.report import SMOOTH
 from svmqp.problems.affine import Affine
+from svmqp.problems.declaration import Declaration
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.model_variables import unpredicted_variable
-from svmqp.problems.problem import Block, Function, Point, Problem, named
-from svmqp.problems.tolerances import PROPORTIONAL, SAME
+from svmqp.problems.prediction_rule import contradiction
+from svmqp.problems.problem import Block, Function, Problem, named
+from svmqp.problems.row_matching import has_support
+from svmqp.solving import row_states
 from svmqp.solving.certifying import Outcome
 from svmqp.solving.functions import FittedFunction
 from svmqp.solving.predictor import Predictor
-from svmqp.solving.solution import Solution
+from svmqp.solving.solution import UNDEFINED, Solution
 from svmqp.solving.uniqueness import Kinks
 
-WIDEST_KINK = 1e-4
-"""However rough the point, a row further than this from its kink is not on the margin."""
+NO_SUPPORT = (
+    "Support vectors are not defined, since the terms in f.w are not multiples of training rows. "
+    "So `support` rules out no row. Write the terms in f.values to have it."
+)
 
 
 def assemble(outcome: Outcome, **origin: Any) -> Solution:
     """`origin` has the solution's `side`, `backend`, `note`, `raw` and `stats`."""
     declaration, simplified = outcome.reduction.declaration, outcome.reduction.simplified
     inputs, problem, point = declaration.inputs, declaration.problem, outcome.declared
-    data, formulation, model = inputs.data, declaration.described_by, problem.functions[0]
+    data, formulation = inputs.data, declaration.described_by
+    model = problem.functions[0]
     variables = named(problem.variables, point.z)
     multipliers = named(problem.constraints, point.multipliers)
     predictor = _predictor(outcome, variables)
@@ -36,28 +42,32 @@ def assemble(outcome: Outcome, **origin: Any) -> Solution:
         return np.asarray(vector[function.values[: data.n]].reshape(data.n, *function.shape))
 
     def further(name: str) -> Array:
-        function = next(own for own in problem.functions if own.name == name)
+        function = next(each for each in problem.functions if each.name == name)
         return np.asarray(at_rows(point.z, function) + predictor.functions[name].b)
 
-    values, coef, b = at_rows(point.z), at_rows(point.coef), predictor.f.b
-    at_kink = _at_kink(simplified, outcome)
-    pull, on_margin = _own_parts(simplified, outcome.simplified, at_kink)
+    values = at_rows(point.z)
+    coef = at_rows(point.coef)
+    b = predictor.f.b
     g = values + b
     if formulation is inputs.formulation:
         g = predictor.evaluate(data.X, data.extras, g, further)
-    classifies = isinstance(formulation, Classification)
-    margin = _margin(simplified, point, data.y) if classifies else np.nan
-    fit = Fit(g, b, outcome.norms[0], at_rows(pull), on_margin, variables, multipliers, margin)
-    fit = replace(fit, on_margin=formulation.on_margin(data, fit))
-    view = {"row": data.rows, **formulation.columns(data, fit)}
-    view["role"] = formulation.roles(data, fit)
-    if problem.curves and fit.active.all() and _smooth_on_every_row(simplified):
-        kept = fit.on_margin | (view["role"] == "misclassified")
-        view["role"] = np.where(kept, view["role"], SMOOTH)
-    if isinstance(formulation, Classification) and model.norms and margin > 0:
-        plain = _margin(simplified, replace(point, z=point.z * ~simplified.stand_ins), data.y)
-        rest = formulation.margin(replace(fit, margin=plain))
-        origin["margin_from_norm"] = formulation.margin(fit) - rest
+
+    tight = row_states.tight_terms(outcome)
+    slacks = row_states.row_slacks(simplified)
+    kinks = row_states.kinks(simplified, tight, slacks)
+    pull, at_kink = row_states.pull_and_kinks(simplified, outcome.simplified, kinks)
+    fit = Fit(g, b, outcome.norms[0], at_rows(pull), at_kink, variables, multipliers)
+    if isinstance(formulation, Classification):
+        fit = _with_margin(outcome, fit, values + b, slacks)
+        origin["margin_from_norm"] = _margin_from_norm(outcome, formulation, fit, slacks)
+    fit = replace(fit, on_margin=formulation.on_margin(data, _as_decided(declaration, fit)))
+
+    view = {"row": data.rows, **formulation.columns(data, fit), "role": _roles(outcome, fit)}
+    support = data.rows[coef.reshape(data.n, -1).any(axis=1)]
+    if not has_support(problem):
+        support = data.rows
+        view["role"] = np.full(data.n, UNDEFINED)
+        origin["note"] = f"{origin['note']} {NO_SUPPORT}".strip()
     return Solution(
         predictor=predictor,
         kkt=replace(outcome.report, row_view=view),
@@ -68,22 +78,72 @@ def assemble(outcome: Outcome, **origin: Any) -> Solution:
         norm2=fit.norm2,
         values=inputs.spread(values, np.nan),
         pull=inputs.spread(fit.pull),
-        support=data.rows[coef.reshape(data.n, -1).any(axis=1)],
+        support=support,
         on_margin=data.rows[fit.on_margin],
-        shared=data.rows[_shared(simplified, outcome)],
+        shared=data.rows[row_states.sharing_rows(outcome)],
         multipliers=_by_row(inputs, problem, problem.constraints, multipliers),
         variables=_by_row(inputs, problem, problem.variables, variables),
         summary=formulation.summary(data, fit),
         strictly_convex=all(function.ridge for function in problem.functions),
         finished=outcome.finished,
-        tight=Kinks.of(simplified, outcome.simplified, at_kink & outcome.finished, data.rows),
+        tight=Kinks.of(simplified, outcome.simplified, tight & outcome.finished, data.rows),
         **origin,
     )
 
 
-def _smooth_on_every_row(problem: Problem) -> bool:
-    rows = [problem.term_rows[curve.terms] for curve in problem.curves if curve.loss]
-    return bool(rows and np.isin(np.arange(problem.n_rows), np.concatenate(rows)).all())
+def unread(inputs: Inputs, tol: float) -> Solution:
+    """g = 0, uncertified, for a declaration that took longer to read than the time limit."""
+    formulation, data = inputs.formulation, inputs.data
+    solution = Solution.unstarted(formulation, inputs.kernel, inputs.shape, tol)
+    outputs: tuple[int, ...] = data.y.shape[1:]
+    if isinstance(formulation, MultiClassification | Ordinal):
+        outputs = (data.k - isinstance(formulation, Ordinal),)
+    f = solution.predictor.f
+    if outputs:
+        w = None if f.w is None else np.zeros((len(f.w), *outputs))
+        f = replace(f, b=np.zeros(outputs), weights=np.zeros((0, *outputs)), w=w)
+    solution = solution.with_predictor(f=f, classes=inputs.classes, columns=inputs.columns)
+    note = "The time limit came while the declaration was read. Arrays read faster than loops."
+    return replace(solution, w=f.w, coef=f.coef, b_interval=(f.b, f.b), note=note)
+
+
+def _with_margin(outcome: Outcome, fit: Fit, g: Array, slacks: Array) -> Fit:
+    """With what a two-class problem adds: the margin, the rows on it, and α. g is values + b."""
+    declaration, point = outcome.reduction.declaration, outcome.declared
+    y = declaration.inputs.data.y
+    margin = row_states.margin(outcome.reduction.simplified, point.z, y, slacks)
+    if g.ndim > 1:
+        return replace(fit, margin=margin)
+    on_margin = fit.on_margin & ~row_states.off_margin(y * g, margin, outcome.level)
+    alpha = row_states.alpha(declaration.problem, point, y, fit.pull)
+    return replace(fit, margin=margin, on_margin=on_margin, alpha=alpha)
+
+
+def _margin_from_norm(
+    outcome: Outcome, formulation: Classification, fit: Fit, slacks: Array
+) -> float:
+    """The part of the margin that a multiple of ‖w‖ adds."""
+    problem, y = outcome.reduction.simplified, outcome.reduction.inputs.data.y
+    if not (problem.functions[0].norms and fit.margin > 0):
+        return 0.0
+    plain = row_states.margin(problem, outcome.declared.z, y, slacks | problem.stand_ins)
+    return formulation.margin(fit) - formulation.margin(replace(fit, margin=plain))
+
+
+def _roles(outcome: Outcome, fit: Fit) -> Array:
+    declaration = outcome.reduction.declaration
+    roles = declaration.described_by.roles(declaration.inputs.data, _as_decided(declaration, fit))
+    if row_states.smooth_on_every_row(outcome.reduction.simplified) and fit.active.all():
+        return np.where(fit.on_margin | (roles == "misclassified"), roles, SMOOTH)
+    return roles
+
+
+def _as_decided(declaration: Declaration, fit: Fit) -> Fit:
+    """With a classifier's decision values for g, so that the default roles follow its own rule."""
+    formulation = declaration.described_by
+    if formulation.declares("decision") and type(formulation).roles is Classification.roles:
+        return replace(fit, g=formulation.decision(fit.g, lambda: declaration.inputs.gram.diag))
+    return fit
 
 
 def _has_coef(function: Function) -> bool:
@@ -98,7 +158,8 @@ def _shaped(function: Function, intercept: Array) -> Any:
 
 def _predictor(outcome: Outcome, variables: dict[str, Array]) -> Predictor:
     declaration, point, report = outcome.reduction.declaration, outcome.declared, outcome.report
-    inputs, problem, fitted = declaration.inputs, declaration.problem, {}
+    inputs, problem = declaration.inputs, declaration.problem
+    fitted = {}
     for function, w, norm2 in zip(problem.functions, point.w, outcome.norms, strict=True):
         variables = variables | {f"{function.name}.norm2": np.asarray(norm2)}
         embedding = function.embedding
@@ -115,6 +176,8 @@ def _predictor(outcome: Outcome, variables: dict[str, Array]) -> Predictor:
             rounding=embedding.rounding,
         )
     refusal = "" if inputs.formulation.declares("evaluate") else declaration.refusal
+    refusal = refusal or unpredicted_variable(declaration, outcome.reduction.simplified)
+    refusal = refusal or contradiction(declaration, point.z)
     return Predictor(
         inputs.formulation,
         fitted.pop(problem.functions[0].name),
@@ -123,7 +186,7 @@ def _predictor(outcome: Outcome, variables: dict[str, Array]) -> Predictor:
         inputs.classes,
         inputs.columns,
         4 * outcome.level * max(report.worst, report.floor) if report.ok else 0.0,
-        refusal or unpredicted_variable(declaration, outcome.reduction.simplified),
+        refusal,
     )
 
 
@@ -151,58 +214,3 @@ def _follows_rows(problem: Problem, block: Block, blocks: tuple[Block, ...]) -> 
         matrix = abs(problem.terms.matrix(problem.width)).T @ matrix
     entry, row = matrix[block.span].nonzero()
     return bool(np.isin(entry, entry[entry % n == row]).all())
-
-
-def _at_kink(problem: Problem, outcome: Outcome) -> Array:
-    """Which terms have no residual."""
-    point, report, terms = outcome.simplified, outcome.report, problem.terms
-    slope = np.where(problem.slopes > 0, problem.slopes, terms.lengths())
-    # A finished point is far more exact than `tol`, and its ties can be told more sharply.
-    width = max(4 * report.worst, report.floor, SAME) if outcome.finished else report.tol
-    near = np.abs(terms(point.z)) <= min(width, WIDEST_KINK) * outcome.level * slope
-    held = problem.held(point.multipliers) & outcome.finished
-    near = near & ~problem.in_curve if problem.curves else near
-    return np.asarray((near & (problem.lower < problem.upper)) | held)
-
-
-def _own_parts(problem: Problem, point: Point, at_kink: Array) -> tuple[Array, Array]:
-    """What the rows' own terms add to each coef, and which rows are at a kink of one. For a row
-    that has none, the terms that couple it to others count."""
-    on_model = np.zeros(problem.n_values, bool)
-    on_model[problem.model_values] = True
-    terms, columns, _, _ = problem.value_terms.entries(on_model[problem.value_terms.columns])
-    rows, own = problem.value_rows[columns], problem.term_rows[terms] >= 0
-    has_own, on_margin = np.zeros((2, problem.n_rows), bool)
-    has_own[rows[own]] = True
-    on_margin[rows[at_kink[terms] & (own | ~has_own[rows])]] = True
-    if own.all():
-        return point.coef, on_margin
-    pull = problem.coef(point.multipliers * (problem.term_rows >= 0))
-    return np.where(has_own[problem.value_rows], pull, point.coef), on_margin
-
-
-def _margin(problem: Problem, point: Point, y: Array) -> float:
-    """y·g at the kink of the rows' losses. Of several kinks, only one at 1 is taken for it."""
-    model, z = problem.functions[0], point.z.copy()
-    z[: problem.n_values] = z[model.intercept] = 0
-    terms, rows, slope, _ = problem.lone_terms.entries(problem.lone_terms.columns < len(y))
-    kinks = -problem.terms(z)[terms] / slope * y[rows]
-    if not len(kinks):
-        return np.nan
-    at_one = np.abs(kinks - 1) <= PROPORTIONAL
-    if at_one.any() and (at_one.all() or np.bincount(rows, at_one).all()):
-        return 1.0
-    return float(kinks[0]) if np.ptp(kinks) <= PROPORTIONAL * abs(kinks[0]) else np.nan
-
-
-def _shared(problem: Problem, outcome: Outcome) -> Array:
-    """Which rows have a free multiplier, as a copy of them has too."""
-    model, shared = problem.functions[0], np.zeros(problem.n_rows, bool)
-    losses, free = problem.lone_terms, np.zeros(problem.n_values, bool)
-    free[losses.columns[problem.held(outcome.simplified.multipliers)[losses.rows]]] = True
-    kinked = outcome.finished and model.ridge and free.any()
-    if kinked and (copies := model.embedding.gram.copies) is not None:
-        for values in problem.model_values.T:
-            rows = np.flatnonzero(free[values])
-            shared[rows[np.bincount(copies[rows], minlength=1)[copies[rows]] > 1]] = True
-    return shared

@@ -8,13 +8,14 @@ from formulations.contract import Array
 from svmqp.certificate.checker import Checked, Checker
 from svmqp.certificate.interval import interval_faults
 from svmqp.certificate.report import KKTReport
+from svmqp.certificate.tolerances import VANISHED
 from svmqp.problems.affine import Affine
 from svmqp.problems.iterate import Iterate
 from svmqp.problems.problem import Point, Problem
 from svmqp.problems.simplices import MANY
-from svmqp.problems.tolerances import CANCELLED
+from svmqp.problems.tolerances import CANCELLED, SAME
 from svmqp.reductions.chain import Reduction
-from svmqp.solving.intercepts import intercept_range
+from svmqp.solving.intercepts import FEW_VARIABLES, intercept_range
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,20 @@ def certify(
     """`found` is of the dual, or of the simplified problem."""
     if finished and isinstance(found, Iterate):
         _drop_noise(found)
-    problem = reduction.simplified
     point = reduction.simplified_point(found) if isinstance(found, Iterate) else found
+    outcome = _checked(reduction, point, convexity, tol, finished)
+    bare = _without_support(reduction.simplified, outcome.simplified) if finished else None
+    if bare is not None:
+        other = _checked(reduction, bare, convexity, tol, finished)
+        if other.report.ok and other.report.worst <= max(other.report.floor, SAME):
+            return other
+    return outcome
+
+
+def _checked(
+    reduction: Reduction, point: Point, convexity: str, tol: float, finished: bool
+) -> Outcome:
+    problem = reduction.simplified
     if finished:
         point = _with_exact_weights(problem, point)
     checker = Checker(reduction.declaration, point, convexity)
@@ -70,6 +83,37 @@ def _drop_noise(iterate: Iterate) -> None:
     noise = (x != 0) & (np.abs(x) <= CANCELLED * reach) & (dual.lower <= 0) & (dual.upper >= 0)
     if noise.any() or (iterate.w is not None and not x[dual.M.in_kernel].any()):
         iterate.jump(np.where(noise, 0.0, x), iterate.y)
+
+
+def _without_support(problem: Problem, point: Point) -> Point | None:
+    """The point with no multiplier on any row, if w is about zero and the rows need none.
+
+    That is so where b alone fits every row, as with a constant target. All rows then tie, and a
+    solver may leave any multipliers that cancel. The caller checks whether this point is optimal.
+    """
+    terms, free = problem.terms, problem.free_columns
+    noise = VANISHED * np.abs(terms.offset).max()
+    if np.abs(point.z[: problem.n_values]).max() > noise or not point.coef.any():
+        return None
+    if not problem.is_qp or problem.cost[: problem.n_values].any() or len(free) > FEW_VARIABLES:
+        return None
+
+    # The free variables alone keep the tight terms tight.
+    z = np.zeros(problem.width)
+    z[free] = point.z[free]
+    on_rows = problem.slopes > 0
+    tight = np.abs(terms(z)) <= noise * terms.lengths()
+    if point.multipliers[on_rows & ~tight].any():
+        return None
+    slopes = terms.matrix(problem.width)[:, free].toarray()
+    z[free] -= np.linalg.lstsq(slopes[tight], terms(z)[tight])[0]
+
+    # The other tight terms, such as ε ≥ 0, take over the rows' part in stationarity.
+    multipliers = np.where(on_rows, 0.0, point.multipliers)
+    others = tight & ~on_rows
+    multipliers[others] -= np.linalg.lstsq(slopes[others].T, problem.weights(multipliers)[free])[0]
+    w = tuple(None if weights is None else np.zeros_like(weights) for weights in point.w)
+    return Point(z, multipliers, np.zeros_like(point.coef), w)
 
 
 def _with_exact_weights(problem: Problem, point: Point) -> Point:

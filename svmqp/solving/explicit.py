@@ -4,6 +4,7 @@ from typing import Any
 
 import cvxpy as cp
 import numpy as np
+from cvxpy.atoms.elementwise.power import Power
 
 from svmqp.certificate.convexity import convexity
 from svmqp.errors import IndefiniteKernelError
@@ -39,6 +40,11 @@ def quadratic(gram: Gram, coef: cp.Expression) -> cp.Expression:
     return sum(others, first)
 
 
+def _is_high_even_power(e: Any) -> bool:
+    """Such as x⁶, which a declaration takes for |x|⁶, whereas cvxpy may add x ≥ 0."""
+    return isinstance(e, Power) and e.p.value > 4 and e.p.value % 2 == 0 and e.args[0].is_affine()
+
+
 def explicit_problem(declaration: Declaration) -> cp.Problem:
     known: dict[int, Any] = {}
     for f, gram in zip(declaration.placeholders, convex_grams(declaration), strict=True):
@@ -62,6 +68,8 @@ def explicit_problem(declaration: Declaration) -> cp.Problem:
     def substituted(e: Any) -> Any:
         if isinstance(e, cp.abs) and any(e.args[0] is f.length for f in lengths):
             return known[id(e.args[0])]
+        if id(e) not in known and _is_high_even_power(e):
+            known[id(e)] = e.copy([cp.abs(substituted(e.args[0]))])
         if id(e) not in known:
             known[id(e)] = e.copy([substituted(part) for part in e.args]) if e.args else e
             if getattr(e, "label", None):

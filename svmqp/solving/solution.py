@@ -18,6 +18,9 @@ from svmqp.solving.predictor import Named, Predictor
 from svmqp.solving.uniqueness import Kinks
 from svmqp.tabular import Tabular
 
+UNDEFINED = "undefined"
+"""Every row's role, if the terms do not tell which rows they are about."""
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -79,7 +82,7 @@ class Solution(Tabular):
     side: str
     backend: str
     note: str
-    """Why `auto` did not take the native backend."""
+    """Why `auto` did not take the native backend, or why the support is not defined."""
     raw: RawPoint
     stats: Stats
     tight: Kinks | Settled
@@ -212,7 +215,7 @@ class Solution(Tabular):
             "primal objective": self.primal_objective,
             "dual objective": self.dual_objective,
             **intercepts,
-            "support vectors": len(self.support),
+            "support vectors": UNDEFINED if UNDEFINED in self.roles else len(self.support),
             "on the margin": len(self.on_margin),
             **({"ties": len(self.ties)} if len(self.ties) else {}),
             **self.summary,

@@ -10,7 +10,7 @@ import cvxpy as cp
 
 from formulations import Formulation
 from svmqp.problems.inputs import prepare
-from svmqp.runtime.clock import showing_progress, working_time
+from svmqp.runtime.clock import Clock, LimitReached, showing_progress, working_time
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import Backend
 from svmqp.solving.options import Options
@@ -49,13 +49,20 @@ def solve(
         indefinite: For an indefinite kernel, "error", "clip" (drop the negative eigenvalues) or
             "stationary" (accept a stationary point). "auto" accepts one for built-in kernels.
     """
+    from svmqp.problems.expressions import reading_within
+    from svmqp.solving.assembly import unread
     from svmqp.solving.run import Run
 
     started = working_time()
     options = Options(side, backend, tol, polish, time_limit, max_iter, warm_start, indefinite)
     with computing(), showing_progress():
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
-        return Run(inputs, options, started).solution()
+        try:
+            with reading_within(Clock(time_limit)):
+                run = Run(inputs, options, started)
+        except LimitReached:
+            return unread(inputs, tol)
+        return run.solution()
 
 
 def problem(

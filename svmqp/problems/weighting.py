@@ -1,0 +1,172 @@
+"""Holds a declaration to the sample weights: each term about a row must scale with its weight.
+
+What a row's terms charge for moving its values is read off the `Problem` as the row's *prices*,
+wherever the weight was typed: as a cost, inside an atom, or as the bound of a dual's variable.
+A constraint has no price, and needs no weight. Every row is judged, and none is sampled.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.errors import DeclarationError
+from svmqp.problems.affine import scatter
+from svmqp.problems.inputs import Inputs
+from svmqp.problems.ownership import SHARED, Ownership, ownership
+from svmqp.problems.problem import Problem, by_block
+from svmqp.problems.tolerances import NEGLIGIBLE, PROPORTIONAL
+
+Read: TypeAlias = Callable[[Inputs], Problem]
+"""Reads the same declaration on other data."""
+
+SHARES = 0.25, 0.75
+"""Of its weight, for the two copies that a row is split into."""
+
+
+def require_weighted_terms(inputs: Inputs, problem: Problem, read: Read, uses_weight: bool) -> None:
+    """Refuse a declaration that would ignore the weights in some of its terms, or in all."""
+    data = inputs.data
+    if (data.weight == 1).all():
+        return
+    if uses_weight:
+        declared = prices(problem)
+        right = (
+            _proportional(declared, data.weight)
+            or _follow_other_weights(inputs, declared, read)
+            or _divide_between_copies(inputs, read)
+        )
+    else:
+        right = _has_no_sum_over_rows(inputs, problem, read)
+    if not right:
+        row = np.argmax(data.weight != 1)
+        raise DeclarationError(
+            f"Row {data.rows[row]} has the weight {data.weight[row]:g}, but "
+            f"{type(inputs.formulation).__name__} has a sum over the rows whose terms do not scale "
+            "with data.weight. Write each such sum as data.weight @ loss, or give no sample or "
+            "class weights."
+        )
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def prices(problem: Problem) -> Array:
+    """Kinds × rows: linear costs, squares, boxes, and shares in sums that are not costs."""
+    owners = ownership(problem)
+
+    def by_row(rows: Array, amounts: Array) -> Array:
+        return scatter(rows[rows >= 0], amounts[rows >= 0], problem.n_rows)
+
+    live = (problem.lower < problem.upper) & ~problem.in_curve
+    # The squares of a quadratic form that couples rows belong to the form, and to no one row.
+    squared = live & (problem.curvature > 0)
+    if squared.any() and (owners.term_rows == SHARED).any():
+        squared &= by_block(problem.constraints, owners.term_rows == SHARED) == 0
+    squares = np.zeros(problem.terms.size)
+    squares[squared] = owners.term_scales[squared] ** 2 / problem.curvature[squared]
+
+    box = sum(np.where(np.isinf(end), 0.0, np.abs(end)) for end in (problem.lower, problem.upper))
+    return np.array(
+        [
+            by_row(owners.column_rows, np.abs(problem.cost) * owners.column_scales),
+            by_row(owners.term_rows, squares),
+            by_row(owners.term_rows, box * owners.term_scales),
+            by_row(owners.column_rows, _shares_in_sums(problem, owners)),
+            by_row(owners.term_rows, _shares_in_norms(problem, owners)),
+        ]
+    )
+
+
+def _shares_in_sums(problem: Problem, owners: Ownership) -> Array:
+    """For each of the rows' own variables, its factor in sums over rows such as Σξᵢ ≤ budget."""
+    terms = problem.terms
+    of_a_row = (owners.column_rows >= 0)[terms.columns] & (terms.columns >= problem.n_values)
+    terms = terms.entries(of_a_row & (owners.term_rows == SHARED)[terms.rows])
+    # A difference, such as ξᵢ − ξⱼ, compares rows and does not add them up.
+    of_one_sign = np.abs(scatter(terms.rows, np.sign(terms.values), terms.size)) == terms.counts()
+    terms = terms.entries((of_one_sign & (terms.counts() > 1))[terms.rows])
+    factors = scatter(terms.columns, np.abs(terms.values), problem.width)
+    return np.asarray(factors * owners.column_scales)
+
+
+def _shares_in_norms(problem: Problem, owners: Ownership) -> Array:
+    """For each term under a norm over several rows, its factor in the sum of squares."""
+    shares = np.zeros(problem.terms.size)
+    for curve in problem.curves:
+        if curve.loss is None:
+            inside = curve.terms[owners.column_rows[curve.columns] == SHARED]
+            shares[inside] = owners.term_scales[inside] ** 2
+    return shares
+
+
+def _proportional(declared: Array, weight: Array) -> bool:
+    """Whether each kind of price is one multiple of the weights. Equal weights show nothing."""
+    rates = declared / weight
+    alike = np.ptp(rates, axis=1) <= PROPORTIONAL * rates.max(axis=1)
+    return bool(alike.all() and np.ptp(weight) > PROPORTIONAL**0.5 * weight.max())
+
+
+def _follow_other_weights(inputs: Inputs, declared: Array, read: Read) -> bool:
+    """Whether multiplying each weight by a factor of its own does the same to the row's prices.
+
+    That allows any cost beside the weight. A divisor such as a class's total weight changes too,
+    but it changes alike for the rows that share it.
+    """
+    data = inputs.data
+    factors = np.random.default_rng(0).uniform(1, 2, data.n)
+    problem = _read_if_possible(read, _with_weights(inputs, data.weight * factors))
+    if problem is None:
+        return False
+    for before, after in zip(declared, prices(problem), strict=True):
+        priced = before > 0
+        rates = np.sort(after[priced] / (before * factors)[priced])
+        tied = np.diff(rates) <= PROPORTIONAL * rates[1:]
+        explained = np.abs(rates - 1) <= PROPORTIONAL
+        explained[1:] |= tied
+        explained[:-1] |= tied
+        if not explained.all():
+            return False
+    return True
+
+
+def _divide_between_copies(inputs: Inputs, read: Read) -> bool:
+    """Whether two copies of a row that share its weight also share its prices in that ratio.
+
+    That allows costs made of any weighted statistic, such as the distance from a class's mean.
+    """
+    weight = np.outer(SHARES, inputs.data.weight).ravel()
+    problem = _read_if_possible(read, _with_weights(_twice(inputs), weight))
+    if problem is None:
+        return False
+    lighter, heavier = np.hsplit(prices(problem), 2)
+    expected = heavier * SHARES[0] / SHARES[1]
+    allowed = PROPORTIONAL * expected + NEGLIGIBLE * expected.max(axis=1, keepdims=True)
+    return bool((np.abs(lighter - expected) <= allowed).all())
+
+
+def _has_no_sum_over_rows(inputs: Inputs, problem: Problem, read: Read) -> bool:
+    """Whether repeating the rows lengthens no sum, be it over rows or over pairs of them."""
+
+    def lengths(reading: Problem) -> list[int]:
+        boxed = np.isfinite(reading.upper - reading.lower) & (reading.lower < reading.upper)
+        counts = [np.count_nonzero(part) for part in (reading.cost, reading.curvature, boxed)]
+        return [*map(int, counts), int(reading.terms.counts().max())]
+
+    repeated = _read_if_possible(read, _twice(inputs))
+    return repeated is not None and lengths(repeated) == lengths(problem)
+
+
+def _twice(inputs: Inputs) -> Inputs:
+    return inputs.on_rows(np.tile(np.arange(inputs.data.n), 2))
+
+
+def _with_weights(inputs: Inputs, weight: Array) -> Inputs:
+    return replace(inputs, data=replace(inputs.data, weight=weight))
+
+
+def _read_if_possible(read: Read, inputs: Inputs) -> Problem | None:
+    try:
+        return read(inputs)
+    except (ValueError, IndexError):  # It holds a constant that fits only the caller's data.
+        return None

@@ -1,0 +1,132 @@
+"""Where each row stands in its loss: at a kink or not, and with which multipliers."""
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.problems.affine import scatter
+from svmqp.problems.ownership import ownership
+from svmqp.problems.problem import Point, Problem
+from svmqp.problems.tolerances import PROPORTIONAL, SAME
+from svmqp.solving.certifying import Outcome
+
+WIDEST_KINK = 1e-4
+"""However rough the point, a row further than this from its kink is not on the margin."""
+OFF_MARGIN = 10 * WIDEST_KINK
+"""A row at a kink this far from the margin is at another kink of its loss."""
+
+
+def tight_terms(outcome: Outcome) -> Array:
+    """Which terms of the simplified problem have no residual."""
+    problem, point, report = outcome.reduction.simplified, outcome.simplified, outcome.report
+    slope = np.where(problem.slopes > 0, problem.slopes, problem.terms.lengths())
+    # A finished point is far more exact than `tol`, and its ties can be told more sharply.
+    width = max(4 * report.worst, report.floor, SAME) if outcome.finished else report.tol
+    near = np.abs(problem.terms(point.z)) <= min(width, WIDEST_KINK) * outcome.level * slope
+    near &= ~problem.in_curve & (problem.lower < problem.upper)
+    held = problem.held(point.multipliers) & outcome.finished
+    return np.asarray(near | held)
+
+
+def row_slacks(problem: Problem) -> Array:
+    """Which entries of z belong to one row, and meet its values only in inequalities."""
+    slacks = np.zeros(problem.width, bool)
+    slacks[problem.free_columns] = True
+    for function in problem.functions:
+        slacks[function.intercept] = False
+    if not slacks.any():
+        return slacks
+    slacks &= ownership(problem).column_rows >= 0
+    inequality = (problem.lower == 0) & (problem.upper == np.inf)
+    other_kind = (problem.slopes > 0) & ~inequality
+    slacks[problem.terms.columns[other_kind[problem.terms.rows]]] = False
+    return slacks
+
+
+def kinks(problem: Problem, tight: Array, slacks: Array) -> Array:
+    """The tight terms at which a loss bends. The only tight term on a slack merely sets it."""
+    bends = tight.copy()
+    if slacks.any():
+        terms = problem.terms
+        terms = terms.entries(slacks[terms.columns] & tight[terms.rows])
+        alone = np.bincount(terms.columns)[terms.columns] == 1
+        bends[terms.rows[alone]] = False
+    return bends
+
+
+def pull_and_kinks(problem: Problem, point: Point, at_kink: Array) -> tuple[Array, Array]:
+    """What the rows' own terms add to each coef, and which rows are at a kink of one.
+
+    For a row that has none, the terms that couple it to others count.
+    """
+    on_model = np.zeros(problem.n_values, bool)
+    on_model[problem.model_values] = True
+    terms, columns, _, _ = problem.value_terms.entries(on_model[problem.value_terms.columns])
+    rows = problem.value_rows[columns]
+    on_one_row = problem.term_rows[terms] >= 0
+    has_term, row_at_kink = np.zeros((2, problem.n_rows), bool)
+    has_term[rows[on_one_row]] = True
+    row_at_kink[rows[at_kink[terms] & (on_one_row | ~has_term[rows])]] = True
+    if on_one_row.all():
+        return point.coef, row_at_kink
+    pull = problem.coef(point.multipliers * (problem.term_rows >= 0))
+    return np.where(has_term[problem.value_rows], pull, point.coef), row_at_kink
+
+
+def margin(problem: Problem, z: Array, y: Array, left_out: Array) -> float:
+    """y·g at the kink of the rows' losses, with the entries of z that are `left_out` at zero.
+
+    Of several kinks, only one at 1 is taken for it. It is NaN if there is no single one.
+    """
+    z = np.where(left_out, 0.0, z)
+    z[: problem.n_values] = 0
+    z[problem.functions[0].intercept] = 0
+    terms, rows, slope, _ = problem.lone_terms.entries(problem.lone_terms.columns < len(y))
+    places = -problem.terms(z)[terms] / slope * y[rows]
+    if not len(places):
+        return np.nan
+    at_one = np.abs(places - 1) <= PROPORTIONAL
+    if at_one.any() and (at_one.all() or np.bincount(rows, at_one).all()):
+        return 1.0
+    return float(places[0]) if np.ptp(places) <= PROPORTIONAL * abs(places[0]) else np.nan
+
+
+def off_margin(functional: Array, margin: float, level: float) -> Array:
+    """Which of these y·g are too far from the margin to be on it; none if the margin is NaN."""
+    return np.asarray(np.abs(functional - margin) > OFF_MARGIN * max(level, margin))
+
+
+def alpha(problem: Problem, point: Point, y: Array, pull: Array) -> Array:
+    """The multipliers of each row's own terms that can push g towards its class, added up.
+
+    For a row that has no such term it is y·pull.
+    """
+    terms, columns, _, _ = problem.value_terms
+    on_one_row = (columns < len(y)) & (problem.term_rows[terms] >= 0)
+    terms, rows, slopes, _ = problem.value_terms.entries(on_one_row)
+    direction = -np.sign(slopes) * y[rows]
+    pushes = np.where(direction > 0, problem.upper[terms] > 0, problem.lower[terms] < 0)
+    total = scatter(rows, direction * point.multipliers[terms] * pushes, len(y))
+    return np.where(np.bincount(rows, pushes, len(y)) > 0, total, y * pull) + 0.0
+
+
+def smooth_on_every_row(problem: Problem) -> bool:
+    rows = [problem.term_rows[curve.terms] for curve in problem.curves if curve.loss]
+    return bool(rows and np.isin(np.arange(problem.n_rows), np.concatenate(rows)).all())
+
+
+def sharing_rows(outcome: Outcome) -> Array:
+    """Which rows have a free multiplier, as a copy of them has too."""
+    problem = outcome.reduction.simplified
+    model = problem.functions[0]
+    losses = problem.lone_terms
+    free = np.zeros(problem.n_values, bool)
+    free[losses.columns[problem.held(outcome.simplified.multipliers)[losses.rows]]] = True
+    shared = np.zeros(problem.n_rows, bool)
+    if not (outcome.finished and model.ridge and free.any()):
+        return shared
+    copies = model.embedding.gram.copies
+    if copies is not None:
+        for values in problem.model_values.T:
+            rows = np.flatnonzero(free[values])
+            shared[rows[np.bincount(copies[rows], minlength=1)[copies[rows]] > 1]] = True
+    return shared
