@@ -11,7 +11,7 @@ from svmqp.auditing.points import checked_functions, points, with_least_slacks
 from svmqp.auditing.report import AuditReport
 from svmqp.certificate.checker import Checked, Checker
 from svmqp.certificate.conditions import Check, Values
-from svmqp.certificate.report import INDEFINITE
+from svmqp.certificate.report import INDEFINITE, UNPROVED
 from svmqp.problems.affine import scatter
 from svmqp.problems.declaration import Declaration
 from svmqp.problems.inputs import Inputs
@@ -37,6 +37,8 @@ def audit_function(inputs: Inputs, function: ForeignFunction, tol: float) -> Aud
         optimum, notes = None, [f"No optimum to compare with. {error}"]
     if run.convexity == INDEFINITE:
         optimum, notes = None, ["No optimum to compare with: there may be many stationary points."]
+    elif run.convexity == UNPROVED:
+        notes.append("The comparison is with a stationary point, as convexity is not proved.")
 
     def check(point: Point) -> tuple[Checked, list[float]]:
         checker = Checker(declaration, point, run.convexity)

@@ -51,7 +51,10 @@ def completed(problem: Problem, z: Array, given: Array, tol: float) -> tuple[Arr
         tangent_of[terms] = own.searchsorted(columns)
     sums = sparse.csr_array((slope, (tangent_of, np.arange(count))), (max(len(own), 1), count))
     rows = problem.terms.after(sums[: len(own)]).minus(Affine.select(0, len(z)).take(own))
-    rows = rows._replace(offset=np.nan_to_num(rows.offset - rows(z), posinf=0, neginf=0))
+    offset = np.nan_to_num(rows.offset - rows(z), posinf=0, neginf=0)
+    # The tangent at an apex has no constant. A solver's noise there must not pass for a scale.
+    offset[tangent_of[apex]] = 0
+    rows = rows._replace(offset=offset)
     reach, idle = np.full(len(own), np.inf), problem.in_curve & ~apex
     flat = replace(
         problem,

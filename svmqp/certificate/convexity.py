@@ -1,91 +1,212 @@
-"""How it is known that the problem is convex, without which KKT does not prove optimality."""
+"""How it is known that the problem is convex, without which KKT does not prove optimality.
 
+A kernel that is not positive by construction is proved so by a Cholesky factorisation of K + δI,
+where δ is what rounding in K's entries can explain. If that is too costly, nothing is claimed.
+"""
+
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import scipy.linalg
 
 from formulations.contract import Array
 from formulations.errors import InputError
-from svmqp.certificate.report import CONVEXITY
-from svmqp.certificate.tolerances import EIGENVALUE_SAMPLE, FOREIGN_EVALUATION
+from svmqp.certificate.definiteness import breakdown_direction, factorise, least_ritz_pair
+from svmqp.certificate.report import CONVEXITY, UNPROVED
+from svmqp.certificate.tolerances import FOREIGN_EVALUATION
 from svmqp.errors import IndefiniteKernelError
-from svmqp.kernels.digits import FLOAT64_ERROR
-from svmqp.kernels.gram import EPS, Gram
+from svmqp.kernels.digits import FLOAT64_ERROR, entry_error, largest_asymmetry
+from svmqp.kernels.gram import EPS, Gram, MatrixGram
 from svmqp.problems.embedding import VERIFIED_ROWS, Embedding
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.problem import Problem
-from svmqp.runtime.clock import Clock
+from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.runtime.settings import fits_memory
-from svmqp.runtime.waiting import interruptibly
 
+MOST_ROWS = 10_000
+"""Of a proof. Its time grows as the cube, and is some seconds here."""
+SHARE_OF_TIME = 0.5
+"""Of a time limit, for the proof on a matrix of over `VERIFIED_ROWS` rows."""
+FIRST_ROWS = 1000
+"""This leading block is cheap, and most indefinite matrices already fail on it."""
 SCATTERED_ERRORS = 5
 """Times √n. Independent errors of up to 1 in a symmetric matrix move an eigenvalue by 1.2√n."""
+STRIP = 256
+"""Rows that a kernel function is asked for at a time."""
+
 _tested: WeakKeyDictionary[Gram, dict[bool, str]] = WeakKeyDictionary()
 """By whether the matrix was centred. A path or search tests its matrix once."""
 
 
-def convexity(inputs: Inputs, declared: Problem, centred: Problem) -> str:
-    """Only the directions that the dual allows count, so the matrices are those of `centred`."""
-    found = [
-        _convexity(inputs, function.embedding, other.embedding.gram)
-        for function, other in zip(declared.functions, centred.functions, strict=True)
-    ]
+class _Negative(NamedTuple):
+    """A unit direction v on K's first rows, with its curvature vᵀKv < 0."""
+
+    curvature: float
+    direction: Array
+    by_rounding: bool
+    """Whether the few digits of K's entries could explain all its negative eigenvalues."""
+
+
+def convexity(
+    inputs: Inputs, declared: Problem, centred: Problem, time_limit: float | None = None
+) -> str:
+    """One of `CONVEXITY`; or an error, if a kernel is seen to be indefinite or asymmetric.
+
+    Where `centred` has moved a function's points, the dual fixes Σcoef, and only the directions
+    with Σv = 0 count.
+    """
+    clock = Clock(time_limit and SHARE_OF_TIME * time_limit)
+    found = []
+    for function, moved in zip(declared.functions, centred.functions, strict=True):
+        embedding = function.embedding
+        if embedding.kernel.positive:
+            found.append("by construction")
+        elif embedding.repaired:
+            found.append("repaired")
+        else:
+            zero_sum = moved.embedding.gram is not embedding.gram
+            found.append(_tested_once(inputs, embedding, zero_sum, clock))
     return min(found, key=CONVEXITY.index)
 
 
-def _convexity(inputs: Inputs, embedding: Embedding, gram: Gram) -> str:
-    if embedding.kernel.positive:
-        return "by construction"
-    if embedding.repaired:
-        return "repaired"
-    known, n = _tested.setdefault(embedding.gram, {}), len(gram.diag)
-    if (centred := gram is not embedding.gram) not in known:
-        if n > EIGENVALUE_SAMPLE:
-            sample = np.sort(np.random.default_rng(0).choice(n, EIGENVALUE_SAMPLE, False))
-            _require_convex(inputs, embedding, gram, sample)
-        whole = n <= EIGENVALUE_SAMPLE or (n <= VERIFIED_ROWS and fits_memory(n, n))
-        if whole:
-            _require_convex(inputs, embedding, gram, np.arange(n))
-        known[centred] = "verified" if whole else "assumed"
-    return known[centred]
+def _tested_once(inputs: Inputs, embedding: Embedding, zero_sum: bool, clock: Clock) -> str:
+    known = _tested.setdefault(embedding.gram, {})
+    if zero_sum not in known:
+        try:
+            known[zero_sum] = _test(inputs, embedding, zero_sum, clock)
+        except LimitReached:
+            return UNPROVED
+    return known[zero_sum]
 
 
-def _require_convex(inputs: Inputs, embedding: Embedding, gram: Gram, rows: Array) -> None:
-    whole, given = len(rows) == len(gram.diag), embedding.gram.block(rows, rows)
-    # Points that are not training rows are numbered on from the caller's last.
-    others = inputs.shape[0] + np.arange(len(gram.diag) - inputs.data.n)
-    numbers = np.append(inputs.data.rows, others)[rows]
-    size, skew, n = np.abs(given).max(), np.abs(given - given.T), len(rows)
-    repeats = 1 if gram.copies is None else np.bincount(gram.copies[rows]).max()
-    spread = min(n, SCATTERED_ERRORS * np.sqrt(n * repeats))
-    computed, lost = (EPS * n + FLOAT64_ERROR) * size, embedding.rounding * spread * size
-    if skew.max() > computed + SCATTERED_ERRORS * embedding.rounding * size:
-        i, j = np.unravel_index(skew.argmax(), skew.shape)
-        raise InputError(
-            f"The kernel is not symmetric: k = {given[i, j]} for rows {numbers[i]} and "
-            f"{numbers[j]}, but {given[j, i]} for rows {numbers[j]} and {numbers[i]}. "
-            "Use (K + K.T) / 2."
-        )
-    K = gram.block(rows, rows)
-    if not whole:  # A sample says nothing of the other rows' share of Σcoef.
-        K -= K.mean(axis=0)
-        K -= K.mean(axis=1, keepdims=True)
+def _test(inputs: Inputs, embedding: Embedding, zero_sum: bool, clock: Clock) -> str:
+    n = len(embedding.gram.diag)
+    if n <= VERIFIED_ROWS:
+        clock = Clock()
+    # Only a matrix that is held whole is ever centred. Of another, the dual may still fix Σcoef.
+    held = isinstance(embedding.gram, MatrixGram)
+    if n > FIRST_ROWS:
+        block = _leading_block(embedding.gram, FIRST_ROWS, Clock())
+        if negative := _negative_curvature(inputs, embedding, block, zero_sum or not held, Clock()):
+            raise _indefinite(inputs, negative, n, allowed=True)
+        if n > MOST_ROWS or not fits_memory(n, n):
+            return UNPROVED
+    K = _leading_block(embedding.gram, n, clock)
+    if negative := _negative_curvature(inputs, embedding, K, zero_sum, clock):
+        raise _indefinite(inputs, negative, n, allowed=held)
+    return "verified"
+
+
+def _leading_block(gram: Gram, order: int, clock: Clock) -> Array:
+    """K[:order, :order], which must not be written to."""
+    if isinstance(gram, MatrixGram):
+        return gram.K[:order, :order]
+    block = np.empty((order, order))
+    points = np.arange(order)
+    for start in range(0, order, STRIP):
+        clock.tick()
+        rows = slice(start, start + STRIP)
+        block[rows] = gram.block(points[rows], points)
+    return block
+
+
+def _negative_curvature(
+    inputs: Inputs, embedding: Embedding, K: Array, zero_sum: bool, clock: Clock
+) -> _Negative | None:
+    """None if K is positive semidefinite to within rounding; with `zero_sum`, where Σv = 0."""
+    n = len(K)
+    size = max(K.max(), -K.min())
+    if size == 0:
+        return None
+    computed = (EPS * n + FLOAT64_ERROR) * size
+    skew, i, j = largest_asymmetry(K)
+    # Asymmetry, or a failure, may come from entries with fewer digits than float64 has.
+    start = _breakdown(K, zero_sum, computed, clock) if skew <= computed else None
+    if skew <= computed and start is None:
+        return None
+    error = entry_error(K) if embedding.foreign else EPS
+    if skew > computed + SCATTERED_ERRORS * error * size:
+        raise _asymmetric(inputs, K, i, j)
+
+    by_rounding = False
+    if error > EPS or start is None:
+        copies = embedding.gram.copies
+        repeats = 1 if copies is None else np.bincount(copies[:n]).max()
+        lost = error * size * min(n, SCATTERED_ERRORS * np.sqrt(n * repeats))
+        start = _breakdown(K, zero_sum, computed + lost, clock)
+        by_rounding = start is None
     # After coarser rounding, a stationary point may be far from the optimum.
-    harmless = computed + lost * (embedding.rounding <= FOREIGN_EVALUATION)
-    shifted = K + (harmless or 1.0) * np.eye(n)
-    if not scipy.linalg.lapack.dpotrf(shifted.T, lower=True, overwrite_a=True)[1]:
-        return
-    values, vectors = interruptibly(lambda: np.linalg.eigh(K), Clock(), len(K) ** 3)
-    part = "it" if whole else f"a sample of {EIGENVALUE_SAMPLE:,} rows"
-    direction = np.zeros(inputs.shape[0] + len(others))
-    direction[numbers] = vectors[:, 0]
-    raise IndefiniteKernelError(
-        f"The kernel matrix is indefinite: {part} has the negative eigenvalue {values[0]:.6g} on "
-        "the directions that the dual allows, so the problem is not convex. Use another kernel, "
-        'or pass indefinite="clip" to drop the negative eigenvalues, or indefinite="stationary" '
-        "to accept a stationary point as LIBSVM does.",
-        eigenvalue=float(values[0]),
+    if by_rounding and error > FOREIGN_EVALUATION:
+        start = _breakdown(K, zero_sum, computed, clock)
+    if start is None:
+        return None
+
+    if n <= FIRST_ROWS:
+        values, vectors = np.linalg.eigh(_restricted(K, zero_sum))
+        return _Negative(float(values[0]), vectors[:, 0], by_rounding)
+    return _Negative(*least_ritz_pair(_restricted(K, zero_sum), start, clock), by_rounding)
+
+
+def _restricted(K: Array, zero_sum: bool) -> Array:
+    """A copy of K or, for the directions with Σv = 0, HKH with H = I − 11ᵀ/n."""
+    if not zero_sum:
+        return K.copy()
+    centred = K - K.mean(axis=1)
+    centred -= centred.mean(axis=1, keepdims=True)
+    return np.asarray(centred)
+
+
+def _breakdown(K: Array, zero_sum: bool, shift: float, clock: Clock) -> Array | None:
+    """A direction whose curvature is under −shift; None if K + shift·I has a Cholesky factor."""
+    A = _restricted(K, zero_sum)
+    A[np.diag_indices_from(A)] += shift
+    order = factorise(A, clock)
+    if order == len(K):
+        return None
+    column = K[:order, order]
+    if zero_sum:
+        means = K.mean(axis=1)
+        column = column - means[:order] - means[order] + means.mean()
+    direction = np.zeros(len(K))
+    direction[: order + 1] = breakdown_direction(A[:order, :order], column)
+    return direction
+
+
+def _row_numbers(inputs: Inputs, count: int) -> Array:
+    """The caller's numbers of the first points. Other points follow the caller's last row."""
+    others = inputs.shape[0] + np.arange(count - inputs.data.n)
+    return np.append(inputs.data.rows, others)[:count]
+
+
+def _asymmetric(inputs: Inputs, K: Array, i: int, j: int) -> InputError:
+    first, second = _row_numbers(inputs, len(K))[[i, j]]
+    return InputError(
+        f"The kernel is not symmetric: k = {K[i, j]} for rows {first} and {second}, but "
+        f"{K[j, i]} for rows {second} and {first}. Use (K + K.T) / 2."
+    )
+
+
+def _indefinite(
+    inputs: Inputs, negative: _Negative, n: int, allowed: bool
+) -> IndefiniteKernelError:
+    """`allowed` says that the dual is known to allow the direction."""
+    direction = np.zeros(inputs.shape[0] + n - inputs.data.n)
+    direction[_row_numbers(inputs, len(negative.direction))] = negative.direction
+    evidence = f"it has the negative eigenvalue {negative.curvature:.6g}"
+    if n > FIRST_ROWS:
+        evidence += " or a lower one"
+    if allowed:
+        evidence += " on the directions that the dual allows, so the problem is not convex"
+    else:
+        evidence += (
+            ". If it is positive wherever the coefficients sum to zero, pass the matrix with "
+            "svmqp.Precomputed()"
+        )
+    return IndefiniteKernelError(
+        f"The kernel matrix is indefinite: {evidence}. Use another kernel, or pass "
+        'indefinite="clip" to drop the negative eigenvalues, or indefinite="stationary" to '
+        "accept a stationary point as LIBSVM does.",
+        eigenvalue=negative.curvature,
         direction=direction,
-        by_rounding=bool(-values[0] <= lost),
+        by_rounding=negative.by_rounding,
     )

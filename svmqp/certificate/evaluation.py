@@ -24,6 +24,14 @@ from svmqp.problems.reading import Reading
 from svmqp.problems.tolerances import INDEFINITE, NEGLIGIBLE
 
 
+def _numeric(atom: Any, arguments: list[Any]) -> Any:
+    """The atom's value, in the shape that it declares. cvxpy's `upper_tri` gives another."""
+    value = atom.numeric(arguments)
+    if np.shape(value) != atom.shape and np.size(value) == atom.size:
+        return np.reshape(value, atom.shape, order="F")
+    return value
+
+
 class Evaluation:
     """By each atom's `numeric`, as `value` does it, but with no variable changed."""
 
@@ -42,7 +50,7 @@ class Evaluation:
                 parts = [self._value(part) for part in e.args]
                 # Outside its domain, which a constraint of its own excludes, it is read as even.
                 parts = [abs(parts[0])] if isinstance(e, Power) and e.p.value > 1 else parts
-                value = e.numeric(parts) if e.args else e.value
+                value = _numeric(e, parts) if e.args else e.value
             self._known[id(e)] = e, value
         return self._known[id(e)][1]
 
@@ -56,7 +64,7 @@ class Evaluation:
         if isinstance(e, cp.quad_over_lin) or (isinstance(e, Power) and e.p.value < 1):
             divisor = abs(self._value(e.args[-1]))  # What cancels in it is magnified.
             return abs(e.numeric([*parts[:-1], divisor])) * parts[-1] / divisor
-        return abs(e.numeric(parts))
+        return abs(_numeric(e, parts))
 
     def __call__(self, e: Any) -> Array:
         return np.ravel(dense(self._value(e)), order="F")

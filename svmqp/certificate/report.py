@@ -14,7 +14,9 @@ from svmqp.tabular import Tabular
 HIGHEST_FLOOR = 1e-5
 """If rounding alone could hide a larger residual than this, nothing is certified."""
 INDEFINITE = "indefinite"
-CONVEXITY = (INDEFINITE, "repaired", "assumed", "verified", "by construction")
+UNPROVED = "assumed"
+"""The solver took the kernel for positive semidefinite, but a proof would have cost too much."""
+CONVEXITY = (INDEFINITE, UNPROVED, "repaired", "verified", "by construction")
 """How convexity is known, the weakest first."""
 SMOOTH = "smooth loss"
 """The role of a row that has one, and so is a support vector wherever it lies."""
@@ -153,7 +155,7 @@ class KKTReport(Tabular):
     def verdict(self) -> str:
         if not self.ok:
             return "not certified"
-        return "stationary" if self.convexity == INDEFINITE else "optimal"
+        return "stationary" if self.convexity in (INDEFINITE, UNPROVED) else "optimal"
 
     def per_row(self) -> Any:
         """A DataFrame of each row's multiplier, margins, slack and role, by the caller's rows."""
@@ -181,6 +183,8 @@ class KKTReport(Tabular):
         convexity = f"convexity {self.convexity}"
         if self.convexity == INDEFINITE:
             convexity = "the kernel is indefinite"
+        elif self.convexity == UNPROVED:
+            convexity = "convexity is not proved"
         smooth = SMOOTH in (self[0] if self.names else self).row_view.get("role", ())
         cut = f"The worst {LONGEST_TABLE} of {lines:,} follow; .to_frame() has them all"
         return [

@@ -27,5 +27,3 @@ FOREIGN_EVALUATION = 1e-5
 SAMPLED_ROWS, SAMPLE_WORK = (2, 8), 2e5
 """The fewest and most rows at which products are held to the kernel's formula, and the number of
 features of support vectors that it may visit to do more than the fewest."""
-EIGENVALUE_SAMPLE = 1000
-"""Rows on which a large kernel matrix is first given the chance to be indefinite."""

@@ -321,8 +321,13 @@ class MatrixGram(Gram):
         return combine(self.K, columns, rows, weights)
 
     def centred(self) -> tuple[Gram, Array, Array]:
-        means = self.K.mean(axis=1)
-        overlap = means - means.mean()
+        """μ weighs each point by 1/‖φᵢ‖². The plain mean follows a few long points, and taking it
+        from the short ones would round away digits of their entries."""
+        squares = np.maximum(self.lengths**2, np.finfo(np.float64).tiny)
+        shares = squares.min() / squares
+        shares /= shares.sum()
+        means = self.K @ shares
+        overlap = means - shares @ means
         centred = self.K - means
         centred -= overlap[:, None]
         return MatrixGram(centred, self.copies), overlap, means

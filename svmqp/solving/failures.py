@@ -85,13 +85,16 @@ def _outside_range(problem: Problem, z: Array) -> str:
 
 def not_certified(reduction: Reduction, report: KKTReport, z: Array) -> InputError:
     worst = report.worst_condition
-    remedy = "Standardise the features, or regularise more (a smaller C, a larger nu)"
+    rescale = "Standardise the features"
+    if reduction.inputs.embedding.precomputed:
+        rescale = "Normalise the matrix to K[i, j] / sqrt(K[i, i] * K[j, j])"
+    remedy = f"{rescale}, or regularise more (a smaller C, a larger nu)"
     if own := next((c for c in report.failures if c.name in _OWN_FAULTS), None):
         reason = "svmqp found a fault in its own work: " + _OWN_FAULTS[own.name].format(own.subject)
     elif report.convexity == INDEFINITE:
         reason = (
             "the kernel is indefinite, and the descent reached no stationary point with a margin. "
-            'Standardise the features, use a smaller C or gamma, or pass indefinite="clip"'
+            f'{rescale}, use a smaller C or gamma, or pass indefinite="clip"'
         )
     elif error := own_explanation(reduction, None):
         return error

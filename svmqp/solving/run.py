@@ -86,7 +86,8 @@ class Run:
         # A built-in kernel is indefinite by design, but a user's matrix is more likely at fault.
         built_in = not any(f.embedding.foreign for f in reduction.simplified.functions)
         try:
-            self.convexity = convexity(inputs, reduction.simplified, reduction.centred)
+            problems = reduction.simplified, reduction.centred
+            self.convexity = convexity(inputs, *problems, self.options.time_limit)
         except IndefiniteKernelError as error:
             if not error.by_rounding and (way == "error" or (way == "auto" and not built_in)):
                 raise

@@ -315,3 +315,33 @@ def test_rescaling_one_variable_changes_no_verdict(seed, entry, power, moved):
 def test_a_tiny_ridge_does_not_make_a_point_look_like_zero():
     x = cp.Variable(2, value=[0.0, 0.5])
     assert not svmqp.check_kkt(minimise(cp.sum(x) + 1e-12 * cp.sum_squares(x), x >= 0)).ok
+
+
+def test_a_constraint_on_the_upper_triangle():
+    target = np.array([[1.0, 2, -3], [4, 5, 6], [7, 8, 9]])
+    x = cp.Variable((3, 3))
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(x - target)), [cp.upper_tri(x) <= 0])
+    problem.solve(solver="CLARABEL")
+    report = svmqp.check_kkt(problem)
+    assert report.ok
+    assert report.primal_objective == pytest.approx(2**2 + 6**2)
+    x.value = target
+    assert not svmqp.check_kkt(problem).ok
+
+
+@pytest.mark.parametrize("written_as", ["cone", "constraint", "objective"])
+def test_every_cone_at_its_apex(written_as):
+    x, t, cost = cp.Variable((3, 2)), cp.Variable(2), cp.Parameter((3, 2))
+    lengths = cp.norm(x, axis=0)
+    bound, constraints = {
+        "cone": (t, [cp.SOC(t, x)]),
+        "constraint": (t, [lengths <= t]),
+        "objective": (lengths, []),
+    }[written_as]
+    problem = cp.Problem(cp.Minimize(cp.sum(bound) + cp.sum(cp.multiply(cost, x))), constraints)
+    # Zero is optimal if and only if no column of the cost is longer than 1.
+    cost.value = np.array([[0.3, 0.1], [-0.2, 0.5], [0.1, 0.4]])
+    problem.solve(solver="CLARABEL")
+    assert svmqp.check_kkt(problem).ok
+    cost.value = 2 * cost.value
+    assert not svmqp.check_kkt(problem).ok

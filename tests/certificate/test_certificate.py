@@ -183,6 +183,7 @@ def test_the_report_says_how_convexity_is_known(kernel, memory, convexity):
     with svmqp.configure(memory_limit=memory):
         s = svmqp.solve(svmqp.SoftMargin(0.1), *make_moons(1100, random_state=0), kernel)
     assert (s.kkt.ok, s.kkt.convexity) == (True, convexity)
+    assert s.kkt.verdict == ("stationary" if convexity == "assumed" else "optimal")
 
 
 def test_the_per_row_view():
