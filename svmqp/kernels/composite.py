@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from formulations.contract import Array, Matrix
 from svmqp.kernels import tuning
@@ -103,9 +102,6 @@ class BlockDiagonalGram(Gram):
             if len(some := pairs[own]):
                 result[some] = part.entries(rows[some] - start, columns[some] - start)
         return result
-
-    def explicit(self, points: Array) -> Matrix:
-        return sparse.block_diag([m.part.explicit(m.rows) for m in self._meeting(points, points)])
 
     def rounding(self, coef: Array, negligible: float) -> Array:
         pieces = zip(self.parts, np.split(coef, self.starts[1:-1]), strict=True)

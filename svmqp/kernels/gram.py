@@ -154,12 +154,6 @@ class Gram(ABC):
         """The stretches of these sorted points outside which K is zero."""
         return [(slice(0, len(rows)), slice(0, len(columns)))] * bool(len(rows) and len(columns))
 
-    def explicit(self, points: Array) -> Matrix:
-        """K on these points, sorted, as a sparse array for a general backend."""
-        remedy = 'Use backend="native", which never forms it'
-        require_memory(len(points), len(points), "An explicit kernel QP", remedy)
-        return sparse.csr_array(self.block(points, points))
-
     def magnitude(self, columns: Array, weights: Array) -> Array:
         """|K[:, columns]| @ |weights|: what the rounding error of a product is proportional to."""
         size = np.abs(weights)

@@ -17,7 +17,12 @@ POLL_SECONDS = 0.05
 """Too short for a person to notice."""
 
 
-def interruptibly(work: Callable[[], T], clock: Clock, cost: float = float("inf")) -> T:
+def interruptibly(
+    work: Callable[[], T],
+    clock: Clock,
+    cost: float = float("inf"),
+    meanwhile: Callable[[], object] = bool,
+) -> T:
     """The result of `work`, which must release the GIL. Ctrl-C and the clock are heard meanwhile.
 
     A factorisation cannot be stopped half way, so it is then left to end by itself. An executor's
@@ -33,8 +38,12 @@ def interruptibly(work: Callable[[], T], clock: Clock, cost: float = float("inf"
         except BaseException as error:
             future.set_exception(error)
 
+    def poll() -> None:
+        meanwhile()
+        clock.tick()
+
     threading.Thread(target=run, name="svmqp call", daemon=True).start()
-    return awaited(future, clock.tick)
+    return awaited(future, poll)
 
 
 def awaited(future: Future[T], meanwhile: Callable[[], object] = bool) -> T:

@@ -74,6 +74,17 @@ def test_all_agree_in_silence(backend, kernel, side, capfd):
     assert_allclose([*s.coef, s.b], [*expected.coef, expected.b], atol=1e-8)
 
 
+@both_kernels
+@pytest.mark.parametrize(("side", "name"), [("primal", "xi"), ("dual", "margin")])
+def test_a_backend_is_given_the_side_that_was_asked_for(side, name, kernel):
+    """Up to a unit and the labels' signs, n of its variables in a row are the slacks, or α."""
+    s = solve(kernel, n=40, side=side, backend="clarabel")
+    expected = {**s.variables, **s.multipliers}[name]
+    runs = np.abs(np.lib.stride_tricks.sliding_window_view(s.raw.x, 40))
+    errors = np.abs(runs / runs.max(axis=1, keepdims=True) - expected / expected.max())
+    assert errors.max(axis=1).min() < 1e-4
+
+
 @both_sides
 def test_a_backend_that_lies_is_not_believed(side):
     liar = Fake(lambda n: svmqp.RawPoint(np.linspace(-3, 3, n), status="solved"))

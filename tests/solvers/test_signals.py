@@ -41,6 +41,22 @@ assert heard(lambda: solve(ENDLESS["scs"], RobustMargin()))
 assert heard(lambda: time.sleep(5))
 """
 
+SETTING_UP = """
+import scs
+
+def announced(*arguments, set_up=scs.SCS, **options):
+    threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+    return set_up(*arguments, **options)
+
+scs.SCS = announced
+X, y = np.random.default_rng(0).normal(size=(1500, 5)), np.arange(1500) % 2
+try:
+    svmqp.solve(svmqp.SoftMargin(), X, y, svmqp.RBF(1.0), backend=ENDLESS["scs"])
+except KeyboardInterrupt:
+    os._exit(0)
+os._exit(1)
+"""
+
 FORK = """
 threading.Thread(target=solve, args=[ENDLESS["osqp"]], daemon=True).start()
 time.sleep(0.5)
@@ -51,7 +67,11 @@ os._exit(1 if os.waitpid(child, 0)[1] else 0)
 """
 
 
-@pytest.mark.parametrize("program", [CTRL_C, FORK], ids=["Ctrl-C in SCS", "a fork beside OSQP"])
+@pytest.mark.parametrize(
+    "program",
+    [CTRL_C, SETTING_UP, FORK],
+    ids=["Ctrl-C in SCS", "Ctrl-C while SCS sets up", "a fork beside OSQP"],
+)
 def test_a_program_ends_well(program, pytestconfig):
     command = [sys.executable, "-c", SETUP + program]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, timeout=120)

@@ -1,15 +1,14 @@
 """Any installed cvxpy solver as a backend. cvxpy's private solver chain is used only here."""
 
-import os
-import signal
-import threading
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import cvxpy as cp
 import numpy as np
+import scs
+from cvxpy.reductions.solvers.conic_solvers import scs_conif
 
 from formulations.contract import Array
 from formulations.errors import InputError
@@ -18,6 +17,7 @@ from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.runtime.threads import library_share
 from svmqp.runtime.waiting import interruptibly
 from svmqp.solvers.backend import NO_TIME, QP, Limits, RawPoint, Status
+from svmqp.solvers.general.signals import Watch, one_at_a_time
 
 GRACE = 0.5
 """Seconds past the time limit in which a solver may still hand over its point."""
@@ -65,24 +65,6 @@ _STATUSES: dict[str, Status] = {
     cp.UNBOUNDED: "unbounded",
     cp.UNBOUNDED_INACCURATE: "unbounded",
 }
-
-_sigint_lock = threading.Lock()
-"""Held by a solver that takes SIGINT. Each puts back the handler that it found, so two at once
-would leave Ctrl-C dead for good."""
-
-
-def _forget_running_solver() -> None:
-    """A forked child has the lock and the solver's handler, but no thread that would undo them."""
-    global _sigint_lock
-    if _sigint_lock.locked():
-        _sigint_lock = threading.Lock()
-        handler = signal.getsignal(signal.SIGINT)
-        if handler is not None:
-            signal.signal(signal.SIGINT, handler)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_running_solver)
 
 
 @cache
@@ -155,10 +137,14 @@ class Cvxpy:
         """cvxpy's solution, if it has a point; and how the solver ended."""
         clock = Clock(limits.time_limit)
         patience = Clock(clock.seconds_left + GRACE)
+        watch = Watch()
+        work = partial(self._solve, problem, limits, clock, watch)
         try:
-            solution, raw = interruptibly(lambda: self._solve(problem, limits, clock), patience)
+            solution, raw = interruptibly(work, patience, meanwhile=watch.listen)
         except LimitReached:
             return None, RawPoint(None, status="limit")
+        finally:
+            watch.abandoned = True
         # Some solvers report a guess at the outcome instead of the limit that stopped them.
         spent = clock.seconds_left <= 0 or raw.iterations >= (limits.max_iter or np.inf)
         if spent and raw.status != "solved":
@@ -185,7 +171,9 @@ class Cvxpy:
             options[name] = min(value, self.options.get(name, value), LARGEST_LIMIT)
         return options
 
-    def _solve(self, problem: cp.Problem, limits: Limits, clock: Clock) -> tuple[Any, RawPoint]:
+    def _solve(
+        self, problem: cp.Problem, limits: Limits, clock: Clock, watch: Watch
+    ) -> tuple[Any, RawPoint]:
         """The three steps of `problem.solve`, which alone carry no state and warn of nothing."""
         try:
             # `invert` reads accept_unknown from these options, and not from the solver's.
@@ -194,12 +182,17 @@ class Cvxpy:
         except cp.SolverError:
             raise BackendError(f"{self.name} {NO_CONES}") from None
         try:
-            with _sigint_lock if self._traits.takes_sigint else nullcontext():
+            with one_at_a_time() if self._traits.takes_sigint else nullcontext():
+                if watch.abandoned:
+                    raise LimitReached
                 if limits.time_limit is not None:
                     limits = replace(limits, time_limit=max(clock.seconds_left, NO_TIME))
                 options = self._options(limits)
                 verbose = bool(options.pop("verbose", False))
-                answer = chain.solve_via_data(problem, data, False, verbose, options)
+                if self.solver == "SCS":
+                    answer = _run_scs(data, verbose, options, watch)
+                else:
+                    answer = chain.solve_via_data(problem, data, False, verbose, options)
         except (cp.SolverError, TypeError, ValueError) as error:
             if any(name in str(error) for name in self.options):
                 raise InputError(f"{self} is refused: {error}. See the solver's manual.") from None
@@ -219,3 +212,16 @@ class Cvxpy:
         if self.solver == "OSQP":
             return bool(answer.info.status == "interrupted")
         return self.solver == "SCS" and answer["info"]["status"] == "interrupted"
+
+
+def _run_scs(data: dict[str, Any], verbose: bool, options: dict[str, Any], watch: Watch) -> Any:
+    """As cvxpy runs it, but with the set-up apart, since SCS forgets a Ctrl-C that comes then."""
+    matrices = {name: data[name] for name in ("P", "A", "b", "c") if name in data}
+    cones = scs_conif.dims_to_solver_dict(data["dims"])
+    options = scs_conif.SCS.parse_solver_options(options)
+    watch.deaf = True
+    solver = scs.SCS(matrices, cones, verbose=verbose, **options)
+    watch.deaf = False
+    if watch.abandoned:
+        raise LimitReached
+    return solver.solve(warm_start=False)

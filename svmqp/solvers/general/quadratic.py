@@ -90,7 +90,7 @@ class _Posed:
     """
 
     def __init__(self, reduction: Reduction, side: str) -> None:
-        self._reduction = reduction
+        self._reduction, self._side = reduction, side
         self._centring = centring(reduction.declaration.problem) if side == "primal" else None
         source = self._centring.reduced if self._centring else reduction.centred
         factors = [function.embedding.gram.factor() for function in source.functions]
@@ -108,12 +108,12 @@ class _Posed:
     def _hessian(self) -> Matrix:
         """Of all multipliers: the source's curvature, and then a block for each output's ridge."""
         source = self._written.source
-        blocks = [sparse.diags_array(source.curvature)]
+        blocks = [sparse.diags_array(source.curvature, format="csr")]
         for place in self._written.ridge_terms:
             size, outputs = self._written.weights[place].shape
-            block = self._kernels[place] if place in self._kernels else sparse.eye_array(size)
+            block = self._kernels.get(place, sparse.eye_array(size, format="csr"))
             blocks += [block / source.functions[place].ridge] * outputs
-        return sparse.block_diag(blocks, format="csr")
+        return _block_diagonal(blocks)
 
     def iterate(self, z: Array, multipliers: Array) -> Iterate:
         written, source = self._written, self._written.source
@@ -122,12 +122,15 @@ class _Posed:
         coef = source.coef(multipliers[: source.terms.size])
         w: list[Array | None] = []
         for place, function in enumerate(source.functions):
-            if place in self._kernels or not function.embedding.linear:
-                w.append(function.weights_from(coef))
-            elif function.ridge:  # Both sides have these, even if a backend gives only its x.
-                w.append(multipliers[written.ridge_terms[place]] / function.ridge)
-            else:
+            points, features = function.embedding.points.shape
+            if not function.embedding.linear:
+                w.append(None)
+            elif not function.ridge or self._side == "primal":
                 w.append(z[written.weights[place]])
+            elif place in self._kernels or features >= points:
+                w.append(function.weights_from(coef))
+            else:  # The dual's own variables for w: on few features, Σcᵢxᵢ may cancel.
+                w.append(multipliers[written.ridge_terms[place]] / function.ridge)
         point = Point(written.to_source @ z, multipliers[: source.terms.size], coef, tuple(w))
         if self._centring:
             point = self._reduction.simplify(self._centring.invert(point))
@@ -147,4 +150,24 @@ def _on_distinct_points(function: Function) -> tuple[Matrix, Matrix]:
     gram = function.embedding.gram
     first = gram.everything if gram.copies is None else gram.copies
     points, group = np.unique(first, return_inverse=True)
-    return sparse.eye_array(len(points), format="csr")[group], gram.explicit(points)
+    n = len(points)
+    # SciPy's conversion of a dense array takes ten times as long as this.
+    entries = gram.block(points, points).flatten()
+    index = sparse.get_index_dtype(maxval=n * n)
+    columns = np.tile(np.arange(n, dtype=index), n)
+    starts = n * np.arange(n + 1, dtype=index)
+    K = sparse.csr_array((entries, columns, starts), (n, n))
+    K.eliminate_zeros()
+    return sparse.eye_array(n, format="csr")[group], K
+
+
+def _block_diagonal(blocks: list[Matrix]) -> Matrix:
+    """Of square CSR arrays. SciPy's own goes through triplets, which is slow for a full K."""
+    width = sum(block.shape[0] for block in blocks)
+    rows = []
+    start = 0
+    for block in blocks:
+        parts = block.data, block.indices + start, block.indptr
+        rows.append(sparse.csr_array(parts, (block.shape[0], width)))
+        start += block.shape[0]
+    return sparse.vstack(rows, format="csr")
