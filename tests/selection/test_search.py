@@ -101,6 +101,9 @@ class Shifted(svmqp.Regression):
         residual = data.y - data.extras["offset"] - f.values - f.b
         return cp.Problem(cp.Minimize(f.norm2 / 2 + self.C / 2 * data.weight @ cp.square(residual)))
 
+    def evaluate(self, new):
+        return new.g + new.extras["offset"]
+
 
 def test_weights_and_extras_follow_their_rows():
     weight, offset, y = RNG.integers(3, size=80), X[:80, 2], TARGET[:80]
@@ -109,7 +112,7 @@ def test_weights_and_extras_follow_their_rows():
     found = svmqp.search(Shifted(), X[:80], y, kernel=RBF, C=[1, 5], **options)
     for fold, (train, test) in enumerate(folds):
         model = svmqp.LSSVR(C=5, gamma=0.4).fit(X[train], (y - offset)[train], weight[train])
-        score = model.score(X[test], y[test], weight[test])
+        score = r2_score(y[test], model.predict(X[test]) + offset[test], sample_weight=weight[test])
         assert found.cv_results_[f"split{fold}_test_score"][1] == pytest.approx(score)
     with pytest.raises(NotFittedError, match="refit"):
         found.predict(X)
