@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from formulations.contract import Array, Matrix
-from svmqp.derivatives.differences import Stencil
 from svmqp.derivatives.kernel_slopes import expansion, middle, slopes
 from svmqp.derivatives.linearisation import Change, Linearisation
+from svmqp.derivatives.parameters import same_kernel
 from svmqp.derivatives.rule import Key, Rule
 from svmqp.derivatives.second_order import loss_slopes
+from svmqp.derivatives.stencil import Stencil
 from svmqp.derivatives.tolerances import AGREED, TIED
-from svmqp.derivatives.variation import kernel_rate, point_rates
-from svmqp.kernels.functions import RBF, Kernel
+from svmqp.derivatives.variation import kernel_rate, point_rates, term_rates
+from svmqp.kernels.functions import RBF
 from svmqp.kernels.gram import dense, stacked
+from svmqp.problems.affine import Affine
 from svmqp.problems.problem import Function, Problem
 from svmqp.runtime.lazy import cached_property
 
@@ -39,10 +41,12 @@ class Pairing:
     def rows(self) -> Matrix:
         return stacked([self.f.embedding.points, self.new])
 
-    def under(self, kernel: Kernel) -> float:
+    def rate_through_kernel(self, stencil: Stencil[Problem], j: int) -> float:
+        """This part's rate as the kernel of function j moves, and the points stay."""
+        if same_kernel(stencil.make(0.0).functions[j], stencil.neighbour.functions[j]):
+            return 0.0
         used = np.flatnonzero(self.left.any(axis=1))
-        values = expansion(kernel, self.rows[used], self.f.embedding.points, self.coef)
-        return float(np.vdot(self.left[used], values))
+        return float(np.sum(self.left[used] * kernel_rate(stencil, j, self.rows[used], self.coef)))
 
     @cached_property
     def _in_both(self) -> tuple[Array, Array]:
@@ -111,21 +115,34 @@ class Adjoint:
             left = np.vstack([left + (square + rate.ridges[j] / 2) * coef, weights])
             self.pairings.append(Pairing(f, new, left, coef, linear))
 
-    def _terms(self, problem: Problem) -> Array:
-        """The Lagrangian's derivative along the adjoint point, as the terms of a sum.
+    def _term_rates(self, stencil: Stencil[Problem]) -> Array:
+        """The rate of the Lagrangian's derivative along the adjoint point, as the terms of a sum.
 
-        This is the problem as declared, in which each term is apt to depend on one row alone.
+        With the adjoint point (z′, λ′), a term is λ′·(Az + offset − s·λ) + λ·Az′. This is the
+        problem as declared, in which each term is apt to depend on one row alone.
         """
-        point, first = self.at.outcome.declared, self.at.outcome.reduction.declaration.problem
-        residual = problem.terms(point.z) - problem.curvature * point.multipliers * ~first.in_curve
-        rates = problem.terms._replace(offset=0 * residual)(self._z)
-        on_bound = [point.multipliers == first.lower, point.multipliers == first.upper]
-        multipliers = np.select(on_bound, [problem.lower, problem.upper], point.multipliers)
-        if first.curves:
-            multipliers[first.in_curve] = loss_slopes(problem, first.terms(point.z))[first.in_curve]
-        ridges = [f.ridge for f in problem.functions] * self._overlaps
-        terms = self._multipliers * residual + multipliers * rates
-        return np.concatenate([terms, problem.cost * self._z, ridges])
+        point, declared = self.at.outcome.declared, stencil.make(0.0)
+        on_bound = [point.multipliers == declared.lower, point.multipliers == declared.upper]
+        arguments = declared.terms(point.z)
+
+        def multipliers(problem: Problem) -> Array:
+            """Those on a bound follow it, and those of a smooth loss follow its slope."""
+            found = np.select(on_bound, [problem.lower, problem.upper], point.multipliers)
+            if declared.curves:
+                found[declared.in_curve] = loss_slopes(problem, arguments)[declared.in_curve]
+            return found
+
+        def along_adjoint(terms: Affine) -> Array:
+            return terms._replace(offset=np.zeros(terms.size))(self._z)
+
+        rates = term_rates(stencil)
+        softening = stencil(lambda problem: problem.curvature) * ~declared.in_curve
+        terms = self._multipliers * (rates(point.z) - softening * point.multipliers)
+        terms += stencil(multipliers) * along_adjoint(declared.terms)
+        terms += multipliers(declared) * along_adjoint(rates)
+        costs = stencil(lambda problem: problem.cost) * self._z
+        ridges = stencil(lambda problem: np.array([f.ridge for f in problem.functions]))
+        return np.concatenate([terms, costs, ridges * self._overlaps])
 
     @cached_property
     def _trade(self) -> Array:
@@ -136,15 +153,16 @@ class Adjoint:
         """Whether the rate would depend on how repeats share their multipliers."""
         if not self.at.repeats.any():
             return False
-        terms = self._trade * stencil(lambda own: own.terms(self.at.outcome.declared.z))
+        terms = self._trade * term_rates(stencil)(self.at.outcome.declared.z)
         rounding = TIED * self.at.level * np.abs(self._trade).max()
         return bool(abs(terms.sum()) > AGREED * np.abs(terms).sum() + rounding)
 
     def along(self, stencil: Stencil[Problem]) -> Array:
         """The terms of the sum's rate, but for the kernels' dependence on the training rows."""
-        rates, n = [stencil(self._terms)], self.at.problem.n_rows
+        rates: list[Any] = [self._term_rates(stencil)]
+        n = self.at.problem.n_rows
         for j, own in enumerate(self.pairings):
             moves, still = point_rates(stencil, j, n), np.zeros(len(own.coef) - n)
             rates.append(still if moves is None else (own.in_points[n:] * moves).sum(axis=1))
-            rates.append(kernel_rate(stencil, j, own.under))
+            rates.append(own.rate_through_kernel(stencil, j))
         return np.hstack(rates)

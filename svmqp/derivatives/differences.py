@@ -1,86 +1,14 @@
-"""Derivatives of what a formulation computes in plain NumPy, by differences.
+"""Gradients of what a formulation computes in plain NumPy, from its rates in a few directions."""
 
-Only the problem's data are differenced, never a solve. They are cheap, and mostly linear in what
-varies, so that the quotient is exact but for rounding.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.derivatives.tolerances import AGREED, NEAR_ZERO, ROUNDING, SMOOTH, STEPS
-from svmqp.errors import NotDifferentiableError
+from svmqp.derivatives.tolerances import AGREED, NEAR_ZERO
 from svmqp.problems.affine import scatter
 from svmqp.runtime.clock import Clock
-
-T = TypeVar("T")
-
-
-class NotSmoothError(NotDifferentiableError):
-    """The problem itself has no derivative, whatever its solution does."""
-
-
-class Stencil(Generic[T]):
-    """`make` at a few small steps from zero, over which its `numbers` are seen to be smooth."""
-
-    def __init__(
-        self,
-        make: Callable[[float], T],
-        numbers: Callable[[T], Sequence[Array]],
-        name: str,
-        straight: bool = False,
-    ) -> None:
-        """If it is known to be `straight`, one step will do."""
-        if straight:
-            self.pairs = [(1 / STEPS[0], make(STEPS[0]), make(0.0))]
-            return
-        centre, why = numbers(make(0.0)), "has a kink or a jump"
-        for h in STEPS:
-            try:
-                near = make(h), make(-h)
-                parts = list(zip(centre, *map(numbers, near), strict=True))
-                if all(_straight(*part) for part in parts):
-                    self.pairs = [(1 / (2 * h), *near)]
-                    return
-                far = make(2 * h), make(-2 * h)
-                if all(_smooth(*a, *b) for a, *b in zip(parts, *map(numbers, far), strict=True)):
-                    self.pairs = [(2 / (3 * h), *near), (-1 / (12 * h), *far)]
-                    return
-            except (ValueError, TypeError) as error:
-                why = f"does not allow a small step to both sides ({str(error).rstrip('.')})"
-        raise NotSmoothError(
-            f"There is no derivative in {name}: at this value, the formulation or kernel {why}. "
-            "Move it a little, away from any tie and from the edge of its range."
-        )
-
-    @property
-    def straight(self) -> bool:
-        return len(self.pairs) == 1 and self.pairs[0][0] <= 1 / STEPS[0]
-
-    def __call__(self, quantity: Callable[[T], Any]) -> Any:
-        """Its derivative."""
-        return sum(weight * (quantity(up) - quantity(down)) for weight, up, down in self.pairs)
-
-
-def _size(array: Array) -> float:
-    return float(np.abs(array).max(initial=0))
-
-
-def _straight(centre: Array, up: Array, down: Array) -> bool:
-    alike = centre.shape == up.shape == down.shape
-    return alike and _size(up + down - 2 * centre) <= ROUNDING * _size(up)
-
-
-def _smooth(centre: Array, up: Array, down: Array, far_up: Array, far_down: Array) -> bool:
-    if not centre.shape == up.shape == down.shape == far_up.shape == far_down.shape:
-        return False
-    third, fourth = far_up - far_down - 2 * (up - down), far_up + far_down - 4 * (up + down)
-    change = max(_size(up - centre), _size(down - centre))
-    allowed = SMOOTH * change + 4 * ROUNDING * _size(centre)
-    return _size(third) <= allowed and _size(fourth + 6 * centre) <= allowed
 
 
 def spread(data: Array) -> Array:

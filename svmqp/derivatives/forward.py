@@ -4,14 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from formulations.contract import Array
-from svmqp.derivatives.differences import Stencil
+from formulations.contract import Array, Matrix
 from svmqp.derivatives.kernel_slopes import expansion
 from svmqp.derivatives.linearisation import Change, Linearisation
 from svmqp.derivatives.rule import Rule
 from svmqp.derivatives.second_order import loss_slopes
 from svmqp.derivatives.tolerances import NEAR_ZERO
-from svmqp.derivatives.variation import Variation, kernel_rate, point_rates
+from svmqp.derivatives.variation import (
+    Variation,
+    expansion_rate,
+    kernel_rate,
+    point_rates,
+    term_rates,
+)
+from svmqp.kernels.functions import Kernel
 from svmqp.kernels.gram import dense
 from svmqp.problems.problem import Problem
 from svmqp.runtime.threads import computing
@@ -52,21 +58,24 @@ class Derivative:
         at, stencil, problem = self._at, self._stencil, self._at.problem
         z, multipliers, norms = at.point.z, at.point.multipliers, np.array(at.outcome.norms)
 
-        def residual(own: Problem) -> Array:
-            return np.asarray(own.terms(z) - own.curvature * multipliers * ~own.in_curve)
-
-        def lagrangian(own: Problem) -> float:
-            penalty, filled = [f.ridge for f in own.functions] @ norms / 2, z.copy()
+        def linear_costs(own: Problem) -> Array:
+            filled = z.copy()
             for curve in own.curves:
                 filled[curve.columns] = curve.value(at.arguments[curve.terms])
-            terms = multipliers @ (residual(own) + own.terms(z)) / 2
-            return float(penalty + own.cost @ filled + own.constant + terms)
+            return np.asarray(own.cost * filled)
 
+        terms = term_rates(stencil)
+        softening = stencil(lambda own: own.curvature * ~own.in_curve) * multipliers
+        residual = terms(z) - softening
         given = ~(at.free | at.straight)
         bound = stencil(lambda own: np.where(given, np.where(at.upper, own.upper, own.lower), 0))
         slope = stencil(lambda own: loss_slopes(own, at.arguments))
-        cost = stencil(lambda own: own.weights(multipliers))
-        objective, stretch = stencil(lagrangian) + bound @ at.excess, np.zeros(len(norms))
+        cost = stencil(lambda own: own.cost) + terms.adjoint(multipliers, problem.width)
+
+        objective = stencil(lambda own: np.array([f.ridge for f in own.functions])) @ norms / 2
+        objective += stencil(linear_costs).sum() + stencil(lambda own: own.constant)
+        objective += multipliers @ (residual + softening / 2) + bound @ at.excess
+        stretch = np.zeros(len(norms))
         cost[: problem.n_values] += stencil(lambda own: own.ridges) * at.point.coef
         values, cost_of_w = np.zeros(problem.width), {}
         for j, (f, w) in enumerate(zip(problem.functions, at.point.w, strict=True)):
@@ -79,31 +88,27 @@ class Derivative:
             if w is not None:
                 rates = point_rates(stencil, j)
                 cost_of_w[f] = 0 * w if rates is None else rates.T @ pull
-        of_terms = stencil(residual), bound, slope
+        of_terms = residual, bound, slope
         change = Change(cost, values, cost_of_w, *of_terms, stretch, NEAR_ZERO * at.level)
         return change, float(objective)
 
     def _drift(self, j: int, new: Any) -> Any:
         """The rate of a function's values, at new rows or its own points, if its coef stayed."""
         f, point = self._at.problem.functions[j], self._at.point
-        points, coef, rates = (
-            f.embedding.points,
-            point.coef[f.values],
-            point_rates(self._stencil, j),
-        )
-        A, flat = points if new is None else new, f.embedding.linear or f.embedding.precomputed
-        drift = kernel_rate(self._stencil, j, lambda kernel: expansion(kernel, A, points, coef))
+        points, coef = f.embedding.points, point.coef[f.values]
+        rates = point_rates(self._stencil, j)
+        flat = f.embedding.linear or f.embedding.precomputed
+        drift = kernel_rate(self._stencil, j, points if new is None else new, coef)
         if rates is None or (flat and new is not None):
             return drift
         if flat:
             return rates @ (coef if point.w[j] is None else point.w[j])
 
-        def values(t: float) -> list[Array]:
-            B, both = dense(points) + t * rates, np.hstack([coef, abs(coef)])
-            return np.hsplit(expansion(f.embedding.kernel, B if new is None else new, B, both), 2)
+        def arguments(t: float) -> tuple[Kernel, Matrix, Matrix]:
+            moved = dense(points) + t * rates
+            return f.embedding.kernel, moved if new is None else new, moved
 
-        # The sums that cannot cancel show a kink, such as the Laplacian kernel has.
-        return drift + Stencil(values, lambda own: own[1:], self._name)(lambda own: own[0])
+        return drift + expansion_rate(self._stencil, arguments, coef)
 
     @computing()
     def decision_function(self, X: Any, extras: Any = None) -> Array:
@@ -125,7 +130,8 @@ class Derivative:
         rates = rule.along({key: moves[key].reshape(own.shape) for key, own in rule.reads.items()})
         if not rule.plain:
             rates += rule.rate(
-                lambda t: rule({}, self._variation.moved(self._name, t * self._step))
+                lambda t: rule({}, self._variation.moved(self._name, t * self._step)),
+                self._stencil.far,
             )
         return rates / self._unit
 

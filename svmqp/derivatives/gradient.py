@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,15 @@ from scipy import sparse
 from formulations import InputError, NoSolutionError, Regression
 from formulations.contract import Array
 from svmqp.derivatives.adjoint import Adjoint
-from svmqp.derivatives.differences import NotSmoothError, pull_back, spread
+from svmqp.derivatives.differences import pull_back, spread
 from svmqp.derivatives.forward import Derivative
 from svmqp.derivatives.kernel_slopes import slopes
 from svmqp.derivatives.linearisation import Linearisation
+from svmqp.derivatives.parameters import DATA
 from svmqp.derivatives.rule import Rule
+from svmqp.derivatives.stencil import NotSmoothError
 from svmqp.derivatives.ties import evenly
-from svmqp.derivatives.tolerances import AGREED, TIED
+from svmqp.derivatives.tolerances import AGREED, BAND, TIED
 from svmqp.derivatives.variation import Variation
 from svmqp.errors import NotCertifiedError, NotDifferentiableError
 from svmqp.kernels.gram import dense, first_copies, row_norms2
@@ -36,6 +38,13 @@ class Parameters(Named):
 
     def __repr__(self) -> str:
         return repr(dict(self))
+
+
+def _along_some(along: Callable[[Array], Array], inside: Array, step: Array) -> Array:
+    """`along` a step in only the entries where `inside` holds."""
+    whole = np.zeros(inside.shape)
+    whole[inside] = step
+    return along(whole)
 
 
 class Gradient:
@@ -92,27 +101,51 @@ class Gradient:
         return gradient
 
     def _by_adjoint(self, name: str, unit: Array, adjoint: Adjoint) -> Array:
-        variation, rule, straight = self._variation, self._rule, None
+        variation = self._variation
         if gamma := variation.plain_gamma(name):
             sums = [pairing.in_gamma(gamma) for pairing in adjoint.pairings]
             return np.asarray(np.sum(sums, axis=0) if unit.shape else sum(map(np.sum, sums)))
+
+        on_X = [pairing for pairing in adjoint.pairings if name == "X" and not pairing.f.on]
+        if on_X and self._rule.plain and variation.only_in_kernel(name):
+            gradient = np.zeros(unit.shape)
+        elif name in DATA or not unit.shape:
+            gradient = pull_back(self._along(name, adjoint), unit)
+        else:
+            gradient = self._by_bands(name, unit, adjoint)
+        return np.asarray(gradient + sum(pairing.in_points[: len(unit)] for pairing in on_X))
+
+    def _by_bands(self, name: str, unit: Array, adjoint: Adjoint) -> Array:
+        """Entries of like size move together, since larger ones would hide the smaller's effect."""
+        bands = np.floor(np.log(unit / unit.min()) / np.log(BAND))
+        if not bands.any():
+            return pull_back(self._along(name, adjoint), unit)
+        gradient = np.zeros(unit.shape)
+        for band in np.unique(bands):
+            inside = bands == band
+            along = partial(_along_some, self._along(name, adjoint), inside)
+            gradient[inside] = pull_back(along, unit[inside])
+        return gradient
+
+    def _along(self, name: str, adjoint: Adjoint) -> Callable[[Array], Array]:
+        """A function from a step in this argument to the terms of the sum's rate."""
+        variation, rule = self._variation, self._rule
+        straight = None
 
         def along(step: Array) -> Array:
             # The first direction is random, so what is straight along it is so along all.
             nonlocal straight
             stencil = variation.stencil(name, step, simplified=False, straight=bool(straight))
-            straight = stencil.straight if straight is None else straight
+            if straight is None:
+                straight = stencil.straight
             if name not in ("X", "y") and adjoint.parts_repeats(stencil):
                 raise self._at.refusal(name)
             if rule.plain:
                 return adjoint.along(stencil)
-            direct = rule.rate(lambda t: rule({}, variation.moved(name, t * step)))
+            direct = rule.rate(lambda t: rule({}, variation.moved(name, t * step)), stencil.far)
             return np.append(adjoint.along(stencil), np.vdot(self._upstream, direct))
 
-        on_X = [pairing for pairing in adjoint.pairings if name == "X" and not pairing.f.on]
-        unread = on_X and rule.plain and variation.only_in_kernel(name)
-        declared = 0.0 if unread else pull_back(along, unit)
-        return np.asarray(declared + sum(pairing.in_points[: len(unit)] for pairing in on_X))
+        return along
 
     def _in_parameter(self, name: str) -> Any:
         unit = self._variation.unit(name := self._variation.named(name))

@@ -8,7 +8,7 @@ import numpy as np
 
 from formulations.contract import Array, Matrix
 from svmqp.derivatives.differences import spread
-from svmqp.derivatives.tolerances import BENT, ROUNDING, SAMPLE, STEPS
+from svmqp.derivatives.tolerances import BENT, FAR, LARGEST_ERROR, ROUNDING, SAMPLE, STEPS
 from svmqp.errors import NotDifferentiableError
 from svmqp.kernels import tuning
 from svmqp.kernels.functions import (
@@ -123,20 +123,50 @@ def _in_points(kernel: Any, A: Array, B: Array, W: Array, rows: Array, columns: 
             return np.asarray(2 * gamma * (A * W.sum(axis=1, keepdims=True) - W @ B))
         if type(kernel) is not Laplacian:
             return np.asarray(gamma * (W @ B))
-    gradient, counts = np.zeros(A.shape), (W != 0) & (rows[:, None] != columns)
-    centre = None if type(kernel) is Laplacian else kernel(A, B)
+    counts = (W != 0) & (rows[:, None] != columns)
+    if type(kernel) is not Laplacian:
+        return _by_differences(kernel, A, B, W, counts)
+    gradient = np.zeros(A.shape)
     for j in range(A.shape[1]):
-        if centre is None:
-            rates = np.sign(A[:, j, None] - B[:, j])
-            rates, kinks = gamma[j] * rates, (rates == 0) & (gamma[j] > 0)
-        else:
-            step = STEPS[1] * spread(np.append(A[:, j], B[:, j]))[0] * (np.arange(A.shape[1]) == j)
-            up, down = kernel(A + step, B) - centre, kernel(A - step, B) - centre
-            rates = (up - down) / (2 * step[j])
-            kinks = np.abs(up + down) > BENT * np.abs(up).max() + ROUNDING * np.abs(centre).max()
-        _report_kinks(kernel, j, A, B, *np.nonzero(kinks & counts))
-        gradient[:, j] = (W * rates).sum(axis=1)
+        signs = np.sign(A[:, j, None] - B[:, j])
+        if gamma[j] > 0:
+            _report_kinks(kernel, j, A, B, *np.nonzero((signs == 0) & counts))
+        gradient[:, j] = gamma[j] * (W * signs).sum(axis=1)
     return gradient
+
+
+def _by_differences(kernel: Kernel, A: Array, B: Array, W: Array, counts: Array) -> Array:
+    """The same for a user's kernel. A kink matters only at the pairs where `counts` holds."""
+    gradient = np.zeros(A.shape)
+    centre = kernel(A, B)
+    for j in range(A.shape[1]):
+        direction = np.arange(A.shape[1]) == j
+        scale = spread(np.append(A[:, j], B[:, j]))[0]
+        up, down = (kernel(A + t * scale * direction, B) - centre for t in (STEPS[1], -STEPS[1]))
+        kinks = np.abs(up + down) > BENT * np.abs(up).max() + ROUNDING * np.abs(centre).max()
+        _report_kinks(kernel, j, A, B, *np.nonzero(kinks & counts))
+        gradient[:, j] = _central_slopes(kernel, A, B, W, j, scale)
+    return gradient
+
+
+def _central_slopes(kernel: Kernel, A: Array, B: Array, W: Array, j: int, scale: float) -> Array:
+    """Σₖ Wᵢₖ·∂k(aᵢ, bₖ)/∂aᵢⱼ, by central differences at two steps that must agree."""
+
+    def quotients(step: float) -> Array:
+        up, down = A.copy(), A.copy()
+        up[:, j] += step
+        down[:, j] -= step
+        return np.asarray(W * (kernel(up, B) - kernel(down, B)) / (up - down)[:, [j]])
+
+    for step in STEPS[1], STEPS[0], STEPS[2]:
+        terms = quotients(step * scale)
+        error = np.abs(terms - quotients(FAR * step * scale)).sum(axis=1)
+        if error.max() <= LARGEST_ERROR * np.abs(terms).sum(axis=1).max():
+            return np.asarray(terms.sum(axis=1))
+    raise NotDifferentiableError(
+        f"There is no derivative in X to six digits: the differences of {kernel} in feature {j} "
+        "do not settle. Compute it in float64, on scaled features."
+    )
 
 
 def _report_kinks(kernel: Kernel, j: int, A: Array, B: Array, rows: Array, columns: Array) -> None:

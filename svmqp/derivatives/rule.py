@@ -9,8 +9,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from formulations.contract import Array, Matrix
-from svmqp.derivatives.differences import Stencil, pull_back
+from svmqp.derivatives.differences import pull_back
+from svmqp.derivatives.stencil import Stencil
 from svmqp.derivatives.ties import Ties
+from svmqp.derivatives.tolerances import STEPS
+from svmqp.derivatives.variation import far_step
 from svmqp.errors import DeclarationError
 from svmqp.kernels.functions import Precomputed, as_matrix
 from svmqp.problems.inputs import Inputs
@@ -61,15 +64,22 @@ class Rule:
         g = own.evaluate(X, self.extras, read("function", MODEL), partial(read, "function"))
         return inputs.formulation.decision(g, lambda: own.diag(X))
 
-    def rate(self, at: Callable[[float], Array]) -> Array:
-        return np.asarray(Stencil(at, lambda own: [own], "the rule at these new rows")(np.asarray))
+    def rate(self, at: Callable[[float], Array], far: float = STEPS[0]) -> Array:
+        """The derivative of the decision values `at(t)` at t = 0. `far` is that of a `Stencil`."""
+        stencil = Stencil(at, lambda decisions: [decisions], "the rule at these new rows", far)
+        return np.asarray(stencil(np.asarray))
 
     def along(self, moves: Mapping[Key, Array]) -> Array:
         """The rate of the decision values, from the rates of what they read."""
         if self.plain:
             return moves["function", MODEL].reshape(self.decisions.shape)
         speed: float = max(np.abs(own).max() / self._unit(key) for key, own in moves.items()) or 1.0
-        return speed * self.rate(lambda t: self({key: moves[key] * t / speed for key in moves}))
+        steps = {key: move / speed for key, move in moves.items()}
+        moving = [key for key, step in steps.items() if step.any()]
+        far = min((far_step(self._unit(key), steps[key]) for key in moving), default=STEPS[0])
+        return speed * self.rate(
+            lambda t: self({key: t * step for key, step in steps.items()}), far
+        )
 
     def gradient(self, upstream: Array, key: Key) -> Array:
         """Of Σ upstream ⊙ decisions, in one thing that they read."""

@@ -5,8 +5,18 @@ from svmqp.kernels.gram import EPS
 STEPS = 2.0**-11, 2.0**-17, 2.0**-23
 """Of a difference quotient. At the first, a five-point rule balances truncation and rounding at
 about 1e-13. The others are for a function that bends sharply, or has a kink or an edge nearby."""
-SMOOTH = 1e-5
-"""The most that higher differences may be, beside the first. Those of a kink are as large as it."""
+AIMED_ERROR = 1e-8
+"""A difference quotient whose estimated error is above this is tried at wider steps."""
+LARGEST_ERROR = 1e-7
+"""Above this it is refused, which leaves a digit to spare for six."""
+ROUGH_ERROR = 1e-3
+"""A quotient this good is sure of its first digit."""
+NOISE = 8 * EPS
+"""Of a number that took a few operations."""
+FAR = 0.61
+"""A far step, beside the larger of the value and 1. It is irregular, so that it meets no tie."""
+BAND = 1024.0
+"""The entries of an array parameter move together if their sizes are within this factor."""
 BENT = 1e-2
 """A second difference of a user's kernel, beside the first, that only a kink explains."""
 ROUNDING = 64 * EPS
@@ -24,7 +34,7 @@ NULL = 1e-12
 NEAR_ZERO = 1e-3
 """A step in data goes by their spread, but no lower than this share of their size."""
 SAMPLE = 16
-"""About so many points show whether a kernel is smooth, and where the points lie."""
+"""About so many points show where the points lie."""
 TRACE, JUMP = 1e-7, 1e-4
 """The weight that stands for zero in a derivative from the right; and a change in g, beside the
 level, that no such weight explains."""

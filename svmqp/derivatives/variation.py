@@ -2,21 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from formulations import InputError
-from formulations.contract import Array
-from svmqp.derivatives.differences import Stencil
-from svmqp.derivatives.kernel_slopes import WITH_GAMMA, parts
+from formulations.contract import Array, Matrix
+from svmqp.derivatives.kernel_slopes import WITH_GAMMA, expansion, parts
 from svmqp.derivatives.parameters import DATA, real_parameters, same_kernel
-from svmqp.derivatives.tolerances import SAMPLE
+from svmqp.derivatives.stencil import Stencil
+from svmqp.derivatives.tolerances import FAR, STEPS
 from svmqp.estimators.parameters import nested_parameters, rebuilt
 from svmqp.kernels.functions import RBF, Kernel, Laplacian
 from svmqp.kernels.gram import dense
 from svmqp.kernels.tuning import DENSE_SHARE
+from svmqp.problems.affine import Affine
 from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.problem import Problem
@@ -60,6 +62,15 @@ class Variation:
         """A natural step in each entry of a parameter."""
         size = np.abs(self.value(name))
         return np.asarray(np.maximum(size, np.median(size)) + (size == 0) * (np.median(size) == 0))
+
+    def far(self, name: str, step: Any) -> float:
+        """The multiple of `step` that moves a parameter by about its size, or by 1 if that is more.
+
+        A step in the data already goes by their spread, and needs no larger one.
+        """
+        if name in DATA:
+            return STEPS[0]
+        return far_step(self.value(name), step)
 
     def plain_gamma(self, name: str) -> str:
         """Its name in the kernel, if it is a gamma whose gradient is best had in closed form. That
@@ -128,29 +139,71 @@ class Variation:
             return simplification(problem).reduced if simplified else problem
 
         def numbers(problem: Problem) -> list[Array]:
-            ends = [np.where(np.isinf(own), 0, own) for own in (problem.lower, problem.upper)]
-            own = [problem.terms(z), problem.terms.offset, problem.cost, problem.curvature, *ends]
-            own += [curve.slope(np.array([0.5, 2.0])) for curve in problem.curves]
-            for f, first in zip(problem.functions, base.functions, strict=True):
-                some = np.linspace(0, len(f.values) - 1, SAMPLE).astype(np.intp)
-                K = replace(first.embedding, kernel=f.embedding.kernel).plain_entries(some, some)
-                own += [np.array(f.ridge), dense(f.embedding.points[base.n_rows :]), K]
-            return own
+            """All that a derivative reads of the problem, but for the kernels."""
+            linear_parts = problem.terms._replace(offset=np.zeros(problem.terms.size))(z)
+            found = [linear_parts, problem.terms.offset, problem.cost, problem.curvature]
+            found += [np.where(np.isinf(end), 0, end) for end in (problem.lower, problem.upper)]
+            found += [curve.slope(np.array([0.5, 2.0])) for curve in problem.curves]
+            for f in problem.functions:
+                found += [np.array(f.ridge), dense(f.embedding.points[base.n_rows :])]
+            if simplified:  # Only the objective's rate needs it. It may be costs that cancelled.
+                found.append(np.array([problem.constant, np.abs(declared.cost).sum()]))
+            return found
 
-        return Stencil(make, numbers, name, straight)
+        return Stencil(make, numbers, name, self.far(name, step), straight)
 
 
-def kernel_rate(stencil: Stencil[Problem], j: int, quantity: Callable[[Kernel], Any]) -> Any:
-    """Through the kernel of function j."""
-    _, up, down = stencil.pairs[0]
-    if same_kernel(up.functions[j], down.functions[j]):
+def far_step(value: Any, step: Any) -> float:
+    """The t at which t·step first moves an entry of `value` by `FAR` times max(|entry|, 1)."""
+    speed = np.abs(step) / np.maximum(np.abs(value), 1)
+    return FAR / float(np.max(speed, initial=0) or 1.0)
+
+
+def term_rates(stencil: Stencil[Problem]) -> Affine:
+    """The rates of A and of the offset in the terms Az + offset."""
+    width = stencil.make(0.0).width
+    A = stencil(lambda problem: problem.terms.matrix(width)).tocoo()
+    offset = stencil(lambda problem: problem.terms.offset)
+    return Affine(A.row.astype(np.intp), A.col.astype(np.intp), A.data, offset)
+
+
+def expansion_rate(
+    stencil: Stencil[Problem],
+    arguments: Callable[[float], tuple[Kernel, Matrix, Matrix]],
+    coef: Array,
+) -> Array:
+    """The rate of k(A, B) @ coef, where `arguments(t)` gives k, A and B."""
+    with_sizes = np.hstack([coef, np.abs(coef)])
+
+    @cache
+    def sums(t: float) -> list[Array]:
+        return np.hsplit(expansion(*arguments(t), with_sizes), 2)
+
+    size = np.abs(sums(0.0)).max(initial=0)
+
+    def numbers(both: list[Array]) -> list[Array]:
+        # The sums with |coef| show a kink that would cancel. `size` is what rounding goes by.
+        return [np.append(own, size) for own in both]
+
+    return np.asarray(Stencil(sums, numbers, stencil.name, stencil.far)(lambda both: both[0]))
+
+
+def kernel_rate(stencil: Stencil[Problem], j: int, A: Matrix, coef: Array) -> Any:
+    """The rate of k(A, points) @ coef through the kernel k of function j."""
+    f = stencil.make(0.0).functions[j]
+    if same_kernel(f, stencil.neighbour.functions[j]):
         return 0.0
-    return stencil(lambda problem: quantity(problem.functions[j].embedding.kernel))
+
+    def arguments(t: float) -> tuple[Kernel, Matrix, Matrix]:
+        return stencil.make(t).functions[j].embedding.kernel, A, f.embedding.points
+
+    return expansion_rate(stencil, arguments, coef)
 
 
 def point_rates(stencil: Stencil[Problem], j: int, first: int = 0) -> Array | None:
     """Of the points of function j, from the `first` on. None if they stay."""
-    A, B = (problem.functions[j].embedding.points for problem in stencil.pairs[0][1:])
+    A = stencil.make(0.0).functions[j].embedding.points
+    B = stencil.neighbour.functions[j].embedding.points
     if A is B or not (A[first:] != B[first:]).sum():
         return None
     return dense(stencil(lambda problem: problem.functions[j].embedding.points[first:]))
