@@ -96,7 +96,8 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         joint = isinstance(self.make_formulation(), MultiClassification | Ordinal)
         self.multiclass_ = "joint" if joint else scheme
         parts = self._parts(codes, weight)
-        if pairs := self._together(sample, parts, codes):
+        pairs = self._together(sample, parts, codes)
+        if pairs:
             self.solutions_ = pairs
         else:
             self._solve(sample, parts)
@@ -105,7 +106,7 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
     def _solve(self, sample: Sample, parts: Sequence[Part]) -> None:
         found = self._solve_each(self._solver, sample, parts)
-        solved = {p: own for p, own in enumerate(found) if own}
+        solved = {p: solution for p, solution in enumerate(found) if solution}
         cut_short = len(solved) < len(parts)
         if cut_short and isinstance(parts, PairParts) and all(map(is_plain, solved.values())):
             # Even blank solutions would take long to make for many classes.
@@ -116,12 +117,13 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     def _conclude(self, sample: Sample, groups: Array) -> None:
         pairs = self.solutions_
         if not isinstance(pairs, Pairs):
-            return super()._conclude(sample, groups)
+            super()._conclude(sample, groups)
+            return
         self.rows_ = pairs.rows
         self.units_ = pairs.units
         self.predictor_ = pairs.predictor
         self.predictor_.require_complete()
-        return self._keep_support(pairs.pool, pairs.support, groups)
+        self._keep_support(pairs.pool, pairs.support, groups)
 
     def _together(self, sample: Sample, parts: Sequence[Part], codes: Array) -> Pairs | None:
         """The pairs as a family, unless the options ask for something else."""
@@ -144,14 +146,17 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         others = {}
         if len(left) and not sample.out_of_time:
             found = self._solve_each(self._solver, sample, parts.taken(left))
-            others = {p: own for p, own in zip(left.tolist(), found, strict=True) if own}
+            numbered = zip(left.tolist(), found, strict=True)
+            others = {p: solution for p, solution in numbered if solution}
             if not all(map(is_plain, others.values())):
                 return None  # The formulation declares another kind of model for some pairs.
         return Pairs(solved, others, sample, parts)
 
     def _parts(self, codes: Array, weight: Array) -> Sequence[Part]:
-        k, everything = len(self.classes_), np.arange(len(codes))
-        labels, weighted = self.classes_[codes], weight * self.class_weight_[codes]
+        k = len(self.classes_)
+        everything = np.arange(len(codes))
+        labels = self.classes_[codes]
+        weighted = weight * self.class_weight_[codes]
         if isinstance(self.make_formulation(), Ordinal):
             labels = pandas.Categorical.from_codes(codes, self.classes_, ordered=True)
         if k == 2 or self.multiclass_ == "joint":
@@ -159,15 +164,15 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         if self.multiclass_ == "ovr":
             rest = self._rest_weight(weight, weighted)
             return [
-                Part(everything, codes == own, np.where(codes == own, weighted, rest), name)
-                for own, name in enumerate(self._problem_names())
+                Part(everything, codes == code, np.where(codes == code, weighted, rest), name)
+                for code, name in enumerate(self._problem_names())
             ]
         remedy = 'Use multiclass="ovr" or, if y is a quantity, a regressor'
         require_memory(k, k * (k - 1) // 2, f"Pairing {k:,} classes", remedy)
         return PairParts(self.classes_, codes, weighted)
 
     def _units(self, solutions: Sequence[Solution], sample: Sample) -> Array:
-        margins = np.array([own.margin - own.margin_from_norm for own in solutions])
+        margins = np.array([solution.margin - solution.margin_from_norm for solution in solutions])
         units = 1 / np.where(margins > 0, margins, 1.0)
         # A pair's solution is positive for its later class, and scikit-learn's for the earlier.
         return -units if len(solutions) > 1 and self.multiclass_ != "ovr" else units
@@ -177,7 +182,7 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         self._require_fit()
         if isinstance(self.solutions_, Pairs):
             return DeferredReport.of(self.solutions_)
-        reports = tuple(own.kkt for own in self.solutions_)
+        reports = tuple(solution.kkt for solution in self.solutions_)
         if len(reports) == 1:
             return reports[0]
         return KKTReport.of_parts(tuple(self._problem_names()), reports, self.rows_)

@@ -56,7 +56,7 @@ def _has_default_rules(formulation: Formulation) -> bool:
 
 def _all_rows(formulation: Formulation, sample: Sample, weight: Array) -> Inputs:
     """A copy of the arguments, with alternating labels that each member replaces by its own."""
-    extras = {key: own.copy() for key, own in sample.extras.items()}
+    extras = {key: extra.copy() for key, extra in sample.extras.items()}
     labels = np.cumsum(weight > 0) % 2
     return prepare(copy(formulation), sample.X.copy(), labels, sample.kernel, weight, extras)
 
@@ -136,15 +136,15 @@ class Pairs(Sequence[Solution]):
         margins = family.margin if family else np.ones(len(parts))
         steps = family.steps.copy() if family else np.full(len(parts), -1)
         residuals = [family.worst] if family else []
-        for p, own in others.items():
-            self._coef[parts.span(p)] = own.coef
-            self._b[p] = own.b
-            margins[p] = own.margin - own.margin_from_norm
-            steps[p] = own.stats.iterations + own.stats.finish_steps
-            residuals.append(own.kkt.worst)
+        for p, solution in others.items():
+            self._coef[parts.span(p)] = solution.coef
+            self._b[p] = solution.b
+            margins[p] = solution.margin - solution.margin_from_norm
+            steps[p] = solution.stats.iterations + solution.stats.finish_steps
+            residuals.append(solution.kkt.worst)
         self._unstarted = steps < 0
         self.iterations = np.maximum(steps, 0)
-        self.ok = not self._unstarted.any() and all(own.kkt.ok for own in others.values())
+        self.ok = not self._unstarted.any() and all(solution.kkt.ok for solution in others.values())
         self.worst = np.inf if self._unstarted.any() else max(residuals)
         # A pair's solution is positive for its later class, and scikit-learn's for the earlier.
         sign = -1 if len(parts) > 1 else 1
@@ -182,8 +182,8 @@ class Pairs(Sequence[Solution]):
         weights.sort_indices()
         if f.w is not None:
             w = np.ascontiguousarray(dense(weights.T @ sample.X).T)
-            for p, own in self._built.items():
-                w[:, p] = own.w
+            for p, solution in self._built.items():
+                w[:, p] = solution.w
             return replace(f, weights=None, w=w)
         if len(used) >= SPARSE_BELOW * size * len(parts):
             weights = weights.toarray("C")
@@ -233,7 +233,7 @@ class Pairs(Sequence[Solution]):
 
     def report(self) -> KKTReport:
         """The full certificate, which builds every solution."""
-        reports = tuple(own.kkt for own in self)
+        reports = tuple(solution.kkt for solution in self)
         if len(reports) == 1:
             return reports[0]
         return KKTReport.of_parts(tuple(part.name for part in self._parts), reports, self.rows)
@@ -244,7 +244,7 @@ class Pairs(Sequence[Solution]):
     def __getitem__(self, position: Any) -> Any:
         p = range(len(self))[position]
         if isinstance(p, range):
-            return [self[own] for own in p]
+            return [self[pair] for pair in p]
         if p not in self._built:
             self._built.setdefault(p, self._placed(p, self._build(p)))
         return self._built[p]

@@ -82,7 +82,7 @@ class PairParts(Sequence[Part]):
     def __getitem__(self, position: Any) -> Any:
         p = range(len(self))[position]
         if isinstance(p, range):
-            return [self[own] for own in p]
+            return [self[pair] for pair in p]
         first, second = self.classes_of(p).tolist()
         name = pair_name(first, second) if len(self.classes) > 2 else ""
         rows = self.rows[self.span(p)]

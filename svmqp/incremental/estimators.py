@@ -129,6 +129,7 @@ class Incremental(Estimator):
 
     def _solve(self, sample: Sample, parts: Sequence[Part]) -> None:
         last, arrival = self._steps, self.held_.arrival
+        parts = list(parts)
 
         def solver(part: Part) -> Callable[..., Step]:
             return partial(take_step, last.get(part.name), arrival[part.rows])

@@ -70,21 +70,21 @@ class Step:
 
     def followed_by(self, step: "Step", inputs: Inputs) -> "Step":
         """Give the next step its start, and a basis too if this optimum is its own as well."""
-        start, own = self.start, self.inputs
+        start, previous = self.start, self.inputs
         if start is None:
             return step
         place = np.minimum(np.searchsorted(self.arrival, step.arrival), len(self.arrival) - 1)
         place[self.arrival[place] != step.arrival] = -1
-        if own is None or own.kernel != inputs.kernel:
+        if previous is None or previous.kernel != inputs.kernel:
             step.start = replace(start, values=None).taken(place)
             return step
         before = place[inputs.data.rows]
-        kept = start.kept(own, before)
+        kept = start.kept(previous, before)
         step.start = kept.taken(place)
         if self.settings != step.settings or self.fingerprint != step.fingerprint:
             return step
-        if kept is start and _rows_agree(own, inputs, before):
-            if np.array_equal(self.arrival, step.arrival) and own.data.n == inputs.data.n:
+        if kept is start and _rows_agree(previous, inputs, before):
+            if np.array_equal(self.arrival, step.arrival) and previous.data.n == inputs.data.n:
                 return self  # As for a pair of classes when a third one changes.
             self._lend_basis(step, inputs, np.flatnonzero(before < 0))
         return step

@@ -185,7 +185,8 @@ class Family:
     def _repeats(self, groups: Array) -> Repeats:
         """Only a table shows that equal rows have equal terms in every member."""
         leader = np.arange(len(groups))
-        if self.table and (copies := self.inputs.gram.copies) is not None:
+        copies = self.inputs.gram.copies
+        if self.table and copies is not None:
             some = np.flatnonzero(np.bincount(copies)[copies] > 1)
             terms = self.table.table[:, :, self.table.kind[some]]
             keys = np.vstack([copies[some], groups[some], *terms])
@@ -228,12 +229,13 @@ class Family:
             if self.table:
                 members, entries = self.members.taken(batch)
                 terms = self.table.of(members.rows, members.signs)
-            elif read := self._read_each(batch, clock):
+            else:
+                read = self._read_each(batch, clock)
+                if not read:
+                    return None
                 batch = np.array(list(read))
                 members, entries = self.members.taken(batch)
                 terms = np.hstack(list(read.values()))
-            else:
-                return None
             margin = np.abs(terms[0, members.starts[:-1]])
             solve = partial(self._certified, likely, tol, clock, margin)
             if repeats.copies.all():
@@ -290,11 +292,11 @@ class Family:
             return
         rows = used[:: -(-len(used) // SAMPLED_ROWS[0])]
         weights = weights[used]
-        found = gram.products(Stretches.one(rows, used), weights)
-        error = found - embedding.plain_entries(rows, used) @ weights
-        rough = calls_function(embedding.kernel) or embedding.rounding > EPS
+        compiled = gram.products(Stretches.one(rows, used), weights)
+        error = compiled - embedding.plain_entries(rows, used) @ weights
+        foreign = calls_function(embedding.kernel) or embedding.rounding > EPS
         size = gram.lengths[rows] * (gram.lengths[used] @ weights)
-        if not (np.abs(error) <= (FOREIGN_EVALUATION if rough else SAME_EVALUATION) * size).all():
+        if not (np.abs(error) <= (FOREIGN_EVALUATION if foreign else SAME_EVALUATION) * size).all():
             self.steps[:] = -1
 
     def solution(self, p: int, tol: float) -> Solution:
@@ -316,7 +318,8 @@ class Family:
         if not self.table:
             return
         span = self.members.span(p)
-        rows, signs = self.members.rows[span], self.members.signs[span]
+        rows = self.members.rows[span]
+        signs = self.members.signs[span]
         with suppress(Unsuitable):
             tabled = self.table.of(rows, signs)
             if np.allclose(terms_of(problem, signs), tabled, rtol=SAME_EVALUATION, atol=0):

@@ -59,7 +59,9 @@ def values_if_inactive(
     z = np.zeros(few.width)
     z[places] = values
     z[few.functions[0].intercept] = optimum.variables.get("b", 0.0)
-    own = np.isin(few.term_rows, places)
-    residual, lower, upper = few.terms(z)[own], few.lower[own], few.upper[own]
+    of_new = np.isin(few.term_rows, places)
+    residual = few.terms(z)[of_new]
+    lower = few.lower[of_new]
+    upper = few.upper[of_new]
     inactive = (lower <= 0) & (upper >= 0) & (np.clip(np.sign(residual), lower, upper) == 0)
     return np.asarray(values) if inactive.all() else None

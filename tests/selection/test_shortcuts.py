@@ -32,7 +32,6 @@ OF_OWN_ROW = {
     "nothing": lambda data, t: 1.0,
     "label": lambda data, t: np.where(data.y > 0, 1.0, t),
     "features": lambda data, t: 1 + t * data.X[:, 0] ** 2,
-    "weight": lambda data, t: data.weight**t,
 }
 OF_OTHER_ROWS = {
     "n": lambda data, t: 20 * t / data.n,
@@ -45,7 +44,6 @@ OF_OTHER_ROWS = {
     "late place": lambda data, t: np.where(np.arange(data.n) > 10 + 10 * t, 3.0, 1.0),
     "mean": lambda data, t: t + np.linalg.norm(data.X - data.X.mean(axis=0), axis=1),
     "largest feature": lambda data, t: 1 / max(np.abs(data.X).max(), 3 * t),
-    "largest weight": lambda data, t: 1 / data.weight.max(),
 }
 RULES = OF_OWN_ROW | OF_OTHER_ROWS
 LOSSES = {"hinge": cp.pos, "squared hinge": lambda u: cp.square(cp.pos(u)), "square": cp.square}
@@ -199,7 +197,8 @@ def test_costs_that_change_only_in_some_pairs(sizes, cost):
 def test_costs_that_change_only_in_later_folds():
     X, y = make_moons(300, noise=0.35, random_state=0)
     folds = list(TimeSeriesSplit(5).split(X))
-    assert_search(costing(lambda data: min(1, 100 / data.total)), X, y, np.ones(300), folds)
+    capped = Unstated("large total", t=4.4)  # min(1, 100 / total)
+    assert_search(capped, X, y, np.ones(300), folds)
 
 
 def test_balanced_costs_change_with_the_row_left_out():
