@@ -24,7 +24,7 @@ from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.runtime.settings import fits_memory
 
 MOST_ROWS = 10_000
-"""Of a proof. Its time grows as the cube, and is some seconds here."""
+"""Of a proof. Its time grows as the cube, and is 13 s of one core here."""
 SHARE_OF_TIME = 0.5
 """Of a time limit, for the proof on a matrix of over `VERIFIED_ROWS` rows."""
 FIRST_ROWS = 1000
@@ -56,17 +56,17 @@ def convexity(
     with Σv = 0 count.
     """
     clock = Clock(time_limit and SHARE_OF_TIME * time_limit)
-    found = []
+    grounds = []
     for function, moved in zip(declared.functions, centred.functions, strict=True):
         embedding = function.embedding
         if embedding.kernel.positive:
-            found.append("by construction")
+            grounds.append("by construction")
         elif embedding.repaired:
-            found.append("repaired")
+            grounds.append("repaired")
         else:
             zero_sum = moved.embedding.gram is not embedding.gram
-            found.append(_tested_once(inputs, embedding, zero_sum, clock))
-    return min(found, key=CONVEXITY.index)
+            grounds.append(_tested_once(inputs, embedding, zero_sum, clock))
+    return min(grounds, key=CONVEXITY.index)
 
 
 def _tested_once(inputs: Inputs, embedding: Embedding, zero_sum: bool, clock: Clock) -> str:
@@ -87,12 +87,14 @@ def _test(inputs: Inputs, embedding: Embedding, zero_sum: bool, clock: Clock) ->
     held = isinstance(embedding.gram, MatrixGram)
     if n > FIRST_ROWS:
         block = _leading_block(embedding.gram, FIRST_ROWS, Clock())
-        if negative := _negative_curvature(inputs, embedding, block, zero_sum or not held, Clock()):
+        negative = _negative_curvature(inputs, embedding, block, zero_sum or not held, Clock())
+        if negative:
             raise _indefinite(inputs, negative, n, allowed=True)
         if n > MOST_ROWS or not fits_memory(n, n):
             return UNPROVED
     K = _leading_block(embedding.gram, n, clock)
-    if negative := _negative_curvature(inputs, embedding, K, zero_sum, clock):
+    negative = _negative_curvature(inputs, embedding, K, zero_sum, clock)
+    if negative:
         raise _indefinite(inputs, negative, n, allowed=held)
     return "verified"
 

@@ -181,7 +181,10 @@ class _Search:
             improvable = best.error > AIMED_ERROR and not past_a_kink
             # An entry that seems constant may be a rounded slope, which a wide step would show.
             doubtful = best.still and step <= abs(self.far)
-            if not (improvable or doubtful) or not (wide := self._wide_quotient(step)):
+            if not (improvable or doubtful):
+                break
+            wide = self._wide_quotient(step)
+            if wide is None:
                 break
             tried.append(wide)
             past_a_kink = past_a_kink or not wide.smooth

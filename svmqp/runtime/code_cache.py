@@ -34,15 +34,17 @@ def _source(module: str) -> _Source | None:
     package, *parts = module.split(".")
     stem = Path(sys.modules[package].__path__[0], *parts)
     if stem.is_dir():
-        file, parent = stem / "__init__.py", module
+        file = stem / "__init__.py"
+        parent = module
     else:
-        file, parent = stem.with_suffix(".py"), module.rpartition(".")[0]
+        file = stem.with_suffix(".py")
+        parent = module.rpartition(".")[0]
     if not file.is_file():
         return None
     content = file.read_bytes()
     names = _imported_names(content.decode(), parent)
-    own = frozenset(name for name in names if name.startswith(f"{package}."))
-    return _Source(hashlib.sha256(content).digest(), own)
+    internal = frozenset(name for name in names if name.startswith(f"{package}."))
+    return _Source(hashlib.sha256(content).digest(), internal)
 
 
 def _imported_names(source: str, parent: str) -> Iterator[str]:
@@ -63,7 +65,8 @@ def _stamp(module: str) -> str:
     pending = [module]
     while pending:
         name = pending.pop()
-        if name not in digests and (source := _source(name)):
+        source = _source(name)
+        if source and name not in digests:
             digests[name] = source.digest
             pending.extend(source.imports)
     return hashlib.sha256(b"".join(digests[name] for name in sorted(digests))).hexdigest()

@@ -1,5 +1,6 @@
 """The one way in which loops are compiled."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -55,6 +56,7 @@ def _compiling() -> Iterator[None]:
         event.install_listener("numba:compile", _AtStart(_announce)),
     ):
         yield
+        gc.collect(1)  # The compiler's garbage would otherwise be collected on a solve's time.
 
 
 @cache
