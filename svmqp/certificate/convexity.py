@@ -11,10 +11,11 @@ import numpy as np
 
 from formulations.contract import Array
 from formulations.errors import InputError
-from svmqp.certificate.definiteness import breakdown_direction, factorise, least_ritz_pair
+from svmqp.certificate.definiteness import breakdown_direction, least_ritz_pair
 from svmqp.certificate.report import CONVEXITY, UNPROVED
 from svmqp.certificate.tolerances import FOREIGN_EVALUATION
 from svmqp.errors import IndefiniteKernelError
+from svmqp.kernels.cholesky import factorise
 from svmqp.kernels.digits import FLOAT64_ERROR, entry_error, largest_asymmetry
 from svmqp.kernels.gram import EPS, Gram, MatrixGram
 from svmqp.problems.embedding import VERIFIED_ROWS, Embedding

@@ -1,42 +1,12 @@
-"""Whether a symmetric matrix is positive definite, and the evidence if it is not."""
-
-from functools import partial
+"""The evidence that a symmetric matrix is not positive definite."""
 
 import numpy as np
-from scipy.linalg import lapack, solve_triangular
+from scipy.linalg import solve_triangular
 
 from formulations.contract import Array
 from svmqp.runtime.clock import Clock
-from svmqp.runtime.threads import map_slices
 
-PANEL = 256
-"""Rows that are factorised at a time. Threads share the rest, and the clock is read in between."""
 LANCZOS_STEPS = 60
-
-
-def factorise(A: Array, clock: Clock) -> int:
-    """Overwrite the upper triangle of A with its Cholesky factor R, as far as there is one.
-
-    Returns the order of the largest leading block that is positive definite.
-    """
-    n = len(A)
-    for start in range(0, n, PANEL):
-        clock.tick()
-        stop = min(start + PANEL, n)
-        corner, failed_at = lapack.dpotrf(A[start:stop, start:stop].T, lower=True)
-        A[start:stop, start:stop] = corner.T
-        if failed_at:
-            return start + int(failed_at) - 1
-        if stop < n:
-            strip = solve_triangular(corner, A[start:stop, stop:], lower=True, check_finite=False)
-            A[start:stop, stop:] = strip
-            update = partial(_subtract_products, A[stop:, stop:], np.ascontiguousarray(strip.T))
-            map_slices(update, n - stop, PANEL)
-    return n
-
-
-def _subtract_products(rest: Array, strip: Array, rows: slice) -> None:
-    rest[rows, rows.start :] -= strip[rows] @ strip[rows.start :].T
 
 
 def breakdown_direction(R: Array, column: Array) -> Array:

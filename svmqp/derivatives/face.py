@@ -5,15 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from svmqp.certificate.report import INDEFINITE
-from svmqp.derivatives.tolerances import ACCURACY, AGREED, PROXIMAL, REFINEMENTS
+from svmqp.derivatives.tolerances import ACCURACY, AGREED, PROXIMAL
 from svmqp.problems.dual import Dual, Level
 from svmqp.problems.iterate import Iterate
 from svmqp.runtime.clock import Clock
-from svmqp.solvers.finish.active_set import Infeasible, Unbounded
-from svmqp.solvers.finish.driver import finish
-from svmqp.solvers.finish.indefinite import finish_indefinite
-from svmqp.solvers.linear_step import solve_unbounded
-from svmqp.solvers.pivoting import basic_variables
+from svmqp.solvers.finish import finish
+from svmqp.solvers.indefinite import finish_indefinite
+from svmqp.solvers.newton.rays import Infeasible, Unbounded
 from svmqp.solving.certifying import Outcome
 
 
@@ -27,38 +25,36 @@ def solve_face(dual: Dual, level: float, singular: bool, outcome: Outcome) -> It
     if len(moving := np.flatnonzero(dual.lower < dual.upper)):
         part = dual.subset(moving, whole.x)
         used = np.flatnonzero(abs(part.E) @ np.ones(len(moving)))
-        own = {name: getattr(part, name) for name in ("target", "curvature", "lower", "upper")}
-        part = Dual.of(part.gram, part.M, part.m, part.E[used], part.e[used], **own)
-        inner = Iterate(part, whole.x[moving], whole.y[used])
-        unmet = part.typical_diagonal * (part.E @ inner.x - part.e) / part.equation_sizes
-        level = np.abs(np.append(inner.gradient(), unmet)).max(initial=level)
-        inner.dual = replace(part, level=Level(np.array([level]), np.zeros((1, 1))))
-        try:
-            if outcome.reduction.simplified.curves and part.curvature.all() and not part.bounded:
-                solve_unbounded(inner, ACCURACY, Clock())
-            exact = finish_indefinite if outcome.report.convexity == INDEFINITE else finish
-            _proximal_finish(inner) if singular else exact(inner, ACCURACY, Clock())
-        except (Infeasible, Unbounded):
-            return None
-        inner.refresh()
+        terms = {name: getattr(part, name) for name in ("target", "curvature", "lower", "upper")}
+        part = Dual.of(part.gram, part.M, part.m, part.E[used], part.e[used], **terms)
+        start = Iterate(part, whole.x[moving], whole.y[used])
+        unmet = part.typical_diagonal * (part.E @ start.x - part.e) / part.equation_sizes
+        size = float(np.abs(np.append(start.gradient(), unmet)).max())
+        level = max(level, size)
+        # Data that are only rounding error may have no optimum. The start is then as good.
+        inner = _optimum(start, size, singular, outcome.report.convexity == INDEFINITE) or start
         if not inner.violations().max() <= AGREED * level:
             return None
-        whole.x[moving], whole.y[used], whole.w = inner.x, inner.y, inner.w
+        whole.x[moving] = inner.x
+        whole.y[used] = inner.y
+        whole.w = inner.w
     reach = (abs(dual.E) @ np.abs(whole.x) + np.abs(dual.e)) / dual.equation_sizes
     allowed = AGREED * reach.max(initial=level / dual.typical_diagonal) * dual.equation_sizes
     return whole if (np.abs(dual.E @ whole.x - dual.e) <= allowed).all() else None
 
 
-def _proximal_finish(iterate: Iterate) -> None:
-    """No bound stops a step along a flat direction here, which rounding alone would make huge."""
-    dual = iterate.dual
-    pull = PROXIMAL * np.maximum(dual.diagonal, dual.typical_diagonal) * (dual.curvature == 0)
-    if dual.simplices:  # The finish sets an equality aside by a variable that has no curvature.
-        pull[basic_variables(iterate, iterate.free(), np.ones(len(dual.e), bool))[1]] = 0
-    for _ in range(REFINEMENTS):
-        target = dual.target + pull * (before := iterate.x.copy())
-        iterate.dual = replace(dual, curvature=dual.curvature + pull, target=target)
-        finish(iterate, ACCURACY, Clock())
-        if np.abs(pull * (iterate.x - before)).max() <= ACCURACY * dual.level(iterate.y):
-            break
+def _optimum(start: Iterate, size: float, singular: bool, indefinite: bool) -> Iterate | None:
+    """By Newton's method, to an accuracy that is relative to the `size` of the data."""
+    dual = start.dual
+    # No bound stops a step along a flat direction here, which rounding alone would make huge.
+    least = PROXIMAL * np.maximum(dual.diagonal, dual.typical_diagonal) if singular else 0.0
+    curvature = np.where(dual.curvature > 0, dual.curvature, least)
+    level = Level(np.array([size]), np.zeros((1, 1)))
+    iterate = Iterate(replace(dual, curvature=curvature, level=level), start.x, start.y)
+    try:
+        (finish_indefinite if indefinite else finish)(iterate, ACCURACY, Clock())
+    except (Infeasible, Unbounded):
+        return None
     iterate.dual = dual
+    iterate.refresh()
+    return iterate

@@ -110,6 +110,8 @@ class Gram(ABC):
 
     features: Matrix | None = None
     """Φ with K = ΦΦᵀ, for the linear kernel."""
+    dense_blocks: Sequence[Array] = ()
+    """The blocks of a block-diagonal Φ, if they are dense."""
     entry_cost = tuning.UNKNOWN_COST
     """Rough nanoseconds for one float32 entry, to choose between methods."""
 

@@ -15,6 +15,10 @@ from formulations.contract import Array
 
 LEAST_EXPONENT = -230.0
 """A slope stops falling at e to this power, 1e-100, so that it is never rounded to zero."""
+PROXIMAL_STEPS = 100
+"""Far from its root, an exponential takes one step for each power of e."""
+LAST_STEP = 1e-8
+"""A Newton step that is relatively this short leaves an error at the level of rounding."""
 
 Conic: TypeAlias = tuple[Any, list[cp.Constraint]]
 """A cvxpy expression, and the constraints on the variables that it brings."""
@@ -33,6 +37,8 @@ class Loss(ABC):
     """The change in u over which h′ changes much, if that does not depend on the size of u."""
     start = 0.0
     """Where h′ and h″ are near 1."""
+    most_curvature = np.inf
+    """The largest h″."""
     steep = 0
     """The side of `start` on which h′ explodes, so that Newton's method must go there in stages."""
     limit = 0
@@ -49,6 +55,24 @@ class Loss(ABC):
     @abstractmethod
     def argument(self, slope: Array) -> Array:
         """The u that has this slope, which is the derivative of h*."""
+
+    def proximal_derivatives(self, v: Array, weight: Array) -> tuple[Array, Array]:
+        """h′ and h″ at the u with u + weight·h′(u) = v, by Newton's method."""
+        if not weight.any():
+            return self.derivatives(v)
+        u = self.proximal_start(v, weight)
+        for _ in range(PROXIMAL_STEPS):
+            slope, curvature = self.derivatives(u)
+            step = (v - u - weight * slope) / (1 + weight * curvature)
+            # Convergence is quadratic, so a first-order correction after this has all its digits.
+            if not (np.abs(step) > LAST_STEP * np.minimum(np.abs(u), self.unit)).any():
+                break
+            u = u + step
+        return slope + np.where(step == 0, 0.0, curvature * step), curvature
+
+    @abstractmethod
+    def proximal_start(self, v: Array, weight: Array) -> Array:
+        """A u from which those Newton steps approach the root from one side."""
 
     @abstractmethod
     def conjugate(self, slope: Array) -> Array: ...
@@ -69,6 +93,7 @@ class Logistic(Loss):
     slopes, unit, limit = (0.0, 1.0), 1.0, -1
     printed = "log(1 + exp({}))", "1/(1 + exp(−({})))", "−H({})"
     legend = "H(p) = −p log(p) − (1 − p) log(1 − p)"
+    most_curvature = 0.25
 
     def value(self, u: Array) -> Array:
         return np.asarray(np.maximum(u, 0) + np.log1p(np.exp(-np.abs(u))))
@@ -79,6 +104,10 @@ class Logistic(Loss):
 
     def argument(self, slope: Array) -> Array:
         return np.asarray(np.log(slope / (1 - slope)))
+
+    def proximal_start(self, v: Array, weight: Array) -> Array:
+        """The root lies between v − weight and v. h′ is convex below 0, and concave above."""
+        return np.asarray(np.clip(0.0, v - weight, v))
 
     def conjugate(self, slope: Array) -> Array:
         rest = np.log1p(-slope, out=np.zeros(len(slope)), where=slope < 1)
@@ -104,6 +133,10 @@ class Exponential(Loss):
 
     def argument(self, slope: Array) -> Array:
         return np.asarray(np.log(slope))
+
+    def proximal_start(self, v: Array, weight: Array) -> Array:
+        """h′ is convex, so it is an upper bound on the root."""
+        return np.asarray(np.minimum(v, np.log(np.maximum(v / weight, 1))))
 
     def conjugate(self, slope: Array) -> Array:
         return np.asarray(xlogy(slope, slope) - slope)
@@ -163,6 +196,17 @@ class Power(Loss):
     def argument(self, slope: Array) -> Array:
         size = np.abs(slope / self.p) ** (self.q - 1)
         return np.asarray(size * np.sign(slope) if self.p > 1 else size)
+
+    def proximal_start(self, v: Array, weight: Array) -> Array:
+        """A bound on |u|: from above where h′ is convex in it, and otherwise from below."""
+        if self.p < 1:
+            root_for_zero = (weight * abs(self.p)) ** (1 / (2 - self.p))
+            below = self.argument((root_for_zero + np.abs(v)) / weight)
+            return np.where(v >= 0, np.maximum(v, root_for_zero), below)
+        # The larger of the equation's two terms is between half of v and all of it.
+        share = v if self.p >= 2 else v / 2
+        start = np.sign(v) * np.minimum(np.abs(share), np.abs(self.argument(share / weight)))
+        return np.where(v < 0, v, start) if self.one_sided else np.asarray(start)
 
     def conjugate(self, slope: Array) -> Array:
         return np.asarray(self.factor * np.abs(slope) ** self.q)

@@ -10,6 +10,7 @@ from formulations.contract import Array, Matrix
 from svmqp.kernels.gram import Gram, dense
 from svmqp.problems.coefficient_map import CoefficientMap
 from svmqp.problems.simplices import Simplices
+from svmqp.problems.smooth_losses import SmoothLosses
 from svmqp.problems.tolerances import NEGLIGIBLE, TINY
 from svmqp.runtime.lazy import cached_property
 
@@ -50,6 +51,11 @@ class Level(NamedTuple):
         table = table - mean[:, None]
         return cls(mean, table @ table.T / table.shape[1])
 
+    def among(self, equalities: Array) -> "Level":
+        """For a dual that has only these equalities, in order."""
+        kept = np.append(0, 1 + equalities[equalities < len(self.mean) - 1])
+        return Level(self.mean[kept], self.covariance[np.ix_(kept, kept)])
+
     def __call__(self, y: Array) -> float:
         weights = np.concatenate([[1.0], y[: len(self.mean) - 1]])
         centre = abs(weights.dot(self.mean))
@@ -81,6 +87,8 @@ class Dual:
     """Of MᵀKM."""
     level: Level
     simplices: Simplices | None
+    losses: SmoothLosses | None = None
+    """Their conjugates are further terms of the objective."""
 
     @classmethod
     def of(
@@ -99,6 +107,7 @@ class Dual:
             kernel_diagonal=diagonal,
             level=level,
             simplices=Simplices.of(E),
+            losses=None,
         )
 
     @property
@@ -146,16 +155,38 @@ class Dual:
             others = x.copy()
             others[variables] = 0
             e, m = e - self.E @ others, self.coefficients(others)
-        own = self.target, self.curvature, self.lower, self.upper, self.kernel_diagonal
-        target, curvature, lower, upper, diagonal = (part[variables] for part in own)
-        M, E = self.M.take(variables), columns(self.E, variables)
-        simplices = self.simplices and self.simplices.take(variables)
         return Dual(
-            self.gram, M, m, E, e, target, curvature, lower, upper, diagonal, self.level, simplices
+            gram=self.gram,
+            M=self.M.take(variables),
+            m=m,
+            E=columns(self.E, variables),
+            e=e,
+            target=self.target[variables],
+            curvature=self.curvature[variables],
+            lower=self.lower[variables],
+            upper=self.upper[variables],
+            kernel_diagonal=self.kernel_diagonal[variables],
+            level=self.level,
+            simplices=self.simplices and self.simplices.take(variables),
+            losses=self.losses and self.losses.take(variables),
         )
 
     def free(self, x: Array) -> Array:
         return np.asarray((self.lower < x) & (x < self.upper))
+
+    def dimension(self, chosen: Array) -> int:
+        """How many directions the marked variables can move in, and keep the simplices."""
+        count = int(np.count_nonzero(chosen))
+        if self.simplices:
+            count -= int(np.count_nonzero(np.bincount(self.simplices.row[chosen] + 1)[1:]))
+        return count
+
+    def kinks(self, variables: Array) -> int:
+        """How many of these variables have neither curvature nor a smooth loss."""
+        flat = self.curvature[variables] == 0
+        if self.losses:
+            flat &= ~self.losses.smooth[variables]
+        return int(np.count_nonzero(flat))
 
     def coefficients(self, x: Array) -> Array:
         return np.asarray(self.m + self.M @ x)

@@ -25,6 +25,8 @@ class Iterate:
     def __init__(self, dual: Dual, x: Array, y: Array, w: Array | None = None) -> None:
         self.dual, self.x, self.y, self.w = dual, x, y, w
         self.known_values: Array | None = None
+        self.coef: Array | None = None
+        """For a kernel, c itself, if it is known to more digits than Mx + m has."""
         self.travel = 0.0
         """Σ|Δc| since the values were last computed afresh, which their rounding grows with."""
         self.undecided: Array | None = None
@@ -38,51 +40,102 @@ class Iterate:
         if self.known_values is None:
             dual = self.dual
             if self.w is None:
-                self.known_values = dual.values(dual.coefficients(self.x))
+                self.known_values = dual.values(self.coefficients())
             else:
                 self.known_values = dual.M.adjoint((dual.gram.features @ self.w).take)
         return self.known_values
 
+    def coefficients(self) -> Array:
+        return self.dual.coefficients(self.x) if self.coef is None else self.coef
+
+    def subset(self, variables: Array) -> "Iterate":
+        """The same point of the problem in these variables alone."""
+        part = Iterate(self.dual.subset(variables, self.x), self.x[variables], self.y, self.w)
+        if self.known_values is not None:
+            part.known_values = self.known_values[variables]
+        return part
+
     def jump(self, x: Array, y: Array) -> None:
         """Go to a point whose values may never be needed."""
-        self.x, self.y = x, y
+        self.x, self.y, self.coef = x, y, None
         self.refresh()
 
     def refresh(self) -> None:
         """Compute the values from x again. A weight stays if rounding explains its difference."""
         self.travel, self.undecided, self.known_values = 0.0, None, None
-        if (features := self.dual.gram.features) is None:
-            return
+        if self.dual.gram.features is not None:
+            self.w = self._summed_weights()
+        elif self.coef is not None:
+            summed = self.dual.coefficients(self.x)
+            close = np.abs(self.coef - summed) <= SUMMING_ERROR * np.abs(self.dual.m)
+            self.coef = np.where(close, self.coef, summed)
+
+    def gap(self) -> Array:
+        """w − Φᵀc, where rounding does not explain it; linear kernel only."""
+        return np.zeros(0) if self.w is None else np.asarray(self.w - self._summed_weights())
+
+    def _summed_weights(self) -> Array:
         coef = self.dual.coefficients(self.x)
         used = np.flatnonzero(coef)
-        rows = features[used]
-        w = coef[used] @ rows
+        assert self.dual.gram.features is not None
+        rows = self.dual.gram.features[used]
+        summed = coef[used] @ rows
+        if self.w is None:
+            return np.asarray(summed)
+        rounding = SUMMING_ERROR * (np.abs(coef[used]) @ abs(rows))
+        return np.where(np.abs(self.w - summed) <= rounding, self.w, summed)
+
+    def has_drifted(self, allowed: float) -> bool:
+        """Whether the updates since the last refresh may have added this error to the values."""
         if self.w is not None:
-            rounding = SUMMING_ERROR * (np.abs(coef[used]) @ abs(rows))
-            w = np.where(np.abs(self.w - w) <= rounding, self.w, w)
-        self.w = w
+            return self.travel > 0
+        return EPS * self.travel * float(self.dual.gram.lengths.max()) ** 2 > allowed
+
+    def level(self) -> float:
+        """The size of g or, if that is less, the change in it that matters to a smooth loss."""
+        dual = self.dual
+        if dual.losses is None:
+            level = dual.level(self.y)
+            constants = float(np.abs(dual.target).max())
+            # At w = 0 the kinks may all be at zero, and their spread is then only rounding error.
+            return (level if level > EPS * constants else constants) or 1.0
+        size = np.abs(self.values + self.y @ dual.E).max(where=dual.losses.smooth, initial=0)
+        return min(float(size) or 1.0, dual.losses.unit)
 
     def move(self, x: Array, dw: Array | None = None, negligible: float = 0.0) -> None:
-        """Go to x. `dw` is the change in w, where the caller knows it better than Φᵀ·Δc. A step so
-        short that float32 would add a `negligible` error to the values is taken in that."""
-        dual, change = self.dual, self.dual.M @ (x - self.x)
+        """Go to x, and update the values.
+
+        Args:
+            dw: The change in w, if the caller knows it better than the change in x tells. For a
+                kernel, it is the change in x before that was rounded.
+            negligible: An error in the values that would do no harm, and so allows float32.
+        """
+        dual = self.dual
+        exact_step = self.w is None and dw is not None
+        change = dual.M @ (dw if exact_step and dw is not None else x - self.x)
         travel = float(np.abs(change).sum())
         if self.w is None:
             error = FLOAT32_EPS * np.linalg.norm(change) * dual.typical_diagonal
             dtype = np.float32 if error < negligible else np.float64
             self.known_values = self.values + dual.values(change, dtype)
             travel *= np.finfo(dtype).eps / EPS
+            if self.coef is not None or (exact_step and dual.m.any()):
+                self.coef = self.coefficients() + change
         else:
             if dw is None:
                 assert dual.gram.features is not None
-                dw = change[change != 0] @ dual.gram.features[np.flatnonzero(change)]
-            self.w, self.known_values = self.w + dw, None
-        self.x, self.undecided, self.travel = x, None, self.travel + float(travel)
+                moved = np.flatnonzero(change)
+                dw = change[moved] @ dual.gram.features[moved]
+            self.w = self.w + dw
+            self.known_values = None
+        self.x = x
+        self.undecided = None
+        self.travel += float(travel)
 
     def meet_simplices(self) -> None:
-        """Slacks move first, which leaves w as it is."""
+        """Free variables move first, and among them slacks, which leave w as it is."""
         if simplices := (dual := self.dual).simplices:
-            x, order = self.x.copy(), np.argsort(dual.M.in_kernel, kind="stable")
+            x, order = self.x.copy(), np.lexsort((dual.M.in_kernel, ~self.free()))
             residual = dual.E @ x - dual.e
             residual[np.abs(residual) <= SUMMING_ERROR * (abs(dual.E) @ np.abs(x))] = 0
             if residual[simplices.rows].any():
@@ -103,9 +156,7 @@ class Iterate:
     def rounding(self, negligible: float) -> Array:
         """The rounding error of each entry of the gradient, or a bound if that is negligible."""
         dual = self.dual
-        size = dual.gram.rounding(
-            dual.coefficients(self.x) if self.w is None else self.w, negligible
-        )
+        size = dual.gram.rounding(self.coefficients() if self.w is None else self.w, negligible)
         rest = np.abs(dual.target) + dual.curvature * np.abs(self.x) + np.abs(self.y) @ abs(dual.E)
         return np.asarray(dual.M.sizes(size) + EPS * rest)
 

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
+from svmqp.problems.affine import scatter
 from svmqp.runtime.compiling import compiled
 
 MANY = 32
@@ -43,6 +44,11 @@ class Simplices(NamedTuple):
     def take(self, variables: Array) -> "Simplices":
         return Simplices(self.rows, self.row[variables], self.slope[variables])
 
+    def among(self, equalities: Array) -> "Simplices":
+        """For a dual that has only these equalities, in order, which include the simplices."""
+        row = np.where(self.row < 0, -1, np.searchsorted(equalities, self.row))
+        return Simplices(self.rows[equalities], row, self.slope)
+
     def grouped(self) -> tuple[Array, Array]:
         """An order with each simplex's variables side by side, and where each group starts.
 
@@ -52,9 +58,19 @@ class Simplices(NamedTuple):
         starts = (row[order] < 0) | (np.diff(row[order], prepend=-1) > 0)
         return order, np.flatnonzero(np.append(starts, True))
 
-    def project(self, g: Array, sizes: Array, lower: Array, upper: Array, groups: Array) -> Array:
-        """The step in these bounds that keeps them and minimises gᵀstep + ½Σstep²/size."""
-        return _project(self.slope, g, sizes, lower, upper, groups)
+    def sums(self, x: Array) -> Array:
+        """Ex for these equalities, and zero for the others."""
+        return scatter(self.row + 1, self.slope * x, len(self.rows) + 1)[1:]
+
+    def adjoint(self, y: Array) -> Array:
+        """Eᵀy, over these equalities alone."""
+        return np.asarray(self.slope * y[self.row])
+
+    def project(
+        self, step: Array, derivative: Array, lower: Array, upper: Array, residual: Array
+    ) -> tuple[Array, Array]:
+        """clip(step − derivative·Eᵀy), with the y at which it removes their `residual`; and y."""
+        return _project(self.row, self.slope, step, derivative, lower, upper, residual)
 
     def balance(self, g: Array, y: Array, x: Array, lower: Array, upper: Array) -> Array:
         """Change their multipliers y, and g with them, so that the violations are least.
@@ -100,29 +116,48 @@ def _balance(
 
 @compiled
 def _project(
-    slope: Array, g: Array, sizes: Array, lower: Array, upper: Array, groups: Array
-) -> Array:
-    """By fixing variables on the side that overshoots more (Bitran and Hax, 1981)."""
-    step, fixed = np.empty(len(g)), np.zeros(len(g), np.bool_)
-    for group in range(len(groups) - 1):
-        members, unsettled = range(groups[group], groups[group + 1]), True
-        while unsettled:
-            total = weight = surplus = 0.0
-            for j in members:
-                total += slope[j] * (step[j] if fixed[j] else -sizes[j] * g[j])
-                weight += 0.0 if fixed[j] else slope[j] ** 2 * sizes[j]
-            y, unsettled = total / weight if weight else 0.0, False
-            for j in members:
-                if not fixed[j]:
-                    wanted = -sizes[j] * (g[j] + y * slope[j])
-                    step[j] = min(max(wanted, lower[j]), upper[j])
-                    surplus += slope[j] * (step[j] - wanted)
-            for j in members:
-                beyond = step[j] + sizes[j] * (g[j] + y * slope[j])
-                on_bound = step[j] == lower[j] or step[j] == upper[j]
-                if not fixed[j] and on_bound and slope[j] * beyond * surplus > 0:
-                    fixed[j] = unsettled = True
-    return step
+    row: Array,
+    slope: Array,
+    step: Array,
+    derivative: Array,
+    lower: Array,
+    upper: Array,
+    residual: Array,
+) -> tuple[Array, Array]:
+    """Variable fixing (Bitran and Hax, 1981): solve each equality with no regard to the bounds, fix
+    the variables on the side that overshoots more, and repeat."""
+    y = np.zeros(len(residual))
+    unmet = residual.copy()
+    projected = np.minimum(np.maximum(step, lower), upper)
+    pending = np.flatnonzero(row >= 0)
+    while len(pending):
+        total = unmet.copy()
+        reach = np.zeros(len(y))
+        for j in pending:
+            total[row[j]] += slope[j] * step[j]
+            reach[row[j]] += slope[j] ** 2 * derivative[j]
+
+        surplus = np.zeros(len(y))
+        overshoot = np.empty(len(pending))
+        for place, j in enumerate(pending):
+            if reach[row[j]] > 0:
+                y[row[j]] = total[row[j]] / reach[row[j]]
+            wanted = step[j] - derivative[j] * slope[j] * y[row[j]]
+            projected[j] = min(max(wanted, lower[j]), upper[j])
+            overshoot[place] = slope[j] * (projected[j] - wanted)
+            surplus[row[j]] += overshoot[place]
+
+        count = 0
+        for place, j in enumerate(pending):
+            if np.sign(overshoot[place]) * np.sign(surplus[row[j]]) > 0:
+                unmet[row[j]] += slope[j] * projected[j]
+            elif abs(surplus[row[j]]) > 0:
+                pending[count] = j
+                count += 1
+        if count == len(pending):  # Only NaN fixes nothing.
+            break
+        pending = pending[:count]
+    return projected, y
 
 
 @compiled

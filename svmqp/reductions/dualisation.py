@@ -11,7 +11,7 @@ from svmqp.kernels.gram import Gram, dense, stacked
 from svmqp.problems.affine import Affine, scatter
 from svmqp.problems.coefficient_map import CoefficientMap
 from svmqp.problems.dual import FEW_EQUALITIES, Dual, columns
-from svmqp.problems.iterate import Iterate
+from svmqp.problems.iterate import SUMMING_ERROR, Iterate
 from svmqp.problems.problem import Function, Point, Problem
 
 LONG_COLUMN, FEW_LONG_COLUMNS = 64, 64
@@ -34,6 +34,7 @@ class Dualisation:
         self.problem, terms = problem, problem.terms
         self.ridge = next((f.ridge for f in problem.functions if f.ridge), 1.0)
         gram, point, stretch = _joint_space(problem, self.ridge)
+        self._point, self._stretch = point, stretch
         E, e = _equalities(problem)
 
         rows, values, entries, _ = problem.value_terms
@@ -68,6 +69,10 @@ class Dualisation:
         for end, bound in zip(self._ends, (problem.lower, problem.upper), strict=True):
             multipliers = np.where(x == end, bound, multipliers)
         z, coef = np.zeros(problem.width), problem.coef(multipliers)
+        if iterate.coef is not None:  # It has the digits that are lost where x cancels a cost.
+            carried_coef = iterate.coef[self._point] / self._stretch
+            rounding = SUMMING_ERROR * np.abs(problem.cost[: len(coef)]) / problem.ridges
+            coef = np.where(np.abs(carried_coef - coef) < rounding, carried_coef, coef)
         count = len(problem.free_columns)
         z[problem.free_columns], free, carried = iterate.y[:count], iterate.y[count:], iterate.w
         w: list[Array | None] = []
@@ -127,8 +132,22 @@ def _joint_space(problem: Problem, ridge: float) -> tuple[Gram, Array, Array]:
         return parts[0] if parts else LinearGram(np.zeros((1, 1))), point, stretch
     if any(part.features is None for part in parts):
         return BlockDiagonalGram(parts), point, stretch
-    features = [sparse.csr_array(part.features) for part in parts]
-    return LinearGram(sparse.block_diag(features, format="csr")), point, stretch
+    compressed = {part: sparse.csr_array(part.features) for part in set(parts)}
+    features = [compressed[part] for part in parts]
+    joint = LinearGram(_block_diagonal(features))
+    if not any(sparse.issparse(part.features) for part in parts):
+        joint.dense_blocks = [dense(part.features) for part in parts]
+    return joint, point, stretch
+
+
+def _block_diagonal(blocks: list[Matrix]) -> Matrix:
+    """Of CSR arrays. `sparse.block_diag` goes through coordinates, and takes ten times as long."""
+    starts = np.cumsum([0, *(block.shape[1] for block in blocks)]).tolist()
+    shifted = [
+        sparse.csr_array((b.data, b.indices + start, b.indptr), (b.shape[0], starts[-1]))
+        for b, start in zip(blocks, starts, strict=False)
+    ]
+    return sparse.vstack(shifted, format="csr")
 
 
 def _equalities(problem: Problem) -> tuple[Matrix, Array]:

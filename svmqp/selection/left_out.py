@@ -14,6 +14,7 @@ from formulations.contract import Array
 from svmqp.estimators.base import THREADED_ROWS
 from svmqp.estimators.parameters import nested_parameters, rebuilt
 from svmqp.kernels.cache import SharedKernel
+from svmqp.kernels.cholesky import factorise
 from svmqp.kernels.functions import Kernel
 from svmqp.kernels.gram import dense
 from svmqp.problems.inputs import Inputs, prepare
@@ -23,7 +24,6 @@ from svmqp.runtime.clock import Clock, showing_progress
 from svmqp.runtime.parallel import parallel_map
 from svmqp.runtime.settings import require_memory
 from svmqp.runtime.threads import computing
-from svmqp.solvers.finish.cholesky import factorise
 from svmqp.solving.locality import rows_stand_alone
 from svmqp.solving.options import Options
 from svmqp.solving.run import Run
@@ -119,7 +119,7 @@ def _own_shares(reduction: Reduction) -> Array:
     require_memory(n, n, "Leave-one-out in closed form", "Use svmqp.search")
     H = gram.matrix()
     H[np.diag_indices(n)] += curvature
-    if not factorise(H, Clock()):
+    if factorise(H, Clock()) < len(H):
         raise InputError("The system is singular to within rounding; regularise more.")
     # With H = RᵀR, the diagonal of H⁻¹ is the squared length of each row of R⁻¹.
     inverse = np.triu(scipy.linalg.lapack.dtrtri(H.T, lower=True, overwrite_c=True)[0].T)

@@ -4,15 +4,15 @@ from formulations import InputError
 from svmqp.errors import BackendError
 from svmqp.reductions.chain import Reduction
 from svmqp.solvers.backend import Backend
-from svmqp.solvers.curved import tuning
-from svmqp.solvers.curved.methods import Smooth
-from svmqp.solvers.curved.newton import newton_obstacle
 from svmqp.solvers.general.conic import LAST_RESORT, QUICK, Conic
 from svmqp.solvers.general.cvxpy_backend import NO_CONES, Cvxpy
 from svmqp.solvers.general.quadratic import General
-from svmqp.solvers.native.methods import Native
-from svmqp.solvers.native.suitability import obstacle
+from svmqp.solvers.native import Native, obstacle
+from svmqp.solvers.smooth import Smooth, smooth_obstacle
 from svmqp.solvers.solver import Solver
+
+LARGEST_FALLBACK = 4_000_000
+"""Entries of a factor of K up to which Clarabel gets a problem that Newton's method failed on."""
 
 
 def fallbacks(reduction: Reduction, first: Solver) -> list[Solver]:
@@ -27,7 +27,7 @@ def fallbacks(reduction: Reduction, first: Solver) -> list[Solver]:
         f.values.size * (f.embedding.points.shape[1] if f.embedding.linear else len(f.values))
         for f in reduction.simplified.functions
     )
-    return others * (entries <= tuning.LARGEST_FALLBACK)
+    return others if entries <= LARGEST_FALLBACK else []
 
 
 def choose_solver(
@@ -35,7 +35,7 @@ def choose_solver(
 ) -> tuple[Solver, str]:
     """Also a note, if what runs is not quite what the caller might think."""
     declaration, is_qp, note = reduction.declaration, reduction.simplified.is_qp, ""
-    why = obstacle(reduction.dual) if is_qp else newton_obstacle(reduction)
+    why = obstacle(reduction.dual) if is_qp else smooth_obstacle(reduction)
     if not (convex or is_qp):
         raise InputError('Smooth losses and cones need a convex problem; use indefinite="clip".')
     if backend == "auto" and why:

@@ -8,6 +8,7 @@ from svmqp.problems.problem import Point
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.backend import Limits, RawPoint
+from svmqp.solvers.newton.rays import Infeasible, Unbounded
 
 
 class Method(Protocol):
@@ -31,6 +32,8 @@ class Approximation:
     interior: bool = False
     """Whether its variables are near their bounds, and not on them."""
     method: Method | None = None
+    proof: Unbounded | Infeasible | None = None
+    """That the dual has no optimum."""
 
 
 class Solver(Protocol):

@@ -129,7 +129,7 @@ def _with_exact_weights(problem: Problem, point: Point) -> Point:
     kinks = -offset[rows] / entries + 0.0
     # At a tie, such as the C at which a weight is about to enter, no multiplier holds it.
     distance = np.abs(z[columns] - kinks) * unit[columns]
-    tied = distance <= CANCELLED * np.abs(offset).max()
+    tied = distance <= SAME * np.abs(offset).max()
     there = tied | (problem.held(point.multipliers)[rows] & ~np.isnan(distance))
     z[columns[there]] = kinks[there]
     weights = zip(problem.functions, point.w, strict=True)

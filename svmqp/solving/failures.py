@@ -13,8 +13,9 @@ from svmqp.problems.iterate import Iterate
 from svmqp.problems.problem import Problem
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.settings import fits_memory
-from svmqp.solvers.curved.rays import NOT_ATTAINED, has_faded
-from svmqp.solvers.finish.active_set import Infeasible, Unbounded
+from svmqp.solvers.attainment import has_faded
+from svmqp.solvers.general.rays import NOT_ATTAINED
+from svmqp.solvers.newton.rays import Infeasible, Unbounded
 
 NO_SCALE = 0.1
 """With no constants, a rounding floor this high means that w itself is rounding error."""

@@ -28,8 +28,8 @@ from svmqp.runtime.parallel import chosen_backend, parallel_map
 from svmqp.runtime.settings import settings
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import RawPoint
-from svmqp.solvers.native.family import optima
-from svmqp.solvers.tuning import FIRST_ROWS, MOST_SUPPORT, ROUND_COST
+from svmqp.solvers.batch.rounds import optima
+from svmqp.solvers.descent.tuning import FIRST_ROWS, MOST_SUPPORT, ROUND_COST
 from svmqp.solving.assembly import assemble
 from svmqp.solving.certifying import certify
 from svmqp.solving.row_terms import TermTable, Unsuitable, read_terms, terms_of

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
+from svmqp.kernels.cholesky import factorise
 from svmqp.kernels.functions import Kernel, Linear
 from svmqp.kernels.gram import EPS, dense
 from svmqp.kernels.points import Points
@@ -114,8 +115,6 @@ class Kinks:
 
 
 def _clearly_independent(effects: list[Effect], size: int) -> bool:
-    from svmqp.solvers.finish.cholesky import factorise  # It loads numba.
-
     if not fits_memory(size, size) or size > sum(effect.shape[1] for effect, _ in effects):
         return False
     total = np.zeros((size, size))
@@ -123,7 +122,7 @@ def _clearly_independent(effects: list[Effect], size: int) -> bool:
         part = dense(effect @ effect.T) if K is None else effect @ (effect @ K()).T
         total += part / (part.diagonal().mean() or 1.0)
     total[np.diag_indices(size)] *= 1 - DEPENDENT * size**0.5
-    return factorise(total, Clock())
+    return factorise(total, Clock()) == size
 
 
 def _has_feasible_null_direction(A: Array, side: Array) -> bool:

@@ -16,7 +16,8 @@ from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate
 from svmqp.problems.simplices import Simplices
 from svmqp.runtime.clock import LimitReached
-from svmqp.solvers.native.descent import Descent
+from svmqp.solvers.descent.rounds import Descent, crawls
+from svmqp.solvers.newton.working_sets import newton
 from svmqp.structured.learner import Learner
 from svmqp.structured.training import Point, Training
 
@@ -24,6 +25,8 @@ TARGET = 0.5
 """A round ends when the gap over the cache is this share of the true gap at its start."""
 MOST_ROUNDS = 60
 """Of the descent; after them, inference is the better use of the time."""
+NEWTON_ACCURACY = 1e-8
+"""Where descent crawls, as on raw features. The last digits cost Newton's method a step or two."""
 SLOW_ROUNDS = 20
 """After so many rounds in which the gap has not halved, idle constraints stay for IDLE_ROUNDS."""
 IDLE_ROUNDS = 5
@@ -49,7 +52,7 @@ class BlockCoordinate(Learner):
         self._renew_cache()
         dual, owner = self._restricted_dual(), self.rows.owner
         iterate = Iterate(dual, self.alpha, np.zeros(len(dual.e)), self.w)
-        descent = Descent(iterate, self.training.clock)
+        descent = Descent(iterate, self.training.clock, crawls)
         active = descent.active
 
         def enough() -> bool:
@@ -60,9 +63,16 @@ class BlockCoordinate(Learner):
                 active.rounds > 0 and gap <= TARGET * self.absolute_gap
             )
 
+        reached = True
         with suppress(LimitReached):
-            descent.run(0.0, enough=enough)
+            reached = descent.run(0.0, enough=enough)
         self.alpha = active.everything()
+        if not reached:
+            iterate.jump(self.alpha, active.y)
+            with suppress(LimitReached):
+                newton(iterate, NEWTON_ACCURACY, self.training.clock, warm=False)
+            iterate.meet_simplices()
+            self.alpha = iterate.x
         self.w = self.alpha @ dual.gram.features
         return True
 

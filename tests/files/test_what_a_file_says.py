@@ -134,7 +134,7 @@ def defined(source, **names):
     ("old", "new"),
     [
         ("self.cost * loss", "3 * self.cost * loss"),
-        ("WIDTH - u", "WIDTH + u"),
+        ("WIDTH - u", "WIDTH - 2 * u"),
         ("cost = 2.0", "cost = 3.0"),
         ("norm2 / 2", "norm2 / 3"),
         ("cp.pos", "cp.abs"),

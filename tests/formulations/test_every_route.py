@@ -213,7 +213,7 @@ def test_weights_of_several_outputs():
     solution, ax = svmqp.solve(svmqp.WestonWatkins(), X, THREE), Figure().subplots()
     svmqp.plot.weights(solution, ax=ax)
     names = [label.get_text() for label in ax.get_yticklabels()]
-    assert ax.patches[names.index("x1 (c)")].get_width() == solution.w[1, 2]
+    assert ax.patches[names.index("x1 (3)")].get_width() == solution.w[1, 2]
 
 
 def test_a_ranking_is_scored_by_its_pairs():

@@ -138,11 +138,16 @@ def require_no_ray(problem: Problem, direction: Array, units: Units, noise: floa
         if not curve.loss:  # A norm counts by its stand-in.
             rates[curve.terms] = 0
     speed = np.abs(rates / units.residuals)
-    moves = speed > noise * speed.max()
+    rates = np.where(speed > noise * speed.max(), rates, 0.0)
+    require_no_descent(problem, rates, problem.cost * direction, noise)
 
+
+def require_no_descent(problem: Problem, rates: Array, costs: Array, noise: float) -> None:
+    """The same for a ray on which the residuals have these `rates`, and the variables `costs`."""
+    moves = rates != 0
     least, most = _slopes_far_out(problem)
     of_terms = np.where(rates > 0, most, least)[moves] * rates[moves]
-    parts = np.append(of_terms, problem.cost * direction)
+    parts = np.append(of_terms, costs)
     if not np.isfinite(parts).all():
         return
     slope = parts.sum()

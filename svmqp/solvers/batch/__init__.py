@@ -1,0 +1,1 @@
+"""Many small duals over one kernel matrix, solved side by side."""

@@ -1,0 +1,26 @@
+"""What each piece of work costs, in nanoseconds, fitted to timings.
+
+The solvers choose by these and not by the clock, so the same input always takes the same path.
+"""
+
+ROUND = 1e5
+"""The Python of one round of any method."""
+NOTICEABLE = 2e6
+"""Less than this is lost beside reading and checking a problem."""
+
+
+def factorisation(order: int, entry_cost: float = 0.0) -> float:
+    """Forming a dense matrix of this order from the kernel, and its Cholesky factor."""
+    return order**3 / 200 + order**2 * (4 * entry_cost + 10) + 3 * ROUND
+
+
+def normal_equations(order: int, rows: int, row_length: float) -> float:
+    """Forming and factorising them, from rows with so many nonzeros."""
+    as_sparse = row_length**2 / 2
+    as_dense = order**2 / 60 + 2 * order
+    return factorisation(order) + rows * min(as_sparse, as_dense)
+
+
+def iteration(product: float, size: int) -> float:
+    """A step of conjugate gradients on so many variables, given the cost of its product."""
+    return ROUND / 2 + product + 8 * size

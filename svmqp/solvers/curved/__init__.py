@@ -1,1 +1,0 @@
-"""Solvers for problems with smooth losses or cones."""

@@ -1,1 +1,0 @@
-"""The exact finish: from any backend's point to one whose active set is exact."""

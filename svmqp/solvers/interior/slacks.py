@@ -1,0 +1,61 @@
+"""Leaves out an equality while its slack is inside its box, as a working set leaves out variables.
+
+Under ‖w‖₁ each feature has an equality Σcᵢxᵢⱼ = sⱼ with a slack |sⱼ| ≤ 1. While the slack is off
+its bounds the weight wⱼ, which is the equality's multiplier, is zero, and the feature has no part.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from formulations.contract import Array
+from svmqp.problems.dual import Dual, compact
+
+
+class Slacks:
+    """The variables that stand in one equality and nowhere else, at most one for each."""
+
+    def __init__(self, dual: Dual) -> None:
+        self.dual = dual
+        outside = ~dual.M.in_kernel & (dual.curvature == 0) & (dual.lower < dual.upper)
+        candidates = np.flatnonzero(outside)
+        entries = sparse.coo_array(dual.E[:, candidates])
+        alone = np.bincount(entries.col, minlength=len(candidates))[entries.col] == 1
+        alone &= np.isin(entries.row, dual.coupling)
+        self.equalities, first = np.unique(entries.row[alone], return_index=True)
+        self.variables = candidates[entries.col[alone][first]]
+        self._entries = entries.data[alone][first]
+
+    def without(self, aside: Array) -> tuple[Dual, Array, Array]:
+        """The dual without the slacks marked `aside` and their equalities; the variables that it
+        has; and its equalities."""
+        dual = self.dual
+        variables = np.delete(np.arange(dual.size), self.variables[aside])
+        equalities = np.delete(np.arange(len(dual.e)), self.equalities[aside])
+        target = dual.target - self._multipliers(aside) @ dual.E
+        part = replace(dual, target=target).subset(variables)
+        E = compact(sparse.csr_array(part.E)[equalities])
+        simplices = part.simplices and part.simplices.among(equalities)
+        level = part.level.among(equalities)
+        part = replace(part, E=E, e=dual.e[equalities], simplices=simplices, level=level)
+        return part, variables, equalities
+
+    def _multipliers(self, aside: Array) -> Array:
+        """The y at which those slacks have no gradient; zero for the other equalities."""
+        y = np.zeros(len(self.dual.e))
+        y[self.equalities[aside]] = (self.dual.target[self.variables] / self._entries)[aside]
+        return y
+
+    def complete(self, x: Array, y: Array, aside: Array) -> Array:
+        """Fill in the slacks that were `aside`, and their multipliers, in place.
+
+        Returns by how much each slack's equality is broken, as the slack would leave its box; or,
+        below zero, how far it is from that.
+        """
+        dual, variables = self.dual, self.variables
+        y[self.equalities[aside]] = self._multipliers(aside)[self.equalities[aside]]
+        wanted = x[variables] - (dual.E @ x - dual.e)[self.equalities] / self._entries
+        lower, upper = dual.lower[variables], dual.upper[variables]
+        x[variables[aside]] = np.clip(wanted, lower, upper)[aside]
+        return np.asarray(np.maximum(lower - wanted, wanted - upper) * np.abs(self._entries))

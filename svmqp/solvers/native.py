@@ -1,0 +1,175 @@
+"""The native solver: which of the three methods bring a `Dual` near its optimum, in what order."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import sparse
+
+from svmqp.problems.dual import FEW_EQUALITIES, Dual
+from svmqp.problems.iterate import Iterate
+from svmqp.reductions.chain import Reduction
+from svmqp.runtime.clock import Clock, LimitReached
+from svmqp.solvers import costs
+from svmqp.solvers.backend import Limits, RawPoint
+from svmqp.solvers.descent.rounds import approach, crawls
+from svmqp.solvers.descent.shrinking import Active
+from svmqp.solvers.feasible_start import cold_start
+from svmqp.solvers.interior import working_sets
+from svmqp.solvers.interior.first_look import first_look
+from svmqp.solvers.interior.models import Model, cost_on_features, cost_on_kernel
+from svmqp.solvers.newton.optimality import ACCURACY
+from svmqp.solvers.newton.rays import Infeasible, Unbounded
+from svmqp.solvers.newton.working_sets import newton
+from svmqp.solvers.solver import Approximation
+
+FEW_WRONG = 60
+"""With at most so many variables on the wrong bound, a warm start goes straight to the finish."""
+MOST_COUPLING = 256
+"""With more equalities that share variables, descent crawls and a sparse factorisation wins."""
+FEW_FEATURES = 64
+"""Normal equations of this order always pay."""
+MOST_FEATURES = 1000
+"""And of this order if the rows are twice as many; for sparse rows, of half as much again."""
+
+
+class Native:
+    name, side, takes_start = "native", "dual", True
+
+    def solve(self, reduction: Reduction, start: Iterate | None, limits: Limits) -> Approximation:
+        clock = Clock(limits.time_limit, limits.max_iter)
+        stages = Stages(start or cold_start(reduction.dual), clock)
+        near = False
+        proof = None
+        try:
+            if not (start and _is_near(start)):
+                near = stages.run()
+        except LimitReached:
+            pass
+        except (Unbounded, Infeasible) as failure:
+            proof = failure
+        iterate = stages.iterate
+        x, y = iterate.x.copy(), iterate.y.copy()
+        if near or not clock.expired:
+            raw = RawPoint(x, y, "solved" if near else "inaccurate", clock.iterations)
+        else:
+            raw = RawPoint(x, y, "limit", clock.iterations)
+        return Approximation(raw, iterate, proof=proof)
+
+
+def obstacle(dual: Dual) -> str | None:
+    """Why the native solver does not suit this dual, if it does not."""
+    if dual.M.in_kernel.any() and (count := len(dual.coupling)) > MOST_COUPLING:
+        return f"{count:,} equalities of its dual share variables, which suits a factorisation"
+    return None
+
+
+def _is_near(start: Iterate) -> bool:
+    steep = start.violations() > ACCURACY * start.level()
+    return bool(np.count_nonzero(steep & ~start.free()) <= FEW_WRONG)
+
+
+class Stages:
+    """Each stage moves `iterate`, and returns whether that is now near the optimum."""
+
+    def __init__(self, iterate: Iterate, clock: Clock) -> None:
+        self.iterate = iterate
+        self.dual = dual = iterate.dual
+        self.clock = clock
+        self._model = Model(dual, clock)
+        two_passes = 2 * len(dual.m) * dual.size * dual.gram.entry_cost
+        self._next_look = min(5 * costs.NOTICEABLE + two_passes, 100 * costs.NOTICEABLE)
+        """The cost at which descent is next weighed against the interior-point method."""
+
+    def run(self) -> bool:
+        for stage in self._in_order():
+            near = stage()
+            self.clock.tick()
+            if near:
+                return True
+        return False
+
+    def _in_order(self) -> list[Callable[[], bool]]:
+        dual = self.dual
+        if not dual.bounded:
+            return [self._newton]
+        if not dual.M.in_kernel.any() and len(dual.e) > MOST_COUPLING:
+            return [self._interior_point_on_few_equalities, self._newton]
+        if dual.M.in_kernel.any() and not _has_few_features(dual):
+            return [self._descent, self._interior_point_after_descent, self._newton]
+        if dual.curvature.all() and not dual.simplices:
+            return [self._few_newton_steps, self._interior_point, self._newton]
+        return [self._interior_point, self._newton]
+
+    def _descent(self) -> bool:
+        return approach(self.iterate, self.clock, self._is_descent_slower)
+
+    def _is_descent_slower(self, active: Active) -> bool:
+        """Whether it has spent half of what the interior-point method would. Either way, the time
+        is then within a small factor of the better method's."""
+        if crawls(active):
+            return True
+        if active.cost < self._next_look:
+            return False
+        budget = 2 * active.cost
+        moving = active.dual.free(active.x) | (active.steepness > 0)
+        order = active.dual.dimension(moving) * 5 // 4 + working_sets.FEWEST_ADDED
+        if 2 * cost_on_kernel(order + len(self.dual.coupling)) < budget:
+            return True
+        if self._model.fits(active.everything(), active.y, budget):
+            return True
+        self._next_look = 1.5 * active.cost
+        return False
+
+    def _interior_point_after_descent(self) -> bool:
+        """On all variables if that costs no more than two working sets, and otherwise on those."""
+        dual, iterate = self.dual, self.iterate
+        gradient = iterate.gradient()
+        if dual.simplices:
+            dual.simplices.balance(gradient, iterate.y, iterate.x, dual.lower, dual.upper)
+        working = working_sets.working_set(dual, iterate.x, gradient)
+        everything = np.ones(dual.size, bool)
+        order = dual.dimension(working) + len(dual.coupling)
+        budget = 2 * cost_on_kernel(min(order, working_sets.LARGEST))
+        on_kernel = cost_on_kernel(dual.dimension(everything) + len(dual.coupling))
+        if on_kernel < budget or self._model.fits(iterate.x, iterate.y, budget):
+            working = everything
+        elif order > 1.2 * working_sets.LARGEST:
+            return False
+        return self._take(working_sets.on_few_variables(iterate, working, self._model))
+
+    def _interior_point(self) -> bool:
+        dual, iterate = self.dual, self.iterate
+        if guess := first_look(dual, self.clock):
+            start = Iterate(dual, guess.x, iterate.y, iterate.w)
+            if self._take(working_sets.on_few_variables(start, guess.undecided, self._model)):
+                return True
+        everything = np.ones(dual.size, bool)
+        return self._take(working_sets.on_few_variables(iterate, everything, self._model))
+
+    def _interior_point_on_few_equalities(self) -> bool:
+        return self._take(working_sets.on_few_equalities(self.dual, self.clock))
+
+    def _take(self, iterate: Iterate | None) -> bool:
+        self.iterate = iterate or self.iterate
+        return iterate is not None
+
+    def _newton(self) -> bool:
+        return newton(self.iterate, ACCURACY, self.clock, warm=False).solved
+
+    def _few_newton_steps(self) -> bool:
+        """Where every loss is curved these usually suffice, unless a huge C makes them kinks."""
+        return newton(self.iterate, ACCURACY, self.clock, warm=False, most_steps=30).solved
+
+
+def _has_few_features(dual: Dual) -> bool:
+    """Whether the normal equations are small, or far fewer than the variables."""
+    if (features := dual.gram.features) is None:
+        return False
+    # With simplices, descent soon drops most variables of a large problem.
+    if dual.simplices and cost_on_features(dual) > 300 * costs.NOTICEABLE:
+        return False
+    if features.shape[1] <= FEW_FEATURES and len(dual.coupling) <= FEW_EQUALITIES:
+        return True
+    compressed = sparse.issparse(features) or sparse.issparse(dual.E)
+    most = 1.5 * MOST_FEATURES if compressed else MOST_FEATURES
+    return bool(features.shape[1] + len(dual.coupling) <= min(most, dual.size / 2))

@@ -1,1 +1,0 @@
-"""Numerical methods on the `Dual`, for the native backend and the finish."""

@@ -1,0 +1,139 @@
+"""The one linear system of Newton's method, of the interior-point method and of derivatives.
+
+For a face with the Jacobian J, which is 1/D on its free variables, it is
+
+    dx = J·(force − Z·dw − Eᵀdy),     dw = shift + Zᵀdx,     δ·dy = residual + E·dx.
+
+Without dw, and on the free variables, that is
+
+    [ Q + D   Eᵀ ] [ dx ]   [ force − Z·shift ]
+    [ E      −δ  ] [ dy ] = [ −residual       ].
+
+It is solved by a factorisation of the order of the free variables, by one of the order of the
+features, or by conjugate gradients.
+"""
+
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.kernels import cholesky
+from svmqp.kernels.gram import dense
+from svmqp.problems.dual import columns
+from svmqp.runtime.clock import Clock
+from svmqp.runtime.settings import fits_memory, require_memory
+from svmqp.solvers.newton.projection import Face
+from svmqp.solvers.newton.spaces import ExplicitSpace, FeatureSpace, KernelSpace
+
+REMEDY = "Use fewer rows, a smaller C or a smoother kernel"
+
+
+class RightSide(NamedTuple):
+    force: Array
+    shift: Array
+    residual: Array
+
+
+class Direction(NamedTuple):
+    x: Array
+    y: Array
+    w: Array
+    values: Array
+    """Z·dw."""
+
+
+class System(Protocol):
+    def solve(self, right: RightSide) -> Direction: ...
+
+
+class FreeVariables:
+    """A Cholesky factor of Q + D, and then one of the Schur complement δ + E(Q + D)⁻¹Eᵀ.
+
+    With simplices, the unknowns are the coordinates u of dx = Ru, and Q + D becomes RᵀQR + I.
+    Raises `LinAlgError` if rounding in Q outweighs D. `exact` is as for `NormalEquations`.
+    """
+
+    def __init__(
+        self,
+        space: KernelSpace | FeatureSpace,
+        face: Face,
+        delta: Array,
+        clock: Clock,
+        exact: bool = False,
+    ) -> None:
+        self.space, self.face, self.delta = space, face, delta
+        E = columns(space.E, face.variables)
+        self._touched = np.flatnonzero(abs(E).sum(axis=1))
+        """The other equalities have no free variable."""
+        order = face.dimension + len(self._touched)
+        require_memory(order, order, f"Newton's method on {order:,} free variables", REMEDY)
+
+        self._factor = space.block(face)
+        border = E[self._touched].T
+        if space.dual.simplices:
+            diagonal = np.ones(face.dimension)
+            border = face.root @ border
+        else:
+            diagonal = 1 / face.derivative[face.variables]
+        np.fill_diagonal(self._factor, self._factor.diagonal() + diagonal)
+        if cholesky.factorise(self._factor, clock) < face.dimension:
+            raise np.linalg.LinAlgError("The face's Hessian is not positive definite.")
+
+        self._border = cholesky.solve_lower(self._factor, dense(border))
+        normal = self._border.T @ self._border
+        rows = self._border.copy if exact else None
+        self._schur = cholesky.ridge_factor(normal, delta[self._touched], rows, clock)
+
+    def solve(self, right: RightSide) -> Direction:
+        force, shift, residual = right
+        space, face, touched = self.space, self.face, self._touched
+        shift_values = space.values(shift)
+        on_face = (force - shift_values)[face.variables]
+        if space.dual.simplices:
+            on_face = face.root @ on_face
+
+        half = cholesky.solve_lower(self._factor, on_face)
+        dy = residual / self.delta
+        dy[touched] = cholesky.solve_both(self._schur, half @ self._border + residual[touched])
+        solved = cholesky.solve_upper(self._factor, half - self._border @ dy[touched])
+
+        if space.dual.simplices:
+            dx = face.along(solved)
+        else:
+            dx = np.zeros(len(force))
+            dx[face.variables] = solved
+        dw = space.combine(dx)
+        return Direction(dx, dy, shift + dw, shift_values + space.values(dw))
+
+
+class NormalEquations:
+    """With A = [Z, Eᵀ]:  (diag(1, δ) + AᵀJA)·(dw, dy) = (shift, residual) + AᵀJ·force."""
+
+    def __init__(
+        self, space: ExplicitSpace, face: Face, delta: Array, clock: Clock, exact: bool = False
+    ) -> None:
+        """If it is to be `exact`, a QR factorisation takes over where Cholesky loses digits."""
+        self.space, self.face = space, face
+        ridge = np.concatenate([np.ones(space.width), delta])
+        require_memory(len(ridge), len(ridge), "Newton's normal equations", REMEDY)
+        rows = None
+        if (
+            exact
+            and isinstance(space, FeatureSpace)
+            and fits_memory(face.dimension, 3 * len(ridge))
+        ):
+            rows = partial(space.rows, face)
+        self._factor = cholesky.ridge_factor(space.normal(face), ridge, rows, clock)
+
+    def solve(self, right: RightSide) -> Direction:
+        force, shift, residual = right
+        space, face = self.space, self.face
+        step = face.jacobian_times(force)
+        total = np.concatenate([shift + space.combine(step), residual + space.E @ step])
+        solved = cholesky.solve_both(self._factor, total)
+        dw, dy = solved[: space.width], solved[space.width :]
+        values = space.values(dw)
+        dx = face.jacobian_times(force - values - dy @ space.E)
+        return Direction(dx, dy, dw, values)

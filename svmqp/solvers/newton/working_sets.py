@@ -1,0 +1,180 @@
+"""Newton's method on the variables that matter, with the others checked afterwards.
+
+A working set holds the free variables, the violated ones, and some that are near their kinks. It
+only grows, so the rounds cannot cycle. Each ends with a gradient from the kernel in float64.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.problems.iterate import FLOAT32_EPS, Iterate
+from svmqp.runtime.clock import Clock
+from svmqp.solvers import costs
+from svmqp.solvers.newton import rays
+from svmqp.solvers.newton.linear_solver import LinearSolver
+from svmqp.solvers.newton.method import POLISH, ProximalMultipliers, Start
+from svmqp.solvers.newton.optimality import HOPELESS, Optimality
+from svmqp.solvers.newton.spaces import FeatureSpace, KernelSpace
+
+SPARE_VARIABLES = 100
+"""On their bounds and near their kinks. They save a round when the free ones move."""
+MOST_STEPS = 1500
+"""Several times what a cold start on the hardest problems takes."""
+STALLED_ROUNDS = 3
+"""So many rounds that find no new variable and do not halve the error end the method."""
+
+
+class Finished(NamedTuple):
+    steps: int
+    solved: bool
+    """Whether the accuracy was met, or rounding."""
+    clear: bool
+    """Whether it was met on all variables, with rounding far too small to matter."""
+
+
+def newton(
+    iterate: Iterate, accuracy: float, clock: Clock, warm: bool = True, most_steps: int = MOST_STEPS
+) -> Finished:
+    """Bring the violation under `accuracy` times the level, or down to rounding.
+
+    `warm` says that the iterate is near the optimum. Raises `Unbounded` or `Infeasible` if there is
+    no optimum.
+    """
+    iterate.meet_simplices()
+    working = WorkingSet(iterate, clock)
+    least_excess = np.inf
+    steps = stalled = 0
+    while True:
+        optimality = Optimality(iterate, accuracy, afresh=steps > 0)
+        if optimality.excess <= 1 and (steps or not _is_worth_polishing(iterate, optimality)):
+            break
+        grew = working.grow(optimality, everything=not warm)
+        if optimality.excess < least_excess / 2:
+            least_excess = optimality.excess
+            stalled = 0
+        elif not grew:
+            stalled += 1
+        hopeless = not optimality.noise.max() < HOPELESS * optimality.level
+        if (
+            hopeless
+            or np.isnan(optimality.excess)
+            or stalled >= STALLED_ROUNDS
+            or steps >= most_steps
+        ):
+            break
+        steps += working.solve(optimality, warm, most_steps - steps, in_float32=not stalled)
+        warm = True
+    return Finished(steps, optimality.excess <= 1, optimality.clear)
+
+
+def _is_worth_polishing(iterate: Iterate, optimality: Optimality) -> bool:
+    if iterate.gap().any():
+        return True
+    dual = iterate.dual
+    cost = costs.factorisation(dual.dimension(iterate.free()), dual.gram.entry_cost)
+    return optimality.excess > POLISH and cost < costs.NOTICEABLE and not dual.losses
+
+
+class WorkingSet:
+    def __init__(self, iterate: Iterate, clock: Clock) -> None:
+        self.iterate = iterate
+        self.clock = clock
+        dual = iterate.dual
+        self._members = (
+            dual.essential | dual.losses.smooth if dual.losses else dual.essential.copy()
+        )
+        self._solver: LinearSolver | None = None
+
+    def grow(self, optimality: Optimality, everything: bool) -> bool:
+        """Take in the violated variables; whether any were missing."""
+        iterate, members = self.iterate, self._members
+        violated = optimality.violations > optimality.allowed
+        if self._solver and not (violated & ~members).any():
+            return False
+        free = iterate.free()
+        members |= free | violated
+        count = np.count_nonzero(members) + np.count_nonzero(violated & ~free) + SPARE_VARIABLES
+        # Products with features cost little, so a part of them saves less.
+        share = 0.8 if iterate.w is None else 0.5
+        if everything or count > share * len(members):
+            members[:] = True
+        else:
+            distance = np.where(members, -1.0, np.abs(optimality.gradient))
+            members[np.argpartition(distance, count)[:count]] = True
+        self._solver = None
+        return True
+
+    def solve(self, optimality: Optimality, warm: bool, most_steps: int, in_float32: bool) -> int:
+        """Move the iterate to the optimum in these variables. Returns the Newton steps taken."""
+        iterate, dual = self.iterate, self.iterate.dual
+        variables = np.flatnonzero(self._members)
+        self._solver = solver = self._solver or self._new_solver(variables)
+        if isinstance(solver.space, KernelSpace):
+            rough = in_float32 and _suits_float32(solver.space, iterate.free()[variables])
+            solver.space.dtype = np.float32 if rough else np.float64
+        start = Start(
+            x=iterate.x[variables],
+            gradient=optimality.gradient[variables],
+            residual=optimality.residual,
+            gap=np.zeros(len(variables)) if iterate.w is None else iterate.gap(),
+            reach=optimality.reach,
+            allowed=optimality.allowed[variables] / 2,
+            accuracy=optimality.accuracy / 2,
+            level=optimality.level,
+        )
+        method = ProximalMultipliers(solver, start, warm)
+        try:
+            method.run(most_steps)
+        except rays.Unbounded as unbounded:
+            raise rays.Unbounded(np.bincount(variables, unbounded.ray, dual.size)) from None
+        except rays.Infeasible as infeasible:
+            self._take_in_remedies(infeasible.ray)
+            return method.steps
+        finally:
+            if self.clock.expired:
+                self._accept(method, variables, optimality.goal)
+        self._accept(method, variables, optimality.goal)
+        return method.steps
+
+    def _new_solver(self, variables: Array) -> LinearSolver:
+        iterate, dual = self.iterate, self.iterate.dual
+        part = dual
+        if len(variables) < dual.size:
+            others = np.where(self._members, 0.0, iterate.x)
+            part = replace(dual.subset(variables), e=dual.e - dual.E @ others)
+        space = KernelSpace(part) if iterate.w is None else FeatureSpace(part, part.features())
+        return LinearSolver(space, self.clock)
+
+    def _take_in_remedies(self, ray: Array) -> None:
+        """Of equalities that these variables cannot meet. Raises `Infeasible` if no others can."""
+        dual, x = self.iterate.dual, self.iterate.x
+        rays.require_feasible(dual, ray)
+        slope = rays.opposing(dual, ray)
+        self._members |= ((slope > 0) & (x > dual.lower)) | ((slope < 0) & (x < dual.upper))
+        self._solver = None
+
+    def _accept(self, method: ProximalMultipliers, variables: Array, goal: float) -> None:
+        iterate, dual = self.iterate, self.iterate.dual
+        x = iterate.x.copy()
+        x[variables] = method.x
+        inside = np.clip(x, dual.lower, dual.upper)
+        dw = method.dw
+        if iterate.w is None:
+            dw = inside - x
+            dw[variables] += method.dw
+        iterate.move(inside, dw)
+        iterate.y = iterate.y + method.dy
+
+
+def _suits_float32(space: KernelSpace, free: Array) -> bool:
+    """Whether products are most of the work, and the terms' curvature outweighs their errors."""
+    dual = space.dual
+    if space.worth_holding or 2 * dual.kinks(np.flatnonzero(free)) > np.count_nonzero(free):
+        return False
+    curvature = dual.curvature + (dual.losses.least_curvature if dual.losses else 0)
+    curved = curvature > 0
+    error = FLOAT32_EPS * np.linalg.norm(dual.kernel_diagonal[curved] / curvature[curved])
+    return bool(curved.any() and error < 1e-2)
