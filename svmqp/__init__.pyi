@@ -50,8 +50,10 @@ from .certificate.report import KKTReport as KKTReport
 from .comparing import compare as compare
 from .derivatives import exact_path as exact_path
 from .derivatives import sensitivity as sensitivity
-from .derive import DerivedDual as DerivedDual
-from .derive import derive_dual as derive_dual
+from .driver.linear_system import linear_system as linear_system
+from .driver.solution import Solution as Solution
+from .driver.solve import problem as problem
+from .driver.solve import solve as solve
 from .errors import BackendError as BackendError
 from .errors import DeclarationError as DeclarationError
 from .errors import DualMismatchError as DualMismatchError
@@ -96,10 +98,8 @@ from .solvers.backend import Backend as Backend
 from .solvers.backend import Limits as Limits
 from .solvers.backend import RawPoint as RawPoint
 from .solvers.general.cvxpy_backend import Cvxpy as Cvxpy
-from .solving.linear_system import linear_system as linear_system
-from .solving.solution import Solution as Solution
-from .solving.solve import problem as problem
-from .solving.solve import solve as solve
+from .statements import DerivedDual as DerivedDual
+from .statements import derive_dual as derive_dual
 from .structured import Chain as Chain
 from .structured import Enumerated as Enumerated
 from .structured import Multiclass as Multiclass

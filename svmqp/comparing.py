@@ -8,14 +8,14 @@ import joblib
 import numpy as np
 
 from formulations import Formulation, InputError, NoSolutionError
+from svmqp.driver.options import Options
+from svmqp.driver.run import Run
+from svmqp.driver.solution import Solution
 from svmqp.errors import BackendError, DualMismatchError
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.runtime.clock import working_time
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import Backend
-from svmqp.solving.options import Options
-from svmqp.solving.run import Run
-from svmqp.solving.solution import Solution
 from svmqp.tabular import Tabular
 
 LARGEST_EXPLICIT = 3000

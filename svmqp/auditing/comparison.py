@@ -12,15 +12,15 @@ from svmqp.auditing.report import AuditReport
 from svmqp.certificate.checker import Checked, Checker
 from svmqp.certificate.conditions import Check, Values
 from svmqp.certificate.report import INDEFINITE, UNPROVED
+from svmqp.driver.options import Options
+from svmqp.driver.run import Run
+from svmqp.driver.solution import Solution
 from svmqp.problems.affine import scatter
 from svmqp.problems.declaration import Declaration
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.problem import Point, Problem, named
 from svmqp.problems.tolerances import SAME
 from svmqp.reductions.chain import Reduction
-from svmqp.solving.options import Options
-from svmqp.solving.run import Run
-from svmqp.solving.solution import Solution
 
 
 @np.errstate(all="ignore")

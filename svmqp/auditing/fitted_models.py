@@ -15,11 +15,11 @@ from svmqp.auditing.foreign import ForeignFunction, ForeignModel
 from svmqp.auditing.matching import REMEDY
 from svmqp.auditing.report import AuditReport
 from svmqp.auditing.sources import from_numbers, from_solution
+from svmqp.driver.solution import Solution
 from svmqp.problems.frames import stated_order
 from svmqp.problems.inputs import prepare
 from svmqp.problems.validation import checked_matrix, checked_weights, require_same_columns
 from svmqp.runtime.threads import computing
-from svmqp.solving.solution import Solution
 
 
 def audit(

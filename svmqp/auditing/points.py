@@ -16,6 +16,7 @@ from svmqp.auditing.foreign import ForeignFunction
 from svmqp.auditing.matching import REMEDY, checked_numbers, coef_by_point
 from svmqp.auditing.multipliers import fit_multipliers
 from svmqp.auditing.units import PlainUnits
+from svmqp.driver.restating import by_name, iterate_with
 from svmqp.kernels.functions import as_matrix
 from svmqp.kernels.gram import first_copies
 from svmqp.problems.affine import scatter
@@ -23,7 +24,6 @@ from svmqp.problems.declaration import Declaration
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.problem import Function, Point, Problem
 from svmqp.reductions.chain import Reduction
-from svmqp.solving.restating import by_name, iterate_with
 
 
 def checked_functions(

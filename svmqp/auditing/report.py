@@ -8,7 +8,7 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.certificate.report import KKTReport
-from svmqp.solving.solution import Solution
+from svmqp.driver.solution import Solution
 
 LISTED_ROWS = 10
 """As many as fit on a line of the heading."""

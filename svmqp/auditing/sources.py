@@ -8,9 +8,9 @@ import numpy as np
 from formulations import Classification, Formulation, InputError, MultiClassification, Ordinal
 from svmqp.auditing.foreign import ForeignFunction, ForeignModel
 from svmqp.auditing.matching import checked_numbers
+from svmqp.driver.functions import FittedFunction
+from svmqp.driver.solution import Solution
 from svmqp.kernels.functions import Linear, as_kernel
-from svmqp.solving.functions import FittedFunction
-from svmqp.solving.solution import Solution
 
 
 def _foreign(fitted: FittedFunction) -> ForeignFunction:

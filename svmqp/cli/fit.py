@@ -13,10 +13,10 @@ from formulations.tasks import LABELLED
 from svmqp.cli.inputs import Problem, class_weights
 from svmqp.cli.output import Table, check_outputs, draw, report_facts, settings_of, show
 from svmqp.cli.saved import Applied
+from svmqp.driver.solution import Solution
 from svmqp.files.models import Saved, write_model
 from svmqp.runtime.clock import compiling, working_time
 from svmqp.selection.grids import as_estimator
-from svmqp.solving.solution import Solution
 from svmqp.tabular import Tabular
 
 LISTED_PROBLEMS, WORST_PROBLEMS = 15, 5

@@ -7,9 +7,9 @@ from typing import Any
 from formulations import InputError, Regression
 from svmqp.cli.output import as_json, check_outputs, tell
 from svmqp.cli.saved import Applied
+from svmqp.driver.solution import Solution
 from svmqp.files.libsvm_model import is_libsvm_model
 from svmqp.files.streams import writing
-from svmqp.solving.solution import Solution
 from svmqp.tabular import csv_text
 
 

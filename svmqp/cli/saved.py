@@ -11,6 +11,7 @@ from scipy import sparse
 from formulations import InputError, NoveltyDetection, Regression
 from formulations.contract import Array
 from svmqp.cli.inputs import read
+from svmqp.driver.predictor import Predictor
 from svmqp.estimators.unwrapped import Unwrapped
 from svmqp.files.cells import Labels
 from svmqp.files.dataset import Columns, Dataset
@@ -21,7 +22,6 @@ from svmqp.kernels.gram import dense
 from svmqp.problems.inputs import prepare
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import require_memory
-from svmqp.solving.predictor import Predictor
 
 BATCH_CELLS = 2**23
 

@@ -16,14 +16,14 @@ from svmqp.derivatives.linearisation import Linearisation
 from svmqp.derivatives.rule import Rule
 from svmqp.derivatives.tolerances import JUMP, TRACE
 from svmqp.derivatives.variation import Variation
+from svmqp.driver.options import Options
+from svmqp.driver.run import Run
 from svmqp.errors import NotCertifiedError, NotDifferentiableError
 from svmqp.kernels.functions import Kernel, Linear, as_kernel
 from svmqp.problems.inputs import prepare
 from svmqp.runtime.clock import showing_progress
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import Backend
-from svmqp.solving.options import Options
-from svmqp.solving.run import Run
 
 
 class Sensitivity:

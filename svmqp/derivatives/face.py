@@ -6,13 +6,13 @@ import numpy as np
 
 from svmqp.certificate.report import INDEFINITE
 from svmqp.derivatives.tolerances import ACCURACY, AGREED, PROXIMAL
+from svmqp.driver.certifying import Outcome
 from svmqp.problems.dual import Dual, Level
 from svmqp.problems.iterate import Iterate
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.finish import finish
 from svmqp.solvers.indefinite import finish_indefinite
 from svmqp.solvers.newton.rays import Infeasible, Unbounded
-from svmqp.solving.certifying import Outcome
 
 
 @np.errstate(all="ignore")

@@ -17,11 +17,11 @@ from svmqp.derivatives.variation import (
     point_rates,
     term_rates,
 )
+from svmqp.driver.solution import Solution
 from svmqp.kernels.functions import Kernel
 from svmqp.kernels.gram import dense
 from svmqp.problems.problem import Problem
 from svmqp.runtime.threads import computing
-from svmqp.solving.solution import Solution
 
 
 class Derivative:

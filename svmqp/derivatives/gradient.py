@@ -22,12 +22,12 @@ from svmqp.derivatives.stencil import NotSmoothError
 from svmqp.derivatives.ties import evenly
 from svmqp.derivatives.tolerances import AGREED, BAND, TIED
 from svmqp.derivatives.variation import Variation
+from svmqp.driver.predictor import Named
 from svmqp.errors import NotCertifiedError, NotDifferentiableError
 from svmqp.kernels.gram import dense, first_copies, row_norms2
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import require_memory
 from svmqp.runtime.threads import computing
-from svmqp.solving.predictor import Named
 
 
 class Parameters(Named):

@@ -15,6 +15,9 @@ from formulations.contract import Array
 from svmqp.derivatives.homotopy import DeadEnd, Homotopy, Rates, Segment, Stalled
 from svmqp.derivatives.parameters import same_kernel
 from svmqp.derivatives.tolerances import AGREED, STANDSTILL, TIED
+from svmqp.driver.options import Options
+from svmqp.driver.run import Run
+from svmqp.driver.solution import Solution
 from svmqp.errors import NotCertifiedError
 from svmqp.estimators.parameters import kernel_parameter, rebuilt
 from svmqp.problems.declaration import declare
@@ -29,9 +32,6 @@ from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import RawPoint
 from svmqp.solvers.solver import Approximation
-from svmqp.solving.options import Options
-from svmqp.solving.run import Run
-from svmqp.solving.solution import Solution
 from svmqp.tabular import Tabular
 
 PROBES = 0.0137, 0.382, 0.786

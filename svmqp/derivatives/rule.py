@@ -14,12 +14,12 @@ from svmqp.derivatives.stencil import Stencil
 from svmqp.derivatives.ties import Ties
 from svmqp.derivatives.tolerances import STEPS
 from svmqp.derivatives.variation import far_step
+from svmqp.driver.predictor import Named, Predictor
 from svmqp.errors import DeclarationError
 from svmqp.kernels.functions import Precomputed, as_matrix
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.placeholders import MODEL
 from svmqp.problems.validation import checked_extras, require_same_columns
-from svmqp.solving.predictor import Named, Predictor
 
 Key: TypeAlias = tuple[str, str]
 """The kind, "function" or "variable", and the name."""

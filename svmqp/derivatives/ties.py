@@ -8,6 +8,8 @@ from scipy.sparse.linalg import splu
 from formulations.contract import Array
 from svmqp.derivatives.second_order import expanded
 from svmqp.derivatives.tolerances import AGREED, NEAR_ZERO, NULL, TIED
+from svmqp.driver.certifying import Outcome
+from svmqp.driver.uniqueness import Kinks
 from svmqp.errors import NotDifferentiableError
 from svmqp.kernels.functions import RBF, Laplacian
 from svmqp.kernels.gram import dense, sum_by
@@ -16,8 +18,6 @@ from svmqp.problems.problem import Function
 from svmqp.problems.tolerances import SAME, TINY
 from svmqp.reductions.dualisation import Dualisation
 from svmqp.runtime.lazy import cached_property
-from svmqp.solving.certifying import Outcome
-from svmqp.solving.uniqueness import Kinks
 
 
 class Ties:

@@ -18,6 +18,8 @@ from sklearn.utils.validation import validate_data
 from formulations import Formulation, InputError
 from formulations.contract import Array, Matrix
 from formulations.errors import require_positive
+from svmqp.driver.predictor import Predictor
+from svmqp.driver.solution import Solution
 from svmqp.estimators.parameters import named_kernel, nested_parameters, rebuilt
 from svmqp.estimators.problems import (
     Part,
@@ -42,8 +44,6 @@ from svmqp.problems.validation import (
 from svmqp.runtime.clock import Deadline
 from svmqp.runtime.parallel import parallel_map
 from svmqp.runtime.settings import require_memory
-from svmqp.solving.predictor import Predictor
-from svmqp.solving.solution import Solution
 
 Extras = Mapping[str, Any] | None
 

@@ -18,6 +18,8 @@ from formulations import Classification, InputError, MultiClassification, Ordina
 from formulations.contract import Array, is_rowwise
 from formulations.errors import require_positive
 from svmqp.certificate.report import KKTReport
+from svmqp.driver.options import Options
+from svmqp.driver.solution import Solution
 from svmqp.estimators import multiclass
 from svmqp.estimators.base import Estimator, Extras, given
 from svmqp.estimators.layout import SupportLayout
@@ -26,8 +28,6 @@ from svmqp.estimators.parameters import require_choice
 from svmqp.estimators.problems import PairParts, Part, Sample, pair_name
 from svmqp.problems.validation import checked_labels, grade_order, one_per_row
 from svmqp.runtime.settings import require_memory
-from svmqp.solving.options import Options
-from svmqp.solving.solution import Solution
 
 
 def class_labels(y: Array, order: Array | None = None) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ import numpy as np
 from formulations import CrammerSinger, Formulation, PenalisedIntercept, PenalisedTube
 from formulations.contract import Array, Matrix
 from formulations.errors import require_positive
+from svmqp.driver.predictor import Predictor
 from svmqp.estimators.base import Estimator
 from svmqp.estimators.classification import BaseClassifier
 from svmqp.estimators.layout import as_sklearn_sparse
@@ -16,7 +17,6 @@ from svmqp.estimators.problems import Sample
 from svmqp.estimators.single import BaseRegressor
 from svmqp.kernels.functions import Kernel, Linear
 from svmqp.kernels.gram import dense
-from svmqp.solving.predictor import Predictor
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -22,13 +22,13 @@ from formulations import (
     SquaredHinge,
 )
 from formulations.contract import Array
+from svmqp.driver.solution import Solution
 from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.parameters import named_kernel, require_choice
 from svmqp.estimators.probability import ProbabilityClassifier
 from svmqp.estimators.problems import Sample
 from svmqp.estimators.single import BaseDetector, BaseRegressor
 from svmqp.kernels.functions import Gamma, Kernel
-from svmqp.solving.solution import Solution
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -12,6 +12,10 @@ from scipy import sparse
 from formulations import Classification, Formulation
 from formulations.contract import Array, Matrix
 from svmqp.certificate.report import KKTReport
+from svmqp.driver.family import Family, Members
+from svmqp.driver.functions import SPARSE_BELOW, FittedFunction
+from svmqp.driver.row_terms import TermTable
+from svmqp.driver.solution import Solution
 from svmqp.errors import DeclarationError
 from svmqp.estimators.problems import PairParts, Sample, fingerprint, sharing_points
 from svmqp.kernels.gram import dense
@@ -19,10 +23,6 @@ from svmqp.kernels.points import Points
 from svmqp.problems.embedding import VERIFIED_ROWS
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.runtime.threads import computing
-from svmqp.solving.family import Family, Members
-from svmqp.solving.functions import SPARSE_BELOW, FittedFunction
-from svmqp.solving.row_terms import TermTable
-from svmqp.solving.solution import Solution
 
 LONE_ROWS = 1500
 """Up to here, a search's two-class problem is mostly reading and checking, which a family saves."""

@@ -13,13 +13,13 @@ from sklearn.utils.metaestimators import available_if
 
 from formulations import Formulation
 from formulations.contract import Array
+from svmqp.driver.predictor import Predictor
 from svmqp.estimators.base import Extras
 from svmqp.estimators.classification import KernelClassifier
 from svmqp.estimators.multiclass import coupled_odds
 from svmqp.estimators.parameters import require_choice
 from svmqp.estimators.problems import Sample, from_scratch, sharing_points
 from svmqp.runtime.threads import computing
-from svmqp.solving.predictor import Predictor
 
 FOLDS = 5
 SIGMOID_TOL = 1e-14

@@ -13,12 +13,12 @@ from scipy import sparse
 
 from formulations import Formulation, InputError
 from formulations.contract import Array, Matrix
+from svmqp.driver.solution import Solution
+from svmqp.driver.solve import solve
 from svmqp.estimators.multiclass import pair_numbers
 from svmqp.kernels.functions import Kernel, Precomputed
 from svmqp.kernels.points import Points, pooled
 from svmqp.runtime.clock import Deadline
-from svmqp.solving.solution import Solution
-from svmqp.solving.solve import solve
 
 Solved = TypeVar("Solved")
 

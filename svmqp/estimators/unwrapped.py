@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from svmqp.solving.predictor import Predictor
-from svmqp.solving.solution import Solution
+from svmqp.driver.predictor import Predictor
+from svmqp.driver.solution import Solution
 
 
 class Unwrapped:

@@ -15,6 +15,9 @@ from sklearn.pipeline import Pipeline
 
 from formulations import Formulation
 from svmqp.certificate.report import Condition, KKTReport
+from svmqp.driver.functions import FittedFunction
+from svmqp.driver.predictor import Predictor
+from svmqp.driver.solution import Solution, Stats
 from svmqp.estimators import Estimator
 from svmqp.files.dataset import Columns
 from svmqp.files.schema import RECORDS
@@ -23,9 +26,6 @@ from svmqp.incremental.window import Held
 from svmqp.kernels.functions import Kernel
 from svmqp.kernels.points import Points
 from svmqp.solvers.backend import RawPoint
-from svmqp.solving.functions import FittedFunction
-from svmqp.solving.predictor import Predictor
-from svmqp.solving.solution import Solution, Stats
 from svmqp.structured import StructuredModel, StructuredSVM, Support, Violation
 
 

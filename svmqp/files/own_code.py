@@ -10,10 +10,10 @@ import numpy as np
 import formulations
 from formulations import Data, Formulation, InputError
 from svmqp.certificate.report import Condition
+from svmqp.driver.solution import Solution
 from svmqp.files.fingerprints import fingerprint
 from svmqp.files.member_types import require_members
 from svmqp.kernels.functions import Kernel, calls_function
-from svmqp.solving.solution import Solution
 from svmqp.structured import StructuredModel, StructuredSVM
 
 TRIED_ROWS, KERNEL_TOL = 8, 1e-5

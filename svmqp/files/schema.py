@@ -15,6 +15,9 @@ import formulations
 from formulations import Formulation, InputError
 from svmqp import estimators, incremental, structured
 from svmqp.certificate.report import Condition, KKTReport
+from svmqp.driver.functions import FittedFunction
+from svmqp.driver.predictor import Predictor
+from svmqp.driver.solution import Settled, Solution, Stats
 from svmqp.files.dataset import Columns
 from svmqp.files.values import Record, plain
 from svmqp.incremental.window import Held
@@ -22,9 +25,6 @@ from svmqp.kernels import functions
 from svmqp.kernels.points import Points
 from svmqp.solvers.backend import RawPoint
 from svmqp.solvers.general.cvxpy_backend import Cvxpy
-from svmqp.solving.functions import FittedFunction
-from svmqp.solving.predictor import Predictor
-from svmqp.solving.solution import Settled, Solution, Stats
 
 
 def _exported(module: Any, base: type) -> list[Any]:

@@ -10,14 +10,14 @@ from scipy import sparse
 
 from formulations import Classification, NoveltyDetection
 from formulations.contract import Array
+from svmqp.driver.functions import FittedFunction
+from svmqp.driver.predictor import Predictor
+from svmqp.driver.solution import Solution
+from svmqp.driver.uniqueness import Kinks, Touched
 from svmqp.files.schema import ESTIMATORS, FORMULATIONS
 from svmqp.kernels.functions import Linear, Precomputed
 from svmqp.kernels.points import Points
 from svmqp.problems.affine import Affine
-from svmqp.solving.functions import FittedFunction
-from svmqp.solving.predictor import Predictor
-from svmqp.solving.solution import Solution
-from svmqp.solving.uniqueness import Kinks, Touched
 
 AGREEMENT = 1e-6
 """Relative; two figures of a certified solution that are equal in theory are closer than this."""

@@ -15,11 +15,11 @@ import numpy as np
 from sklearn.pipeline import Pipeline
 
 from formulations.contract import Array, Matrix
+from svmqp.driver.predictor import Predictor
+from svmqp.driver.solution import Settled, Solution
 from svmqp.estimators import Estimator
 from svmqp.incremental.estimators import Incremental
 from svmqp.kernels.points import Points
-from svmqp.solving.predictor import Predictor
-from svmqp.solving.solution import Settled, Solution
 
 _ZERO_OFF_THE_SUPPORT = "alpha", "coef", "slack"
 """Columns of the per-row view in which a zero says only that the row is no support vector."""

@@ -14,6 +14,7 @@ from sklearn.utils.validation import column_or_1d, validate_data
 
 from formulations import InputError, Ordinal
 from formulations.contract import Array
+from svmqp.driver.warm_start import WarmStart
 from svmqp.estimators import SVC, SVR, Classifier, Detector, Estimator, OneClassSVM, Regressor
 from svmqp.estimators.base import Extras
 from svmqp.estimators.classification import class_labels
@@ -31,7 +32,6 @@ from svmqp.problems.validation import (
     order_by_value,
     require_same_columns,
 )
-from svmqp.solving.warm_start import WarmStart
 
 _STREAM = ("held_", "n_samples_seen_", "n_features_in_", "feature_names_in_")
 _DEFERRED = ("solutions_", "vectors_", "n_support_", "units_", "predictor_")

@@ -8,17 +8,17 @@ import numpy as np
 
 from formulations import Formulation
 from formulations.contract import Array
+from svmqp.driver.locality import rows_stand_alone, values_if_inactive
+from svmqp.driver.options import Options
+from svmqp.driver.run import Run
+from svmqp.driver.solution import Solution
+from svmqp.driver.warm_solver import conclude
+from svmqp.driver.warm_start import WarmStart
 from svmqp.estimators.problems import fingerprint
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import showing_progress, working_time
 from svmqp.runtime.threads import computing
-from svmqp.solving.locality import rows_stand_alone, values_if_inactive
-from svmqp.solving.options import Options
-from svmqp.solving.run import Run
-from svmqp.solving.solution import Solution
-from svmqp.solving.warm_solver import conclude
-from svmqp.solving.warm_start import WarmStart
 
 FEW_NEW = 8
 """Among more new rows than this there is nearly always a support vector."""

@@ -13,11 +13,11 @@ from matplotlib.patches import Patch
 from formulations import Classification, InputError, NoveltyDetection, Regression
 from formulations.contract import Array
 from formulations.tasks import LABELLED
+from svmqp.driver.solution import Solution
 from svmqp.kernels.functions import Precomputed
 from svmqp.plot.style import BLUE, INK, ORANGE, axes, dot_size, dots, legend, literal, palette
 from svmqp.plot.subjects import Subject
 from svmqp.plot.views import view
-from svmqp.solving.solution import Solution
 
 Entries = list[tuple[Any, str]]
 MESH = 220

@@ -7,11 +7,11 @@ import pandas
 
 from formulations import InputError
 from formulations.contract import Array
+from svmqp.driver.solution import Solution
 from svmqp.estimators.base import given
 from svmqp.estimators.unwrapped import Unwrapped
 from svmqp.kernels.functions import Precomputed
 from svmqp.problems.validation import require_same_columns
-from svmqp.solving.solution import Solution
 
 
 class Subject(Unwrapped):

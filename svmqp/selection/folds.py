@@ -17,6 +17,8 @@ from sklearn.utils.validation import has_fit_parameter
 
 from formulations import Formulation
 from formulations.contract import Array, Matrix
+from svmqp.driver.solution import Solution
+from svmqp.driver.warm_solver import WarmSolver
 from svmqp.estimators.pairs import Pairs, Precedent
 from svmqp.estimators.problems import Part
 from svmqp.kernels.cache import SharedKernel
@@ -26,8 +28,6 @@ from svmqp.runtime.clock import working_time
 from svmqp.runtime.settings import FLOAT_BYTES, settings
 from svmqp.runtime.threads import computing
 from svmqp.selection.grids import final_step
-from svmqp.solving.solution import Solution
-from svmqp.solving.warm_solver import WarmSolver
 
 PREDICTIONS = "predict", "decision_function", "predict_proba", "predict_log_proba", "score_samples"
 OPERATOR_COPIES = 3

@@ -11,6 +11,12 @@ import scipy.linalg
 
 from formulations import Data, Formulation, InputError, Regression
 from formulations.contract import Array
+from svmqp.driver.locality import rows_stand_alone
+from svmqp.driver.options import Options
+from svmqp.driver.run import Run
+from svmqp.driver.solution import Solution
+from svmqp.driver.warm_solver import conclude
+from svmqp.driver.warm_start import WarmStart
 from svmqp.estimators.base import THREADED_ROWS
 from svmqp.estimators.parameters import nested_parameters, rebuilt
 from svmqp.kernels.cache import SharedKernel
@@ -24,12 +30,6 @@ from svmqp.runtime.clock import Clock, showing_progress
 from svmqp.runtime.parallel import parallel_map
 from svmqp.runtime.settings import require_memory
 from svmqp.runtime.threads import computing
-from svmqp.solving.locality import rows_stand_alone
-from svmqp.solving.options import Options
-from svmqp.solving.run import Run
-from svmqp.solving.solution import Solution
-from svmqp.solving.warm_solver import conclude
-from svmqp.solving.warm_start import WarmStart
 from svmqp.tabular import Tabular
 
 BATCH = 32

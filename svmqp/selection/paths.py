@@ -10,6 +10,8 @@ import numpy as np
 
 from formulations import Formulation, InputError, NoSolutionError
 from formulations.contract import Array
+from svmqp.driver.solution import Solution
+from svmqp.driver.warm_solver import WarmSolver
 from svmqp.errors import NotCertifiedError
 from svmqp.estimators.base import THREADED_ROWS
 from svmqp.estimators.parameters import kernel_parameter, rebuilt
@@ -20,8 +22,6 @@ from svmqp.problems.validation import checked_table
 from svmqp.runtime.parallel import parallel_map
 from svmqp.selection.grids import listed
 from svmqp.solvers.backend import Backend
-from svmqp.solving.solution import Solution
-from svmqp.solving.warm_solver import WarmSolver
 from svmqp.tabular import Tabular
 
 STRETCH = 13

@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
+from svmqp.driver.solution import Solution
+from svmqp.driver.solve import solve
 from svmqp.problems.tolerances import TINY
-from svmqp.solving.solution import Solution
-from svmqp.solving.solve import solve
 from svmqp.structured.constraints import Constraints, objects
 from svmqp.structured.learner import Learner
 from svmqp.structured.training import NEGLIGIBLE, Point, Training

@@ -11,10 +11,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from formulations import InputError, Structured, StructuredMargin
 from formulations.contract import Array
+from svmqp.driver.options import Options
 from svmqp.problems.validation import checked_weights
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.threads import computing
-from svmqp.solving.options import Options
 from svmqp.structured.block_coordinate import BlockCoordinate
 from svmqp.structured.certificate import Support
 from svmqp.structured.cutting_planes import Enumeration, NSlack, OneSlack

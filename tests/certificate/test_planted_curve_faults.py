@@ -9,10 +9,10 @@ import svmqp
 from examples.gallery.group_lasso import GroupLasso
 from examples.gallery.robust_svm import RobustMargin
 from svmqp.certificate.checker import Checker
+from svmqp.driver.options import Options
+from svmqp.driver.run import Run
 from svmqp.problems import curves
 from svmqp.problems.inputs import prepare
-from svmqp.solving.options import Options
-from svmqp.solving.run import Run
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(30, 4))

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import svmqp
+from svmqp.driver import certifying, run
 from svmqp.kernels import cache
 from svmqp.kernels.fused import FusedGram, LinearGram
 from svmqp.problems import declaration, expressions, reader
@@ -18,7 +19,6 @@ from svmqp.reductions.dualisation import Dualisation
 from svmqp.reductions.losses import LossConjugation
 from svmqp.reductions.repeats import RepeatMerge
 from svmqp.reductions.slacks import SlackElimination
-from svmqp.solving import certifying, run
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(14, 3))

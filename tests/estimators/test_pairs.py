@@ -19,9 +19,9 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.svm import SVC
 
 import svmqp
+from svmqp.driver import family
 from svmqp.kernels.fused import FusedGram
 from svmqp.runtime.clock import Deadline
-from svmqp.solving import family
 
 X, Y = make_blobs(300, 3, centers=5, cluster_std=3, random_state=1)
 NEW = np.random.default_rng(0).uniform(-10, 10, (50, 3))

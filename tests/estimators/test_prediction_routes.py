@@ -14,7 +14,7 @@ from sklearn import svm
 from sklearn.metrics.pairwise import rbf_kernel
 
 import svmqp
-from svmqp.solving.functions import FittedFunction
+from svmqp.driver.functions import FittedFunction
 
 A, SIGNS = np.array([[0.0], [1], [3], [4]]), np.array([-1, -1, 1, 1])
 RANDOM = np.random.default_rng(0)

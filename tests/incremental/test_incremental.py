@@ -187,7 +187,7 @@ def test_an_interrupted_step_changes_nothing(monkeypatch):
 
     model = svmqp.IncrementalSVR().fit(X[:40], SIGNAL[:40])
     with monkeypatch.context() as patch:
-        patch.setattr("svmqp.solving.run.finish", interrupt)
+        patch.setattr("svmqp.driver.run.finish", interrupt)
         with pytest.raises(KeyboardInterrupt):
             model.partial_fit(X[[40]], [100.0])
     assert_same_model(model.forget([]), svmqp.SVR().fit(X[:40], SIGNAL[:40]))

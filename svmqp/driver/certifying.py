@@ -9,13 +9,13 @@ from svmqp.certificate.checker import Checked, Checker
 from svmqp.certificate.interval import interval_faults
 from svmqp.certificate.report import KKTReport
 from svmqp.certificate.tolerances import VANISHED
+from svmqp.driver.intercepts import FEW_VARIABLES, intercept_range
 from svmqp.problems.affine import Affine
 from svmqp.problems.iterate import Iterate
 from svmqp.problems.problem import Point, Problem
 from svmqp.problems.simplices import MANY
 from svmqp.problems.tolerances import CANCELLED, SAME
 from svmqp.reductions.chain import Reduction
-from svmqp.solving.intercepts import FEW_VARIABLES, intercept_range
 
 
 @dataclass(frozen=True)

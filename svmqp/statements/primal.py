@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from svmqp.derive import notation
-from svmqp.derive.lagrangian import Group, Lagrangian
-from svmqp.derive.notation import THIN, raised, sub
-from svmqp.derive.statement import (
+from svmqp.statements import notation
+from svmqp.statements.lagrangian import Group, Lagrangian
+from svmqp.statements.notation import THIN, raised, sub
+from svmqp.statements.statement import (
     Entry,
     Line,
     Writer,
@@ -17,7 +17,7 @@ from svmqp.derive.statement import (
     product,
     ranged,
 )
-from svmqp.derive.sums import Indexed, summed, written
+from svmqp.statements.sums import Indexed, summed, written
 
 
 class PrimalWriter(Writer):

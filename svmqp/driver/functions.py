@@ -9,12 +9,12 @@ from scipy import sparse
 
 from formulations import InputError
 from formulations.contract import Array, Matrix
+from svmqp.driver.batches import Cost, in_batches
 from svmqp.kernels.functions import Kernel, Precomputed, as_matrix
 from svmqp.kernels.gram import EPS, PointGram, dense
 from svmqp.kernels.points import Points
 from svmqp.problems.validation import Extras, checked_extras, checked_table
 from svmqp.runtime.lazy import cached_property
-from svmqp.solving.batches import Cost, in_batches
 
 SPARSE_BELOW = 1 / 8
 """The share of nonzero weights below which a sparse product beats BLAS."""

@@ -9,15 +9,15 @@ from scipy import sparse
 
 from formulations import Formulation, NoSolutionError
 from formulations.contract import Array
+from svmqp.driver.options import Options
+from svmqp.driver.run import Run
+from svmqp.driver.solution import Solution
+from svmqp.driver.warm_start import WarmStart
 from svmqp.errors import NotCertifiedError
 from svmqp.kernels.cache import SharedKernel
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.runtime.clock import showing_progress, working_time
 from svmqp.runtime.threads import computing
-from svmqp.solving.options import Options
-from svmqp.solving.run import Run
-from svmqp.solving.solution import Solution
-from svmqp.solving.warm_start import WarmStart
 
 
 def conclude(run: Run) -> tuple[Solution, WarmStart | None]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from formulations.contract import Array
+from svmqp.driver.restating import by_name, iterate_with
+from svmqp.driver.solution import Solution
 from svmqp.kernels.gram import EPS
 from svmqp.problems.affine import scatter
 from svmqp.problems.coefficient_map import Selection
@@ -13,8 +15,6 @@ from svmqp.problems.inputs import Inputs
 from svmqp.problems.iterate import Iterate
 from svmqp.problems.tolerances import SAME
 from svmqp.reductions.chain import Reduction
-from svmqp.solving.restating import by_name, iterate_with
-from svmqp.solving.solution import Solution
 
 OVERGROWN = 0.6
 """A point whose best multiple is less than this is further from the optimum than zero is."""

@@ -3,11 +3,11 @@
 import numpy as np
 
 from formulations.contract import Array
+from svmqp.driver.certifying import Outcome
 from svmqp.problems.affine import scatter
 from svmqp.problems.ownership import ownership
 from svmqp.problems.problem import Point, Problem
 from svmqp.problems.tolerances import PROPORTIONAL, SAME
-from svmqp.solving.certifying import Outcome
 
 WIDEST_KINK = 1e-4
 """However rough the point, a row further than this from its kink is not on the margin."""

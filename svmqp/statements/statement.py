@@ -8,11 +8,11 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
-from svmqp.derive import notation
-from svmqp.derive.lagrangian import Group
-from svmqp.derive.notation import SPACE, THIN, Product, either, raised, sub, words
-from svmqp.derive.sums import Indexed, Numbers, Side, Term, written
 from svmqp.problems.problem import Function
+from svmqp.statements import notation
+from svmqp.statements.lagrangian import Group
+from svmqp.statements.notation import SPACE, THIN, Product, either, raised, sub, words
+from svmqp.statements.sums import Indexed, Numbers, Side, Term, written
 
 LINE_WIDTH = 64
 """An objective is broken after so many characters, which in LaTeX are about a page's width."""

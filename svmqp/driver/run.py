@@ -8,6 +8,15 @@ import numpy as np
 
 from formulations.errors import InputError, NoSolutionError
 from svmqp.certificate.report import HIGHEST_FLOOR, INDEFINITE, KKTReport
+from svmqp.driver import failures
+from svmqp.driver.assembly import assemble
+from svmqp.driver.certifying import Outcome, certify
+from svmqp.driver.mismatch import mismatch
+from svmqp.driver.options import Options
+from svmqp.driver.posing import pose
+from svmqp.driver.restating import restated
+from svmqp.driver.solution import Solution, Stats
+from svmqp.driver.warm_start import WarmStart
 from svmqp.errors import BackendError, NotCertifiedError
 from svmqp.kernels.extended import can_extend
 from svmqp.problems.declaration import declare
@@ -27,15 +36,6 @@ from svmqp.solvers.interior.method import round_to_bounds
 from svmqp.solvers.newton.optimality import ACCURACY, Optimality
 from svmqp.solvers.newton.rays import Infeasible, Unbounded
 from svmqp.solvers.solver import Approximation
-from svmqp.solving import failures
-from svmqp.solving.assembly import assemble
-from svmqp.solving.certifying import Outcome, certify
-from svmqp.solving.mismatch import mismatch
-from svmqp.solving.options import Options
-from svmqp.solving.posing import pose
-from svmqp.solving.restating import restated
-from svmqp.solving.solution import Solution, Stats
-from svmqp.solving.warm_start import WarmStart
 
 HOPELESS_FLOOR = 1e-2
 """Past this rounding floor, not even the exact optimum would survive being rounded to float64."""

@@ -5,9 +5,9 @@ from numbers import Integral
 from typing import Any
 
 from formulations.errors import InputError, require_positive
+from svmqp.driver.solution import Solution
 from svmqp.solvers.backend import Backend
 from svmqp.solvers.general.cvxpy_backend import Cvxpy
-from svmqp.solving.solution import Solution
 
 
 @dataclass

@@ -8,7 +8,7 @@ from scipy import sparse
 
 import svmqp
 from svmqp import Classification, Regression
-from svmqp.solving.run import Run
+from svmqp.driver.run import Run
 
 A, LABELS = np.array([[0.0], [1], [3], [4]]), np.array([-1, -1, 1, 1])
 LINE, RBF = np.arange(4.0)[:, None], svmqp.RBF(1.0)

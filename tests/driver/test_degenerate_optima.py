@@ -8,10 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import svmqp
+from svmqp.driver.warm_start import WarmStart
 from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import prepare
 from svmqp.reductions.chain import Reduction
-from svmqp.solving.warm_start import WarmStart
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(30, 3)) + 1

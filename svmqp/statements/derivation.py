@@ -11,12 +11,12 @@ from scipy import sparse
 
 from formulations import Data, Function
 from formulations.contract import Array
-from svmqp.derive.lagrangian import DualForm, Lagrangian
-from svmqp.derive.notation import HOLE, either, sub, symbol, words
 from svmqp.kernels.functions import Precomputed
 from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import Inputs
 from svmqp.runtime.lazy import cached_property
+from svmqp.statements.lagrangian import DualForm, Lagrangian
+from svmqp.statements.notation import HOLE, either, sub, symbol, words
 
 
 def _named_constants(expression: Any) -> list[tuple[str, Any]]:

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from svmqp.derive import notation
-from svmqp.derive.lagrangian import Group
-from svmqp.derive.notation import SPACE, THIN, either, raised, sub, words
-from svmqp.derive.statement import Entry, Line, Writer, as_factor, bare, of_group, product
-from svmqp.derive.sums import Indexed, Term, summed, written
 from svmqp.problems.problem import Function
+from svmqp.statements import notation
+from svmqp.statements.lagrangian import Group
+from svmqp.statements.notation import SPACE, THIN, either, raised, sub, words
+from svmqp.statements.statement import Entry, Line, Writer, as_factor, bare, of_group, product
+from svmqp.statements.sums import Indexed, Term, summed, written
 
 
 class DualWriter(Writer):

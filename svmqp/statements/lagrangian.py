@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
+from svmqp.driver.explicit import quadratic
 from svmqp.kernels.gram import Gram
 from svmqp.problems.affine import scatter
 from svmqp.problems.curves import Loss
@@ -18,7 +19,6 @@ from svmqp.problems.tolerances import SAME
 from svmqp.reductions.chain import simplification
 from svmqp.runtime.lazy import cached_property
 from svmqp.solvers.general.curves import conjugates
-from svmqp.solving.explicit import quadratic
 
 MOST_GROUPS = 12
 """Past this, as after a loop of scalar constraints, the rest make one group of each kind."""

@@ -15,6 +15,10 @@ from formulations import InputError
 from formulations.contract import Array
 from svmqp.certificate.family import residuals
 from svmqp.certificate.tolerances import FOREIGN_EVALUATION, SAME_EVALUATION, SAMPLED_ROWS
+from svmqp.driver.assembly import assemble
+from svmqp.driver.certifying import certify
+from svmqp.driver.row_terms import TermTable, Unsuitable, read_terms, terms_of
+from svmqp.driver.solution import Solution, Stats
 from svmqp.errors import DeclarationError
 from svmqp.kernels.functions import calls_function
 from svmqp.kernels.gram import EPS, Stretches
@@ -30,10 +34,6 @@ from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import RawPoint
 from svmqp.solvers.batch.rounds import optima
 from svmqp.solvers.descent.tuning import FIRST_ROWS, MOST_SUPPORT, ROUND_COST
-from svmqp.solving.assembly import assemble
-from svmqp.solving.certifying import certify
-from svmqp.solving.row_terms import TermTable, Unsuitable, read_terms, terms_of
-from svmqp.solving.solution import Solution, Stats
 
 BATCH_COST = 2e6
 """Rough nanoseconds of one pass over a batch, which then repays its Python and fits the cache."""

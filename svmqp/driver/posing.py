@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from svmqp.certificate.convexity import convexity
 from svmqp.certificate.report import INDEFINITE
+from svmqp.driver.options import Options
 from svmqp.errors import DeclarationError, IndefiniteKernelError
 from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import Inputs
 from svmqp.reductions.chain import Reduction
-from svmqp.solving.options import Options
 
 
 class Posed(NamedTuple):

@@ -8,6 +8,12 @@ import numpy as np
 from formulations import Classification, Fit, MultiClassification, Ordinal
 from formulations.contract import Array
 from svmqp.certificate.report import SMOOTH
+from svmqp.driver import row_states
+from svmqp.driver.certifying import Outcome
+from svmqp.driver.functions import FittedFunction
+from svmqp.driver.predictor import Predictor
+from svmqp.driver.solution import UNDEFINED, Solution
+from svmqp.driver.uniqueness import Kinks
 from svmqp.problems.affine import Affine
 from svmqp.problems.declaration import Declaration
 from svmqp.problems.inputs import Inputs
@@ -15,12 +21,6 @@ from svmqp.problems.model_variables import unpredicted_variable
 from svmqp.problems.prediction_rule import contradiction
 from svmqp.problems.problem import Block, Function, Problem, named
 from svmqp.problems.row_matching import has_support
-from svmqp.solving import row_states
-from svmqp.solving.certifying import Outcome
-from svmqp.solving.functions import FittedFunction
-from svmqp.solving.predictor import Predictor
-from svmqp.solving.solution import UNDEFINED, Solution
-from svmqp.solving.uniqueness import Kinks
 
 NO_SUPPORT = (
     "Support vectors are not defined, since the terms in f.w are not multiples of training rows. "

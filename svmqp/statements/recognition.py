@@ -14,11 +14,11 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
-from svmqp.derive import notation
-from svmqp.derive.derivation import Derivation
-from svmqp.derive.indices import FEW, LARGEST_GRID, Axis, Grid, Indices, Relation
-from svmqp.derive.notation import HOLE, Product, Symbols, number, polynomial, sub, symbol, words
 from svmqp.problems.tolerances import PROPORTIONAL, TINY
+from svmqp.statements import notation
+from svmqp.statements.derivation import Derivation
+from svmqp.statements.indices import FEW, LARGEST_GRID, Axis, Grid, Indices, Relation
+from svmqp.statements.notation import HOLE, Product, Symbols, number, polynomial, sub, symbol, words
 
 Getter: TypeAlias = Callable[[Derivation], Any]
 Factors: TypeAlias = tuple[tuple[str, int], ...]

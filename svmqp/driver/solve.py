@@ -9,12 +9,12 @@ from typing import Any
 import cvxpy as cp
 
 from formulations import Formulation
+from svmqp.driver.options import Options
+from svmqp.driver.solution import Solution
 from svmqp.problems.inputs import prepare
 from svmqp.runtime.clock import Clock, LimitReached, showing_progress, working_time
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import Backend
-from svmqp.solving.options import Options
-from svmqp.solving.solution import Solution
 
 
 def solve(
@@ -49,9 +49,9 @@ def solve(
         indefinite: For an indefinite kernel, "error", "clip" (drop the negative eigenvalues) or
             "stationary" (accept a stationary point). "auto" accepts one for built-in kernels.
     """
+    from svmqp.driver.assembly import unread
+    from svmqp.driver.run import Run
     from svmqp.problems.expressions import reading_within
-    from svmqp.solving.assembly import unread
-    from svmqp.solving.run import Run
 
     started = working_time()
     options = Options(side, backend, tol, polish, time_limit, max_iter, warm_start, indefinite)
@@ -78,8 +78,8 @@ def problem(
 
     A kernel primal is written on a factor of K. "auto" is the primal, if there is one.
     """
+    from svmqp.driver.explicit import explicit_problem
     from svmqp.problems.declaration import declare
-    from svmqp.solving.explicit import explicit_problem
 
     with computing():
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)

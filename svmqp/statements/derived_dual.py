@@ -7,15 +7,15 @@ from typing import Any
 import cvxpy as cp
 
 from formulations import Formulation
-from svmqp.derive.derivation import Derivation
-from svmqp.derive.dual import DualWriter
-from svmqp.derive.notation import as_latex, as_text
-from svmqp.derive.primal import PrimalWriter
-from svmqp.derive.statement import Line
-from svmqp.derive.sums import Vocabulary
+from svmqp.driver.explicit import convex_grams
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.runtime.threads import computing
-from svmqp.solving.explicit import convex_grams
+from svmqp.statements.derivation import Derivation
+from svmqp.statements.dual import DualWriter
+from svmqp.statements.notation import as_latex, as_text
+from svmqp.statements.primal import PrimalWriter
+from svmqp.statements.statement import Line
+from svmqp.statements.sums import Vocabulary
 from svmqp.tabular import for_console, printable
 
 

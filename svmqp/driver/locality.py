@@ -4,13 +4,13 @@ import numpy as np
 
 from formulations import InputError
 from formulations.contract import Array
+from svmqp.driver.row_terms import serves_subsets
+from svmqp.driver.warm_start import WarmStart
 from svmqp.kernels.gram import PointGram
 from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import Inputs
 from svmqp.problems.problem import Problem
 from svmqp.reductions.chain import Reduction, simplification
-from svmqp.solving.row_terms import serves_subsets
-from svmqp.solving.warm_start import WarmStart
 
 
 def _only_row_losses(problem: Problem) -> bool:

@@ -3,11 +3,11 @@
 import numpy as np
 
 from formulations.contract import Array
+from svmqp.driver.certifying import Outcome
 from svmqp.errors import DualMismatchError
 from svmqp.problems.affine import scatter, scatter_max
 from svmqp.problems.problem import Problem
 from svmqp.problems.tolerances import JOINED, PROPORTIONAL
-from svmqp.solving.certifying import Outcome
 
 LENIENCE = 1000
 """Two optima may differ by this multiple of their residuals."""

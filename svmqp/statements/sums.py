@@ -8,13 +8,13 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
-from svmqp.derive import notation
-from svmqp.derive.derivation import Derivation
-from svmqp.derive.indices import Grid, Indices
-from svmqp.derive.lagrangian import Group, Lagrangian
-from svmqp.derive.notation import Product, Symbols, either, replaced, sub, symbol
-from svmqp.derive.recognition import Factors, Part, Recogniser
 from svmqp.problems.problem import Function
+from svmqp.statements import notation
+from svmqp.statements.derivation import Derivation
+from svmqp.statements.indices import Grid, Indices
+from svmqp.statements.lagrangian import Group, Lagrangian
+from svmqp.statements.notation import Product, Symbols, either, replaced, sub, symbol
+from svmqp.statements.recognition import Factors, Part, Recogniser
 
 Numbers = Callable[[Lagrangian], Any]
 

@@ -10,9 +10,9 @@ from scipy import sparse
 from sklearn.metrics.pairwise import laplacian_kernel, rbf_kernel
 
 import svmqp
+from svmqp.driver.functions import FittedFunction
+from svmqp.driver.predictor import Predictor
 from svmqp.problems.inputs import prepare
-from svmqp.solving.functions import FittedFunction
-from svmqp.solving.predictor import Predictor
 
 RANDOM = np.random.default_rng(0)
 X, NEW, Z = RANDOM.normal(size=(12, 3)), RANDOM.normal(size=(700, 3)), RANDOM.normal(size=(4, 3))

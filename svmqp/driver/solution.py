@@ -9,13 +9,13 @@ import numpy as np
 from formulations import Formulation, Ordinal
 from formulations.contract import Array
 from svmqp.certificate.report import Condition, KKTReport
+from svmqp.driver.functions import FittedFunction
+from svmqp.driver.predictor import Named, Predictor
+from svmqp.driver.uniqueness import Kinks
 from svmqp.kernels.functions import Kernel, Linear, Precomputed
 from svmqp.kernels.points import Points
 from svmqp.runtime.lazy import cached_property
 from svmqp.solvers.backend import RawPoint
-from svmqp.solving.functions import FittedFunction
-from svmqp.solving.predictor import Named, Predictor
-from svmqp.solving.uniqueness import Kinks
 from svmqp.tabular import Tabular
 
 UNDEFINED = "undefined"

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Data, Matrix
-from svmqp.derive.notation import Symbols, number, stem, sub, symbol, tupled, words
+from svmqp.statements.notation import Symbols, number, stem, sub, symbol, tupled, words
 
 LARGEST_GRID = 4_000_000
 """The most tuples that are gone through to find the rule of a subset."""

@@ -18,13 +18,13 @@ from formulations import (
     Regression,
 )
 from formulations.contract import Array, Matrix
+from svmqp.driver.batches import in_batches
+from svmqp.driver.functions import FittedFunction
 from svmqp.errors import DeclarationError
 from svmqp.kernels.functions import Precomputed, as_matrix
 from svmqp.kernels.points import Points
 from svmqp.problems.validation import Extras, new_extras, require_same_columns
 from svmqp.runtime.lazy import cached_property
-from svmqp.solving.batches import in_batches
-from svmqp.solving.functions import FittedFunction
 
 
 class Named(Mapping[str, Any]):
