@@ -96,9 +96,12 @@ class Drawn(svmqp.Regression):
     linear: bool
 
     def primal(self, f, data):
-        random, constraints, y = np.random.default_rng(self.seed), [], data.y
+        random = np.random.default_rng(self.seed)
+        constraints = []
+        y = data.y
         if random.random() < 0.2:
-            f, y = f.outputs(2), np.column_stack([y, y**2])
+            f = f.outputs(2)
+            y = np.column_stack([y, y**2])
         uses_w = self.linear and random.random() < 0.5
         values = some_form(random, data.X) @ f.w if uses_w and random.random() < 0.5 else f.values
         g = values + f.b if random.random() < 0.8 else values
@@ -109,20 +112,22 @@ class Drawn(svmqp.Regression):
             constraints += [[], [w >= 0], [cp.abs(w) <= 0.5], [cp.sum(w) == 0]][random.integers(4)]
         if g.ndim == 1 and random.random() < 0.2:
             h = f.another("h", svmqp.Laplacian(0.5))
-            g, objective = g + h.values, objective + h.norm2
+            g = g + h.values
+            objective = objective + h.norm2
         if random.random() < 0.2:
             objective += cp.sum(cp.abs(f.at(data.X[:3] + 0.5) - 1))
         if random.random() < 0.2:
             shift = cp.Variable(nonneg=True)
-            g, objective = g + cp.multiply(np.sign(y), shift), objective + random.random() * shift
+            g = g + cp.multiply(np.sign(y), shift)
+            objective = objective + random.random() * shift
         r = cp.vec(y - g, order="F")
         for first in (True, False, False)[: random.integers(1, 4)]:
-            own = r if first or random.random() < 0.5 else coupled(random, r)
+            argument = r if first or random.random() < 0.5 else coupled(random, r)
             if random.random() < 0.65:
-                loss = pick(random, ENTRYWISE)(random, own, constraints)
-                objective += costs(random, own.size) @ loss
+                loss = pick(random, ENTRYWISE)(random, argument, constraints)
+                objective += costs(random, argument.size) @ loss
             else:
-                objective += (costs(random, 1)[0] + first) * pick(random, TOTALS)(random, own)
+                objective += (costs(random, 1)[0] + first) * pick(random, TOTALS)(random, argument)
         # The zero function meets each of these.
         if random.random() < 0.3:
             v = cp.vec(values, order="F")
@@ -140,13 +145,17 @@ class Explicit:
     """An `f` made of an explicit feature matrix, with nothing from svmqp's reader."""
 
     def __init__(self, kernel, X, shape=()):
-        self.kernel, self.X, n = kernel, X, len(X)
+        self.kernel = kernel
+        self.X = X
+        n = len(X)
         points = np.vstack([X, X[:3] + 0.5])
         if not isinstance(kernel, svmqp.Linear):
             values, vectors = np.linalg.eigh(kernel(points, points))
             points = vectors * np.sqrt(np.maximum(values, 0))
-        self.w, self.b = cp.Variable((points.shape[1], *shape)), cp.Variable(shape)
-        self.values, self.norm2 = points[:n] @ self.w, cp.sum_squares(self.w)
+        self.w = cp.Variable((points.shape[1], *shape))
+        self.b = cp.Variable(shape)
+        self.values = points[:n] @ self.w
+        self.norm2 = cp.sum_squares(self.w)
         self.at = lambda _: points[n:] @ self.w
 
     def outputs(self, k):

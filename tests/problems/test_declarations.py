@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import svmqp
-from svmqp.problems.reader import Reader
+from svmqp.problems.declarations.convex_atoms import Reader
 
 rng = np.random.default_rng(1)
 X = rng.normal(size=(40, 3))
@@ -52,7 +52,8 @@ def test_a_margin_variable_is_no_intercept():
 def test_a_dual_that_names_its_coef_keeps_its_intercept():
     class Named(svmqp.Classification):
         def dual(self, K, data):
-            alpha, coef = cp.Variable(data.n, bounds=[0, 1]), cp.Variable(data.n)
+            alpha = cp.Variable(data.n, bounds=[0, 1])
+            coef = cp.Variable(data.n)
             constraints = [coef == cp.multiply(data.y, alpha), (data.y @ alpha == 0).set_label("b")]
             return cp.Problem(cp.Maximize(cp.sum(alpha) - K.quad(coef) / 2), constraints)
 
@@ -86,7 +87,8 @@ def test_slacks_without_a_sign(backend):
 @pytest.mark.parametrize("slacks", [False, True])
 def test_a_linear_loss_gives_the_difference_of_the_classes(slacks, kernel, backend):
     def build(f, _):
-        xi, loss = cp.Variable(40), 1 - cp.multiply(Y, f.values)
+        xi = cp.Variable(40)
+        loss = 1 - cp.multiply(Y, f.values)
         return [cp.sum(xi), xi >= loss] if slacks else [cp.sum(loss)]
 
     solution = svmqp.solve(primal(build), X, Y, kernel=kernel, backend=backend)

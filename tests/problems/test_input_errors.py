@@ -13,7 +13,8 @@ import svmqp
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-X, Y = np.array([[0.0], [1], [3], [4]]), np.array([-1, -1, 1, 1])
+X = np.array([[0.0], [1], [3], [4]])
+Y = np.array([-1, -1, 1, 1])
 
 
 def solve(**changes):

@@ -80,7 +80,7 @@ def test_a_plain_problem_has_the_sixth_power_that_cvxpy_solves(approx, optimum):
 def test_a_number_in_an_array_with_no_axes(tmp_path):
     X, y = overlapping()
     for kind, number in (svmqp.SoftMargin, 2.0), (svmqp.NuMargin, 0.5):
-        wrapped, plain = (svmqp.solve(kind(own), X, y) for own in (np.array(number), number))
+        wrapped, plain = (svmqp.solve(kind(value), X, y) for value in (np.array(number), number))
         assert_allclose(wrapped.w, plain.w)
         svmqp.save(wrapped, tmp_path / "model.svmqp")
         assert_allclose(svmqp.load(tmp_path / "model.svmqp").w, plain.w)

@@ -18,6 +18,11 @@ def square(margin):
     return cp.reshape(margin, (4, 4), order="F")
 
 
+def hinge_with_subclassed_slacks(residual):
+    xi = Slack(16)
+    return cp.sum(xi), [xi >= 0, xi >= residual]
+
+
 def declared(loss):
     class Own(svmqp.Classification):
         def primal(self, f, data):
@@ -32,12 +37,13 @@ def declared(loss):
     [
         lambda r: (cp.sum(cp.pos(cp.upper_tri(square(r)))), []),
         lambda r: (cp.quad_over_lin(r, np.array([[2.0]])), []),
-        lambda r: (cp.sum(xi := Slack(16)), [xi >= 0, xi >= r]),
+        hinge_with_subclassed_slacks,
     ],
     ids=["upper_tri", "quad_over_lin", "subclass"],
 )
 def test_it_is_read_as_cvxpy_reads_it(loss):
-    w, b = cp.Variable(2), cp.Variable()
+    w = cp.Variable(2)
+    b = cp.Variable()
     cost, constraints = loss(1 - cp.multiply(2 * Y - 1, X @ w + b))
     optimum = cp.Problem(cp.Minimize(cp.sum_squares(w) / 2 + cost), constraints).solve("CLARABEL")
     assert svmqp.solve(declared(loss), X, Y).primal_objective == pytest.approx(optimum, rel=1e-6)

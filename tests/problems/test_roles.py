@@ -14,14 +14,17 @@ X, Y = overlapping(80)
 
 def wasserstein(f, g, d):
     """The distributionally robust SVM of Shafieezadeh-Abadeh, Kuhn and Mohajerin Esfahani."""
-    m, t, lam = cp.multiply(d.y, g), cp.Variable(d.n, nonneg=True), cp.Variable(name="lam")
+    m = cp.multiply(d.y, g)
+    t = cp.Variable(d.n, nonneg=True)
+    lam = cp.Variable(name="lam")
     kept = (1 - m <= t).set_label("kept")
     return [0.02 * lam + cp.sum(t) / d.n, kept, 1 + m - lam / 2 <= t, f.norm <= lam]
 
 
 def test_a_row_with_several_constraints():
     s = svmqp.solve(written(Classification, wasserstein, ridge=0), X, Y)
-    margins, lam = Y * s.decision_function(X), s.variables["lam"]
+    margins = Y * s.decision_function(X)
+    lam = s.variables["lam"]
     assert (margins < -0.1).any()
     assert ((s.roles == "misclassified") == (margins < 0)).all()
     kinks = np.array([1, lam / 4, lam / 2 - 1])
@@ -51,7 +54,8 @@ def test_alpha_is_the_multiplier_whatever_the_ridge(ridge):
 
 def test_a_tube_whose_slack_serves_both_sides():
     def build(f, g, d):
-        xi, epsilon = cp.Variable(d.n, nonneg=True), cp.Variable()
+        xi = cp.Variable(d.n, nonneg=True)
+        epsilon = cp.Variable()
         residual = d.y - g
         return [
             cp.sum(xi) + 0.3 * d.n * epsilon,
@@ -61,7 +65,7 @@ def test_a_tube_whose_slack_serves_both_sides():
 
     y = X[:, 0] + np.sin(3 * X[:, 1])
     mine, known = (
-        svmqp.solve(own, X, y) for own in (written(Regression, build), svmqp.NuTube(nu=0.3))
+        svmqp.solve(each, X, y) for each in (written(Regression, build), svmqp.NuTube(nu=0.3))
     )
     assert mine.roles.tolist() == known.roles.tolist()
 

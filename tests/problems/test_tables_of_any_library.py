@@ -11,7 +11,8 @@ import svmqp
 
 FRAMES = [pd.DataFrame, pl.DataFrame, pa.table, pa.record_batch]
 LEVELS = ["low", "medium", "high"]
-X, CODES = np.arange(9.0)[:, None], np.arange(9) // 3
+X = np.arange(9.0)[:, None]
+CODES = np.arange(9) // 3
 WORDS = [LEVELS[code] for code in CODES]
 ARROW = pa.DictionaryArray.from_arrays(CODES, LEVELS, ordered=True)
 ORDERED = {
@@ -65,8 +66,11 @@ def test_an_audit_takes_the_order_of_plain_words_from_the_model():
 @pytest.mark.parametrize("frame", FRAMES)
 @pytest.mark.parametrize("names", [("b", "a"), ("B", "A"), ("1", "0")])
 def test_columns_under_other_names_are_refused(frame, names, tmp_path):
-    a, b, y = [0.0, 1, 3, 4], [4.0, 3, 1, 0], [0, 0, 1, 1]
-    fitted, swapped = frame({"a": a, "b": b}), frame({names[0]: b, names[1]: a})
+    a = [0.0, 1, 3, 4]
+    b = [4.0, 3, 1, 0]
+    y = [0, 0, 1, 1]
+    fitted = frame({"a": a, "b": b})
+    swapped = frame({names[0]: b, names[1]: a})
     solution = svmqp.solve(svmqp.SoftMargin(), fitted, y)
     svmqp.save(solution, tmp_path / "model")
     stream = svmqp.IncrementalSVC().fit(fitted, y)
@@ -87,8 +91,10 @@ def test_a_frame_made_of_an_array_has_no_names_to_compare():
 @pytest.mark.parametrize("frame", [dict, *FRAMES])
 @pytest.mark.parametrize("ids", [(2**53, 2**53 + 1), ("q", "r")])
 def test_extras_come_from_any_table(frame, ids):
-    rows, y = [[0.0], [1], [5], [7]], [2, 3, 0, 1]
-    extras, ranks = frame({"query": [ids[0], ids[0], ids[1], ids[1]]}), svmqp.RankMargin(10)
+    rows = [[0.0], [1], [5], [7]]
+    y = [2, 3, 0, 1]
+    extras = frame({"query": [ids[0], ids[0], ids[1], ids[1]]})
+    ranks = svmqp.RankMargin(10)
     solution = svmqp.solve(ranks, rows, y, extras=extras)
     assert solution.summary["pairs"] == 2
     assert_allclose(solution.w, [1])
@@ -97,7 +103,8 @@ def test_extras_come_from_any_table(frame, ids):
 
 
 def test_long_ids_stay_apart_in_a_list_and_in_a_stream():
-    rows, y = np.array([[0.0], [1], [5], [7], [9], [10]]), [2, 3, 0, 1, 0, 1]
+    rows = np.array([[0.0], [1], [5], [7], [9], [10]])
+    y = [2, 3, 0, 1, 0, 1]
     query = [2**63, 2**63, 2**63 + 1, 2**63 + 1, 5, 5]
     assert svmqp.solve(svmqp.RankMargin(), rows, y, extras={"query": query}).summary["pairs"] == 3
     stream = svmqp.IncrementalRegressor(svmqp.RankMargin())

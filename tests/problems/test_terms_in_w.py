@@ -50,7 +50,8 @@ def hinges_in_a_loop(f, g, d):
 def test_repeated_rows_and_a_row_of_zeros(form):
     X, y = overlapping(12)
     X[3] = 0
-    X, y = np.vstack([X, X[:5]]), np.append(y, y[:5] * [1, -1, 1, -1, -1])
+    X = np.vstack([X, X[:5]])
+    y = np.append(y, y[:5] * [1, -1, 1, -1, -1])
     weight = np.arange(1.0, 18) / 9
     mine, known = (
         svmqp.solve(each, form(X), y, sample_weight=weight)
@@ -78,7 +79,8 @@ def test_a_regression_with_no_intercept():
 def test_several_outputs():
     class Looped(MultiClassification):
         def primal(self, f, data):
-            f, xi = f.outputs(data.k), cp.Variable(data.n, nonneg=True)
+            f = f.outputs(data.k)
+            xi = cp.Variable(data.n, nonneg=True)
             margins = [
                 x @ f.w[:, y] - x @ f.w[:, rival] >= 1 - xi[i]
                 for i, (x, y) in enumerate(zip(data.X, data.y, strict=True))

@@ -3,7 +3,8 @@
 import cvxpy as cp
 import numpy as np
 
-SET_A, LABELS = np.array([[0.0], [1], [3], [4]]), np.array([-1, -1, 1, 1])
+SET_A = np.array([[0.0], [1], [3], [4]])
+LABELS = np.array([-1, -1, 1, 1])
 
 
 def written(base, build, ridge=0.5, **methods):

@@ -6,24 +6,23 @@ A constraint has no price, and needs no weight. Every row is judged, and none is
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 
 from formulations.contract import Array
 from svmqp.errors import DeclarationError
-from svmqp.problems.affine import scatter
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.ownership import SHARED, Ownership, ownership
-from svmqp.problems.problem import Problem, by_block
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.general_form.affine import scatter
+from svmqp.problems.general_form.ownership import SHARED, Ownership, ownership
+from svmqp.problems.general_form.problem import Problem, by_block
 from svmqp.problems.tolerances import NEGLIGIBLE, PROPORTIONAL
 
 Read: TypeAlias = Callable[[Inputs], Problem]
 """Reads the same declaration on other data."""
 
 SHARES = 0.25, 0.75
-"""Of its weight, for the two copies that a row is split into."""
+"""The shares of a row's weight that its two copies get."""
 
 
 def require_weighted_terms(inputs: Inputs, problem: Problem, read: Read, uses_weight: bool) -> None:
@@ -33,14 +32,14 @@ def require_weighted_terms(inputs: Inputs, problem: Problem, read: Read, uses_we
         return
     if uses_weight:
         declared = prices(problem)
-        right = (
+        weighted = (
             _proportional(declared, data.weight)
             or _follow_other_weights(inputs, declared, read)
             or _divide_between_copies(inputs, read)
         )
     else:
-        right = _has_no_sum_over_rows(inputs, problem, read)
-    if not right:
+        weighted = _has_no_sum_over_rows(inputs, problem, read)
+    if not weighted:
         row = np.argmax(data.weight != 1)
         raise DeclarationError(
             f"Row {data.rows[row]} has the weight {data.weight[row]:g}, but "
@@ -52,15 +51,17 @@ def require_weighted_terms(inputs: Inputs, problem: Problem, read: Read, uses_we
 
 @np.errstate(over="ignore", invalid="ignore")
 def prices(problem: Problem) -> Array:
-    """Kinds × rows: linear costs, squares, boxes, and shares in sums that are not costs."""
+    """Each row's prices, kinds × rows.
+
+    The kinds are linear costs, squares, boxes, and factors in sums and in norms over the rows.
+    """
     owners = ownership(problem)
 
     def by_row(rows: Array, amounts: Array) -> Array:
         return scatter(rows[rows >= 0], amounts[rows >= 0], problem.n_rows)
 
-    live = (problem.lower < problem.upper) & ~problem.in_curve
+    squared = problem.is_square & (problem.lower < problem.upper)
     # The squares of a quadratic form that couples rows belong to the form, and to no one row.
-    squared = live & (problem.curvature > 0)
     if squared.any() and (owners.term_rows == SHARED).any():
         squared &= by_block(problem.constraints, owners.term_rows == SHARED) == 0
     squares = np.zeros(problem.terms.size)
@@ -93,10 +94,9 @@ def _shares_in_sums(problem: Problem, owners: Ownership) -> Array:
 def _shares_in_norms(problem: Problem, owners: Ownership) -> Array:
     """For each term under a norm over several rows, its factor in the sum of squares."""
     shares = np.zeros(problem.terms.size)
-    for curve in problem.curves:
-        if curve.loss is None:
-            inside = curve.terms[owners.column_rows[curve.columns] == SHARED]
-            shares[inside] = owners.term_scales[inside] ** 2
+    for curve in problem.norm_curves:
+        inside = curve.terms[owners.column_rows[curve.columns] == SHARED]
+        shares[inside] = owners.term_scales[inside] ** 2
     return shares
 
 
@@ -115,12 +115,13 @@ def _follow_other_weights(inputs: Inputs, declared: Array, read: Read) -> bool:
     """
     data = inputs.data
     factors = np.random.default_rng(0).uniform(1, 2, data.n)
-    problem = _read_if_possible(read, _with_weights(inputs, data.weight * factors))
+    problem = _read_if_possible(read, inputs.with_data(weight=data.weight * factors))
     if problem is None:
         return False
     for before, after in zip(declared, prices(problem), strict=True):
         priced = before > 0
         rates = np.sort(after[priced] / (before * factors)[priced])
+        # Each rate must be 1, or be tied with that of another row.
         tied = np.diff(rates) <= PROPORTIONAL * rates[1:]
         explained = np.abs(rates - 1) <= PROPORTIONAL
         explained[1:] |= tied
@@ -136,7 +137,7 @@ def _divide_between_copies(inputs: Inputs, read: Read) -> bool:
     That allows costs made of any weighted statistic, such as the distance from a class's mean.
     """
     weight = np.outer(SHARES, inputs.data.weight).ravel()
-    problem = _read_if_possible(read, _with_weights(_twice(inputs), weight))
+    problem = _read_if_possible(read, _twice(inputs).with_data(weight=weight))
     if problem is None:
         return False
     lighter, heavier = np.hsplit(prices(problem), 2)
@@ -148,21 +149,24 @@ def _divide_between_copies(inputs: Inputs, read: Read) -> bool:
 def _has_no_sum_over_rows(inputs: Inputs, problem: Problem, read: Read) -> bool:
     """Whether repeating the rows lengthens no sum, be it over rows or over pairs of them."""
 
-    def lengths(reading: Problem) -> list[int]:
-        boxed = np.isfinite(reading.upper - reading.lower) & (reading.lower < reading.upper)
-        counts = [np.count_nonzero(part) for part in (reading.cost, reading.curvature, boxed)]
-        return [*map(int, counts), int(reading.terms.counts().max())]
-
     repeated = _read_if_possible(read, _twice(inputs))
-    return repeated is not None and lengths(repeated) == lengths(problem)
+    return repeated is not None and _sum_lengths(repeated) == _sum_lengths(problem)
+
+
+def _sum_lengths(problem: Problem) -> tuple[int, ...]:
+    """The numbers of linear costs, of squares and of boxes, and the length of the longest term."""
+    boxed = np.isfinite(problem.upper - problem.lower) & (problem.lower < problem.upper)
+    return (
+        int(np.count_nonzero(problem.cost)),
+        int(np.count_nonzero(problem.curvature)),
+        int(np.count_nonzero(boxed)),
+        int(problem.terms.counts().max()),
+    )
 
 
 def _twice(inputs: Inputs) -> Inputs:
+    """All rows, followed by a copy of them."""
     return inputs.on_rows(np.tile(np.arange(inputs.data.n), 2))
-
-
-def _with_weights(inputs: Inputs, weight: Array) -> Inputs:
-    return replace(inputs, data=replace(inputs.data, weight=weight))
 
 
 def _read_if_possible(read: Read, inputs: Inputs) -> Problem | None:

@@ -1,4 +1,4 @@
-"""Declarations that are valid QPs, and yet surely not what their authors meant."""
+"""Refuses slips of notation that leave a valid problem, but not the one that its author meant."""
 
 import inspect
 import sys
@@ -17,9 +17,9 @@ from cvxpy.expressions import expression as cvxpy_expression
 from formulations import Data, InputError
 from formulations.contract import Array
 from svmqp.errors import DeclarationError
-from svmqp.problems.affine import scatter
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.problem import Problem
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.general_form.affine import scatter
+from svmqp.problems.general_form.problem import Block, Problem
 from svmqp.problems.tolerances import NEGLIGIBLE, PROPORTIONAL
 
 
@@ -34,6 +34,7 @@ class WatchedData(Data):
         return cls(*(getattr(data, member.name) for member in fields(data)))
 
     def __getattribute__(self, name: str) -> Any:
+        # `total` and `n` come from those arrays, but tell nothing about any one row.
         if name == "total":
             return float(super().__getattribute__("weight").sum())
         if name == "n":
@@ -49,9 +50,10 @@ def star_products() -> int:
 
 
 def require_no_star_between_vectors(name: str, call: Callable[[], object]) -> None:
-    """NumPy takes `a * b` entry by entry, but cvxpy builds the very tree of `a @ b`.
+    """Refuse `a * b` between vectors, which NumPy takes entry by entry but cvxpy as `a @ b`.
 
-    So the declaration is called again, under a hook that sees the operators of this thread alone.
+    Both give the same tree. So `call` runs the declaration again, under a profiling hook that sees
+    the operators of this thread alone.
     """
     star = inspect.unwrap(cp.Expression.__mul__).__code__
     shapes = []
@@ -77,6 +79,7 @@ def require_no_star_between_vectors(name: str, call: Callable[[], object]) -> No
 
 
 def require_an_output_per_target(inputs: Inputs, shape: tuple[int, ...]) -> None:
+    """Refuse several columns of y for a model whose g has this shape, if that is a scalar."""
     formulation, y = inputs.formulation, inputs.data.y
     if y.ndim > 1 and not shape and not formulation.declares("evaluate"):
         raise InputError(
@@ -86,26 +89,18 @@ def require_an_output_per_target(inputs: Inputs, shape: tuple[int, ...]) -> None
 
 
 def require_no_accidental_broadcast(inputs: Inputs, problem: Problem) -> None:
-    """A column beside a row makes n × n terms, in which each value meets every row's target or
-    slack. Deliberate pairs differ: each of their terms has two values."""
-    n, targets = problem.n_rows, inputs.data.y
+    """Refuse the n × n terms that arise when a column is broadcast against a row.
+
+    In them, each value meets every row's target or slack. Deliberate pairs differ: each of their
+    terms has two values.
+    """
+    n = problem.n_rows
+    if n < 3:
+        return
+    targets = inputs.data.y
     y = targets.reshape(n, -1)[:, 0]  # Of several outputs, the first stands for all.
     for block in problem.constraints:
-        if block.size not in (n * n, n * targets.size) or n < 3:
-            continue
-        inside = np.zeros(problem.terms.size, bool)
-        inside[block.start :][: n * n] = True
-        terms, probe = problem.terms.only(inside), np.zeros(problem.width)
-        probe[: problem.n_values] = np.random.default_rng(0).normal(size=problem.n_values)
-        effect = terms._replace(offset=np.zeros(n * n))(probe).reshape(n, n)
-        offset = terms.offset.reshape(n, n)
-        # With as many levels or quantiles as rows, the other axis would not follow the rows.
-        slack = any(
-            np.isin(np.arange(own.start, own.span.stop), terms.columns).all()
-            for own in problem.variables
-            if own.size == n and own.start >= problem.n_values and not own.hidden
-        )
-        if _broadcast(effect, offset, y, slack) or _broadcast(effect.T, offset.T, y, slack):
+        if block.size in (n * n, n * targets.size) and _is_broadcast(problem, block, y):
             raise DeclarationError(
                 f"In {type(inputs.formulation).__name__}, {block.name} has shape {block.shape}: "
                 "each row's value meets every other row's target or slack, as when a column is "
@@ -113,29 +108,64 @@ def require_no_accidental_broadcast(inputs: Inputs, problem: Problem) -> None:
             )
 
 
-def _broadcast(effect: Array, offset: Array, y: Array, slack: bool) -> bool:
+def _is_broadcast(problem: Problem, block: Block, y: Array) -> bool:
+    """Whether the block's first n × n terms have values on one axis, and y or ξ on the other."""
+    n = problem.n_rows
+    inside = np.zeros(problem.terms.size, bool)
+    inside[block.start : block.start + n * n] = True
+    terms = problem.terms.only(inside)
+
+    # How the terms move with the values, for a generic change in those.
+    change = np.zeros(problem.width)
+    change[: problem.n_values] = np.random.default_rng(0).normal(size=problem.n_values)
+    effect = terms._replace(offset=np.zeros(n * n))(change).reshape(n, n)
+    offset = terms.offset.reshape(n, n)
+
+    # With as many levels or quantiles as rows, the other axis would not follow the rows.
+    has_slacks = any(
+        np.isin(variable.indices, terms.columns).all()
+        for variable in problem.variables
+        if variable.size == n and variable.start >= problem.n_values and not variable.hidden
+    )
+    if _lines_run_over_rows(effect, offset, y, has_slacks):
+        return True
+    return _lines_run_over_rows(effect.T, offset.T, y, has_slacks)
+
+
+def _lines_run_over_rows(effect: Array, offset: Array, y: Array, has_slacks: bool) -> bool:
     """Whether each line of terms has one value, and runs over the targets or the slacks."""
     size = np.abs(effect)
-    line, alike = size.max(axis=1).argmax(), np.ptp(size, axis=1).max() < PROPORTIONAL * size.max()
-    return _follows(effect[line], y) or (alike and (slack or _follows(offset[line], y)))
+    line = size.max(axis=1).argmax()
+    if _is_affine_in(effect[line], y):  # As in y·g.
+        return True
+    one_value_per_line = np.ptp(size, axis=1).max() < PROPORTIONAL * size.max()
+    return bool(one_value_per_line and (has_slacks or _is_affine_in(offset[line], y)))
 
 
-def _follows(vector: Array, y: Array) -> bool:
+def _is_affine_in(vector: Array, y: Array) -> bool:
+    """Whether vector = a·y + c, and is not constant."""
     if not np.ptp(y) or np.ptp(vector) <= NEGLIGIBLE * np.abs(vector).max():
         return False
     return bool(abs(np.corrcoef(vector, y)[0, 1]) > 1 - PROPORTIONAL)
 
 
 def require_plain_intercept(inputs: Inputs, problem: Problem) -> None:
-    function, terms = problem.functions[0], problem.terms
-    if inputs.formulation.declares("evaluate") or not len(function.intercept):
+    """Refuse a primal whose terms all have values + c·b with c ≠ 1, as in values − b."""
+    model = problem.functions[0]
+    terms = problem.terms
+    if inputs.formulation.declares("evaluate") or not len(model.intercept):
         return
-    in_output, (rows, columns, entries, _) = np.zeros(problem.n_values), problem.value_terms
-    in_output[function.values[:, 0]] = 1
-    response = scatter(rows, entries * in_output[columns], terms.size)
-    rows, _, own, _ = terms.entries(terms.columns == function.intercept[0, 0])
-    moved = (np.abs(response) > NEGLIGIBLE * np.abs(response).max(initial=0))[rows]
-    ratios = own[moved] / response[rows[moved]]
+
+    # How far each term moves when all values of the first output rise by 1.
+    change = np.zeros(problem.n_values)
+    change[model.values[:, 0]] = 1
+    rows, columns, entries, _ = problem.value_terms
+    response = scatter(rows, entries * change[columns], terms.size)
+    responds = np.abs(response) > NEGLIGIBLE * np.abs(response).max(initial=0)
+
+    on_b = terms.entries(terms.columns == model.intercept[0, 0])
+    with_both = responds[on_b.rows]
+    ratios = on_b.values[with_both] / response[on_b.rows[with_both]]
     alike = len(ratios) and np.ptp(ratios) <= PROPORTIONAL * abs(ratios[0])
     if alike and abs(ratios[0] - 1) > PROPORTIONAL:
         raise DeclarationError(

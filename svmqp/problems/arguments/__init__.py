@@ -1,0 +1,1 @@
+"""The caller's arguments, validated. Start at `inputs.prepare`."""

@@ -1,0 +1,162 @@
+"""The caller's arguments, validated, as one object."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from formulations import (
+    Classification,
+    Data,
+    Formulation,
+    InputError,
+    MultiClassification,
+    Ordinal,
+    Regression,
+)
+from formulations.contract import Array, Matrix
+from svmqp.kernels.functions import Kernel, Linear, Precomputed, as_kernel
+from svmqp.kernels.gram import Gram, dense
+from svmqp.problems.arguments import validation
+from svmqp.problems.arguments.embedding import Embedding, Treatment
+from svmqp.problems.arguments.validation import Extras
+from svmqp.runtime.lazy import cached_property
+from svmqp.runtime.settings import require_memory
+
+LABELLED = Classification, MultiClassification, Ordinal
+"""The tasks whose y holds classes."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a formulation is declared on. `data` leaves out the rows of weight zero."""
+
+    formulation: Formulation
+    data: Data
+    kernel: Kernel
+    shape: tuple[int, int]
+    """The shape of the caller's X, rows of weight zero included."""
+    classes: Array | None = None
+    """The labels that stand for −1 and +1, or for 0 … k − 1."""
+    columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """`column_names` of the caller's tables."""
+    treatment: Treatment = "plain"
+    known_gram: Gram | None = None
+
+    @cached_property
+    def embedding(self) -> Embedding:
+        """The rows in the kernel's feature space."""
+        data = self.data
+        return Embedding(self.kernel, data.X, data.weight, self.treatment, self.known_gram)
+
+    @property
+    def gram(self) -> Gram:
+        return self.embedding.gram
+
+    def with_gram(self, gram: Gram) -> "Inputs":
+        """The same, with an operator for the kernel matrix that is already at hand."""
+        return replace(self, known_gram=gram)
+
+    def on_rows(self, rows: Array) -> "Inputs":
+        """The same, with only these rows of `data`."""
+        data = self.data
+        X = data.X[np.ix_(rows, rows)] if isinstance(self.kernel, Precomputed) else data.X[rows]
+        extras = Extras(data.extras).at(rows)
+        subset = Data(X, data.y[rows], data.weight[rows], data.rows[rows], extras, data.k)
+        return replace(self, data=subset, known_gram=None)
+
+    def with_data(self, **changes: Any) -> "Inputs":
+        """The same, with some fields of `data` replaced."""
+        return replace(self, data=replace(self.data, **changes))
+
+    def spread(self, per_row: Array, fill: Any = 0) -> Array:
+        """An array over the rows of `data` as one over the caller's rows, padded with `fill`."""
+        if len(per_row) == self.shape[0]:
+            return per_row
+        full = np.full((self.shape[0], *per_row.shape[1:]), fill, per_row.dtype)
+        full[self.data.rows] = per_row
+        return full
+
+
+def _encoded_labels(formulation: Formulation, y: Any, n: int, rows: Array) -> tuple[Array, Array]:
+    """The classes, and the rows' labels as ±1 for a `Classification`, or else as 0 … k − 1."""
+    order = validation.grade_order(y) if isinstance(formulation, Ordinal) else None
+    labels = validation.one_value_per_row(y, n, "y")[rows]
+    classes, codes = validation.checked_labels(labels, rows, order)
+    if len(classes) == 1:
+        raise InputError(
+            f"Only one class, {classes.tolist()[0]!r}, has rows of positive weight. A classifier "
+            "needs two; for one, use OneClass or SVDD."
+        )
+    if not isinstance(formulation, Classification):
+        return classes, codes
+    if len(classes) > 2:
+        raise InputError(
+            f"y has {len(classes)} classes, starting with {classes[:3].tolist()}, but one problem "
+            "has two. Use svmqp.Classifier for more, or a regression formulation for real targets."
+        )
+    return classes, 2.0 * codes - 1
+
+
+def _targets(formulation: Formulation, y: Any, n: int, rows: Array) -> tuple[Array | None, Array]:
+    """The classes, if the task has any, and `data.y` for these of the n rows."""
+    if not isinstance(formulation, (*LABELLED, Regression)):
+        return None, np.ones(len(rows))
+    if y is None:
+        raise InputError(
+            f"y is None, but {type(formulation).__name__} needs a target for each row."
+        )
+    if isinstance(formulation, LABELLED):
+        return _encoded_labels(formulation, y, n, rows)
+    targets = validation.checked_targets(y, n)
+    return None, targets[rows] if len(rows) < n else targets
+
+
+def _dense_kernel_matrix(K: Matrix) -> Array:
+    n = K.shape[0]
+    if K.shape != (n, n):
+        raise InputError(f"A precomputed kernel must be square, but X has shape {K.shape}.")
+    if sparse.issparse(K):
+        require_memory(n, n, "A sparse precomputed kernel", "Give the features instead")
+    return dense(K)
+
+
+def require_formulation(formulation: object) -> None:
+    if not isinstance(formulation, Formulation):
+        raise InputError(
+            f"formulation is {formulation!r}; give an instance such as svmqp.SoftMargin(C=1.0)."
+        )
+
+
+def prepare(
+    formulation: Formulation,
+    X: Any,
+    y: Any,
+    kernel: Any = None,
+    sample_weight: Any = None,
+    extras: Mapping[str, Any] | None = None,
+) -> Inputs:
+    """Validate the arguments, drop the rows of weight zero, and let the formulation check them."""
+    require_formulation(formulation)
+    kernel = Linear() if kernel is None else as_kernel(kernel)
+    columns = validation.column_names(X, extras)
+    X = validation.checked_matrix(X, kernel=kernel)
+    shape = X.shape
+    n = shape[0]
+    weight = validation.checked_weights(sample_weight, n)
+    rows = np.flatnonzero(weight)
+    kept = rows if len(rows) < n else slice(None)  # A slice copies nothing.
+
+    classes, y = _targets(formulation, y, n, rows)
+    if isinstance(kernel, Precomputed):
+        X = _dense_kernel_matrix(X)[kept][:, kept]
+    elif len(rows) < n:
+        X = X[rows]
+    extras = validation.checked_extras(extras, n).at(kept)
+    n_classes = 0 if classes is None else len(classes)
+
+    data = Data(X, y, weight[kept], rows, extras, n_classes)
+    formulation.check(data)
+    return Inputs(formulation, data, kernel.fitted(X, data.weight), shape, classes, columns)

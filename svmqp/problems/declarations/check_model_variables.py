@@ -1,0 +1,181 @@
+"""Finds a variable that is part of the model, so that g = values + b would predict wrongly.
+
+It is one that rows share, and that moves g alike in all of a row's terms, as the β of βᵀx does.
+That leaves out slacks and ε. A margin ρ is left out because it moves g by the label alone.
+"""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from formulations import Classification, NoveltyDetection, Regression
+from formulations.contract import Array
+from svmqp.problems.arguments.inputs import LABELLED, Inputs
+from svmqp.problems.declarations.declaration import Declaration, declare
+from svmqp.problems.general_form.affine import Affine, exact_solution, scatter
+from svmqp.problems.general_form.problem import Problem
+from svmqp.problems.tolerances import PROPORTIONAL
+
+
+class SharedVariable(NamedTuple):
+    """A variable, or a further function, that may appear in the terms of several rows."""
+
+    name: str
+    columns: Array
+    is_function: bool
+    """Rows share a function through its w, even if each has a value of its own."""
+
+
+def unpredicted_variable(declaration: Declaration, simplified: Problem) -> str:
+    """What g leaves out, and the remedy; empty if there is nothing."""
+    inputs = declaration.inputs
+    predicts = isinstance(inputs.formulation, (*LABELLED, Regression, NoveltyDetection))
+    if not predicts or inputs.formulation.declares("evaluate"):
+        return ""
+    # Simplifying brings out a variable that reaches g through others, but may remove another.
+    for variable, shift in chain(_shifts(inputs, declaration.problem), _shifts(inputs, simplified)):
+        if len(variable.columns) == 1 and _is_constant(shift):
+            return (
+                f"its variable {variable.name} acts as the intercept, which has to be f.b. "
+                f"Put {1 / shift[0, 0]:g} * f.b in its place"
+            )
+        if not _flips_with_the_labels(declaration, variable, shift):
+            return (
+                f"{variable.name} is part of its model, but predictions use only f.values + f.b. "
+                "Declare evaluate(self, new), which gives g at new rows"
+            )
+    return ""
+
+
+def _flips_with_the_labels(
+    declaration: Declaration, variable: SharedVariable, shift: Array
+) -> bool:
+    """Whether the shift changes sign with y, as a margin's does, and no part of a model's could."""
+    inputs = declaration.inputs
+    y = inputs.data.y
+    if not isinstance(inputs.formulation, Classification):
+        return False
+    along_label = y * shift[:, 0]
+    if (along_label > 0).any() and (along_label < 0).any():
+        return False
+    flipped = inputs.with_data(y=-y)
+    return any(
+        np.array_equal(other.columns, variable.columns)
+        and np.allclose(other_shift, -shift, rtol=PROPORTIONAL, atol=0)
+        for other, other_shift in _shifts(flipped, declare(flipped, declaration.side).problem)
+    )
+
+
+def _shifts(inputs: Inputs, problem: Problem) -> Iterator[tuple[SharedVariable, Array]]:
+    """Each shared variable that acts on the terms as a shift in g, and that shift, rows × outputs.
+
+    A shift that differs between the classes, and depends on the label alone, is left out.
+    """
+    variables = list(_shared_variables(problem))
+    if not variables:
+        return
+    on_model = np.zeros(problem.width, bool)
+    on_model[problem.model_values] = True
+    on_values = problem.terms.entries(on_model[problem.terms.columns])
+    about_g, coupled = _terms_about_g(problem, on_values)
+    if not about_g.any():
+        return
+    terms = problem.terms.only(about_g)
+    on_values = on_values.only(about_g)
+    rows = np.arange(terms.size) if coupled else problem.term_rows[about_g]
+    may_go_by_label = coupled or isinstance(inputs.formulation, LABELLED)
+
+    for variable in variables:
+        moved = np.zeros(problem.width, bool)
+        moved[variable.columns] = True
+        if not variable.is_function:
+            moved &= terms.shared(rows, problem.width)
+        shift = _equivalent_shift(on_values, _change_in_terms(terms, moved), problem.width)
+        if shift is None:
+            continue
+        shift = shift[problem.model_values]
+        if _is_constant(shift) or not (may_go_by_label and _is_function_of(shift, inputs.data.y)):
+            yield variable, shift
+
+
+def _shared_variables(problem: Problem) -> Iterator[SharedVariable]:
+    """The further functions, and the declaration's variables that meet several rows' values."""
+    for function in problem.functions[1:]:
+        name = f"the function {function.name}"
+        yield SharedVariable(name, function.values.ravel(), is_function=True)
+
+    intercept = problem.functions[0].intercept
+    declared = [
+        block
+        for block in problem.variables
+        if not block.hidden and block.start >= problem.n_values
+        if problem.in_use[block.span].any() and block.start not in intercept
+    ]
+    if not declared:
+        return
+    is_declared = np.zeros(problem.width, bool)
+    for block in declared:
+        is_declared[block.span] = True
+    terms = problem.terms
+    terms = terms.entries((problem.slopes > 0).take(terms.rows) & is_declared.take(terms.columns))
+    # A term that couples rows counts as a row of its own.
+    rows = np.where(problem.term_rows >= 0, problem.term_rows, -1 - np.arange(terms.size))
+    shared = terms.shared(rows, problem.width)
+    for block in declared:
+        if shared[block.span].any():
+            yield SharedVariable(block.name, block.indices, is_function=False)
+
+
+def _terms_about_g(problem: Problem, on_values: Affine) -> tuple[Array, bool]:
+    """Which terms show what g is, and whether those couple rows.
+
+    `on_values` has the terms' entries on the model's values.
+    """
+    on_model = on_values.counts() > 0
+    chosen = on_model & (problem.term_rows >= 0)
+    # Terms that couple rows count only if there are no others, and they outnumber the values.
+    coupled = not chosen.any()
+    if coupled and on_model.sum() > problem.model_values.size:
+        chosen = on_model
+    # A bound on f.values alone says nothing of g, if other terms have f.b too.
+    on_b = np.isin(problem.terms.columns, problem.functions[0].intercept)
+    with_b = chosen & (problem.terms.entries(on_b).counts() > 0)
+    return (with_b if with_b.any() else chosen), coupled
+
+
+def _change_in_terms(terms: Affine, moved: Array) -> Array:
+    """How the terms change when the marked entries of z move.
+
+    They all move by 1, as suits the slacks of groups; or, if that cancels, by different amounts.
+    """
+    change = terms(moved.astype(float)) - terms.offset
+    if not change.any():
+        amounts = np.sqrt(np.arange(len(moved)))
+        change = terms(np.where(moved, amounts, 0.0)) - terms.offset
+    return np.asarray(change)
+
+
+def _equivalent_shift(on_values: Affine, change: Array, width: int) -> Array | None:
+    """The nonzero shift in the values that makes this change in the terms, if there is one."""
+    if not change.any():
+        return None
+    if len(on_values.rows) > on_values.size:
+        return exact_solution(on_values.matrix(width), change)
+    # With one value to a term, the normal equations are diagonal.
+    diagonal = scatter(on_values.columns, on_values.values**2, width)
+    shift = on_values.adjoint(change, width) / np.where(diagonal > 0, diagonal, 1.0)
+    error = np.abs(on_values(shift) - on_values.offset - change).max()
+    return shift if error <= PROPORTIONAL * np.abs(change).max() else None
+
+
+def _is_constant(shift: Array) -> bool:
+    return bool(np.abs(shift - shift[0]).max() <= PROPORTIONAL * np.abs(shift).max())
+
+
+def _is_function_of(shift: Array, y: Array) -> bool:
+    """Whether rows with the same y have the same shift."""
+    _, first, label = np.unique(y, axis=0, return_index=True, return_inverse=True)
+    variation = np.abs(shift - shift[first][label.ravel()]).max()
+    return bool(variation <= PROPORTIONAL**0.5 * np.abs(shift).max())

@@ -1,0 +1,261 @@
+"""Calls a formulation's primal or dual, and reads what it returns into a `Problem`."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+
+from formulations import Classification, Data, Formulation, InputError
+from formulations.contract import Array
+from svmqp.errors import DeclarationError
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.declarations import check_notation
+from svmqp.problems.declarations.check_weights import require_weighted_terms
+from svmqp.problems.declarations.convex_atoms import Reader
+from svmqp.problems.declarations.cvxpy_problem import Reading
+from svmqp.problems.declarations.placeholders import (
+    FunctionPlaceholder,
+    KernelPlaceholder,
+    Placeholder,
+)
+from svmqp.problems.declarations.row_matching import with_rows_found
+from svmqp.problems.declarations.transpose import transposed
+from svmqp.problems.general_form.affine import Affine
+from svmqp.problems.general_form.problem import Block, Problem, UnknownFunction
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    """One side of a formulation, on the caller's data."""
+
+    inputs: Inputs
+    side: str
+    problem: Problem
+    """The primal as declared, or the primal whose dual was declared."""
+    reading: Reading
+    placeholders: tuple[Any, ...]
+    """One for each of the problem's functions."""
+    dual_columns: Array | None = None
+    """For a dual: the entry of the reading's z that each of the problem's multipliers is."""
+    refusal: str = ""
+    """Why g = values + b cannot be had from a dual, and the remedy."""
+    reads: frozenset[str] = frozenset()
+    """Which of the data's `weight`, `X` and `rows` it has looked at."""
+
+    @property
+    def described_by(self) -> Formulation:
+        """The formulation whose optional methods, such as `evaluate`, apply to this side.
+
+        Where there is a primal they read its variables, so its dual gets only the defaults.
+        """
+        beside_primal = self.side == "dual" and self.inputs.formulation.declares("primal")
+        return Formulation() if beside_primal else self.inputs.formulation
+
+
+def declare(inputs: Inputs, side: str = "auto") -> Declaration:
+    """Call, read and check one side. "auto" is the primal, or the dual if that is all there is."""
+    formulation = inputs.formulation
+    name = type(formulation).__name__
+    if side == "auto":
+        if not (formulation.declares("primal") or formulation.declares("dual")):
+            raise DeclarationError(f"{name} declares nothing; give it a primal or a dual.")
+        side = "primal" if formulation.declares("primal") else "dual"
+    if not formulation.declares(side):
+        raise DeclarationError(f"{name}.{side} is not declared. Declare it, or use the other side.")
+    watched = check_notation.WatchedData.of(inputs.data)
+    declaration = replace(_read(side, inputs, watched), reads=frozenset(watched.reads))
+    require_weighted_terms(
+        inputs,
+        declaration.problem,
+        lambda other: _read(side, other, other.data).problem,
+        uses_weight="weight" in watched.reads,
+    )
+    return declaration
+
+
+def _read(side: str, inputs: Inputs, data: Data) -> Declaration:
+    """`data` is what the formulation is called with: `inputs.data`, or a watched copy of it."""
+    declaration = _read_primal(inputs, data) if side == "primal" else _read_dual(inputs, data)
+    # This reference cycle would keep the rows and the kernel's operator until a garbage collection.
+    declaration.placeholders[0].family.clear()
+    return declaration
+
+
+def _call(side: str, unknown: Placeholder, data: Data) -> cp.Problem:
+    """The cvxpy problem that the formulation's `primal` or `dual` returns."""
+    formulation = unknown.inputs.formulation
+    try:
+        declared = _call_without_stars(side, unknown, data)
+    except ValueError as error:
+        if data.y.ndim == 1 or isinstance(error, InputError):
+            raise
+        raise InputError(
+            f"y has shape {data.y.shape}, on which {type(formulation).__name__}.{side} fails "
+            f"({error}). Give one column of y, or declare it with f.outputs({data.y.shape[1]})."
+        ) from error
+    sense = cp.Minimize if side == "primal" else cp.Maximize
+    if not (isinstance(declared, cp.Problem) and isinstance(declared.objective, sense)):
+        raise DeclarationError(
+            f"{type(formulation).__name__}.{side} must return a cp.Problem with a "
+            f"{sense.__name__} objective."
+        )
+    return declared
+
+
+def _call_without_stars(side: str, unknown: Placeholder, data: Data) -> Any:
+    """What the declaration returns, unless it has a `*` between vectors."""
+    inputs = unknown.inputs
+    stars = check_notation.star_products()
+    method = getattr(inputs.formulation, side)
+    try:
+        return method(unknown, data)
+    finally:
+        if check_notation.star_products() != stars:
+            check_notation.require_no_star_between_vectors(
+                f"{type(inputs.formulation).__name__}.{side}",
+                lambda: method(type(unknown)(inputs), data),
+            )
+
+
+def _read_primal(inputs: Inputs, data: Data) -> Declaration:
+    first = FunctionPlaceholder(inputs)
+    declared = _call("primal", first, data)
+    placeholders = tuple(first.family.values())  # `outputs(k)` may have replaced the first.
+    check_notation.require_an_output_per_target(inputs, placeholders[0].shape)
+
+    reading = Reader(declared, placeholders).reading()
+    functions = tuple(_primal_function(f, reading) for f in placeholders)
+    problem = replace(reading.problem, functions=functions, n_rows=data.n)
+    if not reading.problem.in_use[: problem.n_values].any():
+        raise DeclarationError(
+            f"{type(inputs.formulation).__name__}.primal has no constraint or cost on f.values, so "
+            "no row bears on the function. Use f.values, or data.X @ f.w, and pass the "
+            "constraints to cp.Problem."
+        )
+
+    signs = inputs.data.y if isinstance(inputs.formulation, Classification) else None
+    problem = with_rows_found(problem, signs)
+    if problem.terms is not reading.problem.terms:  # The checker is to test the rewritten terms.
+        reading = replace(reading, problem=replace(reading.problem, terms=problem.terms))
+    check_notation.require_no_accidental_broadcast(inputs, problem)
+    check_notation.require_plain_intercept(inputs, problem)
+    return Declaration(inputs, "primal", _with_a_term(problem), reading, placeholders)
+
+
+def _primal_function(f: FunctionPlaceholder, reading: Reading) -> UnknownFunction:
+    """Where a placeholder's variables are in z, and its ridge."""
+    n_outputs = f.values.size // f.inputs.data.n
+    in_use = reading.problem.in_use
+    _require_replaced_unused(f, reading)
+
+    def indices(variable: cp.Variable | None) -> Array:
+        """A column for each output; no rows if the declaration does not use the variable."""
+        if variable is None or variable.id not in reading.columns:
+            return np.empty((0, n_outputs), np.intp)
+        return reading.columns[variable.id].indices.reshape(n_outputs, -1).T
+
+    values = np.vstack([indices(part) for part in f.at_points])
+    weights = indices(f.weights)
+    norms = []
+    for variable, power in f.norms:
+        block = reading.columns.get(variable.id)
+        if block and in_use[block.start]:
+            norms.append((block.start, power))
+
+    ridge = reading.ridges.get(f.norm2.id, 0.0)
+    if not (ridge or in_use[values].any() or in_use[weights].any()):
+        ridge = 1.0  # Nothing depends on this function, so any ridge makes it zero.
+    if not (ridge or norms or f.rows.linear):
+        raise DeclarationError(
+            f"{type(f.inputs.formulation).__name__} does not penalise {f.name}.norm2, so it has no "
+            f"kernel form, but the kernel is {f.rows.kernel}. Add {f.name}.norm2 to the objective, "
+            "or use Linear()."
+        )
+    return UnknownFunction(
+        f.name, f.embedding(), ridge, values, weights, indices(f.b), f.shape, f.on, tuple(norms)
+    )
+
+
+def _require_replaced_unused(f: FunctionPlaceholder, reading: Reading) -> None:
+    """Refuse a declaration that uses both a placeholder and its `outputs(k)`."""
+    replaced = f.replaces
+    if replaced is None:
+        return
+    variables = [*replaced.in_feature_space, replaced.b, *(norm for norm, _ in replaced.norms)]
+    if any(variable.id in reading.columns for variable in variables):
+        raise DeclarationError(
+            f"{type(f.inputs.formulation).__name__} uses {f.name} itself beside "
+            f"{f.name}.outputs({f.shape[0]}), which takes its place. For a further function, use "
+            f"{f.name}.another(name)."
+        )
+
+
+def _with_a_term(problem: Problem) -> Problem:
+    """A dual needs a variable, so a problem with no terms gets one that does nothing."""
+    if problem.terms.size:
+        return problem
+    zero = np.zeros(1)
+    return replace(
+        problem,
+        terms=Affine.constant(zero),
+        lower=zero,
+        upper=zero,
+        curvature=zero,
+        constraints=(Block("nothing", 0, (1,), hidden=True),),
+        origin=np.arange(1),
+    )
+
+
+def _read_dual(inputs: Inputs, data: Data) -> Declaration:
+    first = KernelPlaceholder(inputs)
+    reader = Reader(_call("dual", first, data))
+    placeholders = tuple(first.family.values())
+    coefs = [reader.read(_coef_expression(K)).canonical() for K in placeholders]
+    reading = reader.reading([K.norm2 for K in placeholders])
+    if not reading.problem.is_qp:
+        raise DeclarationError(
+            f"{type(inputs.formulation).__name__}.dual has a smooth term or a cone, which only a "
+            "primal may have. Declare the primal alone; svmqp derives its dual."
+        )
+
+    functions = []
+    start = 0
+    for K, coef in zip(placeholders, coefs, strict=True):
+        functions.append(_dual_function(K, reading, start + np.arange(coef.size)))
+        start += coef.size
+    check_notation.require_an_output_per_target(inputs, first.shape)
+    problem, columns, refusal = transposed(reading.problem, Affine.stack(coefs), functions)
+    problem = replace(problem, n_rows=data.n)
+    return Declaration(inputs, "dual", problem, reading, placeholders, columns, refusal)
+
+
+def _coef_expression(K: KernelPlaceholder) -> cp.Expression:
+    """The argument of the one call of K.quad, which must be affine with a row for each point."""
+    n_points = len(K.embedding().weight)
+    if len(K.coefs) != 1 or len(K.shape) > 1:
+        raise _misused(K)
+    coef = K.coefs[0]
+    if coef.shape != (n_points, *K.shape) or not coef.is_affine():
+        raise _misused(K)
+    return coef
+
+
+def _dual_function(K: KernelPlaceholder, reading: Reading, indices: Array) -> UnknownFunction:
+    """The function whose values have these indices in the primal's z. It has no intercept yet."""
+    ridge = reading.ridges.get(K.norm2.id)
+    if not ridge:
+        raise _misused(K)
+    n_outputs = K.shape[0] if K.shape else 1
+    values = indices.reshape(n_outputs, -1).T
+    unused = values[:0]
+    return UnknownFunction(K.name, K.embedding(), ridge, values, unused, unused, K.shape, K.on)
+
+
+def _misused(K: KernelPlaceholder) -> DeclarationError:
+    which = "" if len(K.family) == 1 else f" for the function {K.name!r}"
+    n = len(K.embedding().weight)
+    return DeclarationError(
+        f"{type(K.inputs.formulation).__name__}.dual must subtract K.quad(coef) once{which}, with "
+        f"coef linear in the variables and of shape ({n},), or ({n}, k) for k outputs."
+    )

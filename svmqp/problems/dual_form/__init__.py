@@ -1,0 +1,1 @@
+"""The reduced dual, on which the native methods work."""

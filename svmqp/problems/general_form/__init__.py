@@ -1,0 +1,1 @@
+"""The primal that every declaration becomes. Start at `problem.Problem`."""

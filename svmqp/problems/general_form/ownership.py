@@ -1,0 +1,79 @@
+"""Which training row each term and each variable belongs to.
+
+A term on one row's values belongs to that row. So does a variable that stands only in that row's
+terms, such as ξᵢ; and then a term on that variable, such as ξᵢ ≥ 0; and so on outwards.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from formulations.contract import Array
+from svmqp.problems.general_form.affine import Affine, scatter_max
+from svmqp.problems.general_form.curves import Curve, ExponentialLoss, PowerLoss
+from svmqp.problems.general_form.problem import Problem
+
+SHARED = -1
+"""In the place of a row, for what belongs to several."""
+UNREACHED = -2
+"""Likewise, for what has no link to any one row."""
+
+
+class Ownership(NamedTuple):
+    """Each term's and each column's row, and how far it moves when that row's values move by 1."""
+
+    term_rows: Array
+    term_scales: Array
+    column_rows: Array
+    column_scales: Array
+
+
+@np.errstate(over="ignore")
+def ownership(problem: Problem) -> Ownership:
+    """A breadth-first search from the values, through terms and variables in turn."""
+    terms = problem.terms
+    term_rows = np.where(problem.slopes > 0, problem.term_rows, UNREACHED)
+    term_scales = problem.slopes.copy()
+    column_rows = np.full(problem.width, UNREACHED)
+    column_rows[: problem.n_values] = problem.value_rows
+    column_scales = np.ones(problem.width)
+    for function in problem.functions:
+        column_rows[function.intercept] = SHARED
+
+    while True:
+        # From terms to the variables in them, and to the stand-ins of their curves.
+        unreached = column_rows == UNREACHED
+        links = terms.entries(unreached[terms.columns] & (term_rows[terms.rows] >= 0))
+        rows = term_rows[links.rows]
+        scales = term_scales[links.rows] / np.abs(links.values)
+        _pass_on(links.columns, rows, scales, column_rows, column_scales)
+        for curve in problem.curves:
+            reached = unreached[curve.columns] & (term_rows[curve.terms] >= 0)
+            rows = term_rows[curve.terms[reached]]
+            scales = _stand_in_scales(curve, terms, term_scales)[reached]
+            _pass_on(curve.columns[reached], rows, scales, column_rows, column_scales)
+
+        # From those variables to further terms.
+        newly_owned = unreached & (column_rows >= 0)
+        if not newly_owned.any():
+            return Ownership(term_rows, term_scales, column_rows, column_scales)
+        links = terms.entries(newly_owned[terms.columns] & (term_rows[terms.rows] == UNREACHED))
+        scales = column_scales[links.columns] * np.abs(links.values)
+        _pass_on(links.rows, column_rows[links.columns], scales, term_rows, term_scales)
+
+
+def _pass_on(targets: Array, rows: Array, scales: Array, to_rows: Array, to_scales: Array) -> None:
+    """Give each target its row and its largest scale. One that gets two rows is `SHARED`."""
+    to_rows[targets] = rows
+    to_rows[targets[to_rows[targets] != rows]] = SHARED
+    to_scales[targets] = scatter_max(targets, scales, len(to_scales))[targets]
+
+
+def _stand_in_scales(curve: Curve, terms: Affine, term_scales: Array) -> Array:
+    """The factor that comes out of h: |su|ᵖ = sᵖ|u|ᵖ, ‖su‖ = s‖u‖ and exp(u + c) = eᶜ·exp(u)."""
+    scales = term_scales[curve.terms]
+    if isinstance(curve.loss, PowerLoss):
+        return np.asarray(np.where(scales > 0, scales, 1.0) ** curve.loss.p)
+    if isinstance(curve.loss, ExponentialLoss):
+        return np.asarray(np.exp(terms.offset[curve.terms]))
+    return np.asarray(scales if curve.loss is None else np.ones(len(scales)))
