@@ -24,3 +24,24 @@ def normal_equations(order: int, rows: int, row_length: float) -> float:
 def iteration(product: float, size: int) -> float:
     """A step of conjugate gradients on so many variables, given the cost of its product."""
     return ROUND / 2 + product + 8 * size
+
+
+def pair_step(size: int) -> float:
+    """One pair step in a block of this size, whose matrix leaves the cache at 2,048."""
+    per_variable = 0.5 if size <= 2048 else 0.7
+    return 100 + size * per_variable
+
+
+def coordinate_setup(size: int, nonzeros: int) -> float:
+    """Preparing a round of coordinate descent, besides computing K."""
+    return 4 * ROUND + 80 * size + 6 * nonzeros
+
+
+def coordinate_pass(size: int, nonzeros: int) -> float:
+    """Finding the slope of each variable once."""
+    return ROUND / 4 + 40 * size + 3 * nonzeros
+
+
+def coordinate_step(row_length: float) -> float:
+    """A coordinate step that adds rows of K of this length."""
+    return 50 + 0.4 * row_length

@@ -2,47 +2,67 @@
 
 import numpy as np
 
+from formulations.contract import Array
 from svmqp.problems.coefficient_map import Selection
 from svmqp.problems.dual import FEW_EQUALITIES, Dual
 from svmqp.problems.iterate import Iterate
-from svmqp.problems.tolerances import CANCELLED
-from svmqp.solvers.descent import tuning
+from svmqp.problems.tolerances import CANCELLED, SAME
+from svmqp.solvers.descent.accuracy import ROUGH
+from svmqp.solvers.descent.shrinking import SMALL
 from svmqp.solvers.newton.optimality import Optimality
+
+COLLAPSED_LEVEL = 1e-14
+"""A level under this share of diag(K)·|x| is the rounding of w = 0."""
 
 
 def zero_optimum(dual: Dual) -> Iterate | None:
-    """The optimum, if the free variables alone put every row on its kink, as b does for a constant
-    target. Every row then ties, and any method would leave rounding noise as support."""
-    inside, outside = dual.M.in_kernel, ~dual.M.in_kernel
-    if len(dual.e) > FEW_EQUALITIES or not inside.any():
+    """The optimum, if it has w = 0 with every row on its kink, as for a constant target.
+
+    Every row then ties, and any method would leave rounding noise as support.
+    """
+    in_kernel = dual.M.in_kernel
+    if len(dual.e) > FEW_EQUALITIES or not in_kernel.any():
         return None
     # The flat variables fix y, y fixes the curved ones, and the flat ones cancel what is left.
-    flat = inside & (dual.curvature == 0)
-    flat, x = flat if flat.any() else inside, 0.0 - dual.M.adjoint(dual.m.take)
-    E, target = dual.E * flat, (dual.target - dual.curvature * x) * flat
-    y = np.linalg.lstsq(E @ E.T, E @ target)[0]
-    if np.abs(target - y @ E).max() > tuning.STEP_ERROR * np.abs(dual.target).max():
+    flat = in_kernel & (dual.curvature == 0)
+    if not flat.any():
+        flat = in_kernel
+    y = _tying_multipliers(dual, flat)
+    if y is None:
         return None
-    y += np.linalg.lstsq(E @ E.T, E @ (target - y @ E))[0]
-    x = np.divide(dual.target - y @ dual.E, dual.curvature, out=0 * x, where=inside & ~flat)
-    x = x - flat * dual.M.adjoint(dual.coefficients(x).take) + 0.0
-    x[outside] = np.linalg.lstsq(dual.E[:, outside], dual.e - dual.E @ x)[0]
-    left = np.abs(dual.coefficients(x)) > CANCELLED * np.abs(dual.m)
-    if left.any() or (x != np.clip(x, dual.lower, dual.upper)).any():
+    x = np.zeros(dual.size)
+    np.divide(dual.target - y @ dual.E, dual.curvature, out=x, where=in_kernel & ~flat)
+    x -= flat * dual.M.adjoint(dual.coefficients(x).take)
+    x += 0.0  # Turns −0 into 0.
+    x[~in_kernel] = np.linalg.lstsq(dual.E[:, ~in_kernel], dual.e - dual.E @ x)[0]
+
+    uncancelled = np.abs(dual.coefficients(x)) > CANCELLED * np.abs(dual.m)
+    if uncancelled.any() or (x != np.clip(x, dual.lower, dual.upper)).any():
         return None
     iterate = Iterate(dual, x, y)
-    return (
-        iterate if Optimality(iterate, tuning.STEP_ERROR * dual.size, False).excess <= 1 else None
-    )
+    optimality = Optimality(iterate, SAME * dual.size, False)
+    return iterate if optimality.excess <= 1 else None
+
+
+def _tying_multipliers(dual: Dual, flat: Array) -> Array | None:
+    """The y that gives each `flat` variable a zero gradient at w = 0, if there is one."""
+    x = -dual.M.adjoint(dual.m.take)
+    E = dual.E * flat
+    target = (dual.target - dual.curvature * x) * flat
+    normal_matrix = E @ E.T
+    y = np.linalg.lstsq(normal_matrix, E @ target)[0]
+    residual = target - y @ E
+    if np.abs(residual).max() > SAME * np.abs(dual.target).max():
+        return None
+    return np.asarray(y + np.linalg.lstsq(normal_matrix, E @ residual)[0])
 
 
 def collapsed(iterate: Iterate) -> bool:
-    """Whether w, which alone sets the level, seems to be 0. The finish would take a step for each
-    row to find that out."""
+    """Whether w seems to be 0, in a large problem with no targets, where w alone sets the level."""
     dual = iterate.dual
-    if dual.size < tuning.SMALL or dual.target.any():
+    if dual.size < SMALL or dual.target.any():
         return False
-    return bool(dual.level(iterate.y) < tuning.COLLAPSED_LEVEL * dual.diagonal @ np.abs(iterate.x))
+    return bool(dual.level(iterate.y) < COLLAPSED_LEVEL * dual.diagonal @ np.abs(iterate.x))
 
 
 def cancels(iterate: Iterate) -> bool:
@@ -50,8 +70,10 @@ def cancels(iterate: Iterate) -> bool:
     dual, x = iterate.dual, iterate.x
     if not isinstance(dual.M, Selection) or np.count_nonzero(dual.M.in_kernel) <= len(dual.m):
         return False
-    tight = iterate.free() | (np.abs(iterate.gradient()) <= tuning.ROUGH * dual.level(iterate.y))
-    # Two in different equalities, such as those of two thresholds, cannot give way together.
-    pattern = np.cos(np.arange(len(dual.e))) @ (dual.E != 0)
-    keys, tight = dual.M.point + 1j * pattern, tight & dual.M.in_kernel
+    tight = iterate.free() | (np.abs(iterate.gradient()) <= ROUGH * dual.level(iterate.y))
+    tight &= dual.M.in_kernel
+    # Two in different equalities, such as those of two thresholds, cannot give way together. So a
+    # variable's key is its point, with a hash of its equalities as the imaginary part.
+    equalities_hash = np.cos(np.arange(len(dual.e))) @ (dual.E != 0)
+    keys = dual.M.point + 1j * equalities_hash
     return bool(np.isin(keys[tight & (x > 0)], keys[tight & (x < 0)]).any())

@@ -7,69 +7,94 @@ with an equality Σcᵢxᵢₖ = u and the cost ½u², which is the same problem
 import numpy as np
 from scipy import sparse
 
-from formulations.contract import Array
+from formulations.contract import Array, Matrix
 from svmqp.kernels.fused import LinearGram
 from svmqp.problems.affine import scatter
 from svmqp.problems.coefficient_map import CoefficientMap
 from svmqp.problems.dual import FEW_EQUALITIES, Dual
 from svmqp.problems.iterate import Iterate
-from svmqp.solvers.descent import tuning
+from svmqp.problems.tolerances import NEGLIGIBLE
+from svmqp.solvers.descent.shrinking import SMALL
+
+MOST_DOMINANT = 8
+"""Each column that is taken out adds a dense equality to every step."""
+DOMINANCE = 4.0
+"""A column dominates if its squares sum to this many times those of all smaller ones together."""
 
 
 def dominant_columns(dual: Dual) -> Array:
-    """Judged on a sample of the rows; none unless the features are sparse."""
-    Phi, most = dual.gram.features, min(tuning.MOST_DOMINANT, FEW_EQUALITIES - len(dual.e))
-    if Phi is None or not sparse.issparse(Phi) or dual.size <= tuning.SMALL or most < 1:
+    """The columns to take out, judged on some of the rows; none unless the features are sparse."""
+    features = dual.gram.features
+    most = min(MOST_DOMINANT, FEW_EQUALITIES - len(dual.e))
+    if features is None or not sparse.issparse(features) or dual.size <= SMALL or most < 1:
         return np.empty(0, np.intp)
-    sample = Phi[:: max(Phi.shape[0] // 128, 1)]
+    sample = features[:: max(features.shape[0] // 128, 1)]
     columns, place = np.unique(sample.indices, return_inverse=True)
-    energy = scatter(place, sample.data**2, len(columns))
-    order = np.argsort(-energy)
-    rest = np.cumsum(energy[order[:0:-1]])[::-1][:most]
-    dominant = np.flatnonzero(energy[order[: len(rest)]] > tuning.DOMINANCE * rest)
-    return np.asarray(columns[order[: dominant.max(initial=-1) + 1]])
+    squares = scatter(place, sample.data**2, len(columns))
+    order = np.argsort(-squares)
+    squares = squares[order]
+    # For each of the largest columns, the sum over all that are smaller.
+    smaller = np.cumsum(squares[1:][::-1])[::-1][:most]
+    dominant = np.flatnonzero(squares[: len(smaller)] > DOMINANCE * smaller)
+    count = dominant.max(initial=-1) + 1
+    return np.asarray(columns[order[:count]])
 
 
 class DominantColumns:
-    """`inner` is the same point of the problem with these columns as equalities."""
+    """`inner` is the same point as `outer`, in the problem with these columns as equalities."""
 
     def __init__(self, iterate: Iterate, columns: Array) -> None:
-        dual, Phi = iterate.dual, iterate.dual.gram.features
-        assert Phi is not None
+        dual, features = iterate.dual, iterate.dual.gram.features
+        assert features is not None
         assert iterate.w is not None
-        self.outer, self.columns = iterate, columns
+        self.outer = iterate
+        self.columns = columns
+
         # Orthogonal equalities are met sooner, and a rotation leaves ‖w‖ as it is.
-        H = Phi[:, columns].toarray()
-        self.rotation = np.linalg.svd(H, full_matrices=False)[2]
-        H = H @ self.rotation.T
-        self.sizes = np.maximum(np.abs(H).max(axis=0), dual.gram.lengths.max() * tuning.RANK)
-        H /= self.sizes
-        light = np.ones(Phi.shape[1])
-        light[columns] = 0
-        k, zeros, endless = len(columns), np.zeros(len(columns)), np.full(len(columns), np.inf)
-        E = np.block([[dual.E, np.zeros((len(dual.e), k))], [dual.M.rows_of(H).T, -np.eye(k)]])
-        entries = dual.M.transposed().tocoo()
-        split = Dual.of(
-            LinearGram(sparse.csr_array(Phi @ sparse.diags_array(light))),
-            CoefficientMap.of(entries.row, entries.col, entries.data, (dual.size + k, len(dual.m))),
-            dual.m,
-            E,
-            np.append(dual.e, -dual.m @ H),
-            target=np.append(dual.target, zeros),
-            curvature=np.append(dual.curvature, self.sizes**2),
-            lower=np.append(dual.lower, -endless),
-            upper=np.append(dual.upper, endless),
-        )
+        heavy = features[:, columns].toarray()
+        self.rotation = np.linalg.svd(heavy, full_matrices=False).Vh
+        heavy = heavy @ self.rotation.T
+        self.sizes = np.maximum(np.abs(heavy).max(axis=0), NEGLIGIBLE * dual.gram.lengths.max())
+        is_light = np.ones(features.shape[1])
+        is_light[columns] = 0
+        light = sparse.csr_array(features @ sparse.diags_array(is_light))
+        split = _split_dual(dual, light, heavy / self.sizes, self.sizes**2)
+
         multipliers = self.rotation @ iterate.w[columns] * self.sizes
-        x, y = np.append(iterate.x, multipliers / self.sizes**2), np.append(iterate.y, multipliers)
-        self.inner = Iterate(split, x, y, iterate.w * light)
+        x = np.append(iterate.x, multipliers / self.sizes**2)
+        y = np.append(iterate.y, multipliers)
+        self.inner = Iterate(split, x, y, iterate.w * is_light)
 
     def invert(self) -> None:
-        """Carry the inner point over."""
-        inner, outer, k = self.inner, self.outer, len(self.columns)
+        """Move the outer iterate to the inner one's point."""
+        inner, outer = self.inner, self.outer
         assert inner.w is not None
         assert outer.w is not None
+        count = len(self.columns)
         w = inner.w.copy()
-        w[self.columns] = inner.y[-k:] / self.sizes @ self.rotation
-        outer.move(inner.x[:-k], w - outer.w)
-        outer.y = inner.y[:-k]
+        w[self.columns] = inner.y[-count:] / self.sizes @ self.rotation
+        outer.move(inner.x[:-count], w - outer.w)
+        outer.y = inner.y[:-count]
+
+
+def _split_dual(dual: Dual, light: Matrix, heavy: Array, curvature: Array) -> Dual:
+    """The dual on the `light` features, with free variables u = heavyᵀc of this curvature."""
+    count = heavy.shape[1]
+    E = np.block(
+        [
+            [dual.E, np.zeros((len(dual.e), count))],
+            [dual.M.rows_of(heavy).T, -np.eye(count)],
+        ]
+    )
+    entries = dual.M.transposed().tocoo()
+    return Dual.of(
+        LinearGram(light),
+        CoefficientMap.of(entries.row, entries.col, entries.data, (dual.size + count, len(dual.m))),
+        dual.m,
+        E,
+        np.append(dual.e, -dual.m @ heavy),
+        target=np.append(dual.target, np.zeros(count)),
+        curvature=np.append(dual.curvature, curvature),
+        lower=np.append(dual.lower, np.full(count, -np.inf)),
+        upper=np.append(dual.upper, np.full(count, np.inf)),
+    )

@@ -6,8 +6,8 @@ from scipy import sparse
 from formulations.contract import Array
 from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate
+from svmqp.problems.tolerances import SAME
 from svmqp.runtime.compiling import compiled
-from svmqp.solvers.descent import tuning
 
 
 def cold_start(dual: Dual) -> Iterate:
@@ -28,15 +28,19 @@ def cold_start(dual: Dual) -> Iterate:
 def _fill(
     columns: Array, residual: Array, x: Array, lower: Array, upper: Array, order: Array
 ) -> None:
-    """Coordinate descent on ‖Ex − e‖², which sends one variable after another to a bound."""
+    """Coordinate descent on ‖Ex − e‖², which sends one variable after another to a bound.
+
+    It updates x and the residual. The passes are few, since every method mends what is left.
+    """
     for _ in range(20):
         for j in order:
-            slope = length = 0.0
+            slope = 0.0
+            curvature = 0.0
             for k in range(len(residual)):
                 slope += columns[j, k] * residual[k]
-                length += columns[j, k] ** 2
-            if length > 0 and abs(slope) > tuning.STEP_ERROR * length * abs(x[j]):
-                new = min(max(x[j] - slope / length, lower[j]), upper[j])
+                curvature += columns[j, k] ** 2
+            if curvature > 0 and abs(slope) > SAME * curvature * abs(x[j]):
+                new = min(max(x[j] - slope / curvature, lower[j]), upper[j])
                 for k in range(len(residual)):
                     residual[k] += columns[j, k] * (new - x[j])
                 x[j] = new

@@ -10,10 +10,10 @@ from scipy import sparse
 
 from svmqp.problems.simplices import Simplices
 from svmqp.runtime.clock import Clock
-from svmqp.solvers.descent import tuning
+from svmqp.solvers.descent import neighbourhoods, rounds, working_set
 from svmqp.solvers.descent.coordinate_descent import CoordinateDescent
 from svmqp.solvers.descent.rounds import Descent
-from svmqp.solvers.descent.working_set import WorkingSet
+from svmqp.solvers.descent.working_set import PairDescent
 from svmqp.solvers.feasible_start import cold_start
 
 SEEDS = st.integers(0, 10**6)
@@ -26,16 +26,16 @@ def descend(dual, method, accuracy):
     descent.active.by_features = dual.gram.features is not None
     descent.method = method(descent.active, descent.clock)
     # It would give up when it slows down, and leave the rest to other methods.
-    with patch.object(tuning, "PATIENCE", 1e10):
+    with patch.object(rounds, "PATIENCE", 1e10):
         assert descent.run_on_all(accuracy)
     return descent.active.everything()
 
 
 @pytest.mark.parametrize(("shape", "points"), [("rows", 50), ("pairs", 50), ("rows", 700)])
 def test_the_working_set_method(shape, points, monkeypatch):
-    monkeypatch.setattr(tuning, "WHOLE_MATRIX_COST", 0)
+    monkeypatch.setattr(working_set, "CHEAP_MATRIX", 0)
     dual = random_dual(0, "rbf", shape, points)
-    assert_optimal(dual, descend(dual, WorkingSet, 1e-5), 1e-4)
+    assert_optimal(dual, descend(dual, PairDescent, 1e-5), 1e-4)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -49,8 +49,8 @@ def test_coordinate_descent(kernel, shape, seed, curved):
 
 @pytest.mark.parametrize("shape", ["pairs", "simplices"])
 def test_coordinate_descent_in_blocks(shape, monkeypatch):
-    monkeypatch.setattr(tuning, "MOST_TILES", 80**2)
-    monkeypatch.setattr(tuning, "BLOCK_SIZES", (8, 8))
+    monkeypatch.setattr(neighbourhoods, "MOST_ENTRIES", 80**2)
+    monkeypatch.setattr(neighbourhoods, "FEWEST_IN_BLOCK", 8)
     dual = random_dual(1, "rbf", shape, points=150, curved=True)
     assert_optimal(dual, descend(dual, CoordinateDescent, 1e-5), 1e-3)
 

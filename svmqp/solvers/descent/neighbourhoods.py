@@ -5,56 +5,79 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.problems.coefficient_map import Selection
 from svmqp.runtime.settings import settings
-from svmqp.solvers.descent import tuning
 from svmqp.solvers.descent.shrinking import Active
+from svmqp.solvers.descent.working_set import FEWEST_IN_BLOCK
+
+BLOCK_ENTRIES = 4e6
+"""The entries of K that a block aims at, which bounds the cost of a round."""
+MOST_ENTRIES = 2e7
+"""A block that holds all variables may have this many, since it is made only once."""
+NONZERO_ENTRIES = 6
+"""A copy of one nonzero feature counts as so many entries of K."""
+OVERSIZE = 4
+"""A block may be this many times its aim. Beyond that, it goes without the seeds' neighbours."""
 
 
 class Neighbourhoods:
+    """Chooses each block around some steep variables, the seeds, whose number it adapts."""
+
     def __init__(self, active: Active, random: np.random.Generator) -> None:
-        self.active, self.random = active, random
-        self.seeds = tuning.BLOCK_SIZES[0]
-        self.room = min(tuning.MOST_TILES, settings.memory_limit / 16)
+        self.active = active
+        self.random = random
+        self.seed_count = FEWEST_IN_BLOCK
+        self.room = min(MOST_ENTRIES, settings.memory_limit / 16)
 
     def choose(self) -> Array | None:
         """Some steep variables, their neighbours, and all others that need no further point.
 
-        None if there is room for all.
+        Returns None if there is room for all.
         """
         active, M = self.active, self.active.dual.M
         if self._entries(M.sites) <= self.room:
             return None
-        seeded = M.points_of(self._seeds())
-        lively = (active.steepness > 0) | active.dual.free(active.x)
-        points = seeded | M.points_of(lively & (M.sizes(seeded) > 0))
-        excess = self._entries(np.flatnonzero(points)) / min(tuning.BLOCK_TILES, self.room)
-        self.seeds = min(int(self.seeds / max(excess**0.5, 1 / 4)) + 1, active.dual.size)
-        return np.flatnonzero(M.sizes(~(points if excess <= 4 else seeded)) == 0)
+        seed_points = M.points_of(self._seeds())
+        movable = (active.steepness > 0) | active.dual.free(active.x)
+        neighbours = movable & (M.sizes(seed_points) > 0)
+        points = seed_points | M.points_of(neighbours)
+
+        excess = self._entries(np.flatnonzero(points)) / min(BLOCK_ENTRIES, self.room)
+        # The entries grow as the square of the seeds.
+        seed_count = self.seed_count / max(excess**0.5, 1 / OVERSIZE)
+        self.seed_count = min(int(seed_count) + 1, active.dual.size)
+        if excess > OVERSIZE:
+            points = seed_points
+        return np.flatnonzero(M.sizes(~points) == 0)
 
     def _entries(self, points: Array) -> float:
-        """The measure of a block on these points: the entries of K, or their like in features."""
+        """The size of a block on these points: the entries of K, or their like in features."""
         dual, gram = self.active.dual, self.active.dual.gram
         if gram.features is None or not self.active.by_features:
-            return sum((s.stop - s.start) ** 2 for s, _ in gram.diagonal_blocks(points, points))
-        copies = 0 if isinstance(dual.M, Selection) else dual.M.transposed().nnz
-        nonzeros = copies * gram.features.size / len(gram.diag)
-        return float(tuning.NONZERO_TILES * nonzeros * len(points) / max(len(dual.M.sites), 1))
+            blocks = gram.diagonal_blocks(points, points)
+            return sum((rows.stop - rows.start) ** 2 for rows, _ in blocks)
+        if isinstance(dual.M, Selection):  # Each variable has one row, so none is repeated.
+            return 0.0
+        nonzeros = dual.M.transposed().nnz * gram.features.size / len(gram.diag)
+        return float(NONZERO_ENTRIES * nonzeros * len(points) / max(len(dual.M.sites), 1))
 
     def _seeds(self) -> Array:
-        """The best of each bucket, by violation times luck, since the steepest are alike."""
+        """Mark the best of each random bucket, by violation times luck: the steepest are alike."""
         active, dual, random = self.active, self.active.dual, self.random
         rise = np.where(active.x < dual.upper, -active.g, -np.inf)
         fall = np.where(active.x > dual.lower, active.g, -np.inf)
         score = np.maximum(rise, fall) * random.random(dual.size)
+
         # Equal shares of every kind and direction let the block keep the equalities.
         kind, kinds = active.kinds
         kind = kind[active.variables].astype(np.intp)
         if len(dual.coupling):
-            kind, kinds = 2 * kind + (rise > fall), 2 * kinds
-        strata = self.seeds // kinds + 1
-        bucket = kind * strata + random.integers(strata, size=dual.size)
-        best = np.full(kinds * strata, -np.inf)
+            kind = 2 * kind + (rise > fall)
+            kinds *= 2
+        buckets_of_kind = self.seed_count // kinds + 1
+        bucket = kind * buckets_of_kind + random.integers(buckets_of_kind, size=dual.size)
+        best = np.full(kinds * buckets_of_kind, -np.inf)
         np.maximum.at(best, bucket, score)
         chosen = (score == best[bucket]) & (score > -np.inf)
+
         if dual.simplices:  # A variable cannot move without another of its simplex.
             pairs = active.pairs[dual.simplices.row[chosen & (dual.simplices.row >= 0)]]
             chosen[pairs[pairs >= 0]] = True

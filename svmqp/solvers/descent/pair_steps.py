@@ -1,55 +1,70 @@
-"""The compiled loops of the working-set method: choosing a block, and solving it in float32."""
+"""The compiled loops of the working-set method: choosing a block, and solving it in float32.
+
+On a block, the step d minimises ½dᵀQd + gᵀd over a box, for Q = K + curvature + ρEᵀE. It is scaled
+so that Q has a unit diagonal and g starts near 1, which keeps every value in float32's range.
+
+A search for the best variable packs each score and its index into one integer, with `larger`. So
+the search is a plain maximum, which vectorises.
+"""
 
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from formulations.contract import Array
 from svmqp.kernels.lanes import INDEX_MASK, larger
 from svmqp.runtime.compiling import compiled_in_place, subroutine
-from svmqp.solvers.descent import tuning
+from svmqp.solvers.descent.accuracy import FLOAT32_ERROR, LEAST_CURVATURE
 
 LARGEST_BLOCK = INDEX_MASK + 1
-_LEAST_SCORE = np.float32(1e-3)
-"""Of a variable that can move at all; zero is for those that cannot."""
+"""The indices that fit beside a score."""
+FIRST_DEPTH = 0.03
+"""The depth before y is first updated. Any more would be spent on the wrong multipliers."""
 
 
 @compiled_in_place
 def select(
     g: Array,
-    x: Array,
-    lower: Array,
-    upper: Array,
+    box: tuple[Array, Array, Array],
     kind: Array,
     kinds: int,
     worst: float,
     chosen: Array,
-    rise: Array,
-    fall: Array,
+    scores: Array,
 ) -> None:
     """Mark, in each stratum and for each kind of variable, the best one to raise and to lower.
 
     Equal shares of every kind let a block keep the equalities, however wrong their multipliers
-    are. Strata, every so-manyth variable, stand in for a sort and find most of the best. `rise`
-    and `fall` have room for a score in each.
+    are. Strata stand in for a sort and find most of the best: variable j is in stratum j mod
+    `strata`. `box` is (x, lower, upper), and `scores` is room of shape (2, strata).
     """
-    strata = len(rise)
+    x, lower, upper = box
+    best_rise = scores[0]
+    best_fall = scores[1]
+    strata = len(best_rise)
+    # A variable that can move has a positive score. Multiplying by a mask vectorises.
+    neutral = np.float32(2)
+    least = np.float32(1e-3)
     for wanted in range(kinds):
         for s in range(strata):
-            rise[s] = fall[s] = 0
-        for layer in range(-(-len(g) // strata)):
+            best_rise[s] = 0
+            best_fall[s] = 0
+        for layer in range((len(g) + strata - 1) // strata):
             first = np.uint64(layer * strata)
             for s in range(min(strata, len(g) - layer * strata)):
                 j = first + np.uint64(s)
-                slope, open_ = np.float32(g[j] / worst), (kind[j] == wanted) & ~chosen[j]
-                up = max(np.float32(2) - slope, _LEAST_SCORE) * (open_ & (x[j] < upper[j]))
-                down = max(np.float32(2) + slope, _LEAST_SCORE) * (open_ & (x[j] > lower[j]))
-                rise[s], fall[s] = larger(rise[s], up, layer), larger(fall[s], down, layer)
+                slope = np.float32(g[j] / worst)
+                eligible = (kind[j] == wanted) & ~chosen[j]
+                rise = max(neutral - slope, least) * (eligible & (x[j] < upper[j]))
+                fall = max(neutral + slope, least) * (eligible & (x[j] > lower[j]))
+                best_rise[s] = larger(best_rise[s], rise, layer)
+                best_fall[s] = larger(best_fall[s], fall, layer)
         for s in range(strata):
-            if rise[s] > INDEX_MASK:
-                chosen[(rise[s] & INDEX_MASK) * strata + s] = True
-            if fall[s] > INDEX_MASK:
-                chosen[(fall[s] & INDEX_MASK) * strata + s] = True
+            if best_rise[s] > INDEX_MASK:
+                chosen[(best_rise[s] & INDEX_MASK) * strata + s] = True
+            if best_fall[s] > INDEX_MASK:
+                chosen[(best_fall[s] & INDEX_MASK) * strata + s] = True
 
 
 def solve_blocks(
@@ -58,26 +73,49 @@ def solve_blocks(
     """Lower each block's violation, by the method of multipliers.
 
     Args:
-        K: The entries of one block after another, which are used up.
+        K: The entries of one block after another, which are overwritten.
         starts: Block p has the variables starts[p]:starts[p + 1].
         variables: The rows (x, gradient, lower, upper, curvature, the Hessian's diagonal with the
-            penalty). x and the gradient are updated.
+            penalty). x and the gradient are updated, and the last row is overwritten.
         E: The equalities, times the root of their penalty.
         residual: A row of theirs for each block, which becomes the change in the multipliers.
         aims: For each block, its violation, the factor to lower that by, and the most steps.
+        updates: The most updates of the multipliers.
 
     Returns each block's steps, and the rounding error that they add.
     """
-    scale = variables[5] = 1 / np.sqrt(variables[5])
-    if K.dtype != np.float32:  # Its entries may be out of float32's range until they are scaled.
-        own = [scale[start:end] for start, end in pairwise(starts.tolist())]
-        K = (K * np.concatenate([np.outer(s, s).ravel() for s in own])).astype(np.float32)
-        scale = np.ones(len(scale))
-    n, (k, p) = len(scale), residual.shape
-    narrow, wide, outcome = np.empty((5 + p, n), np.float32), np.zeros((4, n + p)), np.zeros((2, k))
-    narrow[0], narrow[5:] = scale, E * variables[5]
-    _solve_blocks(K, starts, variables, E, residual, aims, updates, narrow, wide, outcome)
+    scale = 1 / np.sqrt(variables[5])
+    variables[5] = scale
+    narrow = np.empty((6, len(scale)), np.float32)
+    if K.dtype == np.float32:
+        narrow[0] = scale
+    else:  # Its entries may be out of float32's range until they are scaled.
+        scales = [scale[start:end] for start, end in pairwise(starts.tolist())]
+        K = (K * np.concatenate([np.outer(s, s).ravel() for s in scales])).astype(np.float32)
+        narrow[0] = 1
+    scaled_E = (E * scale).astype(np.float32, order="C")
+    wide = np.zeros((5, len(scale) + len(E)))
+    outcome = np.zeros((2, len(residual)))
+    equalities = E, scaled_E, residual
+    _solve_blocks(K, starts, variables, equalities, aims, updates, (narrow, wide, outcome))
     return outcome[0].astype(np.int64), outcome[1]
+
+
+class ScaledBlock(NamedTuple):
+    """One block's problem in the scaled step d. Only d and its bounds are in float64."""
+
+    Q: Array
+    """Row after row."""
+    g: Array
+    d: Array
+    lower: Array
+    upper: Array
+    weight: Array
+    """g times this is the unscaled gradient, relative to the first violation."""
+    rises: Array
+    """−1 where d can rise, else 0. So max(g·rises, g·falls) is the violation, with no branch."""
+    falls: Array
+    """1 where d can fall, else 0."""
 
 
 @compiled_in_place
@@ -85,136 +123,196 @@ def _solve_blocks(
     K: Array,
     starts: Array,
     variables: Array,
-    E: Array,
-    residual: Array,
+    equalities: tuple[Array, Array, Array],
     aims: Array,
     updates: int,
-    narrow: Array,
-    wide: Array,
-    outcome: Array,
+    room: tuple[Array, Array, Array],
 ) -> None:
-    corner, p = 0, len(E)
-    for member in range(len(starts) - 1):
-        first, end = starts[member], starts[member + 1]
-        m, worst, depth, limit = end - first, aims[0, member], aims[1, member], aims[2, member]
-        if not m:
+    """The loop of `solve_blocks`. It allocates nothing, and works in the rows of `room`."""
+    E, scaled_E, residual = equalities
+    narrow, wide, outcome = room
+    imbalance = wide[3]
+    multipliers = wide[4]
+    corner = 0
+    for p in range(len(starts) - 1):
+        first = starts[p]
+        end = starts[p + 1]
+        if first == end:
             continue
-        Q, corner = K[corner:], corner + m * m
-        x, scale = variables[0, first:end], variables[5, first:end]
-        factor, g, size = narrow[0, first:end], narrow[1, first:end], narrow[2, first:end]
-        moved, lower, upper = wide[0, first:end], wide[1, first:end], wide[2, first:end]
-        now, multipliers, typical = wide[3], wide[0, starts[-1] :], 0.0
-        for j in range(m):
-            typical += scale[j] / m
-        unit = worst * typical  # The gradient starts near 1.
-        for j in range(m):
-            g[j], size[j] = variables[1, first + j] * scale[j] / unit, typical / scale[j]
-            lower[j] = (variables[2, first + j] - x[j]) / (scale[j] * unit)
-            upper[j] = (variables[3, first + j] - x[j]) / (scale[j] * unit)
-            row, own = Q[j * m :], factor[j]
-            for i in range(m):
-                row[i] *= own * factor[i]
-            row[j] += variables[4, first + j] * scale[j] * scale[j]
-            for k in range(p):
-                others = narrow[5 + k, first:end]
-                own = others[j]
-                for i in range(m):
-                    row[i] += own * others[i]
+        block = ScaledBlock(
+            Q=K[corner:],
+            g=narrow[1, first:end],
+            weight=narrow[2, first:end],
+            rises=narrow[3, first:end],
+            falls=narrow[4, first:end],
+            d=wide[0, first:end],
+            lower=wide[1, first:end],
+            upper=wide[2, first:end],
+        )
+        corner += (end - first) * (end - first)
+        worst = aims[0, p]
+        depth = aims[1, p]
+        most_steps = int(aims[2, p])
+        unit = _scale(block, variables, first, narrow[0, first:end], scaled_E, worst)
 
-        taken, goal = 0, max(depth, tuning.FIRST_DEPTH)
+        taken = 0
+        goal = max(depth, FIRST_DEPTH)
+        push = narrow[5, first:end]
         for update in range(updates + 1):
-            error = 0.0
-            for k in range(p):
-                total = residual[member, k] / unit
-                for j in range(m):
-                    total += E[k, first + j] * scale[j] * moved[j]
-                now[k] = total
-            for j in range(m):
-                push = 0.0
-                for k in range(p):
-                    push += now[k] * narrow[5 + k, first + j]
-                error, factor[j] = max(error, abs(push) * size[j]), push
-            if update == updates or taken >= limit or (update > 0 and max(goal, error) <= depth):
+            # An update adds √ρ(Ex − e) to the multipliers, which adds `push` to g.
+            for k in range(len(E)):
+                total = residual[p, k] / unit
+                for j in range(end - first):
+                    total += E[k, first + j] * variables[5, first + j] * block.d[j]
+                imbalance[k] = total
+            error = _find_push(block, scaled_E, first, imbalance, push)
+            converged = update > 0 and max(goal, error) <= depth
+            if converged or update == updates or taken >= most_steps:
                 break
-            for k in range(p):
-                multipliers[k] += now[k]
-            for j in range(m):
-                g[j] += factor[j]
-            goal = max(depth, min(goal, error) / 10) if update else goal
-            rises, falls, left = narrow[3, first:end], narrow[4, first:end], int(limit) - taken
-            taken += _pair_steps(Q, g, moved, lower, upper, size, rises, falls, goal, left)
+            for k in range(len(E)):
+                multipliers[k] += imbalance[k]
+            for j in range(end - first):
+                block.g[j] += push[j]
+            if update > 0:
+                goal = max(depth, min(goal, error) / 10)
+            taken += _pair_steps(block, goal, most_steps - taken)
 
-        length = 0.0
-        for j in range(m):
-            low, high = variables[2, first + j], variables[3, first + j]
-            new = min(max(x[j] + moved[j] * scale[j] * unit, low), high)
-            x[j] = low if moved[j] == lower[j] else high if moved[j] == upper[j] else new
-            variables[1, first + j] = g[j] * unit / scale[j]
-            length += moved[j] * moved[j]
-        for k in range(p):
-            residual[member, k] = (multipliers[k] + now[k]) * unit - residual[member, k]
+        for k in range(len(E)):
+            residual[p, k] = (multipliers[k] + imbalance[k]) * unit - residual[p, k]
             multipliers[k] = 0
-        outcome[0, member], outcome[1, member] = taken, tuning.FLOAT32_ERROR * worst * length**0.5
+        outcome[0, p] = taken
+        outcome[1, p] = FLOAT32_ERROR * worst * _unscale(block, variables, first, unit)
 
 
 @subroutine
-def _pair_steps(
-    Q: Array,
-    g: Array,
-    x: Array,
-    lower: Array,
-    upper: Array,
-    size: Array,
-    rises: Array,
-    falls: Array,
-    goal: float,
-    limit: int,
-) -> int:
-    """Minimise over a box, for a float32 Q with unit diagonal; returns the steps taken.
+def _scale(
+    block: ScaledBlock, variables: Array, first: int, K_scale: Array, scaled_E: Array, worst: float
+) -> float:
+    """Fill in the block, whose Q holds K. Returns the `unit` for which Δx = d·scale·unit."""
+    size = len(block.g)
+    typical = 0.0
+    for j in range(size):
+        typical += variables[5, first + j] / size
+    unit = worst * typical
+    for j in range(size):
+        x = variables[0, first + j]
+        scale = variables[5, first + j]
+        block.g[j] = variables[1, first + j] * scale / unit
+        block.lower[j] = (variables[2, first + j] - x) / (scale * unit)
+        block.upper[j] = (variables[3, first + j] - x) / (scale * unit)
+        block.weight[j] = typical / scale
+
+        row = block.Q[j * size :]
+        factor = K_scale[j]
+        for i in range(size):
+            row[i] *= factor * K_scale[i]
+        row[j] += variables[4, first + j] * scale * scale
+        for k in range(len(scaled_E)):
+            equality = scaled_E[k, first:]
+            factor = equality[j]
+            for i in range(size):
+                row[i] += factor * equality[i]
+    return unit
+
+
+@subroutine
+def _find_push(
+    block: ScaledBlock, scaled_E: Array, first: int, imbalance: Array, push: Array
+) -> float:
+    """Set push = Eᵀ·imbalance, and return its largest entry as a violation."""
+    largest = 0.0
+    for j in range(len(push)):
+        total = 0.0
+        for k in range(len(scaled_E)):
+            total += imbalance[k] * scaled_E[k, first + j]
+        push[j] = total
+        largest = max(largest, abs(total) * block.weight[j])
+    return largest
+
+
+@subroutine
+def _unscale(block: ScaledBlock, variables: Array, first: int, unit: float) -> float:
+    """Write x and its gradient back, with x exactly on any bound that d reached. Returns ‖d‖."""
+    squares = 0.0
+    for j in range(len(block.d)):
+        lower = variables[2, first + j]
+        upper = variables[3, first + j]
+        scale = variables[5, first + j]
+        if block.d[j] == block.lower[j]:
+            x = lower
+        elif block.d[j] == block.upper[j]:
+            x = upper
+        else:
+            x = min(max(variables[0, first + j] + block.d[j] * scale * unit, lower), upper)
+        variables[0, first + j] = x
+        variables[1, first + j] = block.g[j] * unit / scale
+        squares += block.d[j] * block.d[j]
+    return float(squares**0.5)
+
+
+@subroutine
+def _pair_steps(block: ScaledBlock, goal: float, most_steps: int) -> int:
+    """Take steps until the violation is at most `goal`, and return their number.
 
     Each step minimises in the steepest variable i, then moves the variable j that gains most when
-    i follows it. With the equalities as a penalty in Q, this is second-order SMO for any number
-    of equalities. Steepness is g times `size`, which undoes the scaling.
+    i follows it: gⱼ²/(1 − Qᵢⱼ²). With the equalities as a penalty in Q, this is second-order SMO
+    for any number of equalities.
     """
-    m, one = len(g), np.float32(1)
-    for k in range(m):
-        rises[k], falls[k] = -one * (x[k] < upper[k]), one * (x[k] > lower[k])
+    Q, g, d, lower, upper, weight, rises, falls = block
+    size = len(g)
+    one = np.float32(1)
+    for k in range(size):
+        rises[k] = -one * (d[k] < upper[k])
+        falls[k] = one * (d[k] > lower[k])
     i = j = np.int64(0)
     step_i = step_j = np.float32(0)
-    for steps in range(limit + 1):
-        best, row_i, row_j = np.int32(0), Q[i * m :], Q[j * m :]
-        for k in range(m):
+    for steps in range(most_steps + 1):
+        # One pass adds the last step to g, and finds the steepest variable.
+        best = np.int32(0)
+        row_i = Q[i * size :]
+        row_j = Q[j * size :]
+        for k in range(size):
             slope = g[k] + step_i * row_i[k] + step_j * row_j[k]
             g[k] = slope
-            best = larger(best, max(slope * rises[k], slope * falls[k]) * size[k], k)
-        i = np.int64(best & INDEX_MASK)
-        if steps == limit or not max(g[i] * rises[i], g[i] * falls[i]) * size[i] > goal:
+            best = larger(best, max(slope * rises[k], slope * falls[k]) * weight[k], k)
+        i = j = np.int64(best & INDEX_MASK)
+        if steps == most_steps or not max(g[i] * rises[i], g[i] * falls[i]) * weight[i] > goal:
             return steps
 
-        old_i, old_j, j = x[i], 0.0, i
-        x[i] = min(max(old_i - g[i], lower[i]), upper[i])
-        step_i, step_j = np.float32(x[i] - old_i), np.float32(0)
-        if lower[i] < x[i] < upper[i]:
-            best, row_i = np.int32(0), Q[i * m :]
+        old_i = d[i]
+        d[i] = min(max(old_i - g[i], lower[i]), upper[i])
+        step_i = np.float32(d[i] - old_i)
+        step_j = np.float32(0)
+        if lower[i] < d[i] < upper[i]:  # Only then can it follow another.
+            best = np.int32(0)
+            row_i = Q[i * size :]
             rises[i] = falls[i] = 0
-            for k in range(m):
+            for k in range(size):
                 slope = g[k] + step_i * row_i[k]
                 slope = max(slope * rises[k], slope * falls[k])
-                curvature = max(one - row_i[k] * row_i[k], np.float32(tuning.LEAST_CURVATURE))
+                curvature = max(one - row_i[k] * row_i[k], np.float32(LEAST_CURVATURE))
                 best = larger(best, slope * abs(slope) / curvature, k)
             if best > INDEX_MASK:
                 j = np.int64(best & INDEX_MASK)
-                old_j, follow = x[j], -np.float64(row_i[j])
-                wanted = -(g[j] + step_i * row_i[j]) / max(
-                    1 - follow * follow, tuning.LEAST_CURVATURE
-                )
-                new_j = min(max(old_j + wanted, lower[j]), upper[j])
-                free_i = x[i] + follow * (new_j - old_j)
-                new_i = min(max(free_i, lower[i]), upper[i])
-                if new_i != free_i:
-                    new_j = min(max(old_j + (new_i - x[i]) / follow, lower[j]), upper[j])
-                x[i], x[j] = new_i, new_j
-                step_i, step_j = np.float32(new_i - old_i), np.float32(new_j - old_j)
-        rises[i], falls[i] = -one * (x[i] < upper[i]), one * (x[i] > lower[i])
-        rises[j], falls[j] = -one * (x[j] < upper[j]), one * (x[j] > lower[j])
-    return limit
+                step_j = _move_pair(block, i, j, g[j] + step_i * row_i[j], -np.float64(row_i[j]))
+                step_i = np.float32(d[i] - old_i)
+        for k in (i, j):
+            rises[k] = -one * (d[k] < upper[k])
+            falls[k] = one * (d[k] > lower[k])
+    return most_steps
+
+
+@subroutine
+def _move_pair(block: ScaledBlock, i: int, j: int, slope: float, follow: float) -> np.float32:
+    """Minimise along Δdᵢ = follow·Δdⱼ, as far as either bound allows. Returns Δdⱼ."""
+    d, lower, upper = block.d, block.lower, block.upper
+    old_j = d[j]
+    wanted = -slope / max(1 - follow * follow, LEAST_CURVATURE)
+    new_j = min(max(old_j + wanted, lower[j]), upper[j])
+    unclipped_i = d[i] + follow * (new_j - old_j)
+    new_i = min(max(unclipped_i, lower[i]), upper[i])
+    if new_i != unclipped_i:
+        new_j = min(max(old_j + (new_i - d[i]) / follow, lower[j]), upper[j])
+    d[i] = new_i
+    d[j] = new_j
+    return np.float32(new_j - old_j)
