@@ -21,6 +21,8 @@ from svmqp.tabular import Tabular
 LARGEST_EXPLICIT = 3000
 """Rows of a dense kernel QP beyond which general solvers take minutes, and cannot be stopped
 while they factorise it."""
+LENIENCE = 100
+"""Two certified solutions may differ by this multiple of the tolerance, or of their floors."""
 
 
 @dataclass(frozen=True)
@@ -41,35 +43,29 @@ class Attempt:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison(Tabular):
-    """Differences are from the first certified solution."""
+    """A table of attempts. Its differences are from the first certified solution."""
 
     attempts: tuple[Attempt, ...]
     tol: float
 
     @property
     def solutions(self) -> list[Solution]:
-        """The certified ones."""
+        """The certified solutions."""
         return [a.solution for a in self.attempts if a.solution and a.status == "certified"]
 
     @property
     def disagreements(self) -> list[str]:
-        """What keeps the comparison from agreeing."""
-        found = [str(a.error) for a in self.attempts if a.status == "mismatch"][:1]
-        if len(solutions := self.solutions) < 2:
-            return found or [
-                "Fewer than two solves were certified, so there is nothing to compare."
-            ]
-        first = solutions[0]
-        for other in solutions[1:]:
-            allowed = 100 * max(self.tol, first.kkt.floor, other.kkt.floor)
-            differing = [name for name, by in _differences(first, other).items() if by > allowed]
-            if not np.array_equal(first.support, other.support) and first.unique and other.unique:
-                differing.append("support")
+        """A sentence for each thing that keeps the comparison from agreeing."""
+        sentences = [str(a.error) for a in self.attempts if a.status == "mismatch"][:1]
+        if len(self.solutions) < 2:
+            too_few = "Fewer than two solves were certified, so there is nothing to compare."
+            return sentences or [too_few]
+        first, *others = self.solutions
+        for other in others:
+            differing = ", ".join(_differing(first, other, self.tol))
             if differing:
-                found.append(
-                    f"The {other.side} on {other.backend} differs in {', '.join(differing)}."
-                )
-        return found
+                sentences.append(f"The {other.side} on {other.backend} differs in {differing}.")
+        return sentences
 
     @property
     def agree(self) -> bool:
@@ -77,10 +73,11 @@ class Comparison(Tabular):
         return not self.disagreements
 
     def heading(self) -> list[str]:
-        solutions, problems = self.solutions, self.disagreements
+        solutions = self.solutions
+        disagreements = self.disagreements
         lines = [f"{solutions[0].formulation} with {solutions[0].kernel}"] if solutions else []
-        if problems:
-            lines += ["No agreement.", *problems]
+        if disagreements:
+            lines += ["No agreement.", *disagreements]
         else:
             lines.append(f"All {len(solutions)} certified solutions agree.")
             if any(not np.array_equal(solutions[0].support, s.support) for s in solutions):
@@ -89,35 +86,58 @@ class Comparison(Tabular):
         return lines + [f"{a.side} on {a.backend}: {a.error}" for a in others]
 
     def records(self) -> list[dict[str, Any]]:
-        first, rows = self.solutions[:1], []
-        for a in self.attempts:
-            row = {"side": a.side, "backend": a.backend, "solved": a.solved, "status": a.status}
-            figures = _figures(first[0], a.solution) if first and a.solution else {}
-            residual = a.solution.kkt.worst if a.solution else None
-            last = {"raw residual": a.raw_residual, "residual": residual, "seconds": a.seconds}
-            rows.append(row | figures | last)
-        return [{column: row.get(column) for column in max(rows, key=len)} for row in rows]
+        certified = self.solutions
+        rows = []
+        for attempt in self.attempts:
+            solution = attempt.solution
+            row: dict[str, Any] = {
+                "side": attempt.side,
+                "backend": attempt.backend,
+                "solved": attempt.solved,
+                "status": attempt.status,
+            }
+            if certified and solution:
+                row |= _figures(certified[0], solution)
+            row["raw residual"] = attempt.raw_residual
+            row["residual"] = solution.kkt.worst if solution else None
+            row["seconds"] = attempt.seconds
+            rows.append(row)
+        columns = max(rows, key=len, default={})
+        return [{column: row.get(column) for column in columns} for row in rows]
 
     def format_cell(self, column: str, value: Any) -> str:
-        if isinstance(value, float) and column != "objective":
-            return f"{value:.3f}" if column == "seconds" else f"{value:.0e}" if value else "0"
-        return super().format_cell(column, value)
+        if not isinstance(value, float) or column == "objective":
+            return super().format_cell(column, value)
+        if column == "seconds":
+            return f"{value:.3f}"
+        return f"{value:.0e}" if value else "0"
 
 
-def _differences(first: Solution, other: Solution) -> dict[str, float]:
-    """Relative ones."""
-    size = max(np.nanmax(np.abs(first.values)), np.abs(first.b).max()) or 1.0
+def _differing(first: Solution, other: Solution, tol: float) -> list[str]:
+    """The names of the unique parts of an optimum in which two solutions differ."""
+    allowed = LENIENCE * max(tol, first.kkt.floor, other.kkt.floor)
+    differences = _relative_differences(first, other)
+    names = [name for name, difference in differences.items() if difference > allowed]
+    if not np.array_equal(first.support, other.support) and first.unique and other.unique:
+        names.append("support")
+    return names
+
+
+def _relative_differences(first: Solution, other: Solution) -> dict[str, float]:
     objective = max(abs(first.primal_objective), first.norm2) or 1.0
-    ends = zip(np.ravel(first.b_interval), np.ravel(other.b_interval), strict=True)
-    found = {"objective": abs(first.primal_objective - other.primal_objective) / objective}
+    differences = {"objective": abs(first.primal_objective - other.primal_objective) / objective}
     # Without a ‖w‖² term the optimal w need not be unique, and the objective is all there is.
     if first.strictly_convex:
-        found["values"] = np.nanmax(np.abs(first.values - other.values)) / size
-        found["b_interval"] = max(0.0 if a == b else abs(a - b) for a, b in ends) / size
-    return found
+        level = max(np.nanmax(np.abs(first.values)), np.abs(first.b).max()) or 1.0
+        differences["values"] = np.nanmax(np.abs(first.values - other.values)) / level
+        ends = zip(np.ravel(first.b_interval), np.ravel(other.b_interval), strict=True)
+        # Equal ends may be infinite.
+        differences["b_interval"] = max(0.0 if a == b else abs(a - b) for a, b in ends) / level
+    return differences
 
 
 def _figures(first: Solution, other: Solution) -> dict[str, Any]:
+    """The table's figures for one solution, with its absolute differences from the first."""
     figures = {
         "objective": other.primal_objective if other.side == "primal" else other.dual_objective,
         "gap": other.gap,
@@ -133,23 +153,24 @@ def _figures(first: Solution, other: Solution) -> dict[str, Any]:
 
 
 def _attempt(inputs: Inputs, options: Options) -> Attempt:
+    """Solve one side on one backend. An error becomes the attempt's status."""
     backend = options.backend
     attempt = Attempt(options.side, backend if isinstance(backend, str) else backend.name, "failed")
-    explicit = not (isinstance(backend, str) or inputs.embedding.linear)
-    if explicit and inputs.data.n > LARGEST_EXPLICIT:
+    needs_dense_qp = not (isinstance(backend, str) or inputs.embedding.linear)
+    if needs_dense_qp and inputs.data.n > LARGEST_EXPLICIT:
         why = f"not tried, as a dense QP of {inputs.data.n:,} rows would take minutes or more."
         return replace(attempt, status="too slow", error=TimeoutError(why))
     started = working_time()
     try:
         with computing():
             run = Run(inputs, options, started)
-            declared = run.solved.declaration.side == run.solver.side
-            attempt = replace(
-                attempt, solved=f"{'declared' if declared else 'derived'} {run.solver.side}"
-            )
-            usable, paused = run.approximation.iterate, working_time()
-            attempt = replace(attempt, raw_residual=run.raw_report().worst if usable else None)
-            started += working_time() - paused
+            origin = "declared" if run.solved.declaration.side == run.solver.side else "derived"
+            attempt = replace(attempt, solved=f"{origin} {run.solver.side}")
+            if run.approximation.iterate:
+                # The check of the backend's own point is no part of a solve's time.
+                paused = working_time()
+                attempt = replace(attempt, raw_residual=run.raw_report().worst)
+                started += working_time() - paused
             solution = run.solution()
     except (InputError, BackendError) as error:
         status = "mismatch" if isinstance(error, DualMismatchError) else "failed"
@@ -189,7 +210,7 @@ def compare(
     if inputs.data.n <= LARGEST_EXPLICIT:  # Or the first rows' times would include loading code.
         _attempt(inputs, replace(plan, backend="native"))
     attempts = joblib.Parallel(prefer="threads")(
-        joblib.delayed(_attempt)(inputs, own) for own in plans
+        joblib.delayed(_attempt)(inputs, options) for options in plans
     )
     unsolvable = [a.error for a in attempts if isinstance(a.error, NoSolutionError)]
     if unsolvable and not any(a.solution for a in attempts):

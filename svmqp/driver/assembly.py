@@ -1,5 +1,10 @@
-"""Turns a checked point into a `Solution`, by the caller's row numbers."""
+"""Turns a checked point into a `Solution`.
 
+A solve works on the rows of positive weight. A `Solution` goes by the caller's row numbers, so the
+other rows are put back here.
+"""
+
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -29,75 +34,75 @@ NO_SUPPORT = (
 
 
 def assemble(outcome: Outcome, **origin: Any) -> Solution:
-    """`origin` has the solution's `side`, `backend`, `note`, `raw` and `stats`."""
-    declaration, simplified = outcome.reduction.declaration, outcome.reduction.simplified
-    inputs, problem, point = declaration.inputs, declaration.problem, outcome.declared
-    data, formulation = inputs.data, declaration.described_by
+    """The solution at a checked point.
+
+    `origin` says how the point was reached: its `side`, `backend`, `note`, `raw` and `stats`.
+    """
+    declaration = outcome.reduction.declaration
+    formulation = declaration.described_by
+    inputs = declaration.inputs
+    problem = declaration.problem
+    data = inputs.data
     model = problem.functions[0]
-    variables = named(problem.variables, point.z)
-    multipliers = named(problem.constraints, point.multipliers)
+
+    variables = named(problem.variables, outcome.declared.z)
     predictor = _predictor(outcome, variables)
-
-    def at_rows(vector: Array, function: Function = model) -> Array:
-        return np.asarray(vector[function.values[: data.n]].reshape(data.n, *function.shape))
-
-    def further(name: str) -> Array:
-        function = next(each for each in problem.functions if each.name == name)
-        return np.asarray(at_rows(point.z, function) + predictor.functions[name].b)
-
-    values = at_rows(point.z)
-    coef = at_rows(point.coef)
-    b = predictor.f.b
-    g = values + b
-    if formulation is inputs.formulation:
-        g = predictor.evaluate(data.X, data.extras, g, further)
-
     tight = row_states.tight_terms(outcome)
-    slacks = row_states.row_slacks(simplified)
-    kinks = row_states.kinks(simplified, tight, slacks)
-    pull, at_kink = row_states.pull_and_kinks(simplified, outcome.simplified, kinks)
-    fit = Fit(g, b, outcome.norms[0], at_rows(pull), at_kink, variables, multipliers)
+    slacks = row_states.row_slacks(outcome.reduction.simplified)
+    fit = _fit(outcome, predictor, variables, tight, slacks)
+    values = _on_rows(outcome.declared.z, model, data.n)
+    coef = _on_rows(outcome.declared.coef, model, data.n)
+
+    margin = np.nan
     if isinstance(formulation, Classification):
-        fit = _with_margin(outcome, fit, values + b, slacks)
+        fit = _with_margin(outcome, fit, values + fit.b, slacks)
         origin["margin_from_norm"] = _margin_from_norm(outcome, formulation, fit, slacks)
-    fit = replace(fit, on_margin=formulation.on_margin(data, _as_decided(declaration, fit)))
+    fit = replace(fit, on_margin=formulation.on_margin(data, _with_decisions(declaration, fit)))
+    if isinstance(formulation, Classification):
+        margin = formulation.margin(fit)
 
     view = {"row": data.rows, **formulation.columns(data, fit), "role": _roles(outcome, fit)}
-    support = data.rows[coef.reshape(data.n, -1).any(axis=1)]
-    if not has_support(problem):
+    if has_support(problem):
+        support = data.rows[coef.reshape(data.n, -1).any(axis=1)]
+    else:
         support = data.rows
         view["role"] = np.full(data.n, UNDEFINED)
         origin["note"] = f"{origin['note']} {NO_SUPPORT}".strip()
+
+    lowest_b, highest_b = outcome.b_interval
+    exactly_tight = tight & outcome.finished
     return Solution(
         predictor=predictor,
         kkt=replace(outcome.report, row_view=view),
         w=predictor.f.w,
         coef=inputs.spread(coef) if _has_coef(model) else None,
-        b_interval=(_shaped(model, outcome.b_interval[0]), _shaped(model, outcome.b_interval[1])),
-        margin=formulation.margin(fit) if isinstance(formulation, Classification) else np.nan,
+        b_interval=(_intercept(model, lowest_b), _intercept(model, highest_b)),
+        margin=margin,
         norm2=fit.norm2,
         values=inputs.spread(values, np.nan),
         pull=inputs.spread(fit.pull),
         support=support,
         on_margin=data.rows[fit.on_margin],
         shared=data.rows[row_states.sharing_rows(outcome)],
-        multipliers=_by_row(inputs, problem, problem.constraints, multipliers),
-        variables=_by_row(inputs, problem, problem.variables, variables),
+        multipliers=_by_caller_rows(inputs, problem, problem.constraints, fit.multipliers),
+        variables=_by_caller_rows(inputs, problem, problem.variables, variables),
         summary=formulation.summary(data, fit),
         strictly_convex=all(function.ridge for function in problem.functions),
         finished=outcome.finished,
-        tight=Kinks.of(simplified, outcome.simplified, tight & outcome.finished, data.rows),
+        tight=Kinks.of(outcome.reduction.simplified, outcome.simplified, exactly_tight, data.rows),
         **origin,
     )
 
 
 def unread(inputs: Inputs, tol: float) -> Solution:
     """g = 0, uncertified, for a declaration that took longer to read than the time limit."""
-    formulation, data = inputs.formulation, inputs.data
+    formulation = inputs.formulation
     solution = Solution.unstarted(formulation, inputs.kernel, inputs.shape, tol)
-    outputs: tuple[int, ...] = data.y.shape[1:]
-    if isinstance(formulation, MultiClassification | Ordinal):
-        outputs = (data.k - isinstance(formulation, Ordinal),)
+    outputs: tuple[int, ...] = inputs.data.y.shape[1:]
+    if isinstance(formulation, Ordinal):
+        outputs = (inputs.data.k - 1,)
+    elif isinstance(formulation, MultiClassification):
+        outputs = (inputs.data.k,)
     f = solution.predictor.f
     if outputs:
         w = None if f.w is None else np.zeros((len(f.w), *outputs))
@@ -107,110 +112,183 @@ def unread(inputs: Inputs, tol: float) -> Solution:
     return replace(solution, w=f.w, coef=f.coef, b_interval=(f.b, f.b), note=note)
 
 
+def _on_rows(vector: Array, function: Function, n: int) -> Array:
+    """The entries of a vector like z that belong to a function at the n training rows."""
+    return np.asarray(vector[function.values[:n]].reshape(n, *function.shape))
+
+
+# What the formulation is shown
+
+
+def _fit(
+    outcome: Outcome, predictor: Predictor, variables: dict[str, Array], tight: Array, slacks: Array
+) -> Fit:
+    """The `Fit` from which a formulation describes its rows."""
+    declaration = outcome.reduction.declaration
+    simplified = outcome.reduction.simplified
+    problem = declaration.problem
+    data = declaration.inputs.data
+    model = problem.functions[0]
+    point = outcome.declared
+
+    def further_function(name: str) -> Array:
+        function = next(f for f in problem.functions if f.name == name)
+        return np.asarray(_on_rows(point.z, function, data.n) + predictor.functions[name].b)
+
+    b = predictor.f.b
+    g = _on_rows(point.z, model, data.n) + b
+    if declaration.described_by is declaration.inputs.formulation:
+        g = predictor.evaluate(data.X, data.extras, g, further_function)
+
+    kinks = row_states.kinks(simplified, tight, slacks)
+    pull, at_kink = row_states.pull_and_kinks(simplified, outcome.simplified, kinks)
+    pull = _on_rows(pull, model, data.n)
+    multipliers = named(problem.constraints, point.multipliers)
+    return Fit(g, b, outcome.norms[0], pull, at_kink, variables, multipliers)
+
+
 def _with_margin(outcome: Outcome, fit: Fit, g: Array, slacks: Array) -> Fit:
-    """With what a two-class problem adds: the margin, the rows on it, and α. g is values + b."""
-    declaration, point = outcome.reduction.declaration, outcome.declared
+    """Add a two-class problem's margin, the rows on it, and α to the fit. g is values + b."""
+    declaration = outcome.reduction.declaration
     y = declaration.inputs.data.y
-    margin = row_states.margin(outcome.reduction.simplified, point.z, y, slacks)
+    margin = row_states.margin(outcome.reduction.simplified, outcome.declared.z, y, slacks)
     if g.ndim > 1:
         return replace(fit, margin=margin)
     on_margin = fit.on_margin & ~row_states.off_margin(y * g, margin, outcome.level)
-    alpha = row_states.alpha(declaration.problem, point, y, fit.pull)
+    alpha = row_states.alpha(declaration.problem, outcome.declared, y, fit.pull)
     return replace(fit, margin=margin, on_margin=on_margin, alpha=alpha)
 
 
 def _margin_from_norm(
     outcome: Outcome, formulation: Classification, fit: Fit, slacks: Array
 ) -> float:
-    """The part of the margin that a multiple of ‖w‖ adds."""
-    problem, y = outcome.reduction.simplified, outcome.reduction.inputs.data.y
+    """The part of the margin that a multiple of ‖w‖ adds, as δ‖w‖ does in y·g ≥ 1 + δ‖w‖."""
+    problem = outcome.reduction.simplified
     if not (problem.functions[0].norms and fit.margin > 0):
         return 0.0
-    plain = row_states.margin(problem, outcome.declared.z, y, slacks | problem.stand_ins)
-    return formulation.margin(fit) - formulation.margin(replace(fit, margin=plain))
+    y = outcome.reduction.inputs.data.y
+    without_norm = row_states.margin(problem, outcome.declared.z, y, slacks | problem.stand_ins)
+    return formulation.margin(fit) - formulation.margin(replace(fit, margin=without_norm))
 
 
 def _roles(outcome: Outcome, fit: Fit) -> Array:
+    """Each row's role. Under a smooth loss all rows have a multiplier, and most are `SMOOTH`."""
     declaration = outcome.reduction.declaration
-    roles = declaration.described_by.roles(declaration.inputs.data, _as_decided(declaration, fit))
+    data = declaration.inputs.data
+    roles = declaration.described_by.roles(data, _with_decisions(declaration, fit))
     if row_states.smooth_on_every_row(outcome.reduction.simplified) and fit.active.all():
         return np.where(fit.on_margin | (roles == "misclassified"), roles, SMOOTH)
     return roles
 
 
-def _as_decided(declaration: Declaration, fit: Fit) -> Fit:
-    """With a classifier's decision values for g, so that the default roles follow its own rule."""
+def _with_decisions(declaration: Declaration, fit: Fit) -> Fit:
+    """Put a classifier's decision values for g, so that the default roles follow its rule."""
     formulation = declaration.described_by
     if formulation.declares("decision") and type(formulation).roles is Classification.roles:
         return replace(fit, g=formulation.decision(fit.g, lambda: declaration.inputs.gram.diag))
     return fit
 
 
-def _has_coef(function: Function) -> bool:
-    return bool((function.ridge or function.norms) and not len(function.weights))
-
-
-def _shaped(function: Function, intercept: Array) -> Any:
-    """A number, or a vector for several outputs; zero if the declaration has no intercept."""
-    vector = intercept.ravel() + 0.0 if intercept.size else np.zeros(function.values.shape[1])
-    return vector if function.shape else float(vector[0])
+# The predictor
 
 
 def _predictor(outcome: Outcome, variables: dict[str, Array]) -> Predictor:
-    declaration, point, report = outcome.reduction.declaration, outcome.declared, outcome.report
-    inputs, problem = declaration.inputs, declaration.problem
+    declaration = outcome.reduction.declaration
+    inputs = declaration.inputs
+    functions = declaration.problem.functions
+    report = outcome.report
+
     fitted = {}
-    for function, w, norm2 in zip(problem.functions, point.w, outcome.norms, strict=True):
-        variables = variables | {f"{function.name}.norm2": np.asarray(norm2)}
-        embedding = function.embedding
-        coef = embedding.unrepaired(point.coef[function.values])
-        fitted[function.name] = FittedFunction.of(
-            embedding.kernel,
-            embedding.points,
-            coef.reshape(-1, *function.shape) if _has_coef(function) else None,
-            _shaped(function, point.z[function.intercept]),
-            rows=function.numbered(inputs.data.rows),
-            n_rows=inputs.shape[0],
-            w=None if w is None else w.reshape(-1, *function.shape),
-            on=function.on,
-            rounding=embedding.rounding,
-        )
-    refusal = "" if inputs.formulation.declares("evaluate") else declaration.refusal
-    refusal = refusal or unpredicted_variable(declaration, outcome.reduction.simplified)
-    refusal = refusal or contradiction(declaration, point.z)
+    readable = dict(variables)
+    for function, w, norm2 in zip(functions, outcome.declared.w, outcome.norms, strict=True):
+        fitted[function.name] = _fitted_function(outcome, function, w)
+        readable[f"{function.name}.norm2"] = np.asarray(norm2)
+    model = fitted.pop(functions[0].name)
+
+    boundary_tolerance = 0.0
+    if report.ok:
+        boundary_tolerance = 4 * outcome.level * max(report.worst, report.floor)
     return Predictor(
         inputs.formulation,
-        fitted.pop(problem.functions[0].name),
+        model,
         fitted,
-        variables,
+        readable,
         inputs.classes,
         inputs.columns,
-        4 * outcome.level * max(report.worst, report.floor) if report.ok else 0.0,
-        refusal,
+        boundary_tolerance,
+        _refusal(outcome),
     )
 
 
-def _by_row(
-    inputs: Inputs, problem: Problem, blocks: tuple[Block, ...], found: dict[str, Array]
+def _fitted_function(outcome: Outcome, function: Function, w: Array | None) -> FittedFunction:
+    inputs = outcome.reduction.declaration.inputs
+    point = outcome.declared
+    embedding = function.embedding
+    coef = embedding.unrepaired(point.coef[function.values])
+    return FittedFunction.of(
+        embedding.kernel,
+        embedding.points,
+        coef.reshape(-1, *function.shape) if _has_coef(function) else None,
+        _intercept(function, point.z[function.intercept]),
+        rows=function.numbered(inputs.data.rows),
+        n_rows=inputs.shape[0],
+        w=None if w is None else w.reshape(-1, *function.shape),
+        on=function.on,
+        rounding=embedding.rounding,
+    )
+
+
+def _refusal(outcome: Outcome) -> str:
+    """Why the model's g would be wrong at new rows; empty if it would be right."""
+    declaration = outcome.reduction.declaration
+    if declaration.refusal and not declaration.inputs.formulation.declares("evaluate"):
+        return declaration.refusal
+    unpredicted = unpredicted_variable(declaration, outcome.reduction.simplified)
+    return unpredicted or contradiction(declaration, outcome.declared.z)
+
+
+def _has_coef(function: Function) -> bool:
+    """Whether w = Σ coefᵢ·φᵢ at an optimum: ‖w‖ is penalised, and no term uses a single wⱼ."""
+    return bool((function.ridge or function.norms) and not len(function.weights))
+
+
+def _intercept(function: Function, entries: Array) -> Any:
+    """b as a number, or a vector for several outputs; zero if the declaration has none."""
+    b = entries.ravel() + 0.0 if entries.size else np.zeros(function.values.shape[1])
+    return b if function.shape else float(b[0])
+
+
+# The caller's row numbers
+
+
+def _by_caller_rows(
+    inputs: Inputs, problem: Problem, blocks: tuple[Block, ...], arrays: Mapping[str, Array]
 ) -> dict[str, Array]:
-    """With the caller's rows of weight zero put back in what has an entry for each row."""
-    per_row = {
-        block.name
-        for block in blocks
-        if block.shape[:1] == (problem.n_rows,)
-        and (inputs.shape[0] == problem.n_rows or _follows_rows(problem, block, blocks))
+    """The blocks' arrays, with the rows of weight zero put back in those that go by row."""
+    none_dropped = inputs.shape[0] == problem.n_rows
+    per_row = set()
+    for block in blocks:
+        if block.shape[:1] != (problem.n_rows,) or block.name.rpartition(".")[2] in ("w", "b"):
+            continue
+        if none_dropped or _follows_rows(problem, block, blocks):
+            per_row.add(block.name)
+    return {
+        name: inputs.spread(array) if name in per_row else array[()]
+        for name, array in arrays.items()
     }
-    per_row -= {name for name in per_row if name.rpartition(".")[2] in ("w", "b")}
-    return {key: inputs.spread(own) if key in per_row else own[()] for key, own in found.items()}
 
 
 def _follows_rows(problem: Problem, block: Block, blocks: tuple[Block, ...]) -> bool:
-    """Whether entry i bears on row i, if on any. There may happen to be as many pairs as rows."""
+    """Whether entry i of the block bears on row i, if on any row.
+
+    Its length does not tell, since there may happen to be as many pairs of rows as rows.
+    """
+    n = problem.n_rows
     terms, columns, _, _ = problem.value_terms
-    n, rows = problem.n_rows, problem.value_rows[columns]
-    on_row = Affine(terms, rows, np.ones(len(rows)), problem.terms.offset)
-    matrix = on_row.entries(rows >= 0).matrix(n)
+    rows = problem.value_rows[columns]
+    term_on_row = Affine(terms, rows, np.ones(len(rows)), problem.terms.offset)
+    incidence = term_on_row.entries(rows >= 0).matrix(n)
     if blocks is problem.variables:
-        matrix = abs(problem.terms.matrix(problem.width)).T @ matrix
-    entry, row = matrix[block.span].nonzero()
+        incidence = abs(problem.terms.matrix(problem.width)).T @ incidence
+    entry, row = incidence[block.span].nonzero()
     return bool(np.isin(entry, entry[entry % n == row]).all())

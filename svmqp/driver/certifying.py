@@ -1,4 +1,8 @@
-"""From a solver's iterate to a checked point of the declared problem."""
+"""From a solver's iterate to a checked point of the declared problem.
+
+A finished point is first cleaned: what its active set says is zero, or at a kink, is put exactly
+there, and its intercept is chosen from the optimal range. The checker then judges the result.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -20,11 +24,14 @@ from svmqp.reductions.chain import Reduction
 
 @dataclass(frozen=True)
 class Outcome:
+    """A point, in the simplified and in the declared problem, with the checker's report on it."""
+
     reduction: Reduction
     simplified: Point
     declared: Point
     report: KKTReport
     level: float
+    """The size of g, which residuals are relative to."""
     norms: list[float]
     """‖w‖² of each function."""
     b_interval: tuple[Array, Array]
@@ -33,18 +40,22 @@ class Outcome:
 
 
 def certify(
-    reduction: Reduction, found: Iterate | Point, convexity: str, tol: float, finished: bool
+    reduction: Reduction, candidate: Iterate | Point, convexity: str, tol: float, finished: bool
 ) -> Outcome:
-    """`found` is of the dual, or of the simplified problem."""
-    if finished and isinstance(found, Iterate):
-        _drop_noise(found)
-    point = reduction.simplified_point(found) if isinstance(found, Iterate) else found
-    outcome = _checked(reduction, point, convexity, tol, finished)
-    bare = _without_support(reduction.simplified, outcome.simplified) if finished else None
-    if bare is not None:
-        other = _checked(reduction, bare, convexity, tol, finished)
-        if other.report.ok and other.report.worst <= max(other.report.floor, SAME):
-            return other
+    """Check an iterate of the dual, or a point of the simplified problem."""
+    if isinstance(candidate, Iterate):
+        if finished:
+            _drop_noise(candidate)
+        candidate = reduction.simplified_point(candidate)
+    outcome = _checked(reduction, candidate, convexity, tol, finished)
+    if not finished:
+        return outcome
+
+    unsupported = _without_support(reduction.simplified, outcome.simplified)
+    if unsupported is not None:
+        simpler = _checked(reduction, unsupported, convexity, tol, finished)
+        if simpler.report.ok and simpler.report.worst <= max(simpler.report.floor, SAME):
+            return simpler
     return outcome
 
 
@@ -60,11 +71,12 @@ def _checked(
         return checker.check(reduction.declared_point(simplified, finished), tol, finished)
 
     point = checker.with_values(point)
-    interval = (point.z[problem.functions[0].intercept.ravel()],) * 2
+    b = point.z[problem.functions[0].intercept.ravel()]
+    interval = (b, b)
     if finished:
         point = _with_exact_slacks(problem, point)
-        own_rule = reduction.inputs.formulation.declares("evaluate")
-        z, interval, ends = intercept_range(problem, point, own_rule)
+        declares_evaluate = reduction.inputs.formulation.declares("evaluate")
+        z, interval, ends = intercept_range(problem, point, declares_evaluate)
         point = replace(point, z=z)
     checked = check(point)
     report = checked.report
@@ -77,11 +89,18 @@ def _checked(
 
 
 def _drop_noise(iterate: Iterate) -> None:
-    """Where w = 0, no true multiplier is left to tell the finish which are rounding error."""
-    dual, x = iterate.dual, iterate.x
-    reach = np.minimum(dual.upper - dual.lower, dual.level(iterate.y) / (dual.diagonal.max() or 1))
-    noise = (x != 0) & (np.abs(x) <= CANCELLED * reach) & (dual.lower <= 0) & (dual.upper >= 0)
-    if noise.any() or (iterate.w is not None and not x[dual.M.in_kernel].any()):
+    """Set to zero the dual variables that are rounding error beside the size they could have.
+
+    The finish cannot do it where w = 0, since no true multiplier is left to compare them with.
+    """
+    dual = iterate.dual
+    x = iterate.x
+    moves_g_by_level = dual.level(iterate.y) / (dual.diagonal.max() or 1)
+    natural_size = np.minimum(dual.upper - dual.lower, moves_g_by_level)
+    may_be_zero = (dual.lower <= 0) & (dual.upper >= 0)
+    noise = (x != 0) & (np.abs(x) <= CANCELLED * natural_size) & may_be_zero
+    w_is_noise = iterate.w is not None and not x[dual.M.in_kernel].any()
+    if w_is_noise or noise.any():
         iterate.jump(np.where(noise, 0.0, x), iterate.y)
 
 
@@ -91,7 +110,8 @@ def _without_support(problem: Problem, point: Point) -> Point | None:
     That is so where b alone fits every row, as with a constant target. All rows then tie, and a
     solver may leave any multipliers that cancel. The caller checks whether this point is optimal.
     """
-    terms, free = problem.terms, problem.free_columns
+    terms = problem.terms
+    free = problem.free_columns
     noise = VANISHED * np.abs(terms.offset).max()
     if np.abs(point.z[: problem.n_values]).max() > noise or not point.coef.any():
         return None
@@ -117,40 +137,48 @@ def _without_support(problem: Problem, point: Point) -> Point | None:
 
 
 def _with_exact_weights(problem: Problem, point: Point) -> Point:
-    """A weight or intercept that is at a kink of its own is exactly there: L1's zeros are zero."""
+    """Put each wⱼ or b that is at a kink of its own exactly there, so that L1's zeros are zero."""
     if not any(len(function.weights) for function in problem.functions):
         return point
-    z, unit = point.z.copy(), np.full(problem.width, np.nan)
+    z = point.z.copy()
+    effect_on_g = np.full(problem.width, np.nan)  # It stays NaN for all but the wⱼ and b.
     for f, w in zip(problem.functions, point.w, strict=True):
-        unit[f.intercept] = 1
+        effect_on_g[f.intercept] = 1
         if w is not None and len(f.weights):
-            z[f.weights], unit[f.weights] = w, f.feature_sizes()[:, None]
-    rows, columns, entries, offset = _holding(problem.terms, problem.curvature == 0)
-    kinks = -offset[rows] / entries + 0.0
+            z[f.weights] = w
+            effect_on_g[f.weights] = f.feature_sizes()[:, None]
+
+    terms, columns, entries, offset = _on_one_variable(problem.terms, problem.curvature == 0)
+    kinks = -offset[terms] / entries + 0.0
+    distance = np.abs(z[columns] - kinks) * effect_on_g[columns]
+    held = problem.held(point.multipliers)[terms] & ~np.isnan(distance)
     # At a tie, such as the C at which a weight is about to enter, no multiplier holds it.
-    distance = np.abs(z[columns] - kinks) * unit[columns]
     tied = distance <= SAME * np.abs(offset).max()
-    there = tied | (problem.held(point.multipliers)[rows] & ~np.isnan(distance))
-    z[columns[there]] = kinks[there]
-    weights = zip(problem.functions, point.w, strict=True)
-    exact = tuple(z[f.weights] if w is not None and len(f.weights) else w for f, w in weights)
-    return replace(point, z=z, w=exact)
+    at_kink = held | tied
+    z[columns[at_kink]] = kinks[at_kink]
+
+    exact_w = tuple(
+        z[f.weights] if w is not None and len(f.weights) else w
+        for f, w in zip(problem.functions, point.w, strict=True)
+    )
+    return replace(point, z=z, w=exact_w)
 
 
 def _with_exact_slacks(problem: Problem, point: Point) -> Point:
-    """A slack that several terms share, as in a largest loss, follows from one that holds it.
+    """Compute each slack that several terms share, as in a largest loss, from a tight one.
 
     A solver need not then keep the multiplier of each row's simplex up to date.
     """
     if len(problem.free_columns) < MANY:
         return point
-    on_slacks, z = problem.terms.entries(problem.slacks()[problem.terms.columns]), point.z.copy()
-    rows, columns, entries, _ = _holding(on_slacks, problem.held(point.multipliers))
+    on_slacks = problem.terms.entries(problem.slacks()[problem.terms.columns])
+    terms, columns, entries, _ = _on_one_variable(on_slacks, problem.held(point.multipliers))
+    z = point.z.copy()
     z[columns] = 0
-    z[columns] = -problem.terms(z)[rows] / entries + 0.0
+    z[columns] = -problem.terms(z)[terms] / entries + 0.0
     return replace(point, z=z)
 
 
-def _holding(terms: Affine, held: Array) -> Affine:
-    """The entries that stand alone in a held term, which then fixes their variable."""
-    return terms.entries((held & (terms.counts() == 1))[terms.rows])
+def _on_one_variable(terms: Affine, among: Array) -> Affine:
+    """The entries of those marked terms that have just one. Such a term, if tight, fixes it."""
+    return terms.entries((among & (terms.counts() == 1))[terms.rows])

@@ -14,16 +14,17 @@ from svmqp.reductions.chain import centring
 
 
 def convex_grams(declaration: Declaration) -> list[Gram]:
-    """Each function's K, unless only its centred form is convex and has the same optimum."""
-    inputs, problem = declaration.inputs, declaration.problem
+    """Each function's K, or its centred K if only that is convex and the optimum is the same."""
+    declared = declaration.problem
+    convex = declared
     try:
-        convexity(inputs, problem, problem)
+        convexity(declaration.inputs, declared, declared)
     except IndefiniteKernelError:
-        declared, problem = problem, centring(problem).reduced
-        convexity(inputs, declared, problem)
-        if not np.array_equal(problem.terms.offset, declared.terms.offset):
+        convex = centring(declared).reduced
+        convexity(declaration.inputs, declared, convex)
+        if not np.array_equal(convex.terms.offset, declared.terms.offset):
             raise
-    return [function.embedding.gram for function in problem.functions]
+    return [function.embedding.gram for function in convex.functions]
 
 
 def quadratic(gram: Gram, coef: cp.Expression) -> cp.Expression:
@@ -40,41 +41,56 @@ def quadratic(gram: Gram, coef: cp.Expression) -> cp.Expression:
     return sum(others, first)
 
 
-def _is_high_even_power(e: Any) -> bool:
-    """Such as x⁶, which a declaration takes for |x|⁶, whereas cvxpy may add x ≥ 0."""
-    return isinstance(e, Power) and e.p.value > 4 and e.p.value % 2 == 0 and e.args[0].is_affine()
-
-
 def explicit_problem(declaration: Declaration) -> cp.Problem:
-    known: dict[int, Any] = {}
+    """A copy of the declared cvxpy problem, in which no placeholder is left."""
+    copies = _placeholder_definitions(declaration)
+    norms = [f.length for f in declaration.placeholders] if declaration.side == "primal" else []
+
+    def substituted(node: Any) -> Any:
+        if isinstance(node, cp.abs) and any(node.args[0] is norm for norm in norms):
+            return copies[id(node.args[0])]
+        if id(node) in copies:
+            return copies[id(node)]
+        if _is_high_even_power(node):
+            copy = node.copy([cp.abs(substituted(node.args[0]))])
+        else:
+            copy = node.copy([substituted(part) for part in node.args]) if node.args else node
+            if getattr(node, "label", None):
+                copy.set_label(node.label)
+        copies[id(node)] = copy
+        return copy
+
+    declared = declaration.reading.declared
+    objective = substituted(declared.objective)
+    return cp.Problem(objective, [substituted(constraint) for constraint in declared.constraints])
+
+
+def _placeholder_definitions(declaration: Declaration) -> dict[int, Any]:
+    """The expression that each placeholder stands for, by the placeholder's `id`.
+
+    In a primal, with K = ΦΦᵀ, the values are Φw and `norm2` is ‖w‖². In a dual it is cᵀKc.
+    """
+    definitions: dict[int, Any] = {}
     for f, gram in zip(declaration.placeholders, convex_grams(declaration), strict=True):
         if declaration.side == "dual":
-            known[id(f.norm2)] = quadratic(gram, f.coefs[0])
+            definitions[id(f.norm2)] = quadratic(gram, f.coefs[0])
             continue
         factor = gram.factor()
         w = f.weights
-        start = 0
         if w is None:
             w = cp.Variable((factor.shape[1], *f.shape), name=f.b.name().removesuffix("b") + "w")
-        known[id(f.norm2)] = cp.sum_squares(w)
-        known[id(f.length)] = cp.norm2(cp.vec(w, order="F"))
-        for part in f.at_points:
-            end = start + part.shape[0]
-            known[id(part)] = factor[start:end] @ w
+        definitions[id(f.norm2)] = cp.sum_squares(w)
+        definitions[id(f.length)] = cp.norm2(cp.vec(w, order="F"))
+        start = 0
+        for values in f.at_points:
+            end = start + values.shape[0]
+            definitions[id(values)] = factor[start:end] @ w
             start = end
+    return definitions
 
-    lengths = declaration.placeholders if declaration.side == "primal" else ()
 
-    def substituted(e: Any) -> Any:
-        if isinstance(e, cp.abs) and any(e.args[0] is f.length for f in lengths):
-            return known[id(e.args[0])]
-        if id(e) not in known and _is_high_even_power(e):
-            known[id(e)] = e.copy([cp.abs(substituted(e.args[0]))])
-        if id(e) not in known:
-            known[id(e)] = e.copy([substituted(part) for part in e.args]) if e.args else e
-            if getattr(e, "label", None):
-                known[id(e)].set_label(e.label)
-        return known[id(e)]
-
-    declared = declaration.reading.declared
-    return cp.Problem(substituted(declared.objective), list(map(substituted, declared.constraints)))
+def _is_high_even_power(node: Any) -> bool:
+    """Whether it is a power like x⁶. A declaration means |x|⁶, whereas cvxpy may add x ≥ 0."""
+    if not isinstance(node, Power):
+        return False
+    return bool(node.p.value > 4 and node.p.value % 2 == 0 and node.args[0].is_affine())

@@ -1,4 +1,7 @@
-"""Names the cause of a solve that ended without a certificate. The formulation goes first."""
+"""The errors of a solve that ended without a certificate, each with its cause and a remedy.
+
+Where the formulation has an explanation of its own, that is preferred to a general one.
+"""
 
 import numpy as np
 
@@ -21,7 +24,7 @@ NO_SCALE = 0.1
 """With no constants, a rounding floor this high means that w itself is rounding error."""
 LARGEST_EXPONENT = 36.0
 """Past e to this power, a term of size 1 is lost in rounding."""
-_OWN_FAULTS = {
+_INTERNAL_FAULTS = {
     READING: "its reading of the declaration differs from cvxpy's evaluation, in {}. Write that "
     "part with other atoms",
     KERNEL: "its kernel products for {} differ from the kernel's formula. See that a kernel of "
@@ -31,90 +34,113 @@ _OWN_FAULTS = {
 
 
 def own_explanation(reduction: Reduction, ray: Array | None) -> InputError | None:
-    """The formulation's, if it has one and the features that it may ask for are affordable."""
-    inputs, n = reduction.inputs, reduction.inputs.data.n
+    """The error from the formulation's `explain`, if the features it may read are affordable."""
+    inputs = reduction.inputs
+    n = inputs.data.n
 
     def features() -> Matrix:
         """Equal rows get equal features, which a factorisation gives only to within rounding."""
-        factor, copies = inputs.gram.factor(), inputs.gram.copies
+        factor = inputs.gram.factor()
+        copies = inputs.gram.copies
         return factor if copies is None else factor[copies]
 
     failure = Failure(ray, features, inputs.embedding.linear)
     affordable = failure.linear or ray is not None or (n <= VERIFIED_ROWS and fits_memory(n, n))
-    return reduction.declaration.described_by.explain(inputs.data, failure) if affordable else None
+    if not affordable:
+        return None
+    return reduction.declaration.described_by.explain(inputs.data, failure)
 
 
 def no_optimum(reduction: Reduction, failure: Unbounded | Infeasible) -> InputError:
+    """The error for a dual that is proved infeasible or unbounded."""
     if isinstance(failure, Infeasible):
         return NoSolutionError(
             "The dual is infeasible: no multipliers within their bounds meet its equalities, so "
             "the primal is unbounded. Check the costs of its free variables, and that each slack "
             "has a sign, as in xi >= 0."
         )
-    dual, problem, data = reduction.dual, reduction.simplified, reduction.inputs.data
-    far, origin = (
-        reduction.simplified_point(Iterate(dual, x, np.zeros(len(dual.e)))).coef
-        for x in (failure.ray, 0 * failure.ray)
-    )
-    ray = (far - origin)[problem.model_values]
-    rows = data.rows[ray.any(axis=1)]
+    dual = reduction.dual
+    problem = reduction.simplified
+
+    def coef_at(x: Array) -> Array:
+        return reduction.simplified_point(Iterate(dual, x, np.zeros(len(dual.e)))).coef
+
+    # The rows whose coef grows along the dual's ray are those whose constraints conflict.
+    ray = (coef_at(failure.ray) - coef_at(0 * failure.ray))[problem.model_values]
+    explained = own_explanation(reduction, ray.reshape(-1, *problem.functions[0].shape))
+    if explained:
+        return explained
+    rows = reduction.inputs.data.rows[ray.any(axis=1)]
     which = f"on rows {np.array2string(rows, threshold=12)}" if len(rows) else "on its scalars"
-    return own_explanation(
-        reduction, ray.reshape(-1, *problem.functions[0].shape)
-    ) or NoSolutionError(
+    return NoSolutionError(
         f"The primal is infeasible, to within rounding: the constraints {which} cannot all hold. "
         "Give them slacks.",
         rows=rows,
     )
 
 
-def _outside_range(problem: Problem, z: Array) -> str:
+def not_certified(reduction: Reduction, report: KKTReport, z: Array) -> InputError:
+    """The error for a finished point z that fails its certificate, with the likeliest cause."""
+    problem = reduction.declaration.problem
+    rescale = "Standardise the features"
+    if reduction.inputs.embedding.precomputed:
+        rescale = "Normalise the matrix to K[i, j] / sqrt(K[i, i] * K[j, j])"
+
+    for condition in report.failures:
+        if condition.name in _INTERNAL_FAULTS:
+            fault = _INTERNAL_FAULTS[condition.name].format(condition.subject)
+            return _because(f"svmqp found a fault in its own work: {fault}")
+    if report.convexity == INDEFINITE:
+        return _because(
+            "the kernel is indefinite, and the descent reached no stationary point with a margin. "
+            f'{rescale}, use a smaller C or gamma, or pass indefinite="clip"'
+        )
+    explained = own_explanation(reduction, None)
+    if explained:
+        return explained
+    if has_faded(problem, z):
+        return NoSolutionError(NOT_ATTAINED)
+    return _because(_outside_domain(problem, z) or _lack_of_accuracy(problem, report, rescale))
+
+
+def _because(reason: str) -> NotCertifiedError:
+    return NotCertifiedError(
+        f"The solution cannot be certified: {reason}. The best point found is this error's `best`."
+    )
+
+
+def _outside_domain(problem: Problem, z: Array) -> str:
+    """Which smooth loss has an argument at which it cannot be computed; empty if none has."""
     residual = problem.terms(z)
     for loss, terms, _ in problem.curves:
-        if loss and loss.steep > 0 and (largest := residual[terms].max()) > LARGEST_EXPONENT:
+        if not loss:
+            continue
+        argument = residual[terms]
+        if loss.steep > 0 and argument.max() > LARGEST_EXPONENT:
             return (
-                f"exp overflows the digits of float64, as its argument reaches {largest:.3g}. "
-                "Scale that argument, or use cp.logistic or cp.log_sum_exp"
+                "exp overflows the digits of float64, as its argument reaches "
+                f"{argument.max():.3g}. Scale that argument, or use cp.logistic or cp.log_sum_exp"
             )
-        if loss and loss.steep < 0 and (least := residual[terms].min()) <= 0:
+        if loss.steep < 0 and argument.min() <= 0:
             return (
-                f"the argument of inv_pos or a power stays at {least:.3g}, and no point seems to "
-                "make it positive on every row. Add a slack to it"
+                f"the argument of inv_pos or a power stays at {argument.min():.3g}, and no point "
+                "seems to make it positive on every row. Add a slack to it"
             )
     return ""
 
 
-def not_certified(reduction: Reduction, report: KKTReport, z: Array) -> InputError:
-    worst = report.worst_condition
-    rescale = "Standardise the features"
-    if reduction.inputs.embedding.precomputed:
-        rescale = "Normalise the matrix to K[i, j] / sqrt(K[i, i] * K[j, j])"
-    remedy = f"{rescale}, or regularise more (a smaller C, a larger nu)"
-    if own := next((c for c in report.failures if c.name in _OWN_FAULTS), None):
-        reason = "svmqp found a fault in its own work: " + _OWN_FAULTS[own.name].format(own.subject)
-    elif report.convexity == INDEFINITE:
-        reason = (
-            "the kernel is indefinite, and the descent reached no stationary point with a margin. "
-            f'{rescale}, use a smaller C or gamma, or pass indefinite="clip"'
-        )
-    elif error := own_explanation(reduction, None):
-        return error
-    elif has_faded(reduction.declaration.problem, z):
-        return NoSolutionError(NOT_ATTAINED)
-    elif outside := _outside_range(reduction.declaration.problem, z):
-        reason = outside
-    elif report.floor > NO_SCALE and not reduction.declaration.problem.terms.offset.any():
-        reason = (
+def _lack_of_accuracy(problem: Problem, report: KKTReport, rescale: str) -> str:
+    """Why the residuals stay high: rounding if it can explain them, or else the worst of them."""
+    if report.floor > NO_SCALE and not problem.terms.offset.any():
+        return (
             "w = 0 to within rounding, and no constraint has a constant that would set a scale. "
             "Reward the margin more, or use a richer kernel"
         )
-    elif report.floor > HIGHEST_FLOOR:
-        reason = (
+    remedy = f"{rescale}, or regularise more (a smaller C, a larger nu)"
+    if report.floor > HIGHEST_FLOOR:
+        return (
             f"rounding in float64 alone can reach {report.floor:.1e} of the margin here, because "
             f"the terms of g(x) are so much larger than their sum. {remedy}"
         )
-    else:
-        reason = f"{worst.name} of {worst.subject} stays at {worst.residual:.1e}. {remedy}"
-    return NotCertifiedError(
-        f"The solution cannot be certified: {reason}. The best point found is this error's `best`."
-    )
+    worst = report.worst_condition
+    return f"{worst.name} of {worst.subject} stays at {worst.residual:.1e}. {remedy}"

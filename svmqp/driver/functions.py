@@ -65,11 +65,17 @@ class FittedFunction:
             rows: The caller's row number of each point, or −1.
             n_rows: How many rows the caller gave, those of weight zero included.
         """
-        used = rows[:0] if coef is None else np.flatnonzero(coef.reshape(len(coef), -1).any(axis=1))
-        weights, kept, diagonal = None if coef is None else coef[used], None, None
+        used = rows[:0]
+        weights = None
+        if coef is not None:
+            used = np.flatnonzero(coef.reshape(len(coef), -1).any(axis=1))
+            weights = coef[used]
+        kept = None
+        diagonal = None
         if isinstance(kernel, Precomputed):
             diag = points.diagonal()
-            diagonal = float(diag[0]) if np.ptp(diag) <= 4 * rounding * abs(diag[0]) else None
+            if np.ptp(diag) <= 4 * rounding * abs(diag[0]):
+                diagonal = float(diag[0])
         elif w is None:
             kept = Points.of(points, used, rows, on)
         numbers = kept.rows if kept else rows[used]
@@ -79,30 +85,27 @@ class FittedFunction:
     def side_by_side(
         cls, functions: Sequence["FittedFunction"], rows: Sequence[Array], n_rows: int
     ) -> "FittedFunction":
-        """One function with the outputs of all these, whose points share a pool.
+        """One function with the outputs of all these, whose points must share a pool.
 
-        `rows` has, for each, the number among all `n_rows` of each row of its own problem.
+        Each was fitted on a subset of the caller's `n_rows` rows, and `rows` has those subsets.
         """
-        first, b = functions[0], np.hstack([f.b for f in functions])
+        first = functions[0]
+        b = np.hstack([f.b for f in functions])
         diagonals = [f.diagonal for f in functions if len(f.rows)]
         diagonal = None if None in diagonals else first.diagonal
         joined = replace(first, b=b, weights=None, n_rows=n_rows, diagonal=diagonal)
         if first.w is not None:
             return replace(joined, w=np.column_stack([f.w for f in functions if f.w is not None]))
+
         pool = max((f.points.pool for f in functions if f.points), key=np.shape, default=None)
         everything = np.arange(n_rows if pool is None else pool.shape[0])
-        places, entries = [], []
-        for f, own in zip(functions, rows, strict=True):
-            outputs = np.atleast_2d(np.transpose(f.weights))  # type: ignore[arg-type]
-            places += [f.points.places if f.points else own[f.rows]] * len(outputs)
-            entries += list(outputs)
-        output = np.repeat(np.arange(len(b)), [len(own) for own in places])
-        shape, place, entry = (len(everything), len(b)), np.hstack(places), np.hstack(entries)
-        if len(b) > 1 and len(entry) < SPARSE_BELOW * shape[0] * shape[1]:
-            weights = sparse.csc_array((entry, (place, output)), shape)
-        else:
-            weights = np.zeros(shape)
-            np.add.at(weights, (place, output), entry)
+        places = []
+        columns = []
+        for f, subset in zip(functions, rows, strict=True):
+            for column in np.atleast_2d(np.transpose(f.weights)):  # type: ignore[arg-type]
+                places.append(f.points.places if f.points else subset[f.rows])
+                columns.append(column)
+        weights = _from_columns(places, columns, len(everything))
         points = None if pool is None else Points(pool, everything, everything)
         return replace(joined, weights=weights, rows=everything, points=points)
 
@@ -113,6 +116,7 @@ class FittedFunction:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def with_points(self, change: Callable[[Points], Points]) -> "FittedFunction":
+        """A copy with `change` applied to its points, if it keeps any."""
         return replace(self, points=change(self.points)) if self.points else self
 
     @property
@@ -142,6 +146,7 @@ class FittedFunction:
         return None if self.weights is None else self.weights.T
 
     def checked(self, X: Any) -> Matrix:
+        """X as a matrix on which the function can be evaluated, or an `InputError`."""
         if self.points is None and self.w is None and not isinstance(self.kernel, Precomputed):
             raise InputError(
                 "This function came from a model file, which holds only the training rows that "
@@ -157,13 +162,17 @@ class FittedFunction:
         return X
 
     def cost(self, X: Matrix) -> Cost:
-        """What `at` takes for each row of X."""
-        densified = self.w is None and not (self.points and sparse.issparse(self.points.pool))
-        stored = X.nnz // X.shape[0] if sparse.issparse(X) and not densified else X.shape[1]
-        outputs, points = np.size(self.b), len(self.rows) * (self.w is None)
-        dense_outputs = 0 if sparse.issparse(self.weights) else outputs
-        products = points * (stored + dense_outputs) if points else stored * outputs
-        return Cost(max(outputs, points * (not dense_outputs)), stored, X.shape[1], products)
+        """The memory and the multiplications that `at` takes for each row of X."""
+        features = X.shape[1]
+        outputs = np.size(self.b)
+        stays_sparse = self.w is not None or (self.points and sparse.issparse(self.points.pool))
+        stored = X.nnz // X.shape[0] if stays_sparse and sparse.issparse(X) else features
+        points = len(self.rows)
+        if self.w is not None or not points:
+            return Cost(outputs, stored, features, stored * outputs)
+        if sparse.issparse(self.weights):  # A row of kernel values is then held whole.
+            return Cost(max(outputs, points), stored, features, points * stored)
+        return Cost(outputs, stored, features, points * (stored + outputs))
 
     def at(self, X: Matrix) -> Array:
         """The values, intercept included, on a batch of checked rows."""
@@ -171,7 +180,7 @@ class FittedFunction:
             values = dense(as_matrix(X) @ self.w)
         elif not len(self.rows):
             values = np.zeros((X.shape[0], *np.shape(self.b)))
-        elif not self.points:
+        elif not self.points:  # X is a precomputed kernel.
             values = (self._by_output @ dense(as_matrix(X))[:, self.rows].T).T
         elif sparse.issparse(self.weights):
             values = (self._by_output @ self._gram.against(self._like_points(X)).T).T
@@ -183,12 +192,12 @@ class FittedFunction:
         return values
 
     def _like_points(self, X: Matrix) -> Matrix:
-        """New rows for the kernel. One that was fitted on floats gets floats."""
+        """New rows in the type of the stored points: a kernel fitted on floats gets floats."""
         assert self.points is not None
         return as_matrix(X, None if self.points.pool.dtype.kind == "f" else self.kernel)
 
     def argument(self, X: Matrix, extras: Extras) -> Matrix:
-        """What this function is evaluated on, of some new rows."""
+        """The argument of this function at some new rows: X, or one of their extras."""
         return X if self.on is None else self.checked(extras[self.on])
 
     def decision_function(self, X: Any, extras: Mapping[str, Any] | None = None) -> Array:
@@ -198,3 +207,16 @@ class FittedFunction:
             X = given if extras is None else checked_extras(extras, given.shape[0])[self.on]
         X = self.checked(X)
         return in_batches(lambda rows: self.at(X[rows]), X.shape[0], self.cost(X))
+
+
+def _from_columns(places: list[Array], columns: list[Array], height: int) -> Matrix:
+    """The matrix whose column j has the entries `columns[j]` in the rows `places[j]`."""
+    width = len(columns)
+    row = np.hstack(places)
+    column = np.repeat(np.arange(width), [len(rows) for rows in places])
+    entries = np.hstack(columns)
+    if width > 1 and len(entries) < SPARSE_BELOW * height * width:
+        return sparse.csc_array((entries, (row, column)), (height, width))
+    matrix = np.zeros((height, width))
+    np.add.at(matrix, (row, column), entries)
+    return matrix

@@ -1,4 +1,8 @@
-"""When a row can come or go without touching the others' part of the problem."""
+"""When an optimum survives the removal or the addition of a row.
+
+For  min ½·ridge·‖w‖² + Σᵢ lossᵢ(g(xᵢ)),  a row with zero multipliers has no part in the other rows'
+KKT conditions. It can be dropped, and a new row can be added if it meets its own with zeros.
+"""
 
 import numpy as np
 
@@ -36,7 +40,7 @@ def values_if_inactive(
 ) -> Array | None:
     """K·coef at the `new` rows of `inputs`, if the optimum needs no multiplier on them.
 
-    The rows must stand alone, so that these can be read without the rest.
+    `rows_stand_alone` must hold, so that the new rows' terms can be read without the others.
     """
     gram = reduction.inputs.gram
     coef = optimum.coef[reduction.inputs.data.rows, 0]
@@ -63,5 +67,6 @@ def values_if_inactive(
     residual = few.terms(z)[of_new]
     lower = few.lower[of_new]
     upper = few.upper[of_new]
+    # λ = 0 maximises λ·residual if it is in the box, and the box ends there on the residual's side.
     inactive = (lower <= 0) & (upper >= 0) & (np.clip(np.sign(residual), lower, upper) == 0)
     return np.asarray(values) if inactive.all() else None

@@ -1,4 +1,8 @@
-"""Holds a hand-written dual to its primal, and says what differs."""
+"""Checks a hand-written dual against its primal.
+
+The two optima decide whether they match. If they do not, a comparison of the two problems' bounds,
+linear terms and equalities tells the author where to look.
+"""
 
 import numpy as np
 
@@ -14,25 +18,23 @@ LENIENCE = 1000
 
 
 def mismatch(primal: Outcome, problem: Problem, dual: Outcome | None) -> DualMismatchError | None:
-    """`dual` is the optimum of the hand-written dual, whose simplified `problem` this is."""
+    """The error to raise if the hand-written dual is not that of the primal.
+
+    Args:
+        primal: The primal's optimum.
+        problem: The hand-written dual, simplified.
+        dual: Its optimum, or None if none was certified.
+    """
     inputs = primal.reduction.inputs
     differences = _differences(primal.reduction.simplified, problem, inputs.data.rows)
-    if dual is None:
-        if not differences:  # The same problem, which rounding let only one reading certify.
-            return None
+    if dual is not None:
+        effect = _difference_of_optima(primal, dual)
+    elif differences:
         effect = "the primal has an optimum, but the dual has none"
-    else:
-        slack = LENIENCE * max(max(o.report.worst, o.report.floor, JOINED) for o in (primal, dual))
-        mine, theirs = primal.report.primal_objective, dual.report.dual_objective
-        values, others = (o.declared.z[o.reduction.simplified.model_values] for o in (primal, dual))
-        drift = np.abs(values - others).max() if values.shape == others.shape else np.inf
-        b = primal.declared.z[primal.reduction.simplified.functions[0].intercept]
-        if abs(mine - theirs) > slack * max(abs(mine), abs(theirs), primal.norms[0]):
-            effect = f"the primal's optimum is {mine:.9g}, and the dual's is {theirs:.9g}"
-        elif drift > slack**0.5 * np.abs(np.append(values, b)).max():
-            effect = f"their optima are equal, but their values of g differ by {drift:.3g}"
-        else:
-            return None
+    else:  # It is the same problem, and rounding let only one reading of it be certified.
+        effect = ""
+    if not effect:
+        return None
     return DualMismatchError(
         f"The declared dual of {type(inputs.formulation).__name__} is not the dual of its primal: "
         f"{effect}. {''.join(f'{line} ' for line in differences)}"
@@ -41,9 +43,86 @@ def mismatch(primal: Outcome, problem: Problem, dual: Outcome | None) -> DualMis
     )
 
 
-def _profile(problem: Problem) -> dict[str, Array]:
+def _difference_of_optima(primal: Outcome, dual: Outcome) -> str:
+    """How the objectives or the values of g differ; empty if they agree."""
+    residual = max(primal.report.worst, primal.report.floor, dual.report.worst, dual.report.floor)
+    tolerance = LENIENCE * max(residual, JOINED)
+    minimum = primal.report.primal_objective
+    maximum = dual.report.dual_objective
+    if abs(minimum - maximum) > tolerance * max(abs(minimum), abs(maximum), primal.norms[0]):
+        return f"the primal's optimum is {minimum:.9g}, and the dual's is {maximum:.9g}"
+
+    values = primal.declared.z[primal.reduction.simplified.model_values]
+    dual_values = dual.declared.z[dual.reduction.simplified.model_values]
+    drift = np.abs(values - dual_values).max() if values.shape == dual_values.shape else np.inf
+    b = primal.declared.z[primal.reduction.simplified.functions[0].intercept]
+    # The objective is quadratic in w, so it fixes the values to half its digits.
+    if drift > tolerance**0.5 * np.abs(np.append(values, b)).max():
+        return f"their optima are equal, but their values of g differ by {drift:.3g}"
+    return ""
+
+
+def _differences(primal: Problem, dual: Problem, rows: Array) -> list[str]:
+    """A sentence for each way in which the declared dual is not the one that the primal implies."""
+    expected_shapes = {f.name: f.values.shape for f in primal.functions}
+    shapes = {f.name: f.values.shape for f in dual.functions}
+    if shapes != expected_shapes:
+        return [f"Its coefficients have the shapes {shapes}, but should have {expected_shapes}."]
+    ridges = {f.name: f.ridge for f in dual.functions}
+    sentences = [
+        f"K.quad has the factor {ridges[f.name] / 2:g}, but {f.name}.norm2 has {f.ridge / 2:g}."
+        for f in primal.functions
+        if not np.isclose(f.ridge, ridges[f.name], rtol=PROPORTIONAL, atol=0)
+    ]
+    # With coupled values, one dual has too many spellings for a comparison row by row.
+    if primal.n_values != primal.n_rows or not primal.functions[0].ridge:
+        return sentences
+    return sentences + _differences_in_equalities(primal, dual) + _differences_by_row(primal, dual, rows)
+
+
+def _differences_in_equalities(primal: Problem, dual: Problem) -> list[str]:
+    expected = _equality_constants(primal)
+    declared = _equality_constants(dual)
+    if len(expected) != len(declared):
+        names = [block.name for block in primal.variables if block.start in primal.free_columns]
+        return [
+            f"It has {len(declared)} constraints beyond bounds, but the primal's free variables "
+            f"({', '.join(names) or 'none'}) call for {len(expected)}."
+        ]
+    if not np.allclose(expected, declared, rtol=PROPORTIONAL, atol=0):
+        return [f"Its equalities have the constants {declared}, but should have {expected}."]
+    return []
+
+
+def _equality_constants(problem: Problem) -> Array:
+    """The sorted constants of the dual's equalities, each over its largest factor on a coef."""
+    slope = problem.slopes
+    free = problem.free_columns
+    terms, columns, entries, _ = problem.terms.entries((slope > 0)[problem.terms.rows])
+    largest_factor = scatter_max(columns, np.abs(entries) / slope[terms], problem.width)[free]
+    constants = np.abs(problem.cost[free]) / problem.functions[0].ridge
+    return np.sort(constants / np.where(largest_factor > 0, largest_factor, 1.0))
+
+
+def _differences_by_row(primal: Problem, dual: Problem, rows: Array) -> list[str]:
+    sentences = []
+    declared_figures = _row_figures(dual)
+    for name, expected in _row_figures(primal).items():
+        declared = declared_figures[name]
+        wrong = np.flatnonzero(~np.isclose(expected, declared, rtol=PROPORTIONAL, atol=0))
+        if len(wrong):
+            i = wrong[0]
+            sentences.append(
+                f"On {len(wrong)} rows, {name} differs: on row {rows[i]} it is "
+                f"{declared[i] + 0.0:.6g}, but the primal gives {expected[i] + 0.0:.6g}."
+            )
+    return sentences
+
+
+def _row_figures(problem: Problem) -> dict[str, Array]:
     """What a dual says about each row, in terms that do not depend on how it was spelt."""
-    losses, n = problem.row_losses, problem.n_rows
+    losses = problem.row_losses
+    n = problem.n_rows
     least, most = problem.coef_range()
     count = np.maximum(np.bincount(losses.values, minlength=n), 1)
     return {
@@ -52,43 +131,3 @@ def _profile(problem: Problem) -> dict[str, Array]:
         "the linear term, per unit of coef,": scatter(losses.values, losses.kink, n) / count,
         "the term added to K's diagonal": scatter(losses.values, losses.curvature, n) / count,
     }
-
-
-def _constants(problem: Problem) -> Array:
-    """Of the equalities, each divided by its largest factor on a coef."""
-    slope = problem.slopes
-    rows, columns, entries, _ = problem.terms.entries((slope > 0)[problem.terms.rows])
-    size = scatter_max(columns, np.abs(entries) / slope[rows], problem.width)[problem.free_columns]
-    costs = np.abs(problem.cost[problem.free_columns]) / problem.functions[0].ridge
-    return np.sort(costs / np.where(size > 0, size, 1.0))
-
-
-def _differences(primal: Problem, dual: Problem, rows: Array) -> list[str]:
-    mine, theirs = ({f.name: f for f in problem.functions} for problem in (primal, dual))
-    shapes = [{name: f.values.shape for name, f in own.items()} for own in (mine, theirs)]
-    if shapes[0] != shapes[1]:
-        return [f"Its coefficients have the shapes {shapes[1]}, but should have {shapes[0]}."]
-    found = [
-        f"K.quad has the factor {theirs[name].ridge / 2:g}, but {name}.norm2 has {f.ridge / 2:g}."
-        for name, f in mine.items()
-        if not np.isclose(f.ridge, theirs[name].ridge, rtol=PROPORTIONAL, atol=0)
-    ]
-    # With coupled values, one dual has too many spellings for a comparison row by row.
-    if primal.n_values != primal.n_rows or not primal.functions[0].ridge:
-        return found
-    expected, declared = _constants(primal), _constants(dual)
-    if len(expected) != len(declared):
-        names = [v.name for v in primal.variables if v.start in primal.free_columns]
-        found.append(
-            f"It has {len(declared)} constraints beyond bounds, but the primal's free variables "
-            f"({', '.join(names) or 'none'}) call for {len(expected)}."
-        )
-    elif not np.allclose(expected, declared, rtol=PROPORTIONAL, atol=0):
-        found.append(f"Its equalities have the constants {declared}, but should have {expected}.")
-    for (name, own), other in zip(_profile(primal).items(), _profile(dual).values(), strict=True):
-        if len(wrong := np.flatnonzero(~np.isclose(own, other, rtol=PROPORTIONAL, atol=0))):
-            found.append(
-                f"On {len(wrong)} rows, {name} differs: on row {rows[wrong[0]]} it is "
-                f"{other[wrong[0]] + 0.0:.6g}, but the primal gives {own[wrong[0]] + 0.0:.6g}."
-            )
-    return found

@@ -12,6 +12,8 @@ from svmqp.solvers.general.cvxpy_backend import Cvxpy
 
 @dataclass
 class Options:
+    """The options of `svmqp.solve`, which describes them. They are checked on construction."""
+
     side: str = "auto"
     backend: str | Backend = "auto"
     """After validation, "auto", "native" or a `Backend`."""
@@ -31,8 +33,8 @@ class Options:
             )
         backend: Any = self.backend
         if isinstance(backend, str):
-            own = backend.lower() in ("auto", "native")
-            self.backend = backend.lower() if own else Cvxpy(backend)
+            name = backend.lower()
+            self.backend = name if name in ("auto", "native") else Cvxpy(backend)
         elif not isinstance(backend, Backend):
             raise InputError(
                 f"backend is {backend!r}; give a name, or an object with `name` and `solve`."

@@ -31,7 +31,9 @@ class Named(Mapping[str, Any]):
     """A model's variables or functions, each computed when it is first read."""
 
     def __init__(self, kind: str, names: Mapping[str, Any], get: Callable[[str], Any]) -> None:
-        self.kind, self.names, self.get_one = kind, names, get
+        self.kind = kind
+        self.names = names
+        self.get_one = get
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.names:
@@ -71,19 +73,19 @@ class Predictor:
     refusal: str = ""
     """Why g would be wrong at new rows, and the remedy. If set, every prediction raises it."""
     parts: tuple["Predictor", ...] = field(default=(), repr=False)
-    """The problems that it was made of by `side_by_side`."""
+    """The predictors that `side_by_side` joined into this one."""
 
     @classmethod
     def side_by_side(
         cls, parts: Sequence["Predictor"], rows: Sequence[Array], n_rows: int
     ) -> "Predictor":
-        """The decision values of all these as columns, with each kernel value computed once."""
+        """A predictor with the parts' decision values as columns. They share kernel values."""
         f = FittedFunction.side_by_side([part.f for part in parts], rows, n_rows)
         refusal = max(part.refusal for part in parts)
         return replace(parts[0], f=f, refusal=refusal, parts=tuple(parts))
 
     def with_points(self, change: Callable[[Points], Points]) -> "Predictor":
-        functions = {name: own.with_points(change) for name, own in self.functions.items()}
+        functions = {name: f.with_points(change) for name, f in self.functions.items()}
         return replace(self, f=self.f.with_points(change), functions=functions)
 
     def require_complete(self) -> None:
@@ -99,6 +101,9 @@ class Predictor:
             g: `f.values + f.b` there.
             functions: Gives the same of a further function, by its name.
         """
+        per_row = extras if isinstance(extras, Extras) else Extras(extras)
+        variables = self.variables or {}
+        function_values = cache(functions)
 
         def on(rows: slice) -> Array:
             new = NewRows(
@@ -106,30 +111,33 @@ class Predictor:
                 as_matrix(X[rows], self.f.kernel),
                 per_row.at(rows),
                 Named("variable", variables, variables.__getitem__),
-                Named("function", self.functions, lambda name: known(name)[rows]),
+                Named("function", self.functions, lambda name: function_values(name)[rows]),
             )
             return np.array(self.formulation.evaluate(new), np.float64)
 
-        per_row = extras if isinstance(extras, Extras) else Extras(extras)
-        variables, known, n = self.variables or {}, cache(functions), len(g)
-        found = on(slice(None)) if self.formulation.declares("evaluate") else g
+        n = len(g)
+        result = on(slice(None)) if self.formulation.declares("evaluate") else g
         wanted: tuple[int, ...] = (n,)
         if isinstance(self.formulation, MultiClassification | Ordinal) and self.classes is not None:
-            wanted = (n, len(self.classes) - isinstance(self.formulation, Ordinal))
-            found = found[:, None] if (found.shape, 1) == ((n,), wanted[1]) else found
-        elif isinstance(self.formulation, Regression) and found.ndim == 2:
-            # Any number of columns may be meant, but not one for each row, which is a broadcast.
-            square = found is not g and found.shape == (n, n)
-            wanted = (n, *(on(slice(1)) if square else found).shape[1:])
-        if found.shape != wanted:
+            k = len(self.classes)
+            wanted = (n, k - 1 if isinstance(self.formulation, Ordinal) else k)
+            if wanted == (n, 1) and result.shape == (n,):
+                result = result[:, None]
+        elif isinstance(self.formulation, Regression) and result.ndim == 2:
+            wanted = (n, result.shape[1])
+            if result is not g and result.shape == (n, n):
+                # A column for each row may be a broadcast by mistake. A single row tells.
+                wanted = (n, *on(slice(1)).shape[1:])
+        if result.shape != wanted:
             raise InputError(
-                f"{type(self.formulation).__name__}.evaluate gave g the shape {found.shape} on {n} "
-                f"rows, but its task needs {wanted}. Return that shape from `evaluate`, whose "
+                f"{type(self.formulation).__name__}.evaluate gave g the shape {result.shape} on "
+                f"{n} rows, but its task needs {wanted}. Return that shape from `evaluate`, whose "
                 "default is f.values + f.b, with a column for each of f.outputs(k)."
             )
-        return found
+        return result
 
     def diag(self, X: Matrix) -> Array:
+        """k(x, x) for each new row."""
         if not isinstance(self.f.kernel, Precomputed):
             return self.f.kernel.diag(as_matrix(X, self.f.kernel))
         if self.f.diagonal is None:
@@ -140,31 +148,39 @@ class Predictor:
         return np.full(X.shape[0], self.f.diagonal)
 
     def _decide(self, X: Matrix, extras: Extras, g: Array, diag: Callable[[], Array]) -> Array:
-        def further(name: str) -> Array:
-            return self.functions[name].at(self.functions[name].argument(X, extras))
-
+        """One problem's decision values, from g = `f.values + f.b` at the rows."""
         if self.variables is None:
             return g
-        return self.formulation.decision(self.evaluate(X, extras, g, further), diag)
+
+        def further_function(name: str) -> Array:
+            function = self.functions[name]
+            return function.at(function.argument(X, extras))
+
+        return self.formulation.decision(self.evaluate(X, extras, g, further_function), diag)
 
     @cached_property
-    def _has_own_rule(self) -> bool:
-        return any(map(self.formulation.declares, ("evaluate", "decision")))
+    def _declares_rule(self) -> bool:
+        return self.formulation.declares("evaluate") or self.formulation.declares("decision")
 
     def _decisions(self, X: Matrix, extras: Extras) -> Array:
+        """The decision values on a batch of checked rows."""
         g = self.f.at(X)
         if not self.parts:
             return self._decide(X, extras, g, lambda: self.diag(X))
-        if len(self.parts) == g.shape[1] and not self._has_own_rule:
+        if len(self.parts) == g.shape[1] and not self._declares_rule:
             return g
-        columns, start, diag = [], 0, cache(lambda: self.diag(X))
+        diag = cache(lambda: self.diag(X))
+        columns = []
+        start = 0
         for part in self.parts:
-            own = g[:, start : (start := start + np.size(part.f.b))]
-            columns.append(part._decide(X, extras, own.reshape(-1, *np.shape(part.f.b)), diag))
+            end = start + np.size(part.f.b)
+            of_part = g[:, start:end].reshape(-1, *np.shape(part.f.b))
+            columns.append(part._decide(X, extras, of_part, diag))
+            start = end
         return np.column_stack(columns)
 
     def map(self, then: Callable[[Array], Array], X: Any, extras: Any = None) -> Array:
-        """`then` of the decision values, which are only ever held for a batch of rows."""
+        """`then(decision values)`, computed in batches of rows so that memory stays bounded."""
         self.require_complete()
         require_same_columns(self.columns, X, extras)
         X = self.f.checked(X)
@@ -181,7 +197,8 @@ class Predictor:
                 )
             return then(decisions)
 
-        return in_batches(batch, n, max(own.cost(X) for own in (self.f, *self.functions.values())))
+        cost = max(f.cost(X) for f in (self.f, *self.functions.values()))
+        return in_batches(batch, n, cost)
 
     def decision_function(self, X: Any, extras: Any = None) -> Array:
         return self.map(np.asarray, X, extras)

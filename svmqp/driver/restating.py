@@ -1,4 +1,9 @@
-"""A point of one problem as a point of another that has the same functions."""
+"""Makes a point of a problem's dual from coefficients that came from elsewhere.
+
+Two problems with the same functions share the meaning of coef, but not their multipliers. So λ is
+recovered from stationarity in the values,  ridge·coef = −(cost + Aᵀλ).  A term on a single value
+takes its share of that value's coef directly. Terms that couple values get theirs by least squares.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,10 +12,10 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import lsqr
 
-from formulations.contract import Array
+from formulations.contract import Array, Matrix
 from svmqp.problems.dual import columns
 from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Block, Point, Problem, named
+from svmqp.problems.problem import Block, Point, Problem, RowLosses, named
 from svmqp.problems.tolerances import NEGLIGIBLE, SAME, SINGULAR
 from svmqp.reductions.chain import Reduction
 
@@ -21,23 +26,26 @@ APART = 1e-6
 
 
 def by_name(reduction: Reduction, point: Point) -> tuple[dict[str, Array], dict[str, Array]]:
-    """The variables and multipliers of a simplified point; its slacks need not be right."""
-    problem, point = reduction.declaration.problem, reduction.declared_point(point, exact=True)
-    variables = named(problem.variables, point.z)
+    """The declared variables and multipliers at a simplified point. Slacks need not be right."""
+    problem = reduction.declaration.problem
+    declared = reduction.declared_point(point, exact=True)
+    variables = named(problem.variables, declared.z)
     for function in problem.functions:
         if len(function.intercept):
             name = "b" if function is problem.functions[0] else f"{function.name}.b"
-            variables[name] = point.z[function.intercept].reshape(function.shape)
-    return variables, named(problem.constraints, point.multipliers)
+            variables[name] = declared.z[function.intercept].reshape(function.shape)
+    return variables, named(problem.constraints, declared.multipliers)
 
 
 def restated(iterate: Iterate, source: Reduction, target: Reduction) -> Iterate:
-    """With the least multipliers that give the same coef."""
-    point, functions = source.simplified_point(iterate), source.simplified.functions
+    """An iterate of `source` as one of `target`, with the least multipliers for the same coef."""
+    point = source.simplified_point(iterate)
+    functions = source.simplified.functions
     coefs = {f.name: point.coef[f.values] for f in functions}
     weights = {f.name: w for f, w in zip(functions, point.w, strict=True) if w is not None}
-    same = point.multipliers if source is target else None
-    return iterate_with(target, coefs, weights, *by_name(source, point), same)
+    variables, multipliers = by_name(source, point)
+    simplified = point.multipliers if source is target else None
+    return iterate_with(target, coefs, weights, variables, multipliers, simplified)
 
 
 def iterate_with(
@@ -48,34 +56,39 @@ def iterate_with(
     multipliers: Mapping[str, Array],
     simplified: Array | None = None,
 ) -> Iterate:
-    """The point with these coefficients, whatever made them; it is outside the box if they say so.
+    """The iterate that has these coefficients. It is outside the dual's box if they require that.
 
     Args:
         coefs, weights: By function, as far as they are known, with a column for each output.
         variables, multipliers: By name. The multipliers matter only for terms that couple values.
-        simplified: In their place, the multipliers of the simplified problem.
+        simplified: The multipliers of the simplified problem, which replace `multipliers`.
     """
-    declared, problem = reduction.declaration.problem, reduction.simplified
+    declared = reduction.declaration.problem
+    problem = reduction.simplified
     z = _vector(declared.variables, variables, declared.width)
     given = _vector(declared.constraints, multipliers, declared.terms.size)
     point = reduction.simplify(Point(z, given, np.empty(0), ()))
     if simplified is None or len(simplified) != problem.terms.size:
         simplified = point.multipliers
+
     wanted = np.full(problem.n_values, np.nan)
     for function in problem.functions:
-        own = coefs.get(function.name, np.empty((0, 1)))[: len(function.values)]
-        if own.shape[1] == function.values.shape[1]:
-            wanted[function.values[: len(own)]] = own
-    found = _multipliers_for(problem, wanted, np.clip(simplified, problem.lower, problem.upper), z)
-    coef = problem.coef(found)
+        known = coefs.get(function.name, np.empty((0, 1)))[: len(function.values)]
+        if known.shape[1] == function.values.shape[1]:
+            wanted[function.values[: len(known)]] = known
+    guess = np.clip(simplified, problem.lower, problem.upper)
+    recovered = _multipliers_for(problem, wanted, guess, z)
+
+    coef = problem.coef(recovered)
     w = [weights[f.name] if f.name in weights else f.weights_from(coef) for f in problem.functions]
-    iterate = reduction.iterate_at(replace(point, multipliers=found, coef=coef, w=tuple(w)))
+    iterate = reduction.iterate_at(replace(point, multipliers=recovered, coef=coef, w=tuple(w)))
     if iterate.dual.M.in_kernel.any():
         _meet_equalities(iterate)
     return iterate
 
 
 def _vector(blocks: tuple[Block, ...], known: Mapping[str, Array], length: int) -> Array:
+    """The vector with each known array in the block of its name and shape, and zeros elsewhere."""
     vector = np.zeros(length)
     for block in blocks:
         if block.name in known and np.shape(known[block.name]) == block.shape:
@@ -83,64 +96,100 @@ def _vector(blocks: tuple[Block, ...], known: Mapping[str, Array], length: int) 
     return vector
 
 
-def _multipliers_for(problem: Problem, wanted: Array, multipliers: Array, z: Array) -> Array:
-    """These multipliers, changed so that they give the wanted coef wherever that is not NaN.
+def _multipliers_for(problem: Problem, wanted: Array, guess: Array, z: Array) -> Array:
+    """Multipliers near the guess that give the `wanted` coef, wherever that is not NaN.
 
     The free variables in z, such as thresholds, say where each term has its kink.
     """
-    losses, multipliers = problem.row_losses, multipliers.copy()
+    known = ~np.isnan(wanted)
+    losses = problem.row_losses
     losses = losses._replace(kink=-problem.terms(z)[losses.terms] / losses.slope)
-    losses = type(losses)(*(part[~np.isnan(wanted[losses.values])] for part in losses))
-    per_multiplier = -losses.slope / problem.ridges[losses.values]
-    # Start at the highest kink that can raise the coef. A term with a lower kink then lowers it.
-    highest = np.full(problem.n_values, -np.inf)
-    np.maximum.at(highest, losses.values[losses.upper > 0], losses.kink[losses.upper > 0])
-    passed = highest[losses.values] - losses.kink > APART * np.abs(losses.kink).max(initial=0)
-    x = np.clip(0.0, losses.lower, losses.upper)
-    x = np.where(passed & np.isfinite(losses.lower), losses.lower, x)
-    multipliers[losses.terms] = x / per_multiplier
+    losses = RowLosses(*(part[known[losses.values]] for part in losses))
+    coef_per_multiplier = -losses.slope / problem.ridges[losses.values]
+
+    shares = _starting_shares(losses, problem.n_values)
+    multipliers = guess.copy()
+    multipliers[losses.terms] = shares / coef_per_multiplier
     missing = np.nan_to_num(wanted - problem.coef(multipliers))
 
-    coupled = ~np.isnan(wanted)
+    coupled = known.copy()
     coupled[losses.values] = False
     if (np.abs(missing[coupled]) > NEGLIGIBLE * np.abs(wanted[coupled]).max(initial=0)).any():
-        A = problem.value_terms.matrix(problem.n_values)[:, coupled]
-        force = -(missing * problem.ridges)[coupled]
-        multipliers += lsqr(A.T, force, atol=SINGULAR, btol=SINGULAR, iter_lim=CORRECTION_STEPS)[0]
-        for bound in (problem.lower, problem.upper):
-            close = np.abs(multipliers - bound) <= NEGLIGIBLE * np.abs(multipliers).max()
-            multipliers[close] = bound[close]
+        multipliers = _corrected(problem, multipliers, missing, coupled)
         missing = np.nan_to_num(wanted - problem.coef(multipliers))
 
-    # A value's terms take up its coef in the order of their kinks, and the last takes the rest.
-    for sign, bound in ((1, losses.upper), (-1, losses.lower)):
-        waiting = np.flatnonzero(sign * missing[losses.values] > 0)
-        waiting = waiting[np.lexsort((-sign * losses.kink[waiting], losses.values[waiting]))]
-        while len(waiting):
-            values = losses.values[waiting]
-            first = np.append(True, values[1:] != values[:-1])
-            turn, last = waiting[first], np.append(first[1:], True)[first]
-            aim = x[turn] + missing[values[first]]
-            over = sign * (aim - bound[turn])
-            full = (np.abs(over) <= SAME * np.abs(aim)) | ((over > 0) & ~last)
-            x[turn], waiting = np.where(full, bound[turn], aim), waiting[~first]
-            missing[values[first]] = np.where(over > SAME * np.abs(aim), aim - x[turn], 0.0)
-    own = x / per_multiplier + 0.0
-    for bound in (problem.lower[losses.terms], problem.upper[losses.terms]):
-        own = np.where(x == bound * per_multiplier, bound, own)
-    multipliers[losses.terms] = own
+    _take_up(missing, shares, losses, direction=1)
+    _take_up(missing, shares, losses, direction=-1)
+    of_losses = shares / coef_per_multiplier + 0.0
+    for bound in problem.lower[losses.terms], problem.upper[losses.terms]:
+        # The division must not round a multiplier off its bound.
+        of_losses = np.where(shares == bound * coef_per_multiplier, bound, of_losses)
+    multipliers[losses.terms] = of_losses
     return multipliers
 
 
+def _starting_shares(losses: RowLosses, n_values: int) -> Array:
+    """Each term's share of its value's coef, if the value is at the highest kink that can raise it.
+
+    A term whose kink is below that is at its lower bound. The others are as near zero as allowed.
+    """
+    raising = losses.upper > 0
+    highest = np.full(n_values, -np.inf)
+    np.maximum.at(highest, losses.values[raising], losses.kink[raising])
+    below = highest[losses.values] - losses.kink > APART * np.abs(losses.kink).max(initial=0)
+    nearest_zero = np.clip(0.0, losses.lower, losses.upper)
+    return np.where(below & np.isfinite(losses.lower), losses.lower, nearest_zero)
+
+
+def _corrected(problem: Problem, multipliers: Array, missing: Array, coupled: Array) -> Array:
+    """λ + δ, for the least δ with Aᵀδ = −ridge·missing on the `coupled` values."""
+    A = problem.value_terms.matrix(problem.n_values)[:, coupled]
+    multipliers = multipliers + _least_squares(A.T, -(missing * problem.ridges)[coupled])
+    for bound in problem.lower, problem.upper:
+        close = np.abs(multipliers - bound) <= NEGLIGIBLE * np.abs(multipliers).max()
+        multipliers[close] = bound[close]
+    return multipliers
+
+
+def _take_up(missing: Array, shares: Array, losses: RowLosses, direction: int) -> None:
+    """Move the `missing` coef that has this sign into the terms' `shares`, both in place.
+
+    A value's terms fill up to their bounds in the order of their kinks. The last takes the rest.
+    """
+    bound = losses.upper if direction > 0 else losses.lower
+    waiting = np.flatnonzero(direction * missing[losses.values] > 0)
+    waiting = waiting[np.lexsort((-direction * losses.kink[waiting], losses.values[waiting]))]
+    while len(waiting):
+        values = losses.values[waiting]
+        is_next = np.append(True, values[1:] != values[:-1])
+        is_last = np.append(is_next[1:], True)[is_next]
+        terms = waiting[is_next]
+        values = values[is_next]
+
+        needed = shares[terms] + missing[values]
+        overflow = direction * (needed - bound[terms])
+        rounding = SAME * np.abs(needed)
+        full = (np.abs(overflow) <= rounding) | ((overflow > 0) & ~is_last)
+        shares[terms] = np.where(full, bound[terms], needed)
+        missing[values] = np.where(overflow > rounding, needed - shares[terms], 0.0)
+        waiting = waiting[~is_next]
+
+
 def _meet_equalities(iterate: Iterate) -> None:
-    """By the variables that serve only them, as far as their bounds allow."""
-    dual, x = iterate.dual, iterate.x
-    if len(spare := np.flatnonzero(~dual.M.in_kernel)) and len(dual.e):
-        E, missing = columns(dual.E, spare), dual.e - dual.E @ x
-        if sparse.issparse(E):
-            step = lsqr(E, missing, atol=SINGULAR, btol=SINGULAR, iter_lim=CORRECTION_STEPS)[0]
-        else:
-            step = np.linalg.lstsq(E, missing)[0]
-        new = x[spare] + step
-        new[np.abs(new) <= SAME * ((abs(dual.E) @ np.abs(x)) / dual.equation_sizes).max()] = 0
-        x[spare] = np.clip(new, dual.lower[spare], dual.upper[spare])
+    """Move towards Ex = e by the variables that have no part in coef, within their bounds."""
+    dual = iterate.dual
+    x = iterate.x
+    spare = np.flatnonzero(~dual.M.in_kernel)
+    if not (len(spare) and len(dual.e)):
+        return
+    E = columns(dual.E, spare)
+    missing = dual.e - dual.E @ x
+    step = _least_squares(E, missing) if sparse.issparse(E) else np.linalg.lstsq(E, missing)[0]
+    moved = x[spare] + step
+    rounding = SAME * ((abs(dual.E) @ np.abs(x)) / dual.equation_sizes).max()
+    moved[np.abs(moved) <= rounding] = 0
+    x[spare] = np.clip(moved, dual.lower[spare], dual.upper[spare])
+
+
+def _least_squares(A: Matrix, b: Array) -> Array:
+    return np.asarray(lsqr(A, b, atol=SINGULAR, btol=SINGULAR, iter_lim=CORRECTION_STEPS)[0])

@@ -17,7 +17,9 @@ OFF_MARGIN = 10 * WIDEST_KINK
 
 def tight_terms(outcome: Outcome) -> Array:
     """Which terms of the simplified problem have no residual."""
-    problem, point, report = outcome.reduction.simplified, outcome.simplified, outcome.report
+    problem = outcome.reduction.simplified
+    point = outcome.simplified
+    report = outcome.report
     slope = np.where(problem.slopes > 0, problem.slopes, problem.terms.lengths())
     # A finished point is far more exact than `tol`, and its ties can be told more sharply.
     width = max(4 * report.worst, report.floor, SAME) if outcome.finished else report.tol
@@ -43,7 +45,10 @@ def row_slacks(problem: Problem) -> Array:
 
 
 def kinks(problem: Problem, tight: Array, slacks: Array) -> Array:
-    """The tight terms at which a loss bends. The only tight term on a slack merely sets it."""
+    """The tight terms at which a loss bends.
+
+    A slack always has one tight term, which sets its value. It takes a second to make a kink.
+    """
     bends = tight.copy()
     if slacks.any():
         terms = problem.terms
@@ -54,18 +59,20 @@ def kinks(problem: Problem, tight: Array, slacks: Array) -> Array:
 
 
 def pull_and_kinks(problem: Problem, point: Point, at_kink: Array) -> tuple[Array, Array]:
-    """What the rows' own terms add to each coef, and which rows are at a kink of one.
+    """The part of each coef that comes from terms on its row alone, and the rows at their kinks.
 
-    For a row that has none, the terms that couple it to others count.
+    For a row that has no such term, those that couple it to other rows count instead.
     """
     on_model = np.zeros(problem.n_values, bool)
     on_model[problem.model_values] = True
     terms, columns, _, _ = problem.value_terms.entries(on_model[problem.value_terms.columns])
     rows = problem.value_rows[columns]
     on_one_row = problem.term_rows[terms] >= 0
-    has_term, row_at_kink = np.zeros((2, problem.n_rows), bool)
+    has_term = np.zeros(problem.n_rows, bool)
     has_term[rows[on_one_row]] = True
-    row_at_kink[rows[at_kink[terms] & (on_one_row | ~has_term[rows])]] = True
+    counted = on_one_row | ~has_term[rows]
+    row_at_kink = np.zeros(problem.n_rows, bool)
+    row_at_kink[rows[at_kink[terms] & counted]] = True
     if on_one_row.all():
         return point.coef, row_at_kink
     pull = problem.coef(point.multipliers * (problem.term_rows >= 0))
@@ -106,16 +113,18 @@ def alpha(problem: Problem, point: Point, y: Array, pull: Array) -> Array:
     direction = -np.sign(slopes) * y[rows]
     pushes = np.where(direction > 0, problem.upper[terms] > 0, problem.lower[terms] < 0)
     total = scatter(rows, direction * point.multipliers[terms] * pushes, len(y))
-    return np.where(np.bincount(rows, pushes, len(y)) > 0, total, y * pull) + 0.0
+    has_such_term = np.bincount(rows, pushes, len(y)) > 0
+    return np.where(has_such_term, total, y * pull) + 0.0
 
 
 def smooth_on_every_row(problem: Problem) -> bool:
+    """Whether each row is the argument of some smooth loss."""
     rows = [problem.term_rows[curve.terms] for curve in problem.curves if curve.loss]
     return bool(rows and np.isin(np.arange(problem.n_rows), np.concatenate(rows)).all())
 
 
 def sharing_rows(outcome: Outcome) -> Array:
-    """Which rows have a free multiplier, as a copy of them has too."""
+    """Which rows have a multiplier off its bounds, and have a repeat of which that is true too."""
     problem = outcome.reduction.simplified
     model = problem.functions[0]
     losses = problem.lone_terms
@@ -128,5 +137,7 @@ def sharing_rows(outcome: Outcome) -> Array:
     if copies is not None:
         for values in problem.model_values.T:
             rows = np.flatnonzero(free[values])
-            shared[rows[np.bincount(copies[rows], minlength=1)[copies[rows]] > 1]] = True
+            originals = copies[rows]
+            free_copies = np.bincount(originals, minlength=1)[originals]
+            shared[rows[free_copies > 1]] = True
     return shared

@@ -24,6 +24,8 @@ UNDEFINED = "undefined"
 
 @dataclass(frozen=True)
 class Stats:
+    """The work that a solve took."""
+
     iterations: int = 0
     """The backend's own."""
     finish_steps: int = 0
@@ -86,6 +88,7 @@ class Solution(Tabular):
     raw: RawPoint
     stats: Stats
     tight: Kinks | Settled
+    """What `unique` needs to know of the terms that are at a kink."""
     margin_from_norm: float = 0.0
     """The part of `margin` that a multiple of ‖w‖ adds, as in a robust SVM."""
 
@@ -94,10 +97,15 @@ class Solution(Tabular):
         cls, formulation: Formulation, kernel: Kernel, shape: tuple[int, int], tol: float
     ) -> "Solution":
         """g = 0, uncertified, for a problem that the time limit left no time to read."""
-        (n, d), none = shape, np.arange(0)
-        zeros, w = np.zeros(n), np.zeros(d) if isinstance(kernel, Linear) else None
-        keeps_points = w is None and not isinstance(kernel, Precomputed)
-        points = Points(np.empty((0, d)), none, none) if keeps_points else None
+        n, d = shape
+        none = np.arange(0)
+        zeros = np.zeros(n)
+        w = None
+        points = None
+        if isinstance(kernel, Linear):
+            w = np.zeros(d)
+        elif not isinstance(kernel, Precomputed):
+            points = Points(np.empty((0, d)), none, none)
         f = FittedFunction(kernel, 0.0, zeros[:0], none, n, points, w)
         unknown = Condition("gap", "a problem that was not started", np.inf, 0.0)
         view = {"row": np.arange(n), "role": np.full(n, "unsolved")}
@@ -134,7 +142,8 @@ class Solution(Tabular):
         """A copy with `change` applied to each set of points that it keeps, in a fixed order."""
         if self.predictor.variables is None:
             return self
-        predictor, tight = self.predictor.with_points(change), self.tight.with_points(change)
+        predictor = self.predictor.with_points(change)
+        tight = self.tight.with_points(change)
         return replace(self, predictor=predictor, tight=tight)
 
     @property
@@ -201,8 +210,10 @@ class Solution(Tabular):
         lines = [f"{self.formulation} with {self.kernel}: {self.side} on {self.backend}"]
         if isinstance(self.formulation, Ordinal) and self.predictor.classes is not None:
             lines.append(f"Grades: {' < '.join(map(str, self.predictor.classes))}")
+        if self.note:
+            lines.append(self.note)
         verdict = [line for line in self.kkt.heading() if not line.startswith("The worst")]
-        return [*lines, *filter(None, [self.note]), *verdict]
+        return lines + verdict
 
     def records(self) -> list[dict[str, Any]]:
         intercepts: dict[str, Any] = {}
@@ -217,7 +228,8 @@ class Solution(Tabular):
             **intercepts,
             "support vectors": UNDEFINED if UNDEFINED in self.roles else len(self.support),
             "on the margin": len(self.on_margin),
-            **({"ties": len(self.ties)} if len(self.ties) else {}),
-            **self.summary,
         }
+        if len(self.ties):
+            figures["ties"] = len(self.ties)
+        figures.update(self.summary)
         return [{"figure": name, "value": value} for name, value in figures.items()]

@@ -21,7 +21,10 @@ from svmqp.runtime.threads import computing
 
 
 def conclude(run: Run) -> tuple[Solution, WarmStart | None]:
-    """The solution, and what it passes on. A failure is the cold solve's, never the start's."""
+    """The run's solution and, if that is certified, a start for the next solve.
+
+    A warm-started run that fails is repeated cold, so that no error is due to a bad start.
+    """
     try:
         solution = run.solution()
     except (NoSolutionError, NotCertifiedError):
@@ -34,21 +37,28 @@ def conclude(run: Run) -> tuple[Solution, WarmStart | None]:
 
 
 def _same_kernel_matrix(inputs: Inputs, other: Inputs) -> bool:
-    A, B = inputs.data.X, other.data.X
     if inputs.kernel != other.kernel or not np.array_equal(inputs.data.rows, other.data.rows):
         return False
-    if A is B or A.shape != B.shape:
-        return A is B
+    A = inputs.data.X
+    B = other.data.X
+    if A is B:
+        return True
+    if A.shape != B.shape:
+        return False
     return not (A != B).nnz if sparse.issparse(A) else np.array_equal(A, B)
 
 
 class WarmSolver:
-    """Stands in for `svmqp.solve`. Each call starts from the last one's optimum, and takes over its
-    kernel operator if the points and the kernel are the same."""
+    """A replacement for `svmqp.solve` that starts each solve from the last one's optimum.
+
+    It also reuses the last kernel operator, if the points and the kernel are the same.
+    """
 
     def __init__(self, shared: SharedKernel, rows: Array, keeps_kernel: bool = True) -> None:
         """`rows` places the rows of each call's X among those of `shared`."""
-        self.shared, self.rows, self.keeps_kernel = shared, rows, keeps_kernel
+        self.shared = shared
+        self.rows = rows
+        self.keeps_kernel = keeps_kernel
         self._last: Inputs | None = None
         self._start: WarmStart | None = None
 
@@ -62,15 +72,19 @@ class WarmSolver:
         extras: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Solution:
-        started, chosen = working_time(), Options(**options)
+        started = working_time()
+        checked_options = Options(**options)
         with computing(), showing_progress():
-            inputs, start = prepare(formulation, X, y, kernel, sample_weight, extras), self._start
+            inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
+            start = self._start
             if self._last and _same_kernel_matrix(inputs, self._last):
                 inputs = inputs.with_gram(self._last.gram)
             else:
                 rows = self.rows[inputs.data.rows]
                 inputs = inputs.with_gram(self.shared.serving(inputs.gram, rows))
-                start = start and replace(start, values=None)
-            self._last, self._start = inputs if self.keeps_kernel else None, None
-            solution, self._start = conclude(Run(inputs, chosen, started, start))
+                if start:
+                    start = replace(start, values=None)  # They are of another K.
+            self._last = inputs if self.keeps_kernel else None
+            self._start = None  # A solve that raises passes nothing on.
+            solution, self._start = conclude(Run(inputs, checked_options, started, start))
         return solution

@@ -1,4 +1,9 @@
-"""From the optimum of one problem to a starting point for a related one."""
+"""From the optimum of one problem to a starting point for a related one.
+
+Coefficients that were on a bound move to the new bound, as when C grows. The others are scaled by
+the same factor, because they are what cancels the first ones' sum in an equality such as Σc = 0.
+Where K is costly, K·coef is carried over too, and only corrected for the coefficients that differ.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,11 +23,13 @@ from svmqp.reductions.chain import Reduction
 
 OVERGROWN = 0.6
 """A point whose best multiple is less than this is further from the optimum than zero is."""
+LARGE_GROWTH = 2.0
+"""A start that was scaled up by more than this is tested for being overgrown."""
 
 
 @dataclass(frozen=True)
 class WarmStart:
-    """What an optimum passes on. Its arrays are the caller's rows × outputs."""
+    """What an optimum passes on to the next solve. Its arrays are the caller's rows × outputs."""
 
     coef: Array
     variables: Mapping[str, Array]
@@ -34,97 +41,137 @@ class WarmStart:
     values: Array | None = None
     """K·coef, if the kernel is to stay the same; NaN where it is not known."""
     travel: float = 0.0
-    """Σ|Δcoef| since the values were last computed afresh."""
+    """Σ|Δcoef| since the values were last computed afresh, which bounds their rounding error."""
 
     @classmethod
     def of(cls, solution: Solution) -> "WarmStart":
+        """From a `Solution`, which does not say which coefficients were on a bound."""
         coef = solution.pull if solution.coef is None else solution.coef
         coef = coef.reshape(len(coef), -1)
         return cls(coef, solution.variables, solution.multipliers, np.zeros(coef.shape))
 
     @classmethod
     def at(cls, reduction: Reduction, iterate: Iterate, values: Array | None = None) -> "WarmStart":
-        """`values` are those that a checker has computed; otherwise the iterate's own serve."""
-        problem, spread = reduction.simplified, reduction.inputs.spread
-        point, travel = reduction.simplified_point(iterate), iterate.travel * (values is None)
-        coef, (least, most) = point.coef[problem.model_values], problem.coef_range()
-        end = 1.0 * (coef >= most - SAME * np.abs(coef)) - (coef <= least + SAME * np.abs(coef))
-        if not (M := _plain_selection(reduction)):
+        """From an optimal iterate. `values` is a checker's K·coef; by default the iterate's serves."""
+        problem = reduction.simplified
+        spread = reduction.inputs.spread
+        point = reduction.simplified_point(iterate)
+        coef = point.coef[problem.model_values]
+
+        least, most = problem.coef_range()
+        at_most = coef >= most - SAME * np.abs(coef)
+        at_least = coef <= least + SAME * np.abs(coef)
+        end = np.where(coef != 0, at_most.astype(float) - at_least, 0.0)
+
+        travel = iterate.travel if values is None else 0.0
+        M = _plain_selection(reduction)
+        if not M:
             values = None
         elif values is None and iterate.known_values is not None:
-            values, copies = np.full(len(coef), np.nan), reduction.inputs.gram.copies
+            values = np.full(len(coef), np.nan)
             values[M.point[M.in_kernel]] = iterate.values[M.in_kernel]
+            copies = reduction.inputs.gram.copies
             values = spread(values if copies is None else values[copies], np.nan)
-        names, end = by_name(reduction, point), spread(end * (coef != 0))
-        return cls(spread(coef), *names, end, point.multipliers, values, travel)
+        variables, multipliers = by_name(reduction, point)
+        return cls(
+            spread(coef), variables, multipliers, spread(end), point.multipliers, values, travel
+        )
 
     def taken(self, rows: Array) -> "WarmStart":
-        """For a problem whose rows were these; −1 stands for a new row."""
+        """The start for a problem whose row i was `rows[i]` here; −1 stands for a new row."""
         if np.array_equal(rows, np.arange(len(self.coef))):
             return self
-        coef, end = (np.vstack([part, 0 * part[:1]])[rows] for part in (self.coef, self.end))
+        new_row = np.zeros((1, self.coef.shape[1]))
+        coef = np.vstack([self.coef, new_row])[rows]
+        end = np.vstack([self.end, new_row])[rows]
         values = None if self.values is None else np.append(self.values, np.nan)[rows]
         return replace(self, coef=coef, end=end, simplified=None, values=values)
 
     def kept(self, inputs: Inputs, rows: Array) -> "WarmStart":
-        """With no coef outside these rows, and values to match. It is the optimum of `inputs`."""
+        """This optimum of `inputs`, with zero coef outside these rows, and K·coef to match."""
         leaving = self.coef.any(axis=1) & ~np.isin(np.arange(len(self.coef)), rows)
         if not leaving.any():
             return self
-        gram, gone, values = inputs.gram, np.flatnonzero(leaving[inputs.data.rows]), self.values
+        values = self.values
         if values is not None:
-            lost = gram.product(gram.everything, gone, self.coef[leaving, 0])
+            gram = inputs.gram
+            points = np.flatnonzero(leaving[inputs.data.rows])
+            lost = gram.product(gram.everything, points, self.coef[leaving, 0])
             values = values - inputs.spread(lost)
-        coef, end = (part * ~leaving[:, None] for part in (self.coef, self.end))
+        coef = np.where(leaving[:, None], 0.0, self.coef)
+        end = np.where(leaving[:, None], 0.0, self.end)
         travel = self.travel + float(np.abs(self.coef[leaving]).sum())
         return replace(self, coef=coef, end=end, simplified=None, values=values, travel=travel)
 
     def iterate(self, reduction: Reduction) -> Iterate | None:
-        """A point near this optimum, or None if a cold start will be quicker.
-
-        Coefficients on a bound follow it, and the others grow in proportion, because they are what
-        cancels the first ones' sum.
-        """
-        problem, dual, inputs = reduction.simplified, reduction.dual, reduction.inputs
-        everyone, rows = np.arange(inputs.shape[0]), inputs.data.rows
-        start = self.taken(np.where(everyone < len(self.coef), everyone, -1))
-        before, end, (least, most) = start.coef[rows], start.end[rows], problem.coef_range()
-        if before.shape != least.shape:
+        """An iterate of another problem near this optimum, or None if a cold start is quicker."""
+        problem = reduction.simplified
+        rows = reduction.inputs.data.rows
+        numbers = np.arange(reduction.inputs.shape[0])
+        start = self.taken(np.where(numbers < len(self.coef), numbers, -1))
+        old_coef = start.coef[rows]
+        end = start.end[rows]
+        least, most = problem.coef_range()
+        if old_coef.shape != least.shape:
             return None
+
         bound = np.where(end > 0, most, least)
-        follows = (end != 0) & np.isfinite(bound) & (bound * before > 0)
-        growth = float(np.median(bound[follows] / before[follows])) if follows.any() else 1.0
-        growth = 1.0 if abs(growth - 1) < SAME else growth
-        coefs = {problem.functions[0].name: np.where(follows, bound, growth * before)}
-        multipliers = {name: growth * own for name, own in start.multipliers.items()}
+        follows_bound = (end != 0) & np.isfinite(bound) & (bound * old_coef > 0)
+        growth = _typical_ratio(bound[follows_bound], old_coef[follows_bound])
+        coefs = {problem.functions[0].name: np.where(follows_bound, bound, growth * old_coef)}
+        multipliers = {name: growth * old for name, old in start.multipliers.items()}
         simplified = None if start.simplified is None else growth * start.simplified
         iterate = iterate_with(reduction, coefs, {}, start.variables, multipliers, simplified)
         iterate.clip()
-        if start.values is not None and (M := _plain_selection(reduction)):
-            _carry(iterate, M, growth * before[:, 0], growth * start.values[rows])
-            iterate.travel += growth * start.travel
-        x = iterate.x
-        overgrown = growth > 2 and dual.target @ x < OVERGROWN * (iterate.values @ x)
-        return None if overgrown else iterate
+
+        if start.values is not None:
+            M = _plain_selection(reduction)
+            if M:
+                _carry_values(iterate, M, growth * old_coef[:, 0], growth * start.values[rows])
+                iterate.travel += growth * start.travel
+        if growth > LARGE_GROWTH and _is_overgrown(iterate):
+            return None
+        return iterate
+
+
+def _typical_ratio(new: Array, old: Array) -> float:
+    """The median of new/old. It is exactly 1 if there are none, or if rounding explains it."""
+    if not len(old):
+        return 1.0
+    ratio = float(np.median(new / old))
+    return 1.0 if abs(ratio - 1) < SAME else ratio
+
+
+def _is_overgrown(iterate: Iterate) -> bool:
+    """Whether the best multiple of x, which is tᵀx / cᵀKc, is below `OVERGROWN`."""
+    return bool(iterate.dual.target @ iterate.x < OVERGROWN * (iterate.values @ iterate.x))
 
 
 def _plain_selection(reduction: Reduction) -> Selection | None:
-    """M, if the dual's values are those of the kernel on the rows, and are costly to compute."""
-    dual, n = reduction.dual, reduction.inputs.data.n
-    plain = reduction.centred is reduction.simplified and reduction.inputs.treatment != "repaired"
-    plain &= len(dual.m) == n == reduction.simplified.n_values and dual.gram.features is None
-    return dual.M if plain and isinstance(dual.M, Selection) else None
+    """The dual's M, if the dual's K is the kernel on the training rows and is costly to apply."""
+    dual = reduction.dual
+    same_kernel = reduction.centred is reduction.simplified
+    same_kernel &= reduction.inputs.treatment != "repaired"
+    same_points = len(dual.m) == reduction.inputs.data.n == reduction.simplified.n_values
+    if same_kernel and same_points and dual.gram.features is None and isinstance(dual.M, Selection):
+        return dual.M
+    return None
 
 
-def _carry(iterate: Iterate, M: Selection, coef: Array, values: Array) -> None:
-    """Set the iterate's values from `values` = K·coef, with kernel work only for what differs."""
-    dual, now = iterate.dual, iterate.dual.coefficients(iterate.x)
+def _carry_values(iterate: Iterate, M: Selection, old_coef: Array, old_values: Array) -> None:
+    """Set the iterate's values to K·old_coef + K·(coef − old_coef), if few coefficients differ."""
+    dual = iterate.dual
+    coef = dual.coefficients(iterate.x)
     copies = dual.gram.copies
-    change = now - (coef if copies is None else scatter(copies, coef, len(coef)))
-    change[np.abs(change) <= 4 * EPS * np.abs(now)] = 0
-    if 2 * np.count_nonzero(change) > np.count_nonzero(now):
+    if copies is not None:
+        old_coef = scatter(copies, old_coef, len(old_coef))
+    change = coef - old_coef
+    change[np.abs(change) <= 4 * EPS * np.abs(coef)] = 0
+    if 2 * np.count_nonzero(change) > np.count_nonzero(coef):
         return
-    known = np.where(M.in_kernel, values[M.point], 0.0) + dual.values(change)
-    if len(unknown := np.flatnonzero(np.isnan(known))):
-        known[unknown] = dual.subset(unknown).values(now)
-    iterate.known_values, iterate.travel = known, float(np.abs(change).sum() + np.abs(now).sum())
+    values = np.where(M.in_kernel, old_values[M.point], 0.0) + dual.values(change)
+    unknown = np.flatnonzero(np.isnan(values))
+    if len(unknown):
+        values[unknown] = dual.subset(unknown).values(coef)
+    iterate.known_values = values
+    iterate.travel = float(np.abs(change).sum() + np.abs(coef).sum())
