@@ -1,168 +1,251 @@
-"""How the optimum would move if a sum over new rows were added to the objective.
+"""Reverse mode: one linear solve that gives a loss's derivative in every argument of a solve.
 
-The KKT matrix is symmetric, so the rate of that sum in any argument of the solve is the mixed
-derivative of the Lagrangian, in the argument and along this one adjoint point.
+The loss is S = Σ upstream ⊙ decision values. Let L(u, θ) be the Lagrangian, with u = (z, λ). The
+*adjoint point* ū = (z̄, λ̄) is the rate of the optimum as t·S is added to the objective:
+
+    ∇²L · ū = −∇S.
+
+The KKT matrix ∇²L is symmetric, so for any argument θ
+
+    dS/dθ = ∂/∂θ (ūᵀ∇L) + ∂S/∂θ.
+
+The terms, costs and ridges give ūᵀ∇L the part
+
+    λ̄ᵀ(Az + offset − sλ) + λᵀA·z̄ + costᵀz̄ + Σ ridge·⟨w, w̄⟩,
+
+and all that depends on a function's kernel or points, in it and in S, is one `KernelSum`.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from formulations.contract import Array, Matrix
-from svmqp.derivatives.kernel_slopes import expansion, middle, slopes
-from svmqp.derivatives.linearisation import Change, Linearisation
-from svmqp.derivatives.parameters import same_kernel
-from svmqp.derivatives.rule import Key, Rule
+from svmqp.derivatives.decision_rule import DecisionRule, Key
+from svmqp.derivatives.kernel_slopes import (
+    expansion,
+    gradient_in_gamma,
+    gradient_in_points,
+    middle,
+)
+from svmqp.derivatives.linearisation import Change, Linearisation, PointRate, linear_part
 from svmqp.derivatives.second_order import loss_slopes
 from svmqp.derivatives.stencil import Stencil
 from svmqp.derivatives.tolerances import AGREED, TIED
-from svmqp.derivatives.variation import kernel_rate, point_rates, term_rates
+from svmqp.derivatives.variation import (
+    kernel_rate,
+    point_rates,
+    ridge_rates,
+    same_kernel,
+    term_rates,
+)
 from svmqp.kernels.functions import RBF
 from svmqp.kernels.gram import dense, stacked
-from svmqp.problems.affine import Affine
 from svmqp.problems.problem import Function, Problem
 from svmqp.runtime.lazy import cached_property
 
 
 @dataclass
-class Pairing:
-    """One function's part that depends on its kernel: Σ left ⊙ (k(rows, points) @ coef)."""
+class KernelSum:
+    """Σ left ⊙ (k(rows, points) @ coef), for one function f."""
 
     f: Function
     new: Matrix
     left: Array
     coef: Array
-    linear: tuple[Array, Array] | None
-    """For the linear kernel, two factors of the gradient in the points."""
+    linear_factors: tuple[Array, Array] | None
+    """For the linear kernel, U and V such that the gradient in the points is U·Vᵀ."""
 
     @cached_property
     def rows(self) -> Matrix:
+        """The function's points, followed by the new rows."""
         return stacked([self.f.embedding.points, self.new])
 
     def rate_through_kernel(self, stencil: Stencil[Problem], j: int) -> float:
-        """This part's rate as the kernel of function j moves, and the points stay."""
+        """The sum's rate as the kernel moves and the points stay. f is the problem's function j."""
         if same_kernel(stencil.make(0.0).functions[j], stencil.neighbour.functions[j]):
             return 0.0
         used = np.flatnonzero(self.left.any(axis=1))
         return float(np.sum(self.left[used] * kernel_rate(stencil, j, self.rows[used], self.coef)))
 
     @cached_property
-    def _in_both(self) -> tuple[Array, Array]:
-        """The gradients in the rows and in the points, as if those were apart."""
-        kernel, points = self.f.embedding.kernel, self.f.embedding.points
-        in_rows = slopes(kernel, self.rows, points, self.left, self.coef, True)
-        return in_rows, slopes(kernel, points, self.rows, self.coef, self.left, True)
+    def _in_each_argument(self) -> tuple[Array, Array]:
+        """The gradients in the first and in the second argument of k(rows, points)."""
+        kernel = self.f.embedding.kernel
+        points = self.f.embedding.points
+        in_first = gradient_in_points(kernel, self.rows, points, self.left, self.coef, aligned=True)
+        in_second = gradient_in_points(
+            kernel, points, self.rows, self.coef, self.left, aligned=True
+        )
+        return in_first, in_second
 
     @cached_property
     def in_points(self) -> Array:
+        """The gradient in the function's points, which stand in both arguments of k."""
         n = len(self.coef)
-        if self.linear or self.f.embedding.precomputed:
-            left, right = self.linear or (self.left[:n], self.coef)
-            return np.asarray(left @ right.T)
-        return np.asarray(self._in_both[0][:n] + self._in_both[1])
+        if self.linear_factors:
+            U, V = self.linear_factors
+            return np.asarray(U @ V.T)
+        if self.f.embedding.precomputed:
+            return np.asarray(self.left[:n] @ self.coef.T)
+        in_first, in_second = self._in_each_argument
+        return np.asarray(in_first[:n] + in_second)
 
-    def in_gamma(self, name: str) -> Any:
-        kernel, points = self.f.embedding.kernel, self.f.embedding.points
+    def in_gamma(self, name: str) -> Array:
+        """The gradient in the kernel's gamma of this name, with an entry for each feature."""
+        kernel = self.f.embedding.kernel
+        points = self.f.embedding.points
         if type(kernel) is not RBF or not np.all(kernel.gamma):
-            return slopes(kernel, self.rows, points, self.left, self.coef, False, name).sum(axis=0)
-        # Scaling gamma is stretching all points, by the square root.
-        rows = dense(self.rows) - middle(points)
-        stretch = sum(np.einsum("ij,ij->j", rows[: len(own)], own) for own in self._in_both)
-        return stretch / np.array(kernel.gamma) / 2
+            return gradient_in_gamma(kernel, self.rows, points, self.left, self.coef, name)
+        # An RBF kernel depends on √γⱼ·xⱼ, so that 2γⱼ·∂/∂γⱼ = Σ xⱼ·∂/∂xⱼ over all points.
+        centred = dense(self.rows) - middle(points)
+        radial = sum(
+            np.einsum("ij,ij->j", centred[: len(gradient)], gradient)
+            for gradient in self._in_each_argument
+        )
+        return np.asarray(radial / np.array(kernel.gamma) / 2)
+
+
+class _Dependence(NamedTuple):
+    """How S depends on one function: as Σ weights ⊙ values at `new` + norm2_weight·‖w‖²."""
+
+    new: Matrix
+    weights: Array
+    norm2_weight: float
+
+    @classmethod
+    def of(cls, f: Function, rule: DecisionRule, upstream: Mapping[Key, Array]) -> "_Dependence":
+        weights = upstream.get(("function", f.name), np.empty(0)).reshape(-1, f.values.shape[1])
+        new = rule.argument(f.name) if len(weights) else f.embedding.points[:0]
+        return cls(new, weights, float(upstream.get(("variable", f"{f.name}.norm2"), 0)))
 
 
 class Adjoint:
+    """The adjoint point of one loss S, with exactly the `tight` terms tight."""
+
     def __init__(
-        self, at: Linearisation, rule: Rule, upstream: Mapping[Key, Array], tight: Array
+        self, kkt: Linearisation, rule: DecisionRule, upstream: Mapping[Key, Array], tight: Array
     ) -> None:
-        """`upstream` has the sum's gradient in each thing that the rule reads."""
-        problem, point, self.at = at.problem, at.point, at
-        cost, values, cost_of_w = np.zeros(problem.width), np.zeros(problem.width), {}
-        for key, columns in rule.columns(at, tight).items():
-            cost[columns] += upstream[key] if key[0] == "variable" else upstream[key].sum(axis=0)
-        reads = []
-        for f, w in zip(problem.functions, point.w, strict=True):
-            kernel, points = f.embedding.kernel, f.embedding.points
-            weights = upstream.get(("function", f.name), np.empty(0)).reshape(-1, f.values.shape[1])
-            new = rule.argument(f.name) if len(weights) else points[:0]
-            square = float(upstream.get(("variable", f"{f.name}.norm2"), 0))
-            reads.append((f, new, weights, square))
-            if w is None:
-                own = expansion(kernel, new.T if f.embedding.precomputed else points, new, weights)
-                values[f.values] = -(own + 2 * square * point.z[f.values]) / f.ridge
-            else:
-                cost_of_w[f] = new.T @ weights + 2 * square * w
-        none = np.zeros(problem.terms.size)
-        rate = at.rate(
-            Change(cost, values, cost_of_w, none, none, none, np.zeros(len(reads))), tight
-        )
-        self._z, self._multipliers = at.declared(rate)
+        """`upstream` has the gradient of S in each thing that the rule reads."""
+        self._kkt = kkt
+        problem = kkt.problem
+        cost = np.zeros(problem.width)
+        for key, columns in rule.columns(kkt, tight).items():
+            kind, _ = key  # A function's columns are its b, which is added at every new row.
+            cost[columns] += upstream[key] if kind == "variable" else upstream[key].sum(axis=0)
+        dependences = [_Dependence.of(f, rule, upstream) for f in problem.functions]
 
-        forces = problem.cost + problem.terms.adjoint(point.multipliers, problem.width)
-        pulls = problem.terms.adjoint(rate.multipliers, problem.width)
-        self.pairings: list[Pairing] = []
-        self._overlaps = np.zeros(len(reads))
-        """⟨w, its rate⟩ for each function."""
-        for j, (f, new, weights, square) in enumerate(reads):
-            w, dw, coef, left = point.w[j], rate.w[j], point.coef[f.values], pulls[f.values]
-            if w is None or dw is None:
-                self._overlaps[j], linear = np.vdot(coef, rate.z[f.values]), None
-            else:
-                self._overlaps[j] = np.vdot(w, dw)
-                linear = np.hstack([left, forces[f.values]]), np.hstack([w, dw])
-            left = np.vstack([left + (square + rate.ridges[j] / 2) * coef, weights])
-            self.pairings.append(Pairing(f, new, left, coef, linear))
+        adjoint = kkt.rate(self._change_by_loss(cost, dependences), tight)
+        self._z, self._multipliers = kkt.declared(adjoint)
+        self._w_products = np.array([self._w_product(j, adjoint) for j in range(len(dependences))])
+        self.kernel_sums = [
+            self._kernel_sum(j, dependence, adjoint) for j, dependence in enumerate(dependences)
+        ]
 
-    def _term_rates(self, stencil: Stencil[Problem]) -> Array:
-        """The rate of the Lagrangian's derivative along the adjoint point, as the terms of a sum.
+    def along(self, stencil: Stencil[Problem]) -> Array:
+        """Terms that add up to dS/dθ, for the θ that the stencil moves.
 
-        With the adjoint point (z′, λ′), a term is λ′·(Az + offset − s·λ) + λ·Az′. This is the
-        problem as declared, in which each term is apt to depend on one row alone.
+        They leave out the kernel's dependence on the training rows, which is `in_points` of the
+        `kernel_sums`, and the decision rule's own dependence on θ.
         """
-        point, declared = self.at.outcome.declared, stencil.make(0.0)
+        n = self._kkt.problem.n_rows
+        rates: list[Any] = [self._rates_of_coefficients(stencil)]
+        for j, kernel_sum in enumerate(self.kernel_sums):
+            of_other_points = point_rates(stencil, j, first=n)
+            if of_other_points is None:
+                rates.append(np.zeros(len(kernel_sum.coef) - n))
+            else:
+                rates.append((kernel_sum.in_points[n:] * of_other_points).sum(axis=1))
+            rates.append(kernel_sum.rate_through_kernel(stencil, j))
+        return np.hstack(rates)
+
+    def separates_repeats(self, stencil: Stencil[Problem]) -> bool:
+        """Whether dS/dθ would depend on how repeated rows share their multipliers."""
+        kkt = self._kkt
+        if not kkt.repeats.any():
+            return False
+        terms = self._resharing * term_rates(stencil)(kkt.outcome.declared.z)
+        rounding = TIED * kkt.level * np.abs(self._resharing).max()
+        return bool(abs(terms.sum()) > AGREED * np.abs(terms).sum() + rounding)
+
+    @cached_property
+    def _resharing(self) -> Array:
+        """A random change of the declared multipliers that keeps each set of repeats' total."""
+        kkt = self._kkt
+        _, multipliers = kkt.declared(replace(kkt.point, z=0 * self._z, multipliers=kkt.trade()))
+        return multipliers
+
+    def _change_by_loss(self, cost: Array, dependences: list[_Dependence]) -> Change:
+        """The change that adds S to the objective. `cost` is its gradient in the free variables."""
+        problem = self._kkt.problem
+        point = self._kkt.point
+        values = np.zeros(problem.width)
+        cost_of_w = {}
+        for f, w, dependence in zip(problem.functions, point.w, dependences, strict=True):
+            new, weights, norm2_weight = dependence
+            if w is not None:
+                cost_of_w[f] = new.T @ weights + 2 * norm2_weight * w
+                continue
+            # A cost ⟨q, w⟩ shifts w by −q/ridge, and so the values by −⟨q, φ⟩/ridge.
+            points = new.T if f.embedding.precomputed else f.embedding.points
+            q_values = expansion(f.embedding.kernel, points, new, weights)
+            q_values = q_values + 2 * norm2_weight * point.z[f.values]
+            values[f.values] = -q_values / f.ridge
+        zeros = np.zeros(problem.terms.size)
+        return Change(cost, values, cost_of_w, zeros, zeros, zeros, np.zeros(len(dependences)))
+
+    def _w_product(self, j: int, adjoint: PointRate) -> float:
+        """⟨w, w̄⟩ of function j."""
+        point = self._kkt.point
+        w = point.w[j]
+        adjoint_w = adjoint.w[j]
+        if w is not None and adjoint_w is not None:
+            return float(np.vdot(w, adjoint_w))
+        values = self._kkt.problem.functions[j].values
+        return float(np.vdot(point.coef[values], adjoint.z[values]))
+
+    def _kernel_sum(self, j: int, dependence: _Dependence, adjoint: PointRate) -> KernelSum:
+        problem = self._kkt.problem
+        point = self._kkt.point
+        f = problem.functions[j]
+        coef = point.coef[f.values]
+        adjoint_gradient = problem.terms.adjoint(adjoint.multipliers, problem.width)[f.values]
+
+        w = point.w[j]
+        adjoint_w = adjoint.w[j]
+        linear_factors = None
+        if w is not None and adjoint_w is not None:
+            gradient = problem.weights(point.multipliers)[f.values]
+            linear_factors = np.hstack([adjoint_gradient, gradient]), np.hstack([w, adjoint_w])
+
+        norm2_weight = dependence.norm2_weight + adjoint.ridges[j] / 2
+        left = np.vstack([adjoint_gradient + norm2_weight * coef, dependence.weights])
+        return KernelSum(f, dependence.new, left, coef, linear_factors)
+
+    def _rates_of_coefficients(self, stencil: Stencil[Problem]) -> Array:
+        """The rate of ūᵀ∇L through each term, each cost and each ridge, one after the other.
+
+        They are those of the declared problem, in which a term is apt to depend on one row alone.
+        """
+        point = self._kkt.outcome.declared
+        declared = stencil.make(0.0)
         on_bound = [point.multipliers == declared.lower, point.multipliers == declared.upper]
         arguments = declared.terms(point.z)
 
-        def multipliers(problem: Problem) -> Array:
+        def multipliers(moved: Problem) -> Array:
             """Those on a bound follow it, and those of a smooth loss follow its slope."""
-            found = np.select(on_bound, [problem.lower, problem.upper], point.multipliers)
+            followed = np.select(on_bound, [moved.lower, moved.upper], point.multipliers)
             if declared.curves:
-                found[declared.in_curve] = loss_slopes(problem, arguments)[declared.in_curve]
-            return found
-
-        def along_adjoint(terms: Affine) -> Array:
-            return terms._replace(offset=np.zeros(terms.size))(self._z)
+                followed[declared.in_curve] = loss_slopes(moved, arguments)[declared.in_curve]
+            return followed
 
         rates = term_rates(stencil)
-        softening = stencil(lambda problem: problem.curvature) * ~declared.in_curve
-        terms = self._multipliers * (rates(point.z) - softening * point.multipliers)
-        terms += stencil(multipliers) * along_adjoint(declared.terms)
-        terms += multipliers(declared) * along_adjoint(rates)
-        costs = stencil(lambda problem: problem.cost) * self._z
-        ridges = stencil(lambda problem: np.array([f.ridge for f in problem.functions]))
-        return np.concatenate([terms, costs, ridges * self._overlaps])
-
-    @cached_property
-    def _trade(self) -> Array:
-        trade = replace(self.at.point, z=0 * self._z, multipliers=self.at.trade())
-        return self.at.declared(trade)[1]
-
-    def parts_repeats(self, stencil: Stencil[Problem]) -> bool:
-        """Whether the rate would depend on how repeats share their multipliers."""
-        if not self.at.repeats.any():
-            return False
-        terms = self._trade * term_rates(stencil)(self.at.outcome.declared.z)
-        rounding = TIED * self.at.level * np.abs(self._trade).max()
-        return bool(abs(terms.sum()) > AGREED * np.abs(terms).sum() + rounding)
-
-    def along(self, stencil: Stencil[Problem]) -> Array:
-        """The terms of the sum's rate, but for the kernels' dependence on the training rows."""
-        rates: list[Any] = [self._term_rates(stencil)]
-        n = self.at.problem.n_rows
-        for j, own in enumerate(self.pairings):
-            moves, still = point_rates(stencil, j, n), np.zeros(len(own.coef) - n)
-            rates.append(still if moves is None else (own.in_points[n:] * moves).sum(axis=1))
-            rates.append(own.rate_through_kernel(stencil, j))
-        return np.hstack(rates)
+        curvature_rates = stencil(lambda moved: moved.curvature) * ~declared.in_curve
+        of_terms = self._multipliers * (rates(point.z) - curvature_rates * point.multipliers)
+        of_terms += stencil(multipliers) * linear_part(declared.terms)(self._z)
+        of_terms += multipliers(declared) * linear_part(rates)(self._z)
+        of_costs = stencil(lambda moved: moved.cost) * self._z
+        of_ridges = ridge_rates(stencil) * self._w_products
+        return np.concatenate([of_terms, of_costs, of_ridges])

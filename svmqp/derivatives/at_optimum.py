@@ -1,4 +1,10 @@
-"""The public call that differentiates a solution."""
+"""`sensitivity`: a solution u(θ), with its derivatives in the arguments θ of the solve.
+
+    derivative(θ)             du/dθ, for one θ                          (see `forward`)
+    gradient(X_new, upstream) d/dθ Σ upstream ⊙ g(X_new), for every θ   (see `gradient`)
+
+Each takes one solve with the KKT matrix of the optimum's active set.
+"""
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
@@ -10,10 +16,10 @@ import numpy as np
 
 from formulations import Formulation, InputError
 from formulations.contract import Array
+from svmqp.derivatives.decision_rule import DecisionRule
 from svmqp.derivatives.forward import Derivative
 from svmqp.derivatives.gradient import Gradient
 from svmqp.derivatives.linearisation import Linearisation
-from svmqp.derivatives.rule import Rule
 from svmqp.derivatives.tolerances import JUMP, TRACE
 from svmqp.derivatives.variation import Variation
 from svmqp.driver.options import Options
@@ -29,10 +35,11 @@ from svmqp.solvers.backend import Backend
 class Sensitivity:
     """A `solution`, and its derivatives. One that is undefined raises `NotDifferentiableError`."""
 
-    def __init__(self, run: Run, kernel: Kernel, filled: Callable[[], "Sensitivity"]) -> None:
-        """`filled` solves again, with a trace of weight on the rows that have none."""
-        self._filled = filled
-        self.solution = solution = run.solution()
+    def __init__(self, run: Run, kernel: Kernel, with_traces: Callable[[], "Sensitivity"]) -> None:
+        """`with_traces` solves again, with a trace of weight on each row that has none."""
+        self._with_traces = with_traces
+        solution = run.solution()
+        self.solution = solution
         if not (solution.finished and solution.kkt.ok):
             raise NotCertifiedError(
                 "Derivatives need the exact optimum, but the solve stopped short of it. Leave "
@@ -40,53 +47,59 @@ class Sensitivity:
                 best=solution,
             )
         embeddings = [f.embedding for f in run.outcome.reduction.simplified.functions]
-        if any(own.repaired or own.extended for own in embeddings):
+        if any(embedding.repaired or embedding.extended for embedding in embeddings):
             raise NotDifferentiableError(
                 "Derivatives need the kernel as it is, but this solve clipped it or needed long "
                 "double for it. Use a positive definite kernel, on scaled features.",
                 best=solution,
             )
-        self._at = Linearisation(run.outcome)
+        self._kkt = Linearisation(run.outcome)
         self._variation = Variation(run.outcome.reduction, kernel)
-        self._derivative = partial(Derivative, solution, self._at, self._variation)
+        self._derivative = partial(Derivative, solution, self._kkt, self._variation)
 
     @property
     def parameters(self) -> dict[str, Any]:
         """The real parameters of the formulation and the kernel, with their values."""
-        return {name: value for name, (_, value) in self._variation.parameters.items()}
+        return {name: self._variation.value(name) for name in self._variation.parameters}
 
     def derivative(self, name: str, direction: Any = None) -> Derivative:
-        """In one parameter. One that is an array needs a `direction` of its shape."""
-        shape = np.shape(self._variation.value(name := self._variation.named(name)))
-        step = _numbers("direction", 1.0 if direction is None else direction, shape, name)
-        unit = 1 / float(np.abs(step / self._variation.unit(name)).max() or 1.0)
+        """The derivative in one parameter. An array needs a `direction` of its shape."""
+        name = self._variation.usual_name(name)
+        shape = np.shape(self._variation.value(name))
+        step = _finite_array("direction", 1.0 if direction is None else direction, shape, name)
+        # Difference quotients need a step of the parameter's own size.
+        scale = 1 / float(np.abs(step / self._variation.unit(name)).max() or 1.0)
         with computing(), showing_progress():
-            return self._derivative(name, unit * step, unit)
+            return self._derivative(name, scale * step, scale)
 
     def gradient(
         self, X_new: Any, upstream: Any, extras: Mapping[str, Any] | None = None
     ) -> Gradient:
-        """Of Σ upstream ⊙ solution.decision_function(X_new, extras), by one more linear solve."""
+        """The gradient of Σ upstream ⊙ solution.decision_function(X_new, extras)."""
         with computing(), showing_progress():
-            rule = Rule(self.solution.predictor, self._variation.inputs, X_new, extras)
-            weights = _numbers("upstream", upstream, rule.decisions.shape, "the decision values")
-            from_zero = partial(self._from_zero, rule, weights)
-            return Gradient(self._at, self._variation, rule, weights, self._derivative, from_zero)
+            rule = DecisionRule(self.solution.predictor, self._variation.inputs, X_new, extras)
+            shape = rule.decisions.shape
+            upstream = _finite_array("upstream", upstream, shape, "the decision values")
+            in_trace_weights = partial(self._in_trace_weights, rule, upstream)
+            return Gradient(
+                self._kkt, self._variation, rule, upstream, self._derivative, in_trace_weights
+            )
 
-    def _from_zero(self, rule: Rule, upstream: Array) -> Array:
-        filled = self._filled()
-        before, after = (
-            own.solution.decision_function(rule.X, rule.extras) for own in (self, filled)
-        )
-        if before.shape != after.shape or np.abs(after - before).max() > JUMP * self._at.level:
+    def _in_trace_weights(self, rule: DecisionRule, upstream: Array) -> Array:
+        """The gradient in the weights just to the right of zero, if the solution is continuous."""
+        with_traces = self._with_traces()
+        before = self.solution.decision_function(rule.X, rule.extras)
+        after = with_traces.solution.decision_function(rule.X, rule.extras)
+        if before.shape != after.shape or np.abs(after - before).max() > JUMP * self._kkt.level:
             raise NotDifferentiableError("The solution jumps when the rows of weight zero enter.")
-        return filled.gradient(rule.X, upstream, rule.extras).sample_weight
+        return with_traces.gradient(rule.X, upstream, rule.extras).sample_weight
 
     def __repr__(self) -> str:
         return f"Sensitivity({self.solution.formulation} with {self.solution.kernel})"
 
 
-def _numbers(name: str, given: Any, shape: tuple[int, ...], whose: str) -> Any:
+def _finite_array(name: str, given: Any, shape: tuple[int, ...], whose: str) -> Any:
+    """The argument `name` as floats, which must be finite and have the shape of `whose`."""
     try:
         array = np.array(given)
     except ValueError:  # It is ragged.
@@ -110,16 +123,20 @@ def sensitivity(
     extras: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Sensitivity:
-    """Solve, and keep what it takes to differentiate the solution. It takes `svmqp.solve`'s
-    arguments."""
+    """Solve, and keep what it takes to differentiate the solution.
+
+    The arguments are those of `svmqp.solve`.
+    """
     with computing(), showing_progress():
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
         inputs = replace(inputs, data=deepcopy(inputs.data))  # The caller may change its own.
         weight = inputs.spread(inputs.data.weight, TRACE * inputs.data.weight.min())
-        # Only rows that `inputs` lacks call for the caller's own arrays.
-        X, y, extras = deepcopy((X, y, extras)) if inputs.data.n < len(weight) else (None,) * 3
-        filled = partial(
+        if inputs.data.n < len(weight):  # `inputs` lacks the rows of weight zero.
+            X, y, extras = deepcopy((X, y, extras))
+        else:
+            X = y = extras = None
+        with_traces = partial(
             sensitivity, formulation, X, y, kernel, side, backend, weight, extras, **options
         )
         run = Run(inputs, Options(side, backend, **options))
-        return Sensitivity(run, Linear() if kernel is None else as_kernel(kernel), filled)
+        return Sensitivity(run, Linear() if kernel is None else as_kernel(kernel), with_traces)

@@ -1,6 +1,16 @@
-"""The KKT matrix of a dual, and the inverse of a part of it that changes a variable at a time.
+"""The linear algebra of a homotopy: a principal submatrix of a dual's KKT matrix, and its inverse.
 
-The finish's faces would hold all of K, and take a solve for each equality at every step.
+    Q = [ MᵀKM + diag(curvature)   Eᵀ ]
+        [ E                        0  ]
+
+The *basic* variables are those whose rows and columns of Q make up the submatrix B. Each has a
+slot, and an exchange rewrites one or two slots. With S the columns of I at those slots, B changes
+by DᵀSᵀ + SD, and Woodbury's formula updates the inverse:
+
+    B⁻¹ ← B⁻¹ − Wᵀ(J + W·[Dᵀ S])⁻¹W,   where W = [D; Sᵀ]·B⁻¹ and J = [0 I; I 0].
+
+Only the basic rows of Q are held. The finish's systems would hold all of K, and take a solve for
+each equality at every step.
 """
 
 import numpy as np
@@ -14,25 +24,31 @@ from svmqp.runtime.settings import require_memory
 
 
 class Basis:
-    """Q = [[MᵀKM + curvature, Eᵀ], [E, 0]], with E scaled so that y is in the units of x.
+    """The basic `variables` by slot, and their `rows` of Q.
 
-    Q has one more variable, which is all zeros and stands in the slots that are empty.
+    E is multiplied by `scale`, so that y is in the units of x. After x and y, Q has one more
+    variable, `empty`, whose row is zero. It stands in the vacant slots, where B is diagonal.
     """
 
     def __init__(self, dual: Dual) -> None:
-        self.dual, self.unit = dual, dual.typical_diagonal
+        self.dual = dual
+        self.unit = dual.typical_diagonal
         self.scale = self.unit / dual.equation_sizes
         require_memory(len(dual.e), dual.size, "An exact path's equalities", "Use svmqp.path")
         self.E = dense(dual.E) * self.scale[:, None]
         self.empty = dual.size + len(dual.e)
-        own = dual.diagonal + np.abs(self.E).max(axis=0, initial=0) ** 2 / self.unit
-        self.lengths = np.sqrt(np.concatenate([own, np.full(len(dual.e), self.unit), [0]]))
+        of_x = dual.diagonal + np.abs(self.E).max(axis=0, initial=0) ** 2 / self.unit
+        of_y = np.full(len(dual.e), self.unit)
+        self.lengths = np.sqrt(np.concatenate([of_x, of_y, [0]]))
         """|Qᵢⱼ| is at most the product of two of these."""
-        self.variables, self.rows = np.empty(0, np.intp), np.empty((0, self.empty + 1))
+        self.variables = np.empty(0, np.intp)
+        self.rows = np.empty((0, self.empty + 1))
         self._pack()
 
     def row(self, j: int) -> Array:
-        dual, row = self.dual, np.zeros(self.empty + 1)
+        """Row j of Q."""
+        dual = self.dual
+        row = np.zeros(self.empty + 1)
         if j >= dual.size:
             row[: dual.size] = self.E[j - dual.size]
             return row
@@ -42,58 +58,80 @@ class Basis:
         return row
 
     def times(self, u: Array) -> Array:
-        dual, x, y = self.dual, u[: self.dual.size], u[self.dual.size : -1]
-        own = dual.values(dual.M @ x) + dual.curvature * x + y @ self.E
-        return np.concatenate([own, self.E @ x, [0]])
+        """Qu."""
+        dual = self.dual
+        x = u[: dual.size]
+        y = u[dual.size : -1]
+        of_x = dual.values(dual.M @ x) + dual.curvature * x + y @ self.E
+        return np.concatenate([of_x, self.E @ x, [0]])
 
     def solve(self, b: Array) -> Array:
-        """For the basic variables, with a residual as small as a new factorisation would leave."""
-        u, lengths = self._inverse @ b, self.lengths[self.variables]
+        """B⁻¹b, refined until its residual is as small as a new factorisation would leave."""
+        lengths = self.lengths[self.variables]
+        u = self._inverse @ b
         for _ in range(REFINEMENTS):
             residual = b - self._matrix @ u
             if (np.abs(residual) <= 4 * EPS * (lengths @ np.abs(u)) * lengths).all():
                 return np.asarray(u)
             u += self._inverse @ residual
-        return np.asarray(lapack.dgetrs(*self._factorise(), b)[0])
+        lu, pivots = self._factorise()
+        return np.asarray(lapack.dgetrs(lu, pivots, b)[0])
 
-    def exchange(self, entering: dict[int, Array], leaving: int | None = None) -> None:
-        """Put in these variables, with their rows of Q, and take one out, by Woodbury's formula."""
-        vacant = np.flatnonzero(self.variables == self.empty)
-        if not 2 <= len(vacant) <= 2 * SPARE_SLOTS:
-            self._pack()
-            return self.exchange(entering, leaving)
-        slots = (
-            vacant[: len(entering)] if leaving is None else (self.variables == leaving).nonzero()[0]
-        )
-        entering = entering or {self.empty: np.zeros(self.empty + 1)}
-        self.variables[slots], self.rows[slots] = list(entering), list(entering.values())
-        count, new = len(slots), self.rows[slots].take(self.variables, axis=1)
-        if self.empty in entering:
+    def add(self, rows: dict[int, Array]) -> None:
+        """Make one or two variables basic, given their rows of Q."""
+        self._keep_room()
+        slots = np.flatnonzero(self.variables == self.empty)[: len(rows)]
+        self._rewrite(slots, rows)
+
+    def replace(self, leaving: int, entering: int, row: Array) -> None:
+        """Give a basic variable's slot to another variable, which has this row of Q."""
+        self._keep_room()
+        self._rewrite(np.flatnonzero(self.variables == leaving), {entering: row})
+
+    def remove(self, leaving: int) -> None:
+        self.replace(leaving, self.empty, np.zeros(self.empty + 1))
+
+    def _rewrite(self, slots: Array, rows: dict[int, Array]) -> None:
+        """Put these variables in the slots, and update B and its inverse."""
+        vacating = self.empty in rows
+        self.variables[slots] = list(rows)
+        self.rows[slots] = list(rows.values())
+        new = self.rows[slots].take(self.variables, axis=1)
+        if vacating:
             new[0, slots] = self.unit
-        # The change is A·Bᵀ + B·Aᵀ, where B picks the slots.
-        A = new - self._matrix[slots]
-        A[:, slots] /= 2
-        self._matrix[slots], self._matrix[:, slots] = new, new.T
-        W = np.concatenate([A @ self._inverse, self._inverse[slots]])
-        core = np.concatenate([W @ A.T, W[:, slots]], axis=1)
+        D = new - self._matrix[slots]
+        D[:, slots] /= 2  # The change's rows and its columns both cover this block.
+        self._matrix[slots] = new
+        self._matrix[:, slots] = new.T
+
+        count = len(slots)
+        W = np.concatenate([D @ self._inverse, self._inverse[slots]])
+        core = np.concatenate([W @ D.T, W[:, slots]], axis=1)
         core += np.eye(2 * count, k=count) + np.eye(2 * count, k=-count)
         solved = lapack.dgesv(core, W)[2]
         blas.dgemm(-1.0, W.T, solved, 1.0, self._inverse.T, overwrite_c=True)
-        if self.empty in entering:
-            self._inverse[slots] = self._inverse[:, slots] = 0
+        if vacating:  # No rounding error may couple a vacant slot to the others.
+            self._inverse[slots] = 0
+            self._inverse[:, slots] = 0
             self._inverse[slots, slots] = 1 / self.unit
 
+    def _keep_room(self) -> None:
+        if not 2 <= np.count_nonzero(self.variables == self.empty) <= 2 * SPARE_SLOTS:
+            self._pack()
+
     def _pack(self) -> None:
+        """Rebuild B and its inverse, with the basic variables followed by `SPARE_SLOTS`."""
         used = self.variables != self.empty
         self.variables = np.append(self.variables[used], np.full(SPARE_SLOTS, self.empty))
         purpose = f"An exact path with {used.sum():,} free variables"
         require_memory(3 * len(self.variables), self.empty, purpose, "Use svmqp.path")
         self.rows = np.vstack([self.rows[used], np.zeros((SPARE_SLOTS, self.empty + 1))])
         self._matrix = self.rows.take(self.variables, axis=1)
-        self._matrix += np.diag(self.unit * (self.variables == self.empty))
+        self._matrix += np.diag(np.where(self.variables == self.empty, self.unit, 0.0))
         self._factorise()
 
     def _factorise(self) -> tuple[Array, Array]:
+        """Compute the inverse afresh, and return B's LU factors."""
         lu, pivots, _ = lapack.dgetrf(self._matrix)
         inverse = lapack.dgetri(lu, pivots, lwork=64 * len(lu))[0]
         self._inverse = np.ascontiguousarray(inverse + inverse.T) / 2

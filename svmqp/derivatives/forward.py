@@ -1,13 +1,22 @@
-"""The derivative of a solution in one direction."""
+"""Forward mode: the derivative of a whole solution in one direction of one argument.
+
+The rates of the problem's coefficients make a `Change`, and one linear solve turns that into z′,
+λ′ and coef′. The rest follows from those:
+
+    objective′ = the Lagrangian's rate at the fixed optimum        (the envelope theorem)
+    g′(x) = Σ coefᵢ′·k(xᵢ, x) + Σ coefᵢ·k′(xᵢ, x) + b′
+
+The second sum, which is what g gains while coef stays, is called its *drift* below.
+"""
 
 from typing import Any
 
 import numpy as np
 
 from formulations.contract import Array, Matrix
+from svmqp.derivatives.decision_rule import DecisionRule
 from svmqp.derivatives.kernel_slopes import expansion
 from svmqp.derivatives.linearisation import Change, Linearisation
-from svmqp.derivatives.rule import Rule
 from svmqp.derivatives.second_order import loss_slopes
 from svmqp.derivatives.tolerances import NEAR_ZERO
 from svmqp.derivatives.variation import (
@@ -15,6 +24,7 @@ from svmqp.derivatives.variation import (
     expansion_rate,
     kernel_rate,
     point_rates,
+    ridge_rates,
     term_rates,
 )
 from svmqp.driver.solution import Solution
@@ -30,110 +40,169 @@ class Derivative:
     def __init__(
         self,
         solution: Solution,
-        at: Linearisation,
+        kkt: Linearisation,
         variation: Variation,
         name: str,
         step: Array,
-        unit: float = 1.0,
+        scale: float = 1.0,
     ) -> None:
-        """`step` is `unit` times the one that the derivative is for."""
-        self._solution, self._at, self._variation = solution, at, variation
-        self._name, self._step, self._unit = name, step, unit
+        """In the argument `name`, along step/scale. `step` should be of the argument's size."""
+        self._solution = solution
+        self._kkt = kkt
+        self._variation = variation
+        self._name = name
+        self._step = step
+        self._scale = scale
         self._stencil = variation.stencil(name, step, simplified=True)
-        self._change, objective = self._linearised()
-        self._rate, self.tight = at.tangent(self._change, name)
 
-        rate, model = self._rate, at.problem.functions[0]
-        b = (rate.z[model.intercept].sum(axis=0) / unit).reshape(model.shape)
+        curvature_rates = self._stencil(lambda problem: problem.curvature * ~problem.in_curve)
+        self._change = self._change_of_conditions(curvature_rates)
+        self.objective = self._objective_rate(curvature_rates) / scale
+        rate, self.tight = kkt.tangent(self._change, name)
+        self._rate = rate
+
+        model = kkt.problem.functions[0]
+        b = (rate.z[model.intercept].sum(axis=0) / scale).reshape(model.shape)
         self.b: Any = b if model.shape else float(b)
-        self.objective = objective / unit
-        self.w = None if rate.w[0] is None else rate.w[0].reshape(-1, *model.shape) / unit
-        coef = rate.coef[at.problem.model_values].reshape(-1, *model.shape) / unit
-        defined = solution.coef is not None and model.ridge
-        self.coef = variation.inputs.spread(coef) if defined else None
+        self.w = None if rate.w[0] is None else rate.w[0].reshape(-1, *model.shape) / scale
+        self.coef: Array | None = None
+        if solution.coef is not None and model.ridge:
+            coef = rate.coef[kkt.problem.model_values].reshape(-1, *model.shape) / scale
+            self.coef = variation.inputs.spread(coef)
 
-    def _linearised(self) -> tuple[Change, float]:
-        """The rates of the optimality conditions at the point as it is, and of the Lagrangian,
-        which by the envelope theorem is that of the objective."""
-        at, stencil, problem = self._at, self._stencil, self._at.problem
-        z, multipliers, norms = at.point.z, at.point.multipliers, np.array(at.outcome.norms)
-
-        def linear_costs(own: Problem) -> Array:
-            filled = z.copy()
-            for curve in own.curves:
-                filled[curve.columns] = curve.value(at.arguments[curve.terms])
-            return np.asarray(own.cost * filled)
-
-        terms = term_rates(stencil)
-        softening = stencil(lambda own: own.curvature * ~own.in_curve) * multipliers
-        residual = terms(z) - softening
-        given = ~(at.free | at.straight)
-        bound = stencil(lambda own: np.where(given, np.where(at.upper, own.upper, own.lower), 0))
-        slope = stencil(lambda own: loss_slopes(own, at.arguments))
-        cost = stencil(lambda own: own.cost) + terms.adjoint(multipliers, problem.width)
-
-        objective = stencil(lambda own: np.array([f.ridge for f in own.functions])) @ norms / 2
-        objective += stencil(linear_costs).sum() + stencil(lambda own: own.constant)
-        objective += multipliers @ (residual + softening / 2) + bound @ at.excess
-        stretch = np.zeros(len(norms))
-        cost[: problem.n_values] += stencil(lambda own: own.ridges) * at.point.coef
-        values, cost_of_w = np.zeros(problem.width), {}
-        for j, (f, w) in enumerate(zip(problem.functions, at.point.w, strict=True)):
-            pull, values[f.values] = problem.weights(multipliers)[f.values], self._drift(j, None)
-            # An entry of K moves ‖w‖² as well as the values, which takes back half.
-            objective += np.vdot(pull, values[f.values]) / (2 if w is None else 1)
-            stretch[j] = np.vdot(at.point.coef[f.values], values[f.values]) * (
-                1 if w is None else 2
-            )
-            if w is not None:
-                rates = point_rates(stencil, j)
-                cost_of_w[f] = 0 * w if rates is None else rates.T @ pull
-        of_terms = residual, bound, slope
-        change = Change(cost, values, cost_of_w, *of_terms, stretch, NEAR_ZERO * at.level)
-        return change, float(objective)
-
-    def _drift(self, j: int, new: Any) -> Any:
-        """The rate of a function's values, at new rows or its own points, if its coef stayed."""
-        f, point = self._at.problem.functions[j], self._at.point
-        points, coef = f.embedding.points, point.coef[f.values]
-        rates = point_rates(self._stencil, j)
-        flat = f.embedding.linear or f.embedding.precomputed
-        drift = kernel_rate(self._stencil, j, points if new is None else new, coef)
-        if rates is None or (flat and new is not None):
-            return drift
-        if flat:
-            return rates @ (coef if point.w[j] is None else point.w[j])
-
-        def arguments(t: float) -> tuple[Kernel, Matrix, Matrix]:
-            moved = dense(points) + t * rates
-            return f.embedding.kernel, moved if new is None else new, moved
-
-        return drift + expansion_rate(self._stencil, arguments, coef)
+    def __repr__(self) -> str:
+        return f"Derivative({self._name}: objective={self.objective:.9g}, b={self.b})"
 
     @computing()
     def decision_function(self, X: Any, extras: Any = None) -> Array:
         """The rate of `solution.decision_function`."""
-        return self.under(Rule(self._solution.predictor, self._variation.inputs, X, extras))
+        rule = DecisionRule(self._solution.predictor, self._variation.inputs, X, extras)
+        return self.of_decisions(rule)
 
-    def under(self, rule: Rule) -> Array:
-        point, rate = self._at.point, self._rate
-        moves = {key: rate.z[own] for key, own in rule.columns(self._at, self.tight).items()}
-        for j, f in enumerate(self._at.problem.functions):
-            w, dw, coef, points = point.w[j], rate.w[j], rate.coef[f.values], f.embedding.points
-            if (key := ("function", f.name)) in rule.reads:
-                new = rule.argument(f.name)
-                own = expansion(f.embedding.kernel, new, points, coef) if dw is None else new @ dw
-                moves[key] = own + self._drift(j, new) + moves.get(key, 0.0)
-            if w is None or dw is None:
-                w, dw = point.coef[f.values], (rate.z - self._change.values / 2)[f.values]
-            moves["variable", f"{f.name}.norm2"] = np.asarray(2 * np.vdot(w, dw))
-        rates = rule.along({key: moves[key].reshape(own.shape) for key, own in rule.reads.items()})
-        if not rule.plain:
-            rates += rule.rate(
+    def of_decisions(self, rule: DecisionRule) -> Array:
+        """The rate of the rule's decision values."""
+        columns = rule.columns(self._kkt, self.tight)
+        rates = {key: self._rate.z[entries] for key, entries in columns.items()}
+        for j, f in enumerate(self._kkt.problem.functions):
+            key = ("function", f.name)
+            if key in rule.reads:
+                b_rate = rates.get(key, 0.0)
+                rates[key] = self._values_rate(j, rule.argument(f.name)) + b_rate
+            rates["variable", f"{f.name}.norm2"] = self._norm2_rate(j)
+
+        total = rule.along({key: rates[key].reshape(v.shape) for key, v in rule.reads.items()})
+        if not rule.plain:  # The rule may read the argument itself.
+            total += rule.rate(
                 lambda t: rule({}, self._variation.moved(self._name, t * self._step)),
                 self._stencil.far,
             )
-        return rates / self._unit
+        return total / self._scale
 
-    def __repr__(self) -> str:
-        return f"Derivative({self._name}: objective={self.objective:.9g}, b={self.b})"
+    def _values_rate(self, j: int, new: Matrix) -> Array:
+        """The rate of function j's ⟨w, φ(x)⟩ at new rows."""
+        f = self._kkt.problem.functions[j]
+        w_rate = self._rate.w[j]
+        if w_rate is None:
+            coef_rate = self._rate.coef[f.values]
+            through_coef = expansion(f.embedding.kernel, new, f.embedding.points, coef_rate)
+        else:
+            through_coef = new @ w_rate
+        return np.asarray(through_coef + self._drift(j, new))
+
+    def _norm2_rate(self, j: int) -> Array:
+        """The rate of function j's ‖w‖²: 2⟨w, w′⟩, or with a kernel 2·coefᵀ(z′ − ½K′·coef)."""
+        point = self._kkt.point
+        w = point.w[j]
+        w_rate = self._rate.w[j]
+        if w is not None and w_rate is not None:
+            return np.asarray(2 * np.vdot(w, w_rate))
+        values = self._kkt.problem.functions[j].values
+        values_rate = self._rate.z[values] - self._change.values[values] / 2
+        return np.asarray(2 * np.vdot(point.coef[values], values_rate))
+
+    def _change_of_conditions(self, curvature_rates: Array) -> Change:
+        """The rates of the KKT conditions while the point stays."""
+        kkt = self._kkt
+        rate_of = self._stencil
+        problem = kkt.problem
+        point = kkt.point
+
+        def active_bounds(moved: Problem) -> Array:
+            nearer = np.where(kkt.upper, moved.upper, moved.lower)
+            return np.where(kkt.free | kkt.straight, 0, nearer)
+
+        terms = term_rates(rate_of)
+        cost = rate_of(lambda moved: moved.cost) + terms.adjoint(point.multipliers, problem.width)
+        cost[: problem.n_values] += rate_of(lambda moved: moved.ridges) * point.coef
+
+        gradient = problem.weights(point.multipliers)
+        values = np.zeros(problem.width)
+        norm_excess = np.zeros(len(problem.functions))
+        cost_of_w = {}
+        for j, (f, w) in enumerate(zip(problem.functions, point.w, strict=True)):
+            values[f.values] = self._drift(j)
+            norm_excess[j] = np.vdot(point.coef[f.values], values[f.values])
+            if w is not None:
+                # The drift X′w leaves ‖w‖² as it is, whereas K′·coef adds coefᵀK′·coef to it.
+                norm_excess[j] *= 2
+                X_rate = point_rates(rate_of, j)
+                cost_of_w[f] = 0 * w if X_rate is None else X_rate.T @ gradient[f.values]
+
+        return Change(
+            cost=cost,
+            values=values,
+            cost_of_w=cost_of_w,
+            offset=terms(point.z) - curvature_rates * point.multipliers,
+            bound=rate_of(active_bounds),
+            slope=rate_of(lambda moved: loss_slopes(moved, kkt.arguments)),
+            norm_excess=norm_excess,
+            floor=NEAR_ZERO * kkt.level,
+        )
+
+    def _objective_rate(self, curvature_rates: Array) -> float:
+        """The rate of the Lagrangian while the point stays, and multipliers follow their bounds."""
+        kkt = self._kkt
+        rate_of = self._stencil
+        change = self._change
+        multipliers = kkt.point.multipliers
+
+        def costs_and_losses(moved: Problem) -> Array:
+            z = kkt.point.z.copy()
+            for curve in moved.curves:
+                z[curve.columns] = curve.value(kkt.arguments[curve.terms])
+            return np.asarray(moved.cost * z)
+
+        rate = ridge_rates(rate_of) @ np.array(kkt.outcome.norms) / 2
+        rate += rate_of(costs_and_losses).sum() + rate_of(lambda moved: moved.constant)
+        rate += multipliers @ (change.offset + curvature_rates * multipliers / 2)
+        rate += change.bound @ kkt.excess
+        gradient = kkt.problem.weights(multipliers)
+        for f, w in zip(kkt.problem.functions, kkt.point.w, strict=True):
+            through_values = np.vdot(gradient[f.values], change.values[f.values])
+            # An entry of K moves ‖w‖² as well as the values, which takes back half.
+            rate += through_values / 2 if w is None else through_values
+        return float(rate)
+
+    def _drift(self, j: int, new: Matrix | None = None) -> Any:
+        """The rate of function j's values while its coef, or its w, stays.
+
+        They are the values at `new` rows, or by default at its own points.
+        """
+        point = self._kkt.point
+        f = self._kkt.problem.functions[j]
+        points = f.embedding.points
+        coef = point.coef[f.values]
+        X_rate = point_rates(self._stencil, j)
+        through_kernel = kernel_rate(self._stencil, j, points if new is None else new, coef)
+        if X_rate is None:
+            return through_kernel
+        if f.embedding.linear or f.embedding.precomputed:
+            if new is not None:
+                return through_kernel
+            return X_rate @ (coef if point.w[j] is None else point.w[j])
+
+        def arguments(t: float) -> tuple[Kernel, Matrix, Matrix]:
+            moved = dense(points) + t * X_rate
+            return f.embedding.kernel, moved if new is None else new, moved
+
+        return through_kernel + expansion_rate(self._stencil, arguments, coef)

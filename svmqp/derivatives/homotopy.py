@@ -1,8 +1,17 @@
-"""A parametric active-set method for a dual whose bounds and linear terms move with t.
+"""A parametric active-set method, for a dual whose bounds and linear terms are linear in t.
 
-The basis always has a nonsingular KKT matrix. Where a pivot would make it singular, the optimum is
-not unique at that t: the point crosses the optimal set until a second variable blocks, and both
-pivot together. That is a jump in x for dependent rows, and a jump in b for an empty margin.
+Let u = (x, y), and let G = Qu + q(t) be the Lagrangian's gradient, with the Q of `Basis`. Each
+variable is either basic, with G = 0, or on a bound, with G of the sign that holds it there. For
+the basic variables B and the others N, the rates in t are then constant:
+
+    u′_N = the rates of their bounds,     Q_BB·u′_B = −(Q_BN·u′_N + q′_B),     G′ = Qu′ + q′.
+
+A ratio test finds the next breakpoint. There a basic variable reaches a bound and leaves the basis,
+or another's G reaches zero and it enters.
+
+Q_BB is kept nonsingular. Where a pivot would make it singular, the optimum is not unique at that t:
+the point crosses the optimal set until a second variable blocks, and both pivot together. That is a
+jump in x for dependent rows, and a jump in b for an empty margin.
 """
 
 from collections.abc import Iterator
@@ -16,9 +25,14 @@ from svmqp.derivatives.tolerances import PIVOT, ROUNDING, STALE, STANDSTILL, TIE
 from svmqp.problems.iterate import Iterate
 from svmqp.runtime.clock import Clock
 
+_OUTWARD = np.array([[-1.0], [1.0]])
+"""The direction towards the lower bound, and towards the upper."""
+_SIDE_AFTER = (0, -1, 1)
+"""For each kind of event: G reaches zero, u reaches its lower bound, or u reaches its upper."""
 
-class Rates(NamedTuple):
-    """Of the parts of a `Dual` that may move, for each unit of t."""
+
+class MovingParts(NamedTuple):
+    """The parts of a `Dual` that may move with t, or their rates."""
 
     target: Array
     m: Array
@@ -35,9 +49,9 @@ class Segment(NamedTuple):
     at: Array
     rate: Array
     changed: Array
-    """The variables that are on another `side` than in the segment before."""
+    """The variables that are on another side than in the segment before."""
     side: Array
-    """−1 for the lower bound, +1 for the upper, and 0 for neither."""
+    """For each of those, −1 for the lower bound, +1 for the upper, and 0 for neither."""
 
 
 class DeadEnd(Exception):
@@ -49,173 +63,261 @@ class Stalled(Exception):
 
 
 class Homotopy:
-    """u is x followed by y, and G is the gradient of the Lagrangian in both."""
+    """The path from an optimal iterate at t = `start`. Vectors end with `Basis.empty`."""
 
-    def __init__(self, iterate: Iterate, rates: Rates, start: float) -> None:
-        dual, x, gradient = iterate.dual, iterate.x, iterate.gradient()
-        self.basis, self.t, self.start = Basis(dual), start, start
-        self.level, rest = dual.level(iterate.y), np.zeros(len(dual.e) + 1)
-        self.ends = np.array(
-            [np.append(dual.lower, rest - np.inf), np.append(dual.upper, rest + np.inf)]
-        )
-        self.end_rates = np.array([np.append(rates.lower, rest), np.append(rates.upper, rest)])
-        self.fixed = (self.ends[0] == self.ends[1]) & (self.end_rates[0] == self.end_rates[1])
-        side = 1.0 * (x == dual.upper) - (x == dual.lower)
-        side = np.where(dual.lower == dual.upper, np.where(gradient < 0, 1.0, -1.0), side)
-        self.side = np.append(side, rest) * ~self.fixed
-        self.loose = np.flatnonzero(((self.side == 0) & ~self.fixed)[:-1])
-        """On no bound and yet not basic. Each enters as soon as its gradient would leave zero."""
+    def __init__(self, iterate: Iterate, rates: MovingParts, start: float) -> None:
+        dual = iterate.dual
+        x = iterate.x
+        gradient = iterate.gradient()
+        self.basis = Basis(dual)
+        self.start = start
+        self.t = start
+        self.level = dual.level(iterate.y)
+
+        rest = np.zeros(len(dual.e) + 1)
+        lower = np.append(dual.lower, rest - np.inf)
+        upper = np.append(dual.upper, rest + np.inf)
+        self.first_bounds = np.array([lower, upper])
+        self.bound_rates = np.array([np.append(rates.lower, rest), np.append(rates.upper, rest)])
+        lower_rate, upper_rate = self.bound_rates
+        fixed = (lower == upper) & (lower_rate == upper_rate)
+
+        # Where the bounds meet at the start, the gradient says which of them to follow.
+        at_upper = np.where(dual.lower == dual.upper, gradient < 0, x == dual.upper)
+        side = np.select([at_upper, x == dual.lower], [1.0, -1.0], 0.0)
+        self.side = np.where(fixed, 0.0, np.append(side, rest))
+        self.superbasic = np.flatnonzero(((self.side == 0) & ~fixed)[:-1])
+        """On no bound and yet not basic. Each enters as soon as its G would leave zero."""
+
         self.u = np.concatenate([x, iterate.y / self.basis.scale, [0]])
-        self.G = np.append(gradient, rest) * np.abs(self.side)
-        self.follow = np.where(self.side > 0, *self.end_rates[::-1]) * np.abs(self.side)
-        own = dual.values(rates.m) - rates.target
-        self.driven = np.concatenate([own, -rates.e * self.basis.scale, [0]])
-        self.driven_size = self.basis.dual.gram.lengths @ np.abs(rates.m)
-        self._tiebreak: Array | None = None
-        self._draw = np.random.default_rng(0)
-        self._refresh()
+        self.G = np.where(self.side != 0, np.append(gradient, rest), 0.0)
+        self.nonbasic_rate = np.select(
+            [self.side > 0, self.side < 0], [upper_rate, lower_rate], 0.0
+        )
+        """u′_N, with zeros for the other variables."""
+        of_x = dual.values(rates.m) - rates.target
+        self.q_rate = np.concatenate([of_x, -rates.e * self.basis.scale, [0]])
+        self.q_rate_size = dual.gram.lengths @ np.abs(rates.m)
 
-    def _refresh(self) -> None:
-        """`pushed` is G's rate if the basic variables stood still."""
-        self.pushed, self._travel = self.basis.times(self.follow) + self.driven, 0.0
+        self._perturbation: Array | None = None
+        self._rng = np.random.default_rng(0)
+        self._refresh_forcing()
+
+    def _refresh_forcing(self) -> None:
+        """Compute Q·u′_N + q′, which is G′ if the basic variables stand still. Pivots update it."""
+        self.forcing = self.basis.times(self.nonbasic_rate) + self.q_rate
+        self._total_updates = 0.0
 
     def segments(self, end: float) -> Iterator[Segment]:
-        basis, clock, pivots = self.basis, Clock(), 0
-        before, units = (
-            np.zeros(len(self.u)),
-            np.concatenate([np.ones(basis.dual.size), basis.scale]),
-        )
+        """The linear pieces of the path, up to t = `end`."""
+        basis = self.basis
+        clock = Clock()
+        units = np.concatenate([np.ones(basis.dual.size), basis.scale])
+        previous_sides = np.zeros(len(self.u))
+        pivots = 0
         while self.t < end:
             clock.tick()
-            if self._travel > STALE * np.abs(self.follow).sum():
-                self._refresh()
-            basic, du = basis.variables.copy(), self.follow.copy()
-            du[basic] = own = basis.solve(-self.pushed[basic])
-            dG = self.pushed + own @ basis.rows
-            step, j, side = self._blocker(du, dG, moving=True)
-            last, step = step >= end - self.t - TIED * abs(end), min(step, end - self.t)
-            if last or step > TIED * abs(self.t):
-                sides, used = self._sides(du, step), basic[basic < basis.empty]
-                changed = np.flatnonzero(sides != before)
-                at, rate = self.u[used] * units[used], du[used] * units[used]
-                yield Segment(self.t, used, at, rate, changed, sides[changed])
-                before, pivots = sides, 0
-            if (pivots := pivots + 1) > TIED_PIVOTS * len(du) or not np.isfinite(step):
+            du, dG = self._tangent()
+            step, j, side = self._ratio_test(du, dG, in_t=True)
+            is_last = step >= end - self.t - TIED * abs(end)
+            step = min(step, end - self.t)
+
+            if is_last or step > TIED * abs(self.t):
+                sides = self._sides_during(du, step)
+                changed = np.flatnonzero(sides != previous_sides)
+                basic = basis.variables[basis.variables < basis.empty]
+                at = self.u[basic] * units[basic]
+                rate = du[basic] * units[basic]
+                yield Segment(self.t, basic, at, rate, changed, sides[changed])
+                previous_sides = sides
+                pivots = 0
+            pivots += 1
+            if pivots > TIED_PIVOTS * len(du) or not np.isfinite(step):
                 raise Stalled
-            self.t = end if last else self.t + step
+
             self.u += step * du
             self.G += step * dG
-            if not last:
-                self._leave(j, side) if side else self._enter(j, dG[j])
+            if is_last:
+                self.t = end
+                return
+            self.t += step
+            if side:
+                self._leave(j, side)
+            else:
+                self._enter(j, dG[j])
+
+    def _tangent(self) -> tuple[Array, Array]:
+        """u′ and G′."""
+        basis = self.basis
+        if self._total_updates > STALE * np.abs(self.nonbasic_rate).sum():
+            self._refresh_forcing()
+        basic_rate = basis.solve(-self.forcing[basis.variables])
+        du = self.nonbasic_rate.copy()
+        du[basis.variables] = basic_rate
+        return du, self.forcing + basic_rate @ basis.rows
 
     def _bounds(self, variables: Array | int) -> Array:
-        return np.asarray(
-            self.ends[:, variables] + (self.t - self.start) * self.end_rates[:, variables]
-        )
+        """The lower and the upper bounds at the current t."""
+        moved = (self.t - self.start) * self.bound_rates[:, variables]
+        return np.asarray(self.first_bounds[:, variables] + moved)
 
-    def _sides(self, du: Array, step: float) -> Array:
-        """Halfway through a step. An equality may keep a basic variable on its bound."""
-        basic, sides = self.basis.variables, self.side.copy()
-        bounds = self._bounds(basic) + step / 2 * self.end_rates[:, basic]
+    def _sides_during(self, du: Array, step: float) -> Array:
+        """The sides halfway through a step. An equality may keep a basic variable on a bound."""
+        basic = self.basis.variables
+        bounds = self._bounds(basic) + step / 2 * self.bound_rates[:, basic]
         u = self.u + step / 2 * du
-        on = np.abs(u[basic] - bounds) <= STANDSTILL * np.abs(u[: self.basis.dual.size]).sum()
-        sides[basic] = 1.0 * on[1] - on[0]
-        return np.asarray(sides)
+        rounding = STANDSTILL * np.abs(u[: self.basis.dual.size]).sum()
+        on_lower, on_upper = np.abs(u[basic] - bounds) <= rounding
+        sides = self.side.copy()
+        sides[basic] = on_upper.astype(float) - on_lower
+        return sides
 
-    def _blocker(
-        self, du: Array, dG: Array, moving: bool, entering: int | None = None
+    # The ratio test
+
+    def _ratio_test(
+        self, du: Array, dG: Array, in_t: bool, entering: int | None = None
     ) -> tuple[float, int, int]:
-        """How far the point can go; the variable that stops it; and the side of the bound that it
-        reaches, or 0 if its gradient reaches zero. The bounds move too if t is `moving`."""
-        basis, size, count = self.basis, self.basis.dual.size, len(du)
-        basic = basis.variables if entering is None else np.append(basis.variables, entering)
-        lengths, speed = basis.lengths, np.abs(du)
-        noise = (STANDSTILL if moving else PIVOT) * (lengths @ speed + moving * self.driven_size)
-        rate = self.side * dG
-        rate[self.loose] = np.abs(dG[self.loose])
-        near = np.flatnonzero(rate > noise * lengths)
-        slack = -self.side[near] * self.G[near]
-        slack[slack <= ROUNDING * (self.level + (lengths @ np.abs(self.u)) * lengths[near])] = 0
+        """The longest step along (du, dG), the variable that blocks it, and that one's new side.
 
-        closing = (du[basic] - moving * self.end_rates[:, basic]) * _OUTWARD
+        The side is 0 if its G reaches zero. The bounds move in a step `in_t`, but not in a jump.
+        """
+        basis = self.basis
+        size = basis.dual.size
+        lengths = basis.lengths
+        speed = np.abs(du)
+
+        # Nonbasic variables whose G approaches zero.
+        if in_t:
+            noise = STANDSTILL * (lengths @ speed + self.q_rate_size)
+        else:
+            noise = PIVOT * (lengths @ speed)
+        to_zero = self.side * dG
+        to_zero[self.superbasic] = np.abs(dG[self.superbasic])
+        nonbasic = np.flatnonzero(to_zero > noise * lengths)
+        slack = -self.side[nonbasic] * self.G[nonbasic]
+        rounding = ROUNDING * (self.level + (lengths @ np.abs(self.u)) * lengths[nonbasic])
+        slack[slack <= rounding] = 0
+
+        # Basic variables that approach a bound.
+        basic = basis.variables if entering is None else np.append(basis.variables, entering)
+        relative = du[basic] - self.bound_rates[:, basic] if in_t else du[basic]
+        to_bound = relative * _OUTWARD
         room = (self._bounds(basic) - self.u[basic]) * _OUTWARD
         room[room <= ROUNDING * np.abs(self.u[:size]).max()] = 0
-        end, slot = np.nonzero(closing > PIVOT * speed[:size].max() + STANDSTILL * speed.max())
-        places = np.concatenate([near, (end + 1) * count + basic[slot]])
-        rates = np.concatenate([rate[near], closing[end, slot]])
-        steps = np.concatenate([slack, room[end, slot]]) / rates
-        if not len(steps):
-            return np.inf, basis.empty, 0
-        if steps[first := steps.argmin()] > 0:
-            self._tiebreak = None
-        else:
-            # As if each tied variable had an infinitesimal random slack, which rules out a cycle.
-            if self._tiebreak is None:
-                self._tiebreak = self._draw.uniform(1, 2, 3 * count)
-            tied = np.flatnonzero(steps == 0)
-            shares = self._tiebreak[places[tied]] / rates[tied]
-            first = tied[shares.argmin()]
-            self._tiebreak[:count] -= shares.min() * rate
-            self._tiebreak.reshape(3, -1)[1:, basic] -= shares.min() * closing
-            self._tiebreak[places[first] % count :: count] = 0
-            np.maximum(self._tiebreak, 0, out=self._tiebreak)
-        kind, j = divmod(int(places[first]), count)
-        return float(steps[first]), j, (0, -1, 1)[kind]
+        bound, slot = np.nonzero(to_bound > PIVOT * speed[:size].max() + STANDSTILL * speed.max())
 
-    def _set_side(self, j: int, side: int, row: Array) -> None:
-        rate = self.end_rates[int(side > 0), j] if side else 0.0
-        if change := rate - self.follow[j]:
-            self.pushed += change * row
-            self._travel += abs(change)
-        if side:
-            self.u[j] = self._bounds(j)[int(side > 0)]
-        self.side[j], self.follow[j], self.G[j] = side, rate, 0.0
-        self.loose = self.loose[self.loose != j]
+        # An event is numbered kind·len(u) + variable.
+        events = np.concatenate([nonbasic, (bound + 1) * len(du) + basic[slot]])
+        if not len(events):
+            return np.inf, basis.empty, 0
+        rates = np.concatenate([to_zero[nonbasic], to_bound[bound, slot]])
+        steps = np.concatenate([slack, room[bound, slot]]) / rates
+        first = steps.argmin()
+        if steps[first] > 0:
+            self._perturbation = None
+        else:
+            tied = np.flatnonzero(steps == 0)
+            first = tied[self._break_tie(events[tied], rates[tied], to_zero, to_bound, basic)]
+        kind, j = divmod(int(events[first]), len(du))
+        return float(steps[first]), j, _SIDE_AFTER[kind]
+
+    def _break_tie(
+        self, events: Array, rates: Array, to_zero: Array, to_bound: Array, basic: Array
+    ) -> int:
+        """Which of these events at a step of zero comes first.
+
+        Each event gets an infinitesimal random slack, which lasts until the point moves. The ratio
+        test on those slacks has no ties, and so the pivots cannot cycle.
+        """
+        count = len(self.u)
+        if self._perturbation is None:
+            self._perturbation = self._rng.uniform(1, 2, (len(_SIDE_AFTER), count))
+        slacks = self._perturbation
+        steps = slacks.take(events) / rates
+        first = int(steps.argmin())
+        slacks[0] -= steps[first] * to_zero
+        slacks[1:, basic] -= steps[first] * to_bound
+        slacks[:, events[first] % count] = 0
+        np.maximum(slacks, 0, out=slacks)
+        return first
+
+    # Pivots
+
+    def _enter(self, j: int, G_rate: float) -> None:
+        """Make variable j basic, as its G reaches zero at this rate."""
+        basis = self.basis
+        size = basis.dual.size
+        row = basis.row(j)
+        # The direction in which uⱼ grows by 1 and the basic G stay zero.
+        response = basis.solve(-row[basis.variables])
+        du = np.zeros(len(row))
+        du[basis.variables] = response
+        du[j] = 1.0
+        self._set_side(j, 0, row)
+        schur_complement = row @ du
+        if abs(schur_complement) > ROUNDING * (basis.lengths @ np.abs(du)) ** 2:
+            basis.add({j: row})
+            return
+
+        # The direction is flat. Either x descends and keeps w, or y ascends and keeps x.
+        dG = row + response @ basis.rows
+        if j < size:
+            du[size:] = 0
+            dG[:size] = 0
+            sign = -np.sign(G_rate)
+        else:
+            du[:size] = 0
+            dG[size:] = 0
+            sign = np.sign(G_rate)
+        k, side = self._jump(sign * du, sign * dG, entering=j)
+        blocking_row = row if k == j else basis.row(k)
+        self._set_side(k, side, blocking_row)
+        if not side:
+            basis.add({j: row, k: blocking_row})
+        elif k != j:
+            basis.replace(k, j, row)
+
+    def _leave(self, j: int, side: int) -> None:
+        """Take variable j out of the basis, as it reaches its bound on this side."""
+        basis = self.basis
+        in_slot = basis.variables == j
+        # The direction in which Gⱼ takes the sign of that bound, and the other basic G stay zero.
+        response = basis.solve(-side * in_slot.astype(float))
+        du = np.zeros(len(self.u))
+        du[basis.variables] = response
+        self._set_side(j, side, basis.rows[in_slot.argmax()])
+        if abs(du[j]) * basis.lengths[j] ** 2 > PIVOT:
+            basis.remove(j)
+            return
+
+        # The equalities pinned it, so y moves until another variable can take its place.
+        du[: basis.dual.size] = 0
+        k, _ = self._jump(du, response @ basis.rows)
+        row = basis.row(k)
+        self._set_side(k, 0, row)
+        basis.replace(j, k, row)
 
     def _jump(self, du: Array, dG: Array, entering: int | None = None) -> tuple[int, int]:
-        step, j, side = self._blocker(du, dG, False, entering)
+        """Cross the optimal set at this t. Returns the blocking variable and its new side."""
+        step, j, side = self._ratio_test(du, dG, in_t=False, entering=entering)
         if step == np.inf:
             raise DeadEnd
         self.u += step * du
         self.G += step * dG
         return j, side
 
-    def _enter(self, j: int, slope: float) -> None:
-        basis, row = self.basis, self.basis.row(j)
-        du, size = np.zeros(len(row)), basis.dual.size
-        du[basis.variables] = own = basis.solve(-row[basis.variables])
-        du[j] = 1.0
-        self._set_side(j, 0, row)
-        if abs(row @ du) > ROUNDING * (basis.lengths @ np.abs(du)) ** 2:
-            return basis.exchange({j: row})
-        # Either x moves and keeps w, or y moves and keeps x.
-        dG = row + own @ basis.rows
-        if j < size:
-            du[size:] = dG[:size] = 0
-        else:
-            du[:size] = dG[size:] = 0
-        sign = np.sign(slope) * (-1 if j < size else 1)
-        k, side = self._jump(sign * du, sign * dG, j)
-        other = row if k == j else basis.row(k)
-        self._set_side(k, side, other)
-        if not side:
-            basis.exchange({j: row, k: other})
-        elif k != j:
-            basis.exchange({j: row}, k)
-
-    def _leave(self, j: int, side: int) -> None:
-        basis, size = self.basis, self.basis.dual.size
-        slot, du = basis.variables == j, np.zeros(len(self.u))
-        du[basis.variables] = own = basis.solve(-side * slot.astype(float))
-        self._set_side(j, side, basis.rows[slot.argmax()])
-        if abs(du[j]) * basis.lengths[j] ** 2 > PIVOT:
-            return basis.exchange({}, j)
-        # The equalities pinned it, so y moves until another variable can take its place.
-        du[:size] = 0
-        k, _ = self._jump(du, own @ basis.rows)
-        row = basis.row(k)
-        self._set_side(k, 0, row)
-        basis.exchange({k: row}, j)
-
-
-_OUTWARD = np.array([[-1.0], [1.0]])
+    def _set_side(self, j: int, side: int, row: Array) -> None:
+        """Put variable j on a bound, or with side 0 take it off. `row` is its row of Q."""
+        rate = 0.0
+        if side:
+            bound = 1 if side > 0 else 0
+            rate = self.bound_rates[bound, j]
+            self.u[j] = self._bounds(j)[bound]
+        change = rate - self.nonbasic_rate[j]
+        if change:
+            self.forcing += change * row
+            self._total_updates += abs(change)
+        self.side[j] = side
+        self.nonbasic_rate[j] = rate
+        self.G[j] = 0.0
+        self.superbasic = self.superbasic[self.superbasic != j]

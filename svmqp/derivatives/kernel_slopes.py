@@ -1,13 +1,27 @@
-"""Sums of kernel values, and their gradients in the points and in gamma, a tile at a time."""
+"""Gradients of a weighted sum of kernel values, in the points and in gamma.
+
+    S = Σᵢⱼ Wᵢⱼ·k(aᵢ, bⱼ),   with W = left·rightᵀ, which is formed a tile of rows at a time.
+
+Each built-in kernel with a gamma is k = h(t), for t = Σ γ·d(a, b) summed over the features:
+
+    kernel        d(a, b)     h′(t)
+    RBF           (a − b)²    −k
+    Laplacian     |a − b|     −k
+    Polynomial    a·b         degree·(t + coef0)^(degree − 1)
+    Sigmoid       a·b         1 − k²
+
+So ∂k/∂γ = h′·d and ∂k/∂a = h′·γ·∂d/∂a. Sums and products follow the product rule, and a user's
+kernel takes central differences.
+"""
 
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from formulations.contract import Array, Matrix
-from svmqp.derivatives.differences import spread
+from svmqp.derivatives.probing import natural_steps
 from svmqp.derivatives.tolerances import BENT, FAR, LARGEST_ERROR, ROUNDING, SAMPLE, STEPS
 from svmqp.errors import NotDifferentiableError
 from svmqp.kernels import tuning
@@ -31,15 +45,39 @@ WITH_GAMMA = RBF, Laplacian, Polynomial, Sigmoid
 """These very types, since a subclass may have another formula."""
 
 
+class KernelLeaf(NamedTuple):
+    """A kernel inside sums and products, which is neither itself."""
+
+    prefix: str
+    """Of its parameters' names, such as "left__"."""
+    kernel: Kernel
+    factors: list[Kernel]
+    """The kernels that it is multiplied by."""
+
+
+def leaves(kernel: Kernel, prefix: str = "") -> Iterator[KernelLeaf]:
+    if not isinstance(kernel, Sum | Product):
+        yield KernelLeaf(prefix, kernel, [])
+        return
+    for side, other in ("left", kernel.right), ("right", kernel.left):
+        for leaf in leaves(getattr(kernel, side), f"{prefix}{side}__"):
+            if isinstance(kernel, Product):
+                yield leaf._replace(factors=[*leaf.factors, other])
+            else:
+                yield leaf
+
+
 def expansion(kernel: Kernel, A: Matrix, B: Matrix, weights: Array) -> Array:
     """k(A, B) @ weights. If the kernel is precomputed, A is that matrix."""
     if isinstance(kernel, Precomputed):
         return np.asarray(A @ weights)
-    if not (len(used := np.flatnonzero(weights.any(axis=1))) and A.shape[0]):
+    used = np.flatnonzero(weights.any(axis=1))
+    if not (len(used) and A.shape[0]):
         return np.zeros((A.shape[0], weights.shape[1]))
-    gram, own = kernel.gram(B[used]), weights[used]
+    gram = kernel.gram(B[used])
     assert isinstance(gram, PointGram)
-    return gram.at(A, own.ravel() if own.shape[1] == 1 else own).reshape(A.shape[0], -1)
+    weights = weights[used]
+    return gram.at(A, weights.ravel() if weights.shape[1] == 1 else weights).reshape(A.shape[0], -1)
 
 
 def middle(points: Matrix) -> Array:
@@ -47,104 +85,157 @@ def middle(points: Matrix) -> Array:
     return np.asarray(np.median(dense(points[:: 1 + points.shape[0] // SAMPLE]), axis=0))
 
 
-def parts(kernel: Kernel, prefix: str = "") -> Iterator[tuple[str, Kernel, list[Kernel]]]:
-    """Each kernel inside sums and products, with its parameters' prefix and its other factors."""
-    if not isinstance(kernel, Sum | Product):
-        yield prefix, kernel, []
-        return
-    for side, other in ("left", kernel.right), ("right", kernel.left):
-        for name, part, factors in parts(getattr(kernel, side), f"{prefix}{side}__"):
-            yield name, part, factors + [other] * isinstance(kernel, Product)
-
-
-def slopes(
-    kernel: Kernel, A: Matrix, B: Matrix, left: Array, right: Array, among: bool, gamma: str = ""
+def gradient_in_points(
+    kernel: Kernel, A: Matrix, B: Matrix, left: Array, right: Array, aligned: bool
 ) -> Array:
-    """The gradient of Σ left ⊙ (k(A, B) @ right) in A, which may be `among` B as its first rows.
+    """∂S/∂A. If A and B are `aligned`, aᵢ and bᵢ are one point, so a kink between them is none."""
+    terms = _NonzeroTerms(A, B, left, right)
+    if type(kernel) is RBF:
+        return terms.rbf_gradient(kernel)
 
-    Given the name of a `gamma` for each feature, it is each row's part of the gradient in that.
-    """
-    A, B = A.astype(np.float64, copy=False), B.astype(np.float64, copy=False)
-    rows, columns = (np.flatnonzero(own.any(axis=1)) for own in (left, right))
-    require_memory(A.shape[0] + len(columns), A.shape[1], "This gradient", "Use fewer features")
-    gradient, B, right = np.zeros(A.shape), dense(B[columns]), right[columns]
-    if type(kernel) is RBF and not gamma and len(rows) and len(columns):
-        # The weights stay outside the kernel's products, which are then several times as quick.
-        points, centre = dense(A[rows]), middle(B)
-        for own, other in zip(left[rows].T, right.T, strict=True):
-            sums = expansion(
-                kernel, points, B, np.column_stack([other, other[:, None] * (B - centre)])
-            )
-            gradient[rows] += own[:, None] * (sums[:, 1:] - sums[:, :1] * (points - centre))
+    def of_tile(leaf: Kernel, rows: Array, points: Array, W: Array) -> Array:
+        if type(leaf) in (Linear, RBF, Polynomial, Sigmoid):
+            return _smooth_in_points(leaf, points, terms.B, W)
+        kink_matters = W != 0
+        if aligned:
+            kink_matters &= rows[:, None] != terms.columns
+        if type(leaf) is Laplacian:
+            return _laplacian_in_points(leaf, points, terms.B, W, kink_matters)
+        return _by_differences(leaf, points, terms.B, W, kink_matters)
+
+    varying = [leaf for leaf in leaves(kernel) if type(leaf.kernel) is not Constant]
+    return terms.by_tiles(varying, of_tile)
+
+
+def gradient_in_gamma(
+    kernel: Kernel, A: Matrix, B: Matrix, left: Array, right: Array, name: str
+) -> Array:
+    """∂S/∂γ for each feature. `name` says which gamma, as in "left__gamma"."""
+    terms = _NonzeroTerms(A, B, left, right)
+
+    def of_tile(leaf: Kernel, rows: Array, points: Array, W: Array) -> Array:
+        return _in_gamma(leaf, points, terms.B, W)
+
+    named = [leaf for leaf in leaves(kernel) if name == f"{leaf.prefix}gamma"]
+    return np.asarray(terms.by_tiles(named, of_tile).sum(axis=0))
+
+
+class _NonzeroTerms:
+    """The `rows` and `columns` of W that are not zero. `B` and `right` keep only those columns."""
+
+    def __init__(self, A: Matrix, B: Matrix, left: Array, right: Array) -> None:
+        self.rows = np.flatnonzero(left.any(axis=1))
+        self.columns = np.flatnonzero(right.any(axis=1))
+        self.empty = not (len(self.rows) and len(self.columns))
+        n, d = A.shape
+        require_memory(n + len(self.columns), d, "This gradient", "Use fewer features")
+        self.A = A.astype(np.float64, copy=False)
+        self.B = dense(B.astype(np.float64, copy=False)[self.columns])
+        self.left = left
+        self.right = right[self.columns]
+
+    def by_tiles(
+        self, leaves: list[KernelLeaf], of_tile: Callable[[Kernel, Array, Array, Array], Array]
+    ) -> Array:
+        """The sum over the leaves of `of_tile(kernel, rows, A[rows], W[rows] ⊙ its factors)`."""
+        total = np.zeros(self.A.shape)
+
+        def fill(tile: slice) -> None:
+            rows = self.rows[tile]
+            points = dense(self.A[rows])
+            weights = self.left[rows] @ self.right.T
+            for leaf in leaves:
+                W = weights
+                if leaf.factors:
+                    W = weights * np.prod([k(points, self.B) for k in leaf.factors], axis=0)
+                total[rows] += of_tile(leaf.kernel, rows, points, W)
+
+        if not self.empty:
+            tile_rows = max(tuning.TILE // len(self.columns), tuning.FEWEST_ROWS)
+            map_slices(fill, len(self.rows), tile_rows)
+        return total
+
+    def rbf_gradient(self, kernel: RBF) -> Array:
+        """∂S/∂aᵢ = 2γ·leftᵢ·Σⱼ rightⱼ·k(aᵢ, bⱼ)·(bⱼ − aᵢ), summed over the outputs.
+
+        The sums over j are kernel expansions, which are several times as quick as tiles of W.
+        """
+        gradient = np.zeros(self.A.shape)
+        if self.empty:
+            return gradient
+        points = dense(self.A[self.rows])
+        centre = middle(self.B)
+        for left, right in zip(self.left[self.rows].T, self.right.T, strict=True):
+            weights = np.column_stack([right, right[:, None] * (self.B - centre)])
+            total, moments = np.hsplit(expansion(kernel, points, self.B, weights), [1])
+            gradient[self.rows] += left[:, None] * (moments - total * (points - centre))
         return np.asarray(2 * np.array(kernel.gamma) * gradient)
 
-    def fill(some: slice) -> None:
-        own = rows[some]
-        points, weights = dense(A[own]), left[own] @ right.T
-        for prefix, part, factors in parts(kernel):
-            W = weights * np.prod([k(points, B) for k in factors], axis=0) if factors else weights
-            if not gamma and type(part) is not Constant:
-                gradient[own] += _in_points(part, points, B, W, own if among else -1 - own, columns)
-            elif gamma == f"{prefix}gamma":
-                gradient[own] += _in_gamma(part, points, B, W)
 
-    if len(rows) and len(columns):
-        map_slices(fill, len(rows), max(tuning.TILE // len(columns), tuning.FEWEST_ROWS))
-    return gradient
+# One tile, of one leaf. Each function returns a row for each row of A.
 
 
-def _in_exponent(kernel: Any, A: Array, B: Array) -> Array:
-    """The slope of k in the sum over the features that gamma weighs."""
+def _outer_slope(kernel: Any, A: Array, B: Array) -> Array:
+    """h′(t) for each pair of points."""
     if type(kernel) is Polynomial:
         inner = A * kernel.gamma @ B.T + kernel.coef0
         return np.asarray(kernel.degree * inner ** (kernel.degree - 1))
-    return np.asarray(1 - kernel(A, B) ** 2 if type(kernel) is Sigmoid else -kernel(A, B))
+    if type(kernel) is Sigmoid:
+        return np.asarray(1 - kernel(A, B) ** 2)
+    return np.asarray(-kernel(A, B))
 
 
 def _in_gamma(kernel: Kernel, A: Array, B: Array, W: Array) -> Array:
-    W = W * _in_exponent(kernel, A, B)
+    """Σⱼ Wᵢⱼ·h′·d(aᵢ, bⱼ), for each feature."""
+    W = W * _outer_slope(kernel, A, B)
     if type(kernel) is Laplacian:
         distances = (np.abs(a[:, None] - b) for a, b in zip(A.T, B.T, strict=True))
-        return np.column_stack([(W * own).sum(axis=1) for own in distances])
-    if type(kernel) is not RBF:
-        return np.asarray(A * (W @ B))
-    A, B = A - middle(B), B - middle(B)
-    return np.asarray(A * (A * W.sum(axis=1, keepdims=True) - 2 * (W @ B)) + W @ B**2)
+        return np.column_stack([(W * distance).sum(axis=1) for distance in distances])
+    if type(kernel) is RBF:
+        centre = middle(B)
+        A = A - centre
+        B = B - centre
+        return np.asarray(A * (A * W.sum(axis=1, keepdims=True) - 2 * (W @ B)) + W @ B**2)
+    return np.asarray(A * (W @ B))
 
 
-def _in_points(kernel: Any, A: Array, B: Array, W: Array, rows: Array, columns: Array) -> Array:
-    """Σⱼ Wᵢⱼ·∇ₐk(aᵢ, bⱼ) for each i. Where `rows` equals `columns`, a point meets itself."""
+def _smooth_in_points(kernel: Any, A: Array, B: Array, W: Array) -> Array:
+    """Σⱼ Wᵢⱼ·∂k(aᵢ, bⱼ)/∂aᵢ, for a built-in kernel that has no kink."""
     if type(kernel) is Linear:
         return W @ B
-    if type(kernel) in WITH_GAMMA:
-        W, gamma = W * _in_exponent(kernel, A, B), np.broadcast_to(kernel.gamma, A.shape[1])
-        if type(kernel) is RBF:
-            A, B = A - middle(B), B - middle(B)
-            return np.asarray(2 * gamma * (A * W.sum(axis=1, keepdims=True) - W @ B))
-        if type(kernel) is not Laplacian:
-            return np.asarray(gamma * (W @ B))
-    counts = (W != 0) & (rows[:, None] != columns)
-    if type(kernel) is not Laplacian:
-        return _by_differences(kernel, A, B, W, counts)
+    W = W * _outer_slope(kernel, A, B)
+    gamma = np.asarray(kernel.gamma)
+    if type(kernel) is RBF:
+        centre = middle(B)
+        offsets = (A - centre) * W.sum(axis=1, keepdims=True) - W @ (B - centre)
+        return np.asarray(2 * gamma * offsets)
+    return np.asarray(gamma * (W @ B))
+
+
+def _laplacian_in_points(kernel: Any, A: Array, B: Array, W: Array, kink_matters: Array) -> Array:
+    """The same for the Laplacian kernel, which has a kink wherever two coordinates are equal."""
+    W = W * _outer_slope(kernel, A, B)
     gradient = np.zeros(A.shape)
-    for j in range(A.shape[1]):
+    for j, gamma in enumerate(np.broadcast_to(kernel.gamma, A.shape[1])):
         signs = np.sign(A[:, j, None] - B[:, j])
-        if gamma[j] > 0:
-            _report_kinks(kernel, j, A, B, *np.nonzero((signs == 0) & counts))
-        gradient[:, j] = gamma[j] * (W * signs).sum(axis=1)
+        if gamma > 0:
+            _report_kinks(kernel, j, A, B, (signs == 0) & kink_matters & (W != 0))
+        gradient[:, j] = gamma * (W * signs).sum(axis=1)
     return gradient
 
 
-def _by_differences(kernel: Kernel, A: Array, B: Array, W: Array, counts: Array) -> Array:
-    """The same for a user's kernel. A kink matters only at the pairs where `counts` holds."""
+def _by_differences(kernel: Kernel, A: Array, B: Array, W: Array, kink_matters: Array) -> Array:
+    """The same for a user's kernel. A large second difference is taken for a kink."""
     gradient = np.zeros(A.shape)
     centre = kernel(A, B)
     for j in range(A.shape[1]):
-        direction = np.arange(A.shape[1]) == j
-        scale = spread(np.append(A[:, j], B[:, j]))[0]
-        up, down = (kernel(A + t * scale * direction, B) - centre for t in (STEPS[1], -STEPS[1]))
+        scale = natural_steps(np.append(A[:, j], B[:, j]))[0]
+        step = np.zeros(A.shape[1])
+        step[j] = STEPS[1] * scale
+        up = kernel(A + step, B) - centre
+        down = kernel(A - step, B) - centre
         kinks = np.abs(up + down) > BENT * np.abs(up).max() + ROUNDING * np.abs(centre).max()
-        _report_kinks(kernel, j, A, B, *np.nonzero(kinks & counts))
+        _report_kinks(kernel, j, A, B, kinks & kink_matters)
         gradient[:, j] = _central_slopes(kernel, A, B, W, j, scale)
     return gradient
 
@@ -153,8 +244,9 @@ def _central_slopes(kernel: Kernel, A: Array, B: Array, W: Array, j: int, scale:
     """Σₖ Wᵢₖ·∂k(aᵢ, bₖ)/∂aᵢⱼ, by central differences at two steps that must agree."""
 
     def quotients(step: float) -> Array:
-        up, down = A.copy(), A.copy()
+        up = A.copy()
         up[:, j] += step
+        down = A.copy()
         down[:, j] -= step
         return np.asarray(W * (kernel(up, B) - kernel(down, B)) / (up - down)[:, [j]])
 
@@ -169,11 +261,14 @@ def _central_slopes(kernel: Kernel, A: Array, B: Array, W: Array, j: int, scale:
     )
 
 
-def _report_kinks(kernel: Kernel, j: int, A: Array, B: Array, rows: Array, columns: Array) -> None:
-    if len(apart := rows[(A[rows] != B[columns]).any(axis=1)]):
+def _report_kinks(kernel: Kernel, j: int, A: Array, B: Array, kinks: Array) -> None:
+    """Refuse a kink in feature j between two different points, and warn of one between repeats."""
+    rows, columns = np.nonzero(kinks)
+    different = rows[(A[rows] != B[columns]).any(axis=1)]
+    if len(different):
         raise NotDifferentiableError(
             f"There is no derivative in X: {kernel} has a kink between two points whose feature "
-            f"{j} is {A[apart[0], j]:g}. Use a smooth kernel, or break the ties in X."
+            f"{j} is {A[different[0], j]:g}. Use a smooth kernel, or break the ties in X."
         )
     if len(rows):
         warnings.warn(

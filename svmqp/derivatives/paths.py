@@ -1,20 +1,27 @@
-"""The whole path of solutions along a parameter in which it is piecewise linear."""
+"""`exact_path`: the optimum over a whole range of one parameter θ. The dual is
+
+    min ½cᵀKc + ½Σsⱼxⱼ² − targetᵀx   subject to   c = Mx + m,   Ex = e,   lower ≤ x ≤ upper.
+
+Suppose that K, M, s and E stay, and that target, m, e and the bounds are linear in t, for t = θ or
+t = 1/θ. The optimum is then piecewise linear in t, and `Homotopy` follows it from one end. The
+rates in t come from reading the declaration at both ends of the range, and are checked inside it.
+"""
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from formulations import Formulation, InputError, NoSolutionError
-from formulations.contract import Array
-from svmqp.derivatives.homotopy import DeadEnd, Homotopy, Rates, Segment, Stalled
-from svmqp.derivatives.parameters import same_kernel
+from formulations.contract import Array, Matrix
+from svmqp.derivatives.homotopy import DeadEnd, Homotopy, MovingParts, Segment, Stalled
 from svmqp.derivatives.tolerances import AGREED, STANDSTILL, TIED
+from svmqp.derivatives.variation import same_kernel
 from svmqp.driver.options import Options
 from svmqp.driver.run import Run
 from svmqp.driver.solution import Solution
@@ -37,6 +44,17 @@ from svmqp.tabular import Tabular
 PROBES = 0.0137, 0.382, 0.786
 """The shares of the range at which the dual is held to a straight line."""
 PRINTED = 20
+"""The most breakpoints that a printed path lists."""
+
+
+class _Line(NamedTuple):
+    """The dual as a linear function of t, from t = `start` up to `end`."""
+
+    reciprocal: bool
+    """Whether t is one over the parameter."""
+    start: float
+    end: float
+    rates: MovingParts
 
 
 class ExactPath(Tabular):
@@ -48,39 +66,53 @@ class ExactPath(Tabular):
     def __init__(
         self, inputs: Inputs, parameter: str, ends: tuple[float, float], tol: float
     ) -> None:
-        self.parameter, self.range = parameter, ends
-        self._inputs, self._options = inputs.with_gram(inputs.gram), Options(tol=tol)
-        self.reciprocal, (start, end), self._rates = self._line()
+        self.parameter = parameter
+        self.range = ends
+        self._inputs = inputs.with_gram(inputs.gram)
+        self._options = Options(tol=tol)
+        self.reciprocal, start, end, self._rates = self._line()
+
         run = Run(self._inputs_at(self._t(start)), self._options)
         run.solution()
-        self._reduction, self._first = run.reduction, run.iterate
+        self._reduction = run.reduction
+        self._first = run.iterate
         # Where only differences of b count, a solver's may have drifted far. The certified has not.
         self._first.y = run.reduction.iterate_at(run.outcome.simplified).y
-        homotopy = Homotopy(run.iterate, self._rates, start)
+
+        self._segments: list[Segment] = []
+        self._follow(start, end)
+        self._bends = [segment for segment in self._segments[1:] if len(segment.changed)]
+        breakpoints = np.array([self._t(bend.start) for bend in self._bends])
+        self.breakpoints = breakpoints[::-1] if self.reciprocal else breakpoints
+
+    def _follow(self, start: float, end: float) -> None:
+        """Find the segments from t = `start` to `end`, and certify the last point."""
+        homotopy = Homotopy(self._first, self._rates, start)
         try:
             with np.errstate(all="ignore"):
-                self._segments: list[Segment] = list(homotopy.segments(end))
+                self._segments = list(homotopy.segments(end))
             self._require_optimal(end)
-            hidden = False
+            arrived = True
         except (DeadEnd, Stalled):
-            hidden = True
-        last = ends[not self.reciprocal]
+            arrived = False
+
+        last = self.range[0] if self.reciprocal else self.range[1]
         try:
-            Run(self._inputs_at(last), self._options).solution() if hidden else self.at(last)
+            if arrived:
+                self.at(last)
+            else:  # A plain solve tells whether there is an optimum to arrive at.
+                Run(self._inputs_at(last), self._options).solution()
         except NoSolutionError as error:
-            error.args = (f"At {parameter} = {last!r}: {error}",)
+            error.args = (f"At {self.parameter} = {last!r}: {error}",)
             raise
-        if hidden:
+        if not arrived:
             raise NotCertifiedError(
-                f"Rounding hides the exact path by {parameter} = {self._t(homotopy.t):.6g}. Scale "
-                "the features, narrow the range, or use svmqp.path."
+                f"Rounding hides the exact path by {self.parameter} = {self._t(homotopy.t):.6g}. "
+                "Scale the features, narrow the range, or use svmqp.path."
             )
-        self._bends = [segment for segment in self._segments[1:] if len(segment.changed)]
-        self._order = slice(None, None, -1 if self.reciprocal else 1)
-        self.breakpoints = np.array([self._t(bend.start) for bend in self._bends])[self._order]
 
     def _t(self, value: float) -> float:
-        """From the parameter to what the path is linear in, and back."""
+        """t at a value of the parameter. It is its own inverse."""
         return 1 / value if self.reciprocal else value
 
     def _inputs_at(self, value: float) -> Inputs:
@@ -91,30 +123,31 @@ class ExactPath(Tabular):
     def _reduction_at(self, value: float) -> Reduction:
         return Reduction(declare(self._inputs_at(value)))
 
-    def _line(self) -> tuple[bool, tuple[float, float], Rates]:
-        """Whether t is the reciprocal; its range; and the dual's rates in it."""
-        (low, high), read = self.range, self._reduction_at
-        outer = read(low), read(high)
-        probes = {value: read(value) for value in low + np.array(PROBES) * (high - low)}
-        model, ends = next(iter(probes.values())), []
-        # At the edge of its range, a parameter may take terms away, as epsilon = 0 does.
-        for value, other, reduction in zip((low, high), (high, low), outer, strict=True):
-            if not _same_matrices(model, reduction):
-                reduction = read(value := value + TIED * (other - value))
-            ends.append((value, reduction))
-        if model.simplified.is_qp and all(
-            _same_matrices(model, own) for _, own in (*ends, *probes.items())
-        ):
-            for reciprocal in (False, True)[: 1 + (low > 0)]:
-                t: Callable[[float], float] = np.reciprocal if reciprocal else float
-                (start, first), (end, last) = sorted((t(v), _moving(r.dual)) for v, r in ends)
-                rates = Rates(*((b - a) / (end - start) for a, b in zip(first, last, strict=True)))
-                if all(
-                    _close(own, a + (t(value) - start) * rate, np.abs(a) + np.abs(b))
-                    for value, probe in probes.items()
-                    for own, a, b, rate in zip(_moving(probe.dual), first, last, rates, strict=True)
-                ):
-                    return reciprocal, (float(start), float(end)), rates
+    def _line(self) -> _Line:
+        """The dual as a line in the parameter or in its reciprocal, or else an error."""
+        low, high = self.range
+        at_low = self._reduction_at(low)
+        at_high = self._reduction_at(high)
+        inside = low + np.array(PROBES) * (high - low)
+        probes = {value: self._reduction_at(value) for value in inside}
+        typical = probes[inside[0]]
+
+        ends = []
+        for value, other, reduction in (low, high, at_low), (high, low, at_high):
+            if _same_matrices(typical, reduction):
+                ends.append((value, reduction))
+            else:  # At the edge of its range, a parameter may take terms away, as epsilon = 0 does.
+                just_inside = value + TIED * (other - value)
+                ends.append((just_inside, self._reduction_at(just_inside)))
+
+        readings = [*ends, *probes.items()]
+        if typical.simplified.is_qp and all(_same_matrices(typical, r) for _, r in readings):
+            points = [(value, _moving_parts(reduction.dual)) for value, reduction in readings]
+            line = _line_through(points, reciprocal=False)
+            if line is None and low > 0:
+                line = _line_through(points, reciprocal=True)
+            if line is not None:
+                return line
         raise _not_linear(
             self.parameter,
             f"in {type(self._inputs.formulation).__name__} it does more than move the dual's "
@@ -122,21 +155,26 @@ class ExactPath(Tabular):
         )
 
     def _iterate(self, dual: Dual, t: float) -> Iterate:
-        passed = self._segments[: max(bisect_right(self._segments, t, key=lambda s: s.start), 1)]
-        u, last = np.append(self._first.x, self._first.y), passed[-1]
+        """The path's point at t, where `dual` is the dual there."""
+        count = bisect_right(self._segments, t, key=lambda segment: segment.start)
+        passed = self._segments[: max(count, 1)]
+        u = np.append(self._first.x, self._first.y)
         side = np.zeros(len(u))
         for segment in passed:
             side[segment.changed] = segment.side
-        u[last.basic] = last.at + (t - last.start) * last.rate
-        x, side = np.clip(u[: dual.size], dual.lower, dual.upper), side[: dual.size]
-        return Iterate(
-            dual, np.select([side < 0, side > 0], [dual.lower, dual.upper], x), u[dual.size :]
-        )
+        current = passed[-1]
+        u[current.basic] = current.at + (t - current.start) * current.rate
+
+        x, y = np.split(u, [dual.size])
+        side = side[: dual.size]
+        x = np.clip(x, dual.lower, dual.upper)
+        return Iterate(dual, np.select([side < 0, side > 0], [dual.lower, dual.upper], x), y)
 
     def _require_optimal(self, t: float) -> None:
-        """An error that the updates made on the way would still be there at the end."""
+        """Check the KKT conditions at t. Errors of the updates on the way would show there."""
         iterate = self._iterate(self._reduction_at(self._t(t)).dual, t)
-        dual, lengths = iterate.dual, np.sqrt(iterate.dual.diagonal)
+        dual = iterate.dual
+        lengths = np.sqrt(dual.diagonal)
         rounding = STANDSTILL * lengths * (lengths @ np.abs(iterate.x))
         if not (iterate.violations() <= AGREED * dual.level(iterate.y) + rounding).all():
             raise Stalled
@@ -155,27 +193,40 @@ class ExactPath(Tabular):
 
     @cached_property
     def _changes(self) -> list[tuple[Array, Array]]:
-        """The rows that gain their first free multiplier at each breakpoint, and that lose their
-        last, as the parameter grows."""
-        problem, rows = self._reduction.centred, self._inputs.data.rows
-        terms, values, _, _ = problem.value_terms.entries(
-            problem.value_rows[problem.value_terms.columns] >= 0
-        )
-        places = self._reduction.merged[terms], problem.value_rows[values]
+        """For each breakpoint, the rows that enter the margin as the parameter grows, and leave it.
+
+        A row is on the margin while one of its dual variables is off its bounds.
+        """
+        rows = self._inputs.data.rows
         dual = self._first.dual
-        free = np.append(
-            dual.lower < dual.upper + np.abs(self._rates.upper - self._rates.lower), dual.e * 0
-        )
-        touches = sparse.csr_array((np.ones(len(terms)), places), (len(free), len(rows)))
-        count, changes = free @ touches, []
+        bounds_part = np.abs(self._rates.upper - self._rates.lower)
+        free = np.append(dual.lower < dual.upper + bounds_part, np.zeros(len(dual.e)))
+        rows_of = self._rows_of_variables(len(free))
+        free_count = free @ rows_of
+
+        changes = []
         for segment in (self._segments[0], *self._bends):
-            before = count > 0
+            was_on_margin = free_count > 0
             for j, side in zip(segment.changed, segment.side, strict=True):
-                own = slice(*touches.indptr[j : j + 2])
-                count[touches.indices[own]] += ((side == 0) - free[j]) * touches.data[own]
-                free[j] = side == 0
-            changes.append((rows[(count > 0) & ~before], rows[before & (count == 0)])[self._order])
-        return changes[1:][self._order]
+                is_free = float(side == 0)
+                span = slice(rows_of.indptr[j], rows_of.indptr[j + 1])
+                free_count[rows_of.indices[span]] += (is_free - free[j]) * rows_of.data[span]
+                free[j] = is_free
+            entered = rows[(free_count > 0) & ~was_on_margin]
+            left = rows[was_on_margin & (free_count == 0)]
+            changes.append((entered, left))
+        del changes[0]  # The first segment starts at no breakpoint.
+        if self.reciprocal:
+            return [(left, entered) for entered, left in reversed(changes)]
+        return changes
+
+    def _rows_of_variables(self, count: int) -> Matrix:
+        """The incidence of the dual's x and y on the training rows, as `count` × rows."""
+        problem = self._reduction.centred
+        on_row = problem.value_rows[problem.value_terms.columns] >= 0
+        terms, values, _, _ = problem.value_terms.entries(on_row)
+        places = self._reduction.merged[terms], problem.value_rows[values]
+        return sparse.csr_array((np.ones(len(terms)), places), (count, self._inputs.data.n))
 
     @property
     def entering(self) -> list[Array]:
@@ -188,13 +239,16 @@ class ExactPath(Tabular):
         return [left for _, left in self._changes]
 
     def heading(self) -> list[str]:
-        inputs, count = self._inputs, len(self.breakpoints)
-        return [
+        inputs = self._inputs
+        low, high = self.range
+        count = len(self.breakpoints)
+        line = (
             f"{type(inputs.formulation).__name__} with {inputs.kernel} over {self.parameter} from "
-            f"{self.range[0]:g} to {self.range[1]:g}: {count:,} breakpoints"
-            + f", of which these are the first {PRINTED}"
-            * (count > PRINTED)
-        ]
+            f"{low:g} to {high:g}: {count:,} breakpoints"
+        )
+        if count > PRINTED:
+            line += f", of which these are the first {PRINTED}"
+        return [line]
 
     def records(self) -> list[dict[str, Any]]:
         return [
@@ -206,10 +260,22 @@ class ExactPath(Tabular):
         return self.records()[:PRINTED]
 
 
-def _moving(dual: Dual) -> Rates:
-    return Rates(
-        *(np.nan_to_num(getattr(dual, part), posinf=0, neginf=0) for part in Rates._fields)
-    )
+def _moving_parts(dual: Dual) -> MovingParts:
+    """The parts that may move, with zeros for infinite bounds."""
+    parts = dual.target, dual.m, dual.e, dual.lower, dual.upper
+    return MovingParts(*(np.nan_to_num(part, posinf=0, neginf=0) for part in parts))
+
+
+def _line_through(points: list[tuple[float, MovingParts]], reciprocal: bool) -> _Line | None:
+    """The line through the first two points, which are the ends, if the others lie on it too."""
+    in_t = [(1 / value if reciprocal else value, parts) for value, parts in points]
+    (start, first), (end, last) = sorted(in_t[:2], key=lambda point: point[0])
+    rates = MovingParts(*((b - a) / (end - start) for a, b in zip(first, last, strict=True)))
+    for t, parts in in_t[2:]:
+        for part, a, b, rate in zip(parts, first, last, rates, strict=True):
+            if not _close(part, a + (t - start) * rate, np.abs(a) + np.abs(b)):
+                return None
+    return _Line(reciprocal, float(start), float(end), rates)
 
 
 def _close(a: Any, b: Any, size: Any) -> bool:
@@ -218,19 +284,23 @@ def _close(a: Any, b: Any, size: Any) -> bool:
 
 def _same_matrices(one: Reduction, other: Reduction) -> bool:
     """Whether two duals differ in no more than their finite bounds and their linear terms."""
+    for a, b in zip(_fixed_parts(one.dual), _fixed_parts(other.dual), strict=True):
+        if a.shape != b.shape or not _close(a, b, a):
+            return False
+    return all(map(_same_gram, one.simplified.functions, other.simplified.functions))
 
-    def parts(dual: Dual) -> list[Any]:
-        endless = [1.0 * np.isinf(end) for end in (dual.lower, dual.upper)]
-        return [dual.M.transposed(), dual.E, dual.curvature, dual.kernel_diagonal, *endless]
 
-    def alike(f: Function, h: Function) -> bool:
-        A, B = f.embedding.points, h.embedding.points
-        return same_kernel(f, h) and (A is B or (A.shape == B.shape and not (A != B).sum()))
+def _fixed_parts(dual: Dual) -> list[Any]:
+    unbounded = [np.isinf(bound).astype(float) for bound in (dual.lower, dual.upper)]
+    return [dual.M.transposed(), dual.E, dual.curvature, dual.kernel_diagonal, *unbounded]
 
-    return all(
-        a.shape == b.shape and _close(a, b, a)
-        for a, b in zip(parts(one.dual), parts(other.dual), strict=True)
-    ) and all(map(alike, one.simplified.functions, other.simplified.functions))
+
+def _same_gram(f: Function, h: Function) -> bool:
+    if not same_kernel(f, h):
+        return False
+    A = f.embedding.points
+    B = h.embedding.points
+    return A is B or (A.shape == B.shape and not (A != B).sum())
 
 
 def _not_linear(name: str, why: str) -> InputError:
@@ -262,8 +332,8 @@ def exact_path(
             "it takes sample_weight, extras and tol."
         )
     ((name, ends),) = parameter.items()
-    pair = np.array(ends, object).shape == (2,) and all(isinstance(end, Real) for end in ends)
-    if not (pair and -np.inf < ends[0] < ends[1] < np.inf):
+    is_pair = np.array(ends, object).shape == (2,) and all(isinstance(end, Real) for end in ends)
+    if not (is_pair and -np.inf < ends[0] < ends[1] < np.inf):
         raise InputError(f"{name} is {ends!r}; give the finite ends of a range, the lower first.")
     with computing(), showing_progress():
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)

@@ -242,7 +242,7 @@ class _Search:
 def _weights(nodes: Array) -> Array:
     """The w for which Σ wᵢ·(p(nodeᵢ) − p(0)) = p′(0), up to the degree len(nodes) of p."""
     powers = np.arange(1, len(nodes) + 1)
-    return np.asarray(np.linalg.solve(nodes ** powers[:, None], 1.0 * (powers == 1)))
+    return np.asarray(np.linalg.solve(nodes ** powers[:, None], np.eye(len(nodes))[0]))
 
 
 def _estimate(

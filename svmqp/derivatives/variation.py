@@ -1,52 +1,115 @@
-"""The problem, read again with one of its arguments moved."""
+"""The rates of a problem's coefficients in an argument θ of the solve.
 
+θ is a real parameter of the formulation or the kernel, or one of X, y and sample_weight. For a step
+v, the declaration is read again at θ + t·v, which gives a `Problem` P(t). A `Stencil` then takes
+
+    d/dt q(P(t)) at t = 0
+
+for any quantity q, such as the costs, by a difference quotient. No solve is ever differenced.
+"""
+
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from formulations import InputError
 from formulations.contract import Array, Matrix
-from svmqp.derivatives.kernel_slopes import WITH_GAMMA, expansion, parts
-from svmqp.derivatives.parameters import DATA, real_parameters, same_kernel
+from svmqp.derivatives.kernel_slopes import WITH_GAMMA, expansion, leaves
+from svmqp.derivatives.linearisation import linear_part
 from svmqp.derivatives.stencil import Stencil
 from svmqp.derivatives.tolerances import FAR, STEPS
 from svmqp.estimators.parameters import nested_parameters, rebuilt
-from svmqp.kernels.functions import RBF, Kernel, Laplacian
+from svmqp.kernels.functions import RBF, Kernel, Laplacian, calls_function
 from svmqp.kernels.gram import dense
 from svmqp.kernels.tuning import DENSE_SHARE
 from svmqp.problems.affine import Affine
 from svmqp.problems.declaration import declare
 from svmqp.problems.inputs import Inputs
-from svmqp.problems.problem import Problem
+from svmqp.problems.problem import Function, Problem
 from svmqp.reductions.chain import Reduction, simplification
+
+DATA = {"X": "X", "y": "y", "sample_weight": "weight"}
+"""The arguments that are parts of `Data`, with their names there."""
+
+
+class RealParameter(NamedTuple):
+    full_name: str
+    """Such as kernel__left__gamma."""
+    value: Any
+    """A float or an array."""
+
+
+def real_parameters(formulation: Any, kernel: Any) -> dict[str, RealParameter]:
+    """The real parameters by their usual names.
+
+    That is the full name without its first part, unless it could then be taken for another.
+    """
+    everything = {"formulation": formulation, "kernel": kernel}
+    everything |= nested_parameters("formulation", formulation)
+    everything |= nested_parameters("kernel", kernel)
+    parameters: dict[str, RealParameter] = {}
+    for full_name, value in everything.items():
+        owner, _, name = full_name.rpartition("__")
+        if not owner:
+            continue
+        if not _is_real(value, inspect.signature(type(everything[owner])).parameters[name]):
+            continue
+        short = full_name.partition("__")[2]
+        ambiguous = short in parameters or short in DATA or short.startswith("kernel__")
+        number = np.array(value, np.float64) if np.ndim(value) else float(value)
+        parameters[full_name if ambiguous else short] = RealParameter(full_name, number)
+    return parameters
+
+
+def _is_real(value: Any, declared: inspect.Parameter) -> bool:
+    """Whether a constructor's argument is a real number, or an array of them."""
+    # C=1 is real, and degree=3 is not. Only the annotation tells them apart.
+    if declared.annotation in (int, "int"):
+        return False
+    entries = value if isinstance(value, tuple | list) else [value]
+    if not all(isinstance(entry, Real | np.ndarray) for entry in entries):
+        return False
+    rectangular = len({np.shape(entry) for entry in entries}) == 1
+    return rectangular and np.asarray(value).dtype.kind in "iuf" and np.size(value) > 0
 
 
 class Variation:
-    """A gamma of "scale" stays at its number here. `scaled` names those, which follow the data."""
+    """The arguments of one solve, and its problem with any one of them moved.
+
+    A gamma that was given as a word stays at the number that it became. `scaled` names those that
+    were "scale", whose dependence on the data the caller must add.
+    """
 
     def __init__(self, reduction: Reduction, given: Kernel) -> None:
-        self.reduction, self.inputs = reduction, reduction.inputs
-        before, after = (nested_parameters("kernel", own) for own in (given, self.inputs.kernel))
+        """`given` is the kernel as the caller gave it, before it was fitted to the data."""
+        self.reduction = reduction
+        self.inputs = reduction.inputs
         words = {
-            name: own
-            for name, own in before.items()
-            if name.endswith("__gamma") and isinstance(own, str)
+            name: value
+            for name, value in nested_parameters("kernel", given).items()
+            if name.endswith("__gamma") and isinstance(value, str)
         }
-        numbers = {name.partition("__")[2]: after[name] for name in words}
+        fitted = nested_parameters("kernel", self.inputs.kernel)
+        numbers = {name.removeprefix("kernel__"): fitted[name] for name in words}
         self.kernel = rebuilt(given, numbers) if numbers else given
         self.parameters = real_parameters(self.inputs.formulation, self.kernel)
         self.scaled = [
-            name for name, (full, _) in self.parameters.items() if words.get(full) == "scale"
+            name
+            for name, parameter in self.parameters.items()
+            if words.get(parameter.full_name) == "scale"
         ]
-        self._reads_diag = any(own.reads_diag for own in reduction.declaration.placeholders)
+        self._reads_diag = any(f.reads_diag for f in reduction.declaration.placeholders)
 
-    def named(self, name: str) -> str:
+    def usual_name(self, name: str) -> str:
         """A parameter's usual name, from that or its full one."""
-        usual = {full: key for key, (full, _) in self.parameters.items()}.get(str(name), str(name))
+        by_full_name = {parameter.full_name: key for key, parameter in self.parameters.items()}
+        usual = by_full_name.get(str(name), str(name))
         if usual not in self.parameters:
             raise InputError(
                 f"There is no real parameter {name!r}; {type(self.inputs.formulation).__name__} "
@@ -56,101 +119,125 @@ class Variation:
         return usual
 
     def value(self, name: str) -> Any:
-        return self.parameters[name][1]
+        return self.parameters[name].value
 
     def unit(self, name: str) -> Array:
-        """A natural step in each entry of a parameter."""
+        """A natural step in each entry of a parameter: its size, or the median size, or else 1."""
         size = np.abs(self.value(name))
-        return np.asarray(np.maximum(size, np.median(size)) + (size == 0) * (np.median(size) == 0))
+        size = np.maximum(size, np.median(size))
+        return np.where(size == 0, 1.0, size)
 
-    def far(self, name: str, step: Any) -> float:
-        """The multiple of `step` that moves a parameter by about its size, or by 1 if that is more.
+    def closed_form_gamma(self, name: str) -> str:
+        """The kernel's name for this gamma, if `gradient_in_gamma` is the way to take; else "".
 
-        A step in the data already goes by their spread, and needs no larger one.
+        That function leaves out any effect on k(x, x), and makes sparse rows dense.
         """
-        if name in DATA:
-            return STEPS[0]
-        return far_step(self.value(name), step)
-
-    def plain_gamma(self, name: str) -> str:
-        """Its name in the kernel, if it is a gamma whose gradient is best had in closed form. That
-        leaves out any effect on k(x, x), and makes sparse rows dense."""
-        full, value = self.parameters.get(name, ("", 0))
+        placeholders = self.reduction.declaration.placeholders
+        if name not in self.parameters or len({f.rows for f in placeholders}) != 1:
+            return ""
+        full_name, value = self.parameters[name]
         reads_diag = self._reads_diag or self.inputs.formulation.declares("decision")
-        shared = len({own.rows for own in self.reduction.declaration.placeholders}) == 1
+        covered = (RBF, Laplacian) if reads_diag else WITH_GAMMA
         X = self.inputs.data.X
         mostly_zero = X.size < DENSE_SHARE * X.shape[0] * X.shape[1]  # A sparse size is its nnz.
-        for prefix, part, _ in parts(self.kernel):
-            if shared and full == f"kernel__{prefix}gamma":
-                known = type(part) in ((RBF, Laplacian) if reads_diag else WITH_GAMMA)
-                costly = type(part) is Laplacian or mostly_zero
-                return f"{prefix}gamma" if known and (np.ndim(value) or not costly) else ""
+        for leaf in leaves(self.kernel):
+            if full_name == f"kernel__{leaf.prefix}gamma" and type(leaf.kernel) in covered:
+                # For one number, a difference quotient is quicker than a pass for each feature.
+                slow = type(leaf.kernel) is Laplacian or mostly_zero
+                return "" if slow and not np.ndim(value) else f"{leaf.prefix}gamma"
         return ""
 
     def only_in_kernel(self, name: str) -> bool:
-        """Whether it reaches the problem through the one function's K alone."""
+        """Whether an argument reaches the problem only through the K of its single function."""
         declaration = self.reduction.declaration
         if self._reads_diag or len(declaration.problem.functions) > 1:
             return False
         if name in DATA:
             return name == "X" and name not in declaration.reads
-        return self.parameters[name][0].startswith("kernel")
+        return self.parameters[name].full_name.startswith("kernel")
 
     def moved(self, name: str, step: Any) -> Inputs:
-        inputs, kernel = self.inputs, self.kernel
+        """The inputs with `step` added to one argument."""
+        data = self.inputs.data
+        formulation = self.inputs.formulation
+        kernel = self.kernel
         if name in DATA:
-            old = getattr(inputs.data, DATA[name])
+            old = getattr(data, DATA[name])
             new = sparse.csr_array(old + step) if sparse.issparse(old) else old + step
-            inputs = replace(inputs, data=replace(inputs.data, **{DATA[name]: new}))
+            data = replace(data, **{DATA[name]: new})
         else:
-            full, value = self.parameters[name]
-            (owner, _, rest), new = full.partition("__"), value + step
-            part = kernel if owner == "kernel" else inputs.formulation
-            if not isinstance(old := nested_parameters(owner, part)[full], np.ndarray):
-                new = tuple(new.tolist()) if isinstance(old, tuple) else new.tolist()
-            if owner == "kernel":
-                kernel = rebuilt(kernel, {rest: new})
+            full_name, value = self.parameters[name]
+            if full_name.startswith("kernel"):
+                kernel = _with_parameter(kernel, full_name, value + step)
             else:
-                inputs = replace(inputs, formulation=rebuilt(part, {rest: new}))
-        inputs.formulation.check(inputs.data)
-        return replace(inputs, kernel=kernel.fitted(inputs.data.X, inputs.data.weight))
+                formulation = _with_parameter(formulation, full_name, value + step)
+        formulation.check(data)
+        kernel = kernel.fitted(data.X, data.weight)
+        return replace(self.inputs, data=data, formulation=formulation, kernel=kernel)
 
     def stencil(
         self, name: str, step: Any, simplified: bool, straight: bool = False
     ) -> Stencil[Problem]:
-        """The problem, as it is declared or as it is simplified."""
+        """The stencil of the declared or the `simplified` problem, along a step in one argument."""
         declared = self.reduction.declaration.problem
         base = self.reduction.simplified if simplified else declared
         z = np.random.default_rng(0).uniform(1, 2, base.width)
 
-        def make(t: float) -> Problem:
+        def problem_at(t: float) -> Problem:
             if not t:
                 return base
             inputs = self.moved(name, t * step)
             if name not in DATA and self.only_in_kernel(name):
-                f = base.functions[0]
-                embedding = replace(f.embedding, kernel=inputs.kernel, known=None)
-                return replace(base, functions=(replace(f, embedding=embedding),))
+                return _with_kernel(base, inputs.kernel)
             problem = declare(inputs).problem
-            # A variable that nothing bore on is zero, and would jump once something does.
-            now, before = (own.in_use[base.n_values :] for own in (problem, declared))
-            if problem.n_values != base.n_values or not np.array_equal(now, before):
+            if not _same_variables(problem, declared):
                 raise InputError("its variables change")
             return simplification(problem).reduced if simplified else problem
 
         def numbers(problem: Problem) -> list[Array]:
-            """All that a derivative reads of the problem, but for the kernels."""
-            linear_parts = problem.terms._replace(offset=np.zeros(problem.terms.size))(z)
-            found = [linear_parts, problem.terms.offset, problem.cost, problem.curvature]
-            found += [np.where(np.isinf(end), 0, end) for end in (problem.lower, problem.upper)]
-            found += [curve.slope(np.array([0.5, 2.0])) for curve in problem.curves]
-            for f in problem.functions:
-                found += [np.array(f.ridge), dense(f.embedding.points[base.n_rows :])]
-            if simplified:  # Only the objective's rate needs it. It may be costs that cancelled.
-                found.append(np.array([problem.constant, np.abs(declared.cost).sum()]))
-            return found
+            arrays = _coefficients(problem, z)
+            if simplified:
+                # Only the objective's rate needs the constant. It may be costs that cancelled, so
+                # its rounding goes by their size.
+                arrays.append(np.array([problem.constant, np.abs(declared.cost).sum()]))
+            return arrays
 
-        return Stencil(make, numbers, name, self.far(name, step), straight)
+        # A step in the data already goes by their spread, and needs no larger one.
+        far = STEPS[0] if name in DATA else far_step(self.value(name), step)
+        return Stencil(problem_at, numbers, name, far, straight)
+
+
+def _with_parameter(owner: Any, full_name: str, value: Any) -> Any:
+    """A formulation or kernel with one parameter changed, which keeps the type that it had."""
+    prefix, _, name = full_name.partition("__")
+    old = nested_parameters(prefix, owner)[full_name]
+    if isinstance(old, tuple):
+        value = tuple(value.tolist())
+    elif not isinstance(old, np.ndarray):
+        value = value.tolist()
+    return rebuilt(owner, {name: value})
+
+
+def _with_kernel(problem: Problem, kernel: Kernel) -> Problem:
+    (f,) = problem.functions
+    embedding = replace(f.embedding, kernel=kernel, known=None)
+    return replace(problem, functions=(replace(f, embedding=embedding),))
+
+
+def _same_variables(problem: Problem, other: Problem) -> bool:
+    """Whether both use the same variables. An unused one is zero, and jumps once it is used."""
+    n = other.n_values
+    return problem.n_values == n and np.array_equal(problem.in_use[n:], other.in_use[n:])
+
+
+def _coefficients(problem: Problem, z: Array) -> list[Array]:
+    """All that a derivative reads of a problem, but for the kernels. A is seen through Az."""
+    arrays = [linear_part(problem.terms)(z), problem.terms.offset, problem.cost, problem.curvature]
+    arrays += [np.where(np.isinf(bound), 0, bound) for bound in (problem.lower, problem.upper)]
+    arrays += [curve.slope(np.array([0.5, 2.0])) for curve in problem.curves]
+    for f in problem.functions:
+        arrays += [np.array(f.ridge), dense(f.embedding.points[problem.n_rows :])]
+    return arrays
 
 
 def far_step(value: Any, step: Any) -> float:
@@ -159,12 +246,41 @@ def far_step(value: Any, step: Any) -> float:
     return FAR / float(np.max(speed, initial=0) or 1.0)
 
 
+# Rates of the parts of a problem
+
+
 def term_rates(stencil: Stencil[Problem]) -> Affine:
-    """The rates of A and of the offset in the terms Az + offset."""
+    """z ↦ A′z + offset′, for the terms Az + offset."""
     width = stencil.make(0.0).width
     A = stencil(lambda problem: problem.terms.matrix(width)).tocoo()
     offset = stencil(lambda problem: problem.terms.offset)
     return Affine(A.row.astype(np.intp), A.col.astype(np.intp), A.data, offset)
+
+
+def ridge_rates(stencil: Stencil[Problem]) -> Array:
+    """The rate of each function's ridge."""
+    return np.asarray(stencil(lambda problem: np.array([f.ridge for f in problem.functions])))
+
+
+def point_rates(stencil: Stencil[Problem], j: int, first: int = 0) -> Array | None:
+    """The rates of function j's points, from the `first` on. None if they stay."""
+    points = stencil.make(0.0).functions[j].embedding.points
+    moved = stencil.neighbour.functions[j].embedding.points
+    if points is moved or not (points[first:] != moved[first:]).sum():
+        return None
+    return dense(stencil(lambda problem: problem.functions[j].embedding.points[first:]))
+
+
+def kernel_rate(stencil: Stencil[Problem], j: int, A: Matrix, coef: Array) -> Any:
+    """The rate of k(A, points) @ coef as the kernel k of function j moves, and its points stay."""
+    f = stencil.make(0.0).functions[j]
+    if same_kernel(f, stencil.neighbour.functions[j]):
+        return 0.0
+
+    def arguments(t: float) -> tuple[Kernel, Matrix, Matrix]:
+        return stencil.make(t).functions[j].embedding.kernel, A, f.embedding.points
+
+    return expansion_rate(stencil, arguments, coef)
 
 
 def expansion_rate(
@@ -183,27 +299,16 @@ def expansion_rate(
 
     def numbers(both: list[Array]) -> list[Array]:
         # The sums with |coef| show a kink that would cancel. `size` is what rounding goes by.
-        return [np.append(own, size) for own in both]
+        return [np.append(values, size) for values in both]
 
     return np.asarray(Stencil(sums, numbers, stencil.name, stencil.far)(lambda both: both[0]))
 
 
-def kernel_rate(stencil: Stencil[Problem], j: int, A: Matrix, coef: Array) -> Any:
-    """The rate of k(A, points) @ coef through the kernel k of function j."""
-    f = stencil.make(0.0).functions[j]
-    if same_kernel(f, stencil.neighbour.functions[j]):
-        return 0.0
+def same_kernel(f: Function, h: Function) -> bool:
+    """Whether two functions surely have the same kernel.
 
-    def arguments(t: float) -> tuple[Kernel, Matrix, Matrix]:
-        return stencil.make(t).functions[j].embedding.kernel, A, f.embedding.points
-
-    return expansion_rate(stencil, arguments, coef)
-
-
-def point_rates(stencil: Stencil[Problem], j: int, first: int = 0) -> Array | None:
-    """Of the points of function j, from the `first` on. None if they stay."""
-    A = stencil.make(0.0).functions[j].embedding.points
-    B = stencil.neighbour.functions[j].embedding.points
-    if A is B or not (A[first:] != B[first:]).sum():
-        return None
-    return dense(stencil(lambda problem: problem.functions[j].embedding.points[first:]))
+    A user's function that was made anew may close over anything, so equality does not prove it.
+    """
+    kernel = f.embedding.kernel
+    other = h.embedding.kernel
+    return kernel is other or (not calls_function(kernel) and kernel == other)

@@ -77,7 +77,11 @@ def _differences(primal: Problem, dual: Problem, rows: Array) -> list[str]:
     # With coupled values, one dual has too many spellings for a comparison row by row.
     if primal.n_values != primal.n_rows or not primal.functions[0].ridge:
         return sentences
-    return sentences + _differences_in_equalities(primal, dual) + _differences_by_row(primal, dual, rows)
+    return (
+        sentences
+        + _differences_in_equalities(primal, dual)
+        + _differences_by_row(primal, dual, rows)
+    )
 
 
 def _differences_in_equalities(primal: Problem, dual: Problem) -> list[str]:

@@ -52,7 +52,7 @@ class WarmStart:
 
     @classmethod
     def at(cls, reduction: Reduction, iterate: Iterate, values: Array | None = None) -> "WarmStart":
-        """From an optimal iterate. `values` is a checker's K·coef; by default the iterate's serves."""
+        """From an optimal iterate. `values` is K·coef from a checker, if one has run."""
         problem = reduction.simplified
         spread = reduction.inputs.spread
         point = reduction.simplified_point(iterate)

@@ -83,7 +83,7 @@ BUILT_IN = {
     and kind.primal is not svmqp.Formulation.primal
     and not issubclass(kind, svmqp.Structured)
 }
-OWN = {
+USERS = {
     "fairness": example("fairness", "FairMargin")(limit=0.01),
     "huberised": example("huberised_hinge", "HuberisedHinge")(),
     "l1": example("l1_svm", "L1Margin")(),
@@ -101,7 +101,7 @@ OWN = {
     "power": PowerHinge(),
     "ridge": Ridge(),
 }
-ALL = BUILT_IN | OWN
+ALL = BUILT_IN | USERS
 LINEAR_ONLY = "l1", "signs"
 
 
@@ -121,6 +121,7 @@ def problem(formulation, seed, n=21, kind="plain"):
         y = np.c_[y, np.cos(y)] if isinstance(formulation, Ridge) else y
     extras = {"privileged": rng.normal(size=(n, 2)), "group": 1.0 * (X[:, 0] > 0)}
     extras["task"] = rng.integers(2, size=n)
-    for own in {"repeats": (X, y, *extras.values()), "conflicts": (X,)}.get(kind, ()):
-        own[-(n // 3) :] = own[: n // 3]
+    repeated = {"repeats": (X, y, *extras.values()), "conflicts": (X,)}
+    for array in repeated.get(kind, ()):
+        array[-(n // 3) :] = array[: n // 3]
     return X, y, extras

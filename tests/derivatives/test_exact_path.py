@@ -39,17 +39,17 @@ def check(formulation, X, y, kernel, name, ends, extras=None, segments=5):
             svmqp.solve(rebuilt(formulation, {name: value}), X, y, kernel, extras=extras)
             for value in values
         )
-        found = path.at(values[1])
-        assert found.kkt.ok
-        assert_allclose(found.primal_objective, middle.primal_objective, rtol=1e-9, atol=1e-10)
-        if found.strictly_convex:
-            assert_allclose(found.values, middle.values, atol=1e-7)
+        on_path = path.at(values[1])
+        assert on_path.kkt.ok
+        assert_allclose(on_path.primal_objective, middle.primal_objective, rtol=1e-9, atol=1e-10)
+        if on_path.strictly_convex:
+            assert_allclose(on_path.values, middle.values, atol=1e-7)
             assert_allclose((low.values + high.values) / 2, middle.values, atol=1e-7)
         # Before any finish has had a chance to mend it.
         dual = path._reduction_at(values[1]).dual
-        own = path._iterate(dual, float(t(values[1])))
-        assert own.violations().max() < 1e-8
-        assert_allclose(dual.E @ own.x, dual.e, atol=1e-8)
+        iterate = path._iterate(dual, float(t(values[1])))
+        assert iterate.violations().max() < 1e-8
+        assert_allclose(dual.E @ iterate.x, dual.e, atol=1e-8)
     return path
 
 
@@ -109,8 +109,8 @@ def test_an_empty_margin_by_hand():
     """w is 6C, then 1/2 while the outer pair is on the margin, then 2C, and at last 1."""
     path = svmqp.exact_path(SOFT, [[-2.0], [-1], [1], [2]], [0, 0, 1, 1], C=(0.01, 10))
     assert_allclose(path.breakpoints, [1 / 12, 1 / 4, 1 / 2])
-    assert [own.tolist() for own in path.entering] == [[0, 3], [], [1, 2]]
-    assert [own.tolist() for own in path.leaving] == [[], [0, 3], []]
+    assert [rows.tolist() for rows in path.entering] == [[0, 3], [], [1, 2]]
+    assert [rows.tolist() for rows in path.leaving] == [[], [0, 3], []]
     assert_allclose([path.at(C).w[0] for C in (0.05, 0.2, 0.4, 10)], [0.3, 0.5, 0.8, 1])
     assert "3 breakpoints" in str(path)
     assert_allclose(path.to_frame()["C"], path.breakpoints)
@@ -119,7 +119,7 @@ def test_an_empty_margin_by_hand():
 @pytest.mark.parametrize("low", [1e-11, 1e-6])
 def test_a_long_first_segment_has_no_breakpoint_from_rounding(low):
     X, y, _ = problem(SOFT, 0, 60)
-    wide, narrow = (svmqp.exact_path(SOFT, X, y, C=(own, 1)) for own in (low, 0.01))
+    wide, narrow = (svmqp.exact_path(SOFT, X, y, C=(start, 1)) for start in (low, 0.01))
     assert_allclose(wide.breakpoints, narrow.breakpoints)
 
 

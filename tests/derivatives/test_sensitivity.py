@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import cvxpy as cp
 import numpy as np
 import pytest
-from derivative_cases import ALL, BUILT_IN, LINEAR_ONLY, OWN, problem
+from derivative_cases import ALL, BUILT_IN, LINEAR_ONLY, USERS, problem
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -17,7 +17,8 @@ from sklearn.datasets import make_moons
 import svmqp
 from svmqp.estimators.parameters import rebuilt
 
-STEP, CLOSE = 1e-6, {"rtol": 2e-5, "atol": 2e-5}
+STEP = 1e-6
+CLOSE = {"rtol": 2e-5, "atol": 2e-5}
 CONSTRAINED = "HardMargin", "HardTube", "PrivilegedMargin"
 """A row brings its constraint at any weight."""
 SOFT = svmqp.SoftMargin(C=2)
@@ -33,7 +34,7 @@ def check(
     """Every derivative and gradient. `tie` makes a direction keep repeated rows together."""
     rng = np.random.default_rng(seed)
     new = rng.normal(size=(4, X.shape[1])) if new is None else new
-    new_extras = extras and {key: own[:4] for key, own in extras.items()}
+    new_extras = extras and {key: array[:4] for key, array in extras.items()}
     given = {"formulation": formulation, "X": X, "y": y, "kernel": kernel}
     given |= {"sample_weight": weight, "extras": extras}
     at = svmqp.sensitivity(**given)
@@ -45,8 +46,10 @@ def check(
 
     for name, value in at.parameters.items():
         direction = rng.normal(size=np.shape(value))
-        own = hasattr(formulation, name) and not name.startswith("kernel")
-        key, part = ("formulation", formulation) if own else ("kernel", at.solution.kernel)
+        if hasattr(formulation, name) and not name.startswith("kernel"):
+            key, part = "formulation", formulation
+        else:
+            key, part = "kernel", at.solution.kernel
         changes = ({name.removeprefix("kernel__"): value + h * direction} for h in (STEP, -STEP))
         up, down = (svmqp.solve(**given | {key: rebuilt(part, change)}) for change in changes)
         d = at.derivative(name, direction)
@@ -60,11 +63,13 @@ def check(
             pairs += [(d.coef, up.coef - down.coef)]
         if up.w is not None:
             pairs += [(d.w, up.w - down.w)]
-        for found, difference in pairs:
-            assert_allclose(found, difference / (2 * STEP), **CLOSE, err_msg=name)
+        for rate, difference in pairs:
+            assert_allclose(rate, difference / (2 * STEP), **CLOSE, err_msg=name)
 
-    targets = isinstance(formulation, svmqp.Regression) and y.dtype == float
-    for name in ("X", "sample_weight", "y")[: 2 + targets]:
+    arrays = ["X", "sample_weight"]
+    if isinstance(formulation, svmqp.Regression) and y.dtype == float:
+        arrays.append("y")
+    for name in arrays:
         V = rng.normal(size=given[name].shape)
         V = V if name == "sample_weight" else tie(V)
         form = sparse.csr_array if sparse.issparse(given[name]) else np.asarray
@@ -92,11 +97,14 @@ def test_every_built_in(name, seed, kernel):
     check(ALL[name], X, y, kernel, weights(seed), extras, seed)
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", USERS)
 @pytest.mark.parametrize("kernel", [svmqp.Linear(), svmqp.RBF()], ids=["linear", "rbf"])
 def test_a_formulation_of_ones_own(name, kernel):
-    X, y, extras = problem(OWN[name], seed := 3 + (kernel == svmqp.Linear()))
-    check(OWN[name], X, y, svmqp.Linear() if name in LINEAR_ONLY else kernel, weights(seed), extras)
+    seed = 4 if kernel == svmqp.Linear() else 3
+    X, y, extras = problem(USERS[name], seed)
+    check(
+        USERS[name], X, y, svmqp.Linear() if name in LINEAR_ONLY else kernel, weights(seed), extras
+    )
 
 
 @dataclass(frozen=True)
@@ -147,21 +155,27 @@ def test_columns_of_zeros():
 @pytest.mark.parametrize("name", ["SoftMargin", "CrammerSinger"])
 def test_a_precomputed_kernel(name):
     X, y, _ = problem(ALL[name], 2)
-    K, new = svmqp.RBF(2.0)(X, X), svmqp.RBF(2.0)(X[:4] + 0.3, X)
+    K = svmqp.RBF(2.0)(X, X)
+    new = svmqp.RBF(2.0)(X[:4] + 0.3, X)
     check(ALL[name], K, y, svmqp.Precomputed(), weights(2), new=new, tie=lambda V: (V + V.T) / 2)
 
 
 @pytest.mark.parametrize("precomputed", [False, True])
 def test_rows_of_weight_zero_keep_their_places(precomputed):
-    (X, y, _), weight, kernel = problem(SOFT, 2), weights(2), svmqp.RBF(1.0)
+    X, y, _ = problem(SOFT, 2)
+    weight = weights(2)
+    kernel = svmqp.RBF(1.0)
     weight[[0, 7]] = 0
-    kept, new = weight > 0, X[:3] + 0.2
-    whole, part = (X, y, kernel, new), (X[kept], y[kept], kernel, new)
+    kept = weight > 0
+    new = X[:3] + 0.2
+    whole = (X, y, kernel, new)
+    part = (X[kept], y[kept], kernel, new)
     if precomputed:
         whole, part = ((k(A, A), b, svmqp.Precomputed(), k(Z, A)) for A, b, k, Z in (whole, part))
     at = svmqp.sensitivity(SOFT, *whole[:3], sample_weight=weight)
     without = svmqp.sensitivity(SOFT, *part[:3], sample_weight=weight[kept])
-    back, expected = at.gradient(whole[3], [1, 2, 3]), without.gradient(part[3], [1, 2, 3])
+    back = at.gradient(whole[3], [1, 2, 3])
+    expected = without.gradient(part[3], [1, 2, 3])
     columns = kept if precomputed else slice(None)
     assert_allclose(back.X[kept][:, columns], expected.X, atol=1e-9)
     assert_allclose(back.X_new[:, columns], expected.X_new, atol=1e-9)
@@ -172,13 +186,15 @@ def test_rows_of_weight_zero_keep_their_places(precomputed):
 
 @pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in CONSTRAINED])
 def test_a_weight_of_zero_has_its_gradient_from_the_right(name):
-    (X, y, extras), weight = problem(ALL[name], 2, 30), weights(2, 30)
+    X, y, extras = problem(ALL[name], 2, 30)
+    weight = weights(2, 30)
     weight[[0, 7, 8, 29]] = 0
-    new, direction = X[:3] + 0.2, (weight == 0) * weights(3, 30)
+    new = X[:3] + 0.2
+    direction = (weight == 0) * weights(3, 30)
 
     def fitted(h):
-        own = weight + h * direction
-        return svmqp.sensitivity(ALL[name], X, y, svmqp.RBF(), sample_weight=own, extras=extras)
+        moved = weight + h * direction
+        return svmqp.sensitivity(ALL[name], X, y, svmqp.RBF(), sample_weight=moved, extras=extras)
 
     g = [fitted(h).solution.decision_function(new) for h in (0, STEP, 2 * STEP)]
     upstream = np.cos(np.arange(g[0].size)).reshape(g[0].shape)
@@ -187,23 +203,35 @@ def test_a_weight_of_zero_has_its_gradient_from_the_right(name):
 
 
 def test_a_row_that_enters_with_a_jump_has_no_gradient_in_its_weight():
-    X, y, weight = [[-2.0], [2], [1]], [0, 1, 1], [1, 1, 0]
+    X = [[-2.0], [2], [1]]
+    y = [0, 1, 1]
+    weight = [1, 1, 0]
     back = svmqp.sensitivity(svmqp.HardMargin(), X, y, sample_weight=weight).gradient([[3.0]], [1])
     assert_allclose(back.sample_weight, [0, 0, np.nan])
 
 
 def test_weights_of_pairs_take_few_readings(monkeypatch):
-    (X, y, _), weight = problem(formulation := svmqp.RankMargin(0.1), 0, 300), weights(0, 300)
+    formulation = svmqp.RankMargin(0.1)
+    X, y, _ = problem(formulation, 0, 300)
+    weight = weights(0, 300)
     given = formulation, X, y, svmqp.RBF(1.0)
-    extras, direction = {"query": np.arange(300) // 10}, weights(1, 300)
+    extras = {"query": np.arange(300) // 10}
+    direction = weights(1, 300)
 
     def g(h):
         solution = svmqp.solve(*given, sample_weight=weight + h * direction, extras=extras)
         return solution.decision_function(X[:1])[0]
 
     back = svmqp.sensitivity(*given, sample_weight=weight, extras=extras).gradient(X[:1], [1.0])
-    expected, calls, primal = central(g), [], svmqp.RankMargin.primal
-    monkeypatch.setattr(svmqp.RankMargin, "primal", lambda *own: calls.append(1) or primal(*own))
+    expected = central(g)
+    calls = []
+    primal = svmqp.RankMargin.primal
+
+    def counted(*arguments):
+        calls.append(1)
+        return primal(*arguments)
+
+    monkeypatch.setattr(svmqp.RankMargin, "primal", counted)
     assert_allclose(back.sample_weight @ direction, expected, **CLOSE)
     assert len(calls) < len(X) / 4
 
@@ -218,15 +246,16 @@ def test_three_gammas_each_have_their_own_name():
     def slope(name, value):
         return central(lambda h: fitted(**{name: value + h}).solution.decision_function(X[:1])[0])
 
-    found = fitted().gradient(X[:1], [1.0]).parameters
-    assert_allclose(found["gamma"], slope("ridge", 1.0), **CLOSE)
-    assert_allclose(found["formulation__kernel__gamma"], slope("inner", 0.5), **CLOSE)
-    assert_allclose(found["kernel__gamma"], slope("outer", 0.5), **CLOSE)
-    assert found["formulation__gamma"] == found["gamma"]
+    gradients = fitted().gradient(X[:1], [1.0]).parameters
+    assert_allclose(gradients["gamma"], slope("ridge", 1.0), **CLOSE)
+    assert_allclose(gradients["formulation__kernel__gamma"], slope("inner", 0.5), **CLOSE)
+    assert_allclose(gradients["kernel__gamma"], slope("outer", 0.5), **CLOSE)
+    assert gradients["formulation__gamma"] == gradients["gamma"]
 
 
 def test_a_ball_that_is_slack():
-    (X, _, _), y = problem(SOFT, 1), np.arange(21) % 2
+    X, _, _ = problem(SOFT, 1)
+    y = np.arange(21) % 2
     formulation = svmqp.DistanceWeighted()
     assert svmqp.solve(formulation, 100 * X, y, sample_weight=weights(1)).norm2 < 0.5
     check(formulation, 100 * X, y, svmqp.Linear(), weights(1), has_coef=False)
@@ -243,7 +272,8 @@ def test_a_shift_of_the_features_changes_no_gradient():
 
 
 def test_a_far_outlier_costs_the_gradient_in_gamma_no_digits():
-    (X, y, _), kernel = problem(SOFT, 0, 60), svmqp.RBF([1.0, 0.3])
+    X, y, _ = problem(SOFT, 0, 60)
+    kernel = svmqp.RBF([1.0, 0.3])
     near, far = (
         svmqp.sensitivity(SOFT, np.vstack([[out, out], X]), np.append(True, y), kernel)
         .gradient(X[:3] + 0.1, np.ones(3))
@@ -266,8 +296,10 @@ def test_a_stationary_point_of_an_indefinite_kernel(kind):
 
 
 def test_ridge_regression_in_closed_form():
-    X, y, _ = problem(formulation := svmqp.LeastSquaresRegression(C=3.0), 0)
-    K, ones = svmqp.RBF(0.5)(X, X), np.ones((21, 1))
+    formulation = svmqp.LeastSquaresRegression(C=3.0)
+    X, y, _ = problem(formulation, 0)
+    K = svmqp.RBF(0.5)(X, X)
+    ones = np.ones((21, 1))
     inverse = np.linalg.inv(np.block([[K + np.eye(21) / 3, ones], [ones.T, 0]]))
     at = svmqp.sensitivity(formulation, X, y, svmqp.RBF(0.5))
     d = at.derivative("C")
@@ -328,7 +360,8 @@ def test_a_tie_has_no_derivative_and_names_its_row():
 
 
 def test_a_tie_that_a_parameter_keeps_still_has_a_derivative_in_it():
-    X, y = np.array([[1.0, 0], [-1, 0], [1, 2], [3, 1]]), [1, -1, 1, 1]
+    X = np.array([[1.0, 0], [-1, 0], [1, 2], [3, 1]])
+    y = [1, -1, 1, 1]
     at = svmqp.sensitivity(svmqp.HardMargin(), X, y, 2.0 * svmqp.Linear())
     assert_allclose(at.derivative("right__value").coef, [-1 / 8, 1 / 8, 0, 0], atol=1e-10)
     with pytest.raises(svmqp.NotDifferentiableError, match=r"in X, because rows \[2\]"):
@@ -336,7 +369,8 @@ def test_a_tie_that_a_parameter_keeps_still_has_a_derivative_in_it():
 
 
 def test_an_intercept_that_is_not_unique_names_the_rows_at_its_ends():
-    X, y = [[-2.0], [-1], [1.5], [3]], [0, 0, 1, 1]
+    X = [[-2.0], [-1], [1.5], [3]]
+    y = [0, 0, 1, 1]
     at = svmqp.sensitivity(svmqp.SoftMargin(C=0.01), X, y)
     for call in (lambda: at.derivative("C"), lambda: at.gradient(X, np.ones(4))):
         with pytest.raises(svmqp.NotDifferentiableError, match="b is not unique") as error:
@@ -345,14 +379,15 @@ def test_an_intercept_that_is_not_unique_names_the_rows_at_its_ends():
 
 
 def test_weights_that_are_not_unique():
-    X, y, _ = problem(OWN["l1"], 0)
-    at = svmqp.sensitivity(OWN["l1"], X[:, [0, 0, 1]], y)
+    X, y, _ = problem(USERS["l1"], 0)
+    at = svmqp.sensitivity(USERS["l1"], X[:, [0, 0, 1]], y)
     with pytest.raises(svmqp.NotDifferentiableError, match="w is not unique"):
         at.derivative("C").decision_function([[1.0, 0, 0]])
 
 
 def test_a_parameter_at_the_edge_of_its_range_is_not_listed_and_says_why():
-    X, y, _ = problem(formulation := svmqp.CrammerSinger(), 0)
+    formulation = svmqp.CrammerSinger()
+    X, y, _ = problem(formulation, 0)
     back = svmqp.sensitivity(formulation, X, y, svmqp.Polynomial()).gradient(X, np.ones((21, 3)))
     assert list(back.parameters) == ["C", "gamma", "coef0"]
     with pytest.raises(svmqp.NotDifferentiableError, match="both sides"):
@@ -393,7 +428,8 @@ def test_what_cannot_be_differentiated_says_so():
 
 
 def test_the_caller_may_change_its_arrays_afterwards():
-    (X, y, _), upstream = problem(SOFT, 0), np.ones(21)
+    X, y, _ = problem(SOFT, 0)
+    upstream = np.ones(21)
     first, second = (svmqp.sensitivity(SOFT, X, y, svmqp.RBF()).gradient(X, upstream) for _ in "12")
     expected = first.X, first.X_new
     X[:], upstream[:] = 0, 0
@@ -406,7 +442,8 @@ def test_many_rows_need_no_square_matrix(formulation):
     at = svmqp.sensitivity(formulation, X, y, svmqp.RBF(1.0))
     tracemalloc.start()
     back = at.gradient(X[:50] + 0.1, np.ones(50))
-    slope, _ = back.sample_weight.sum(), back.X
+    slope = back.sample_weight.sum()
+    assert back.X.shape == X.shape
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 6000**2 * 8 / 4

@@ -12,7 +12,8 @@ from scipy.spatial.distance import cdist
 import svmqp
 
 rng = np.random.default_rng(0)
-X, NEW = rng.normal(size=(41, 2)), rng.normal(size=(3, 2))
+X = rng.normal(size=(41, 2))
+NEW = rng.normal(size=(3, 2))
 TARGETS = np.sin(X[:, 0]) + 0.3 * rng.normal(size=41)
 LABELS = np.where(TARGETS > 0, 1, -1)
 UPSTREAM = np.array([1.0, -2.0, 0.5])
@@ -38,7 +39,8 @@ def tube(width):
 @pytest.mark.parametrize("shift", [0, 1e5])
 def test_the_width_of_a_tube(epsilon, shift):
     at = svmqp.sensitivity(svmqp.EpsilonTube(epsilon=epsilon), X, TARGETS + shift, RBF)
-    d, coef = at.derivative("epsilon"), at.solution.coef
+    d = at.derivative("epsilon")
+    coef = at.solution.coef
     assert_allclose(d.objective, -np.abs(coef).sum(), **SIX_DIGITS)
 
     # The rows on the tube's edges stay there: K·coef′ + b′ = −sign(coef), and Σcoef′ = 0.
@@ -82,11 +84,11 @@ def test_a_width_of_ones_own(width, p, slope):
 def test_a_derivative_is_right_or_refused(width, slope, p):
     at = svmqp.sensitivity(tube(width)(p), X, TARGETS + 1e5, RBF)
     try:
-        found = at.derivative("p").objective
+        actual = at.derivative("p").objective
     except svmqp.NotDifferentiableError as error:
         assert "no derivative in p" in str(error)  # noqa: PT017
     else:
-        assert_allclose(found, -slope(p) * np.abs(at.solution.coef).sum(), **SIX_DIGITS)
+        assert_allclose(actual, -slope(p) * np.abs(at.solution.coef).sum(), **SIX_DIGITS)
 
 
 def test_an_array_with_small_and_large_entries():
@@ -95,9 +97,9 @@ def test_an_array_with_small_and_large_entries():
         at = svmqp.sensitivity(formulation, X, TARGETS + 1e3, RBF)
         return at.gradient(NEW, UPSTREAM).parameters["p"]
 
-    found = gradient((0.1, 1e-12, 1e-12))
-    assert_allclose(found, gradient((0.04, 0.02, 0.02)), **SIX_DIGITS)
-    assert_allclose(found, found[0] * np.array([1, 1, 2]), **SIX_DIGITS)
+    actual = gradient((0.1, 1e-12, 1e-12))
+    assert_allclose(actual, gradient((0.04, 0.02, 0.02)), **SIX_DIGITS)
+    assert_allclose(actual, actual[0] * np.array([1, 1, 2]), **SIX_DIGITS)
 
 
 def test_a_small_cost_beside_a_large_objective():
@@ -131,7 +133,8 @@ class Triangle(svmqp.Kernel):
 def test_a_kink_in_one_entry_of_a_kernel_is_seen():
     radius = abs(X[1, 0] - X[3, 0]) * (1 + 1e-4)
     at = svmqp.sensitivity(svmqp.LeastSquares(), X, LABELS, Triangle(radius))
-    distances, coef = cdist(X[:, :1], X[:, :1]), at.solution.coef
+    distances = cdist(X[:, :1], X[:, :1])
+    coef = at.solution.coef
     slopes = distances / radius**2 * (distances < radius)
     assert_allclose(at.derivative("radius").objective, -coef @ slopes @ coef / 2, **SIX_DIGITS)
 
@@ -143,5 +146,5 @@ def test_a_kernel_function_on_features_with_an_outlier():
         return at.gradient(NEW, UPSTREAM).X
 
     expected = gradient(RBF)
-    found = gradient(lambda A, B: np.exp(-cdist(A, B, "sqeuclidean")))
-    assert_allclose(found, expected, rtol=0, atol=5e-7 * np.abs(expected).max())
+    actual = gradient(lambda A, B: np.exp(-cdist(A, B, "sqeuclidean")))
+    assert_allclose(actual, expected, rtol=0, atol=5e-7 * np.abs(expected).max())

@@ -11,14 +11,16 @@ import svmqp
 from svmqp.cli.output import Table
 from svmqp.tabular import csv_text, printable
 
-X, Y = np.array([[0.0], [1], [3], [4]]), [0, 0, 1, 1]
+X = np.array([[0.0], [1], [3], [4]])
+Y = [0, 0, 1, 1]
 AWKWARD = "<script>alert(1)</script> & $x_1$ 50% \\input{a} \x1b[2J"
 
 
 class Page(HTMLParser):
     def __init__(self, source):
         super().__init__()
-        self.tags, self.text = [], ""
+        self.tags = []
+        self.text = ""
         self.feed(source)
 
     def handle_starttag(self, tag, attributes):

@@ -15,10 +15,15 @@ from svmqp.driver.predictor import Predictor
 from svmqp.problems.inputs import prepare
 
 RANDOM = np.random.default_rng(0)
-X, NEW, Z = RANDOM.normal(size=(12, 3)), RANDOM.normal(size=(700, 3)), RANDOM.normal(size=(4, 3))
-SIDE, NEW_SIDE = RANDOM.normal(size=(12, 2)), RANDOM.normal(size=(700, 2))
+X = RANDOM.normal(size=(12, 3))
+NEW = RANDOM.normal(size=(700, 3))
+Z = RANDOM.normal(size=(4, 3))
+SIDE = RANDOM.normal(size=(12, 2))
+NEW_SIDE = RANDOM.normal(size=(700, 2))
 COEF = RANDOM.normal(size=(12, 3)) * (np.arange(12) % 3 > 0)[:, None]
-B, BETA, ROWS = np.array([0.1, -0.2, 0.3]), np.array([1.0, 2, 3]), np.arange(12)
+B = np.array([0.1, -0.2, 0.3])
+BETA = np.array([1.0, 2, 3])
+ROWS = np.arange(12)
 K = rbf_kernel(NEW, X, gamma=0.5)
 RBF = svmqp.RBF(0.5)
 
@@ -51,7 +56,8 @@ def with_rule(rule):
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, np.asfortranarray, pd.DataFrame])
 @pytest.mark.parametrize("outputs", [0, slice(1), slice(None)])
 def test_each_kind_of_kernel_with_any_number_of_outputs(outputs, form):
-    coef, b = COEF[:, outputs], B[outputs]
+    coef = COEF[:, outputs]
+    b = B[outputs]
     for f, new, expected in [
         (function(coef, b), NEW, K @ coef),
         (function(coef, b, svmqp.Linear(), w=X.T @ coef), NEW, NEW @ X.T @ coef),
@@ -59,13 +65,14 @@ def test_each_kind_of_kernel_with_any_number_of_outputs(outputs, form):
         (function(0 * coef, b), NEW, K @ (0 * coef)),
     ]:
         with svmqp.configure(memory_limit=4000):  # Many blocks.
-            found = Predictor(svmqp.Regression(), f).predict(form(new))
-        assert_allclose(found, expected + b, atol=1e-12, strict=True)
+            predicted = Predictor(svmqp.Regression(), f).predict(form(new))
+        assert_allclose(predicted, expected + b, atol=1e-12, strict=True)
     assert_array_equal(function(coef, b).coef, coef)
 
 
 def test_points_that_are_not_rows_and_rows_of_weight_zero():
-    coef, rows = np.append(COEF[:, 0], [1, 0, 2, 3]), np.append(2 * ROWS, [-1] * 4)
+    coef = np.append(COEF[:, 0], [1, 0, 2, 3])
+    rows = np.append(2 * ROWS, [-1] * 4)
     f = function(coef, points=np.vstack([X, Z]), rows=rows, n_rows=24)
     expected = K @ coef[:12] + rbf_kernel(NEW, Z, gamma=0.5) @ coef[12:] + B[0]
     assert_allclose(f.decision_function(NEW), expected, atol=1e-12)
@@ -73,7 +80,8 @@ def test_points_that_are_not_rows_and_rows_of_weight_zero():
 
 
 def test_classes_and_ranks():
-    labels, g = np.array(list("abcd")), K @ COEF + B
+    labels = np.array(list("abcd"))
+    g = K @ COEF + B
     largest = Predictor(Largest(), function(COEF, B), classes=labels[:3])
     assert_array_equal(largest.predict(NEW), labels[g.argmax(axis=1)])
     ranks = Predictor(Ranks(), function(COEF, B), classes=labels)
@@ -89,8 +97,8 @@ def test_an_own_rule_reads_variables_functions_and_extras():
     h = laplacian_kernel(NEW_SIDE, SIDE, gamma=2) @ COEF[:, 1] + B[1]
     extras = {"side": NEW_SIDE, "s": NEW[:, 0]}
     with svmqp.configure(memory_limit=4000):
-        found = model.predict(NEW, extras)
-    assert_allclose(found, K @ COEF[:, 0] + B[0] + NEW @ BETA + h * NEW[:, 0], atol=1e-12)
+        predicted = model.predict(NEW, extras)
+    assert_allclose(predicted, K @ COEF[:, 0] + B[0] + NEW @ BETA + h * NEW[:, 0], atol=1e-12)
     assert_allclose(model.functions["h"].decision_function(NEW, extras), h, atol=1e-12)
     assert_allclose(model.functions["h"].decision_function(NEW_SIDE), h, atol=1e-12)
     known = model.evaluate(X, {"s": np.full(12, 2.0)}, np.ones(12), {"h": ROWS}.__getitem__)
