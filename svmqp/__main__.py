@@ -1,3 +1,5 @@
+"""`python -m svmqp`, which is the `svmqp` command."""
+
 import sys
 
 from svmqp.cli import main

@@ -11,12 +11,17 @@ from numbers import Real
 from typing import Any
 
 # pdfLaTeX has no Greek in text, and these occur in the toolkit's own tables.
-_GREEK = {
-    ord(letter): f"$\\{name}$"
-    for letter, name in zip(
-        "Δαγενξρ", ["Delta", "alpha", "gamma", "varepsilon", "nu", "xi", "rho"], strict=True
-    )
-}
+_GREEK = str.maketrans(
+    {
+        "Δ": r"$\Delta$",
+        "α": r"$\alpha$",
+        "γ": r"$\gamma$",
+        "ε": r"$\varepsilon$",
+        "ν": r"$\nu$",
+        "ξ": r"$\xi$",
+        "ρ": r"$\rho$",
+    }
+)
 
 
 def printable(text: str) -> str:
@@ -25,20 +30,24 @@ def printable(text: str) -> str:
 
 
 def for_console(text: str) -> str:
-    """With what standard output cannot encode spelt out, so that `print` works in cp1252 too."""
+    """The text, with what standard output cannot encode spelt out, so that it prints in cp1252."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _inert(cell: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    """The cell, after an apostrophe if a spreadsheet would otherwise run it as a formula."""
     if not isinstance(cell, str):
         return cell
-    runs = re.match(r"\s*[=+\-@].", cell, re.DOTALL) and not re.fullmatch(r"[+-][\d.]+", cell)
-    return "'" * bool(runs) + printable(cell)
+    starts_like_formula = re.match(r"\s*[=+\-@].", cell, re.DOTALL)
+    is_signed_number = re.fullmatch(r"[+-][\d.]+", cell)
+    if starts_like_formula and not is_signed_number:
+        return "'" + printable(cell)
+    return printable(cell)
 
 
 def csv_text(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+    """The rows as CSV that is safe to open in a spreadsheet."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_inert, header))
@@ -47,7 +56,17 @@ def csv_text(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
 
 
 def _columns(records: list[dict[str, Any]]) -> list[str]:
-    return list({column: None for record in records for column in record})
+    """The keys of all records, in the order in which they first appear."""
+    return list(dict.fromkeys(column for record in records for column in record))
+
+
+def _alignment(records: list[dict[str, Any]], column: str) -> str:
+    """A column with any number is aligned to the right."""
+    for record in records:
+        value = record.get(column)
+        if isinstance(value, Real) and not isinstance(value, bool):
+            return "right"
+    return "left"
 
 
 class Tabular(ABC):
@@ -62,6 +81,7 @@ class Tabular(ABC):
         """The table, row by row."""
 
     def printed_records(self) -> list[dict[str, Any]]:
+        """The rows for text, HTML and LaTeX, where a subclass may show less than `records`."""
         return self.records()
 
     def format_cell(self, column: str, value: Any) -> str:
@@ -70,31 +90,24 @@ class Tabular(ABC):
         return f"{value:.9g}" if isinstance(value, float) else printable(str(value))
 
     def _table(self, style: str) -> str:
+        """The printed records, in one of tabulate's formats."""
         from tabulate import tabulate
 
-        if not (records := self.printed_records()):
+        records = self.printed_records()
+        if not records:
             return ""
         columns = _columns(records)
         cells = [
             [printable(self.format_cell(c, record[c])) if c in record else "" for c in columns]
             for record in records
         ]
-        numeric = [
-            any(isinstance(r.get(c), Real) and not isinstance(r[c], bool) for r in records)
-            for c in columns
-        ]
-        return str(
-            tabulate(
-                cells,
-                [printable(column) for column in columns],
-                style,
-                disable_numparse=True,
-                colalign=["right" if figures else "left" for figures in numeric],
-            )
-        )
+        headers = [printable(column) for column in columns]
+        alignments = [_alignment(records, column) for column in columns]
+        return str(tabulate(cells, headers, style, disable_numparse=True, colalign=alignments))
 
     def __repr__(self) -> str:
-        return "\n".join(filter(None, [*map(printable, self.heading()), self._table("simple")]))
+        parts = [*map(printable, self.heading()), self._table("simple")]
+        return "\n".join(part for part in parts if part)
 
     def __str__(self) -> str:
         return for_console(repr(self))
@@ -112,7 +125,8 @@ class Tabular(ABC):
 
     def to_csv(self) -> str:
         """The table as CSV text, with numbers in full."""
-        columns = _columns(records := self.records())
+        records = self.records()
+        columns = _columns(records)
         return csv_text(columns, (map(record.get, columns) for record in records))
 
     def to_latex(self) -> str:

@@ -1,14 +1,16 @@
 """Plots of the optimality conditions."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from formulations import InputError
+from formulations.contract import Array
 from svmqp.certificate.report import KKTReport
+from svmqp.plot.models import PlottedModel
 from svmqp.plot.style import BLUE, GREY, RED, axes, dots, legend, literal, palette
-from svmqp.plot.subjects import Subject
 
 _MARGINS = {
     "functional margin": "functional margin  y·g(x)",
@@ -24,59 +26,80 @@ def slackness(model: Any, *, ax: Axes | None = None) -> Axes:
     At an optimum the points lie on one curve, the derivative of the loss: for a soft margin, a
     step from C down to 0 at margin 1. `model` is a solution, an estimator or a KKT report.
     """
-    report = model if isinstance(model, KKTReport) else Subject(model).solution.kkt
-    rows = report.row_view
-    across, up = ([key for key in known if key in rows] for known in (_MARGINS, _MULTIPLIERS))
-    if not (across and up):
-        raise InputError(
-            f"This plot needs one margin and one multiplier for each row, but the report has the "
-            f"columns {list(rows)}. Give the report of one solution, or one of an audit's parts."
-        )
-    x, height = (np.reshape(rows[own[0]], (len(rows["row"]), -1)) for own in (across, up))
-    if x.shape != height.shape and 1 not in (x.shape[1], height.shape[1]):
-        raise InputError(f"Each row has {x.shape[1]} margins, but {height.shape[1]} multipliers.")
-    ax, points = axes(ax), np.stack(np.broadcast_arrays(x, height), axis=-1)
+    report = model if isinstance(model, KKTReport) else PlottedModel(model).solution.kkt
+    columns = report.row_view
+    points, xlabel, ylabel = _margins_and_multipliers(columns)
+    n = len(points)
     # An audit assigns no roles, as only an optimum has them.
-    role_of = rows.get("role", np.full(len(points), "rows"))
+    role_of = columns.get("role", np.full(n, "rows"))
     known = ~np.isnan(points).any(axis=(1, 2))  # A model file has the support vectors' only.
-    roles, entries = np.unique(role_of[known]), []
+    roles = np.unique(role_of[known])
+
+    ax = axes(ax)
     ax.axhline(0, color=GREY, linewidth=0.5)
+    entries = []
     for role, colour in zip(roles, palette(len(roles)), strict=True):
-        own = points[known & (role_of == role)]
-        mark = dots(ax, own.reshape(-1, 2), len(points), color=colour, alpha=0.8)
-        entries.append((mark, f"{literal(role)} ({len(own):,})"))
-    if len(wrong := points[np.isin(rows["row"], report.violators)]):
-        mark = dots(
-            ax, wrong.reshape(-1, 2), len(points), color=RED, marker="x", linewidths=1, zorder=4
-        )
-        entries.append((mark, f"violates KKT ({len(wrong):,})"))
+        members = points[known & (role_of == role)]
+        marks = dots(ax, members.reshape(-1, 2), n, color=colour, alpha=0.8)
+        entries.append((marks, f"{literal(role)} ({len(members):,})"))
+    violators = points[np.isin(columns["row"], report.violators)]
+    if len(violators):
+        marks = dots(ax, violators.reshape(-1, 2), n, color=RED, marker="x", linewidths=1, zorder=4)
+        entries.append((marks, f"violates KKT ({len(violators):,})"))
     legend(ax, entries)
-    ax.set(xlabel=_MARGINS[across[0]], ylabel=_MULTIPLIERS[up[0]])
+    ax.set(xlabel=xlabel, ylabel=ylabel)
     ax.set_title(f"{report.verdict.capitalize()}: worst residual {report.worst:.1e}")
     return ax
 
 
+def _margins_and_multipliers(columns: Mapping[str, Array]) -> tuple[Array, str, str]:
+    """The points (margin, multiplier) as an array of rows × outputs × 2, and the axes' labels."""
+    margin_key = next((key for key in _MARGINS if key in columns), None)
+    multiplier_key = next((key for key in _MULTIPLIERS if key in columns), None)
+    if margin_key is None or multiplier_key is None:
+        raise InputError(
+            f"This plot needs one margin and one multiplier for each row, but the report has the "
+            f"columns {list(columns)}. Give the report of one solution, or one of an audit's parts."
+        )
+    n = len(columns["row"])
+    margins = np.reshape(columns[margin_key], (n, -1))
+    multipliers = np.reshape(columns[multiplier_key], (n, -1))
+    if margins.shape != multipliers.shape and 1 not in (margins.shape[1], multipliers.shape[1]):
+        raise InputError(
+            f"Each row has {margins.shape[1]} margins, but {multipliers.shape[1]} multipliers."
+        )
+    points = np.stack(np.broadcast_arrays(margins, multipliers), axis=-1)
+    return points, _MARGINS[margin_key], _MULTIPLIERS[multiplier_key]
+
+
 def primal_dual(primal: Any, dual: Any, *, ax: Axes | None = None) -> Axes:
     """One solution's g(xᵢ) against another's on the same rows. They agree on the diagonal."""
-    solutions = Subject(primal).solution, Subject(dual).solution
-    if len({s.values.shape for s in solutions}) > 1:
+    first = PlottedModel(primal).solution
+    second = PlottedModel(dual).solution
+    if first.values.shape != second.values.shape:
         raise InputError(
-            f"The solutions have values of shape {solutions[0].values.shape} and "
-            f"{solutions[1].values.shape}; solve both on the same rows."
+            f"The solutions have values of shape {first.values.shape} and "
+            f"{second.values.shape}; solve both on the same rows."
         )
-    ax, points = axes(ax), np.column_stack([np.ravel(s.values + s.b) for s in solutions])
+    points = np.column_stack([np.ravel(s.values + s.b) for s in (first, second)])
     n = len(points)
-    rows = np.arange(n) // np.size(solutions[0].b)
-    votes = sum(np.isin(rows, s.support).astype(int) for s in solutions)
-    kinds = [("in neither support", GREY), ("in one support only", RED), ("in both supports", BLUE)]
-    entries = [
-        (dots(ax, points[votes == count], n, color=colour), f"{text} ({np.sum(votes == count):,})")
-        for count, (text, colour) in enumerate(kinds)
-    ]
+    rows = np.arange(n) // np.size(first.b)  # A row has a point for each output.
+    in_first = np.isin(rows, first.support)
+    in_second = np.isin(rows, second.support)
+
+    ax = axes(ax)
+    entries = []
+    for members, text, colour in [
+        (~in_first & ~in_second, "in neither support", GREY),
+        (in_first != in_second, "in one support only", RED),
+        (in_first & in_second, "in both supports", BLUE),
+    ]:
+        marks = dots(ax, points[members], n, color=colour)
+        entries.append((marks, f"{text} ({members.sum():,})"))
     middle = float(np.nanmean(points))
     ax.axline((middle, middle), slope=1, color=GREY, linewidth=0.6)
     legend(ax, entries)
-    across, up = (f"g(x), {s.side} on {literal(s.backend)}" for s in solutions)
-    ax.set(xlabel=across, ylabel=up)
+    ax.set_xlabel(f"g(x), {first.side} on {literal(first.backend)}")
+    ax.set_ylabel(f"g(x), {second.side} on {literal(second.backend)}")
     ax.set_title(f"Largest difference {np.nanmax(np.abs(points[:, 0] - points[:, 1])):.1e}")
     return ax

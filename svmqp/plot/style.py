@@ -1,6 +1,5 @@
 """Colours, markers and the helpers that all plots share."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,20 @@ from svmqp.tabular import printable
 OKABE_ITO = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#56B4E9", "#E69F00"]
 """Colours that readers with colour blindness can tell apart."""
 BLUE, ORANGE = OKABE_ITO[:2]
-INK, GREY, RED = "#222222", "#8a8a8a", "#c1121f"
+INK = "#222222"
+GREY = "#8a8a8a"
+RED = "#c1121f"
+RASTERISED_ROWS = 5000
+"""More rows than this are drawn as pixels, which keeps a PDF small."""
+LEGEND_ROWS = 22
+"""A legend takes one more column for each time that it has this many entries."""
+
+LegendEntries = list[tuple[Any, str]]
+"""For each entry, its artist and its text."""
 
 
 def axes(ax: Axes | None) -> Axes:
+    """The given Axes, or else those of a new figure."""
     if ax is None:
         ax = pyplot.subplots(layout="constrained")[1]
         ax.spines[["top", "right"]].set_visible(False)
@@ -29,6 +38,7 @@ def literal(text: object) -> str:
 
 
 def palette(size: int) -> list[Any]:
+    """This many colours, as distinct as their number allows."""
     if size <= len(OKABE_ITO):
         return OKABE_ITO[:size]
     if size <= 20:
@@ -37,17 +47,18 @@ def palette(size: int) -> list[Any]:
 
 
 def dot_size(n: int) -> float:
+    """The area of a dot, in points², in a plot of n rows."""
     return float(np.clip(400 / np.sqrt(n), 4, 30))
 
 
 def dots(ax: Axes, points: Array, n: int, **style: Any) -> Any:
-    """A scatter of some of n rows. Many rows are rasterised, which keeps a PDF small."""
-    style = {"s": dot_size(n), "linewidths": 0, "zorder": 3, "rasterized": n > 5000} | style
-    return ax.scatter(points[:, 0], points[:, 1], **style)
+    """Scatter the points, which are some of the n rows in the plot."""
+    default = {"s": dot_size(n), "linewidths": 0, "zorder": 3, "rasterized": n > RASTERISED_ROWS}
+    return ax.scatter(points[:, 0], points[:, 1], **(default | style))
 
 
-def legend(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
-    """Beside the plot, where it hides no row."""
+def legend(ax: Axes, entries: LegendEntries) -> None:
+    """Draw a legend beside the plot, where it hides no row."""
     shown = ax.legend(
         [handle for handle, _ in entries],
         [text for _, text in entries],
@@ -56,7 +67,7 @@ def legend(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
         borderaxespad=0,
         frameon=False,
         fontsize="small",
-        ncols=1 + len(entries) // 22,
+        ncols=1 + len(entries) // LEGEND_ROWS,
     )
     for handle in shown.legend_handles:
         if handle is not None and hasattr(handle, "set_sizes"):

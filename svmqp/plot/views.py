@@ -15,6 +15,11 @@ from svmqp.kernels.gram import dense
 from svmqp.plot.style import literal
 from svmqp.problems.frames import names_of
 
+PADDING = 0.08
+"""How far a plot reaches beyond the rows, as a share of their range."""
+BATCH_CELLS = 4_000_000
+"""The points of a mesh are formed in batches of this many coordinates."""
+
 
 @dataclass(frozen=True)
 class View:
@@ -26,15 +31,16 @@ class View:
     directions: Array
 
     def grid(self, size: int) -> list[Array]:
-        """A mesh that reaches a little beyond the rows."""
-        low, high = self.points.min(axis=0), self.points.max(axis=0)
-        pad = 0.08 * np.where(high > low, high - low, 1.0)
+        """A mesh with `size` points along each axis, which reaches a little beyond the rows."""
+        low = self.points.min(axis=0)
+        high = self.points.max(axis=0)
+        pad = PADDING * np.where(high > low, high - low, 1.0)
         return list(np.meshgrid(*np.linspace(low - pad, high + pad, size).T))
 
     def evaluate(self, function: Callable[[Array], Array], grid: list[Array]) -> Array:
-        """A function of the features on a mesh, a few megabytes of points at a time."""
+        """function(origin + p·directions) at each point p of the mesh."""
         flat = np.column_stack([axis.ravel() for axis in grid])
-        step = max(4_000_000 // len(self.origin), 1)
+        step = max(BATCH_CELLS // len(self.origin), 1)
         parts = [
             function(self.origin + flat[start : start + step] @ self.directions)
             for start in range(0, len(flat), step)
@@ -42,7 +48,7 @@ class View:
         return np.concatenate(parts).reshape(*grid[0].shape, *parts[0].shape[1:])
 
 
-def _placed(X: Any) -> Matrix:
+def _as_floats(X: Any) -> Matrix:
     """The rows as floats. A NaN, which a user's kernel may take, is drawn at its column's mean."""
     matrix = as_matrix(
         check_array(X, accept_sparse=True, dtype=float, ensure_all_finite="allow-nan")
@@ -53,8 +59,8 @@ def _placed(X: Any) -> Matrix:
 
 
 def view(X: Any, dimensions: int) -> View:
-    """The features themselves if there are that few, or else their principal components."""
-    matrix = _placed(X)
+    """A view along the features if there are that few, or else along the principal components."""
+    matrix = _as_floats(X)
     n, d = matrix.shape
     if d <= dimensions:
         names = names_of(X) or (["x"] if d == 1 else ["x₁", "x₂"])

@@ -1,6 +1,6 @@
 """The model that a plot is of."""
 
-from typing import Any, Self, get_args
+from typing import Any, get_args
 
 import numpy as np
 import pandas
@@ -14,7 +14,9 @@ from svmqp.kernels.functions import Precomputed
 from svmqp.problems.validation import require_same_columns
 
 
-class Subject(Unwrapped):
+class PlottedModel(Unwrapped):
+    """A Solution, estimator or Pipeline, which a plot evaluates on the rows and between them."""
+
     def __init__(self, model: Any, extras: Any = None) -> None:
         super().__init__(model)
         if not self.solutions:
@@ -22,11 +24,14 @@ class Subject(Unwrapped):
                 f"This {type(self.last).__name__} holds no solution to draw. Give a Solution, a "
                 "fitted svmqp estimator, or a Pipeline that ends in one."
             )
-        own_rule = self.solutions[0].formulation.declares("evaluate")
-        self.extras = extras if own_rule and extras is not None and len(extras) else None
+        self.extras = None
+        reads_extras = self.solutions[0].formulation.declares("evaluate")
+        if reads_extras and extras is not None and len(extras):
+            self.extras = extras
 
     @property
     def solution(self) -> Solution:
+        """The model's only solution."""
         if len(self.solutions) > 1:
             raise InputError(
                 f"This model has {len(self.solutions)} two-class problems. Draw all with "
@@ -35,40 +40,50 @@ class Subject(Unwrapped):
         return self.solutions[0]
 
     @property
-    def has_plane(self) -> bool:
+    def defined_between_rows(self) -> bool:
         """Whether g can be evaluated between the rows."""
         f = self.predictor.f
         on_integers = f.points is not None and f.points.pool.dtype.kind != "f"
         return self.extras is None and not on_integers and not isinstance(f.kernel, Precomputed)
 
-    def of_kind(self, task: Any, *training: Any) -> Self:
-        """Checks the task, and that these arrays have an entry for each training row."""
+    def require_task(self, task: Any) -> None:
+        """Check that the formulation is of this class, or of one in this union of classes."""
         formulation = self.solutions[0].formulation
         if not isinstance(formulation, task):
-            tasks = " or ".join(own.__name__ for own in get_args(task) or [task])
+            tasks = " or ".join(kind.__name__ for kind in get_args(task) or [task])
             raise InputError(
                 f"This plot is for {tasks}, which {formulation} is not; use plot.fitted."
             )
-        for array in training:
-            size = array.shape[0] if hasattr(array, "shape") else 0 if array is None else len(array)
-            if size != (n := len(self.solution.values)):
+
+    def require_training_rows(self, *arrays: Any) -> None:
+        """Check that each array has an entry for each training row."""
+        n = len(self.solution.values)
+        for size in map(_length, arrays):
+            if size != n:
                 raise InputError(
                     f"The model was fitted on {n} rows, but X or y has {size}. "
                     "Roles belong to the training rows, so give those."
                 )
-        return self
 
-    def laid_out(self, X: Any, dimensions: int) -> Any:
-        """X if it can be drawn as it is. Otherwise the features that the last step sees, which are
-        the better ones to project; the subject then takes those."""
+    def choose_features(self, X: Any, dimensions: int) -> Any:
+        """The features to draw: X if it has this many, or else those that the last step sees.
+
+        Those are the better ones to project. `decision` and `predict` then take them too.
+        """
         # A mesh has no names, so the model would not notice columns in another order.
-        names = getattr(self.first, "feature_names_in_", None)
-        own = {} if self.transformers else self.predictor.columns
-        require_same_columns(own if names is None else {"X": tuple(names)}, X)
+        require_same_columns(self._fitted_columns(), X)
         if getattr(X, "shape", ())[1:] == (dimensions,):
             return X
-        X, self.transformers = self._transformed(X), []
+        X = self._transformed(X)
+        self.transformers = []
         return X
+
+    def _fitted_columns(self) -> Any:
+        """The names of the columns that the first step was fitted on, if it had any."""
+        names = getattr(self.first, "feature_names_in_", None)
+        if names is not None:
+            return {"X": tuple(names)}
+        return {} if self.transformers else self.predictor.columns
 
     def _transformed(self, X: Any) -> Any:
         for step in self.transformers:
@@ -76,7 +91,7 @@ class Subject(Unwrapped):
         return X
 
     def decision(self, X: Any) -> Array:
-        """In the solution's own units."""
+        """The decision values, in the solution's units and not the estimator's."""
         return self.solution.decision_function(self._transformed(X), self.extras)
 
     def predict(self, X: Any) -> Array:
@@ -84,8 +99,14 @@ class Subject(Unwrapped):
         return np.asarray(self.last.predict(X, **given(self.extras)))
 
 
+def _length(array: Any) -> int:
+    if array is None:
+        return 0
+    return int(array.shape[0]) if hasattr(array, "shape") else len(array)
+
+
 def _named(step: Any, X: Any) -> Any:
-    """A mesh has no column names, and a step that was fitted with names would warn."""
+    """X with the column names that the step was fitted with. On a bare mesh the step would warn."""
     if not (isinstance(X, np.ndarray) and hasattr(step, "feature_names_in_")):
         return X
     return pandas.DataFrame(X, columns=step.feature_names_in_, copy=False)
