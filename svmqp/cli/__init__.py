@@ -1,4 +1,8 @@
-"""The `svmqp` command."""
+"""The `svmqp` command.
+
+`running` parses the `arguments` and calls `run` in the module of that command: `fit`, `compare`,
+`predict` or `audit`. Each `run` returns whether its result is certified.
+"""
 
 from collections.abc import Sequence
 
@@ -6,7 +10,10 @@ INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status. The imports come inside, so that Ctrl-C is quiet from the start."""
+    """Run the command and return its exit status.
+
+    The imports come inside, so that Ctrl-C is quiet from the start.
+    """
     try:
         from svmqp.runtime.waiting import holding_ctrl_c
 

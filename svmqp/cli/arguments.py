@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from formulations import InputError
-from svmqp.cli.naming import FORMULATIONS, KERNELS, formulation_class, parameters
+from svmqp.cli.by_name import FORMULATIONS, KERNELS, formulation_class, parameters
 
 BUNDLED = ("breast-cancer", "diabetes", "digits", "iris", "wine")
 _EXAMPLES = """\
@@ -34,17 +34,20 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    """`kind` is the class that --formulation names; its fields decide which options exist."""
-    first = _Parser(prog="svmqp", add_help=False)
-    first.add_argument("--formulation")
-    name = first.parse_known_args(argv)[0].formulation
+    """The options, and as `formulation_class` the class that --formulation names, or None.
+
+    --formulation is parsed first, since the fields of its class become options.
+    """
+    first_pass = _Parser(prog="svmqp", add_help=False)
+    first_pass.add_argument("--formulation")
+    name = first_pass.parse_known_args(argv)[0].formulation
     kind = None if name is None else formulation_class(name)
     options = _parser(kind).parse_args(argv or ["--help"])
-    options.kind = kind
+    options.formulation_class = kind
     return options
 
 
-def given(options: argparse.Namespace, owner: str) -> dict[str, str]:
+def given_parameters(options: argparse.Namespace, owner: str) -> dict[str, str]:
     """The text of the parameters given for the "formulation" or the "kernel"."""
     return {
         key.removeprefix(f"{owner}."): text
@@ -58,7 +61,7 @@ def _names(text: str) -> list[str]:
 
 
 def _extra(text: str) -> list[str]:
-    """The name, and then the columns. A column alone gives its own name."""
+    """Parse NAME=A,B as [NAME, A, B]. A column alone, A, stands for A=A."""
     name, _, columns = text.partition("=")
     return [name, *_names(columns or name)]
 
@@ -72,17 +75,29 @@ def _parser(kind: Any) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"svmqp {version('svmqp')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, does: str, arguments: str) -> argparse.ArgumentParser:
-        usage, description = f"svmqp {name} {arguments} [options]", f"{does[0].upper()}{does[1:]}."
-        return commands.add_parser(
-            name, prog=f"svmqp {name}", usage=usage, help=does, description=description
-        )
+    _add_fit(commands, kind)
+    _add_compare(commands, kind)
+    _add_predict(commands)
+    _add_audit(commands)
+    return parser
 
-    fit = command("fit", "solve a problem and print its KKT certificate", "DATA")
+
+def _add_command(commands: Any, name: str, summary: str, arguments: str) -> Any:
+    return commands.add_parser(
+        name,
+        prog=f"svmqp {name}",
+        usage=f"svmqp {name} {arguments} [options]",
+        help=summary,
+        description=f"{summary[0].upper()}{summary[1:]}.",
+    )
+
+
+def _add_fit(commands: Any, kind: Any) -> None:
+    fit = _add_command(commands, "fit", "solve a problem and print its KKT certificate", "DATA")
     fit.add_argument("--model", type=Path, metavar="FILE", help="save the model")
-    _data(fit, training=True)
-    _output(fit, "the fit over its rows")
-    solver = _solver(fit, "the solve", "stationary")
+    _add_data_options(fit, training=True)
+    _add_output_options(fit, "the fit over its rows")
+    solver = _add_solver_options(fit, limited="the solve", indefinite="stationary")
     solver.add_argument(
         "--backend",
         default="auto",
@@ -95,12 +110,17 @@ def _parser(kind: Any) -> argparse.ArgumentParser:
         "--multiclass", choices=["ovo", "ovr", "dag"], help="for over two classes (default: ovo)"
     )
     solver.add_argument("--class-weight", type=_names, metavar="LABEL=X,...", help='or "balanced"')
-    _problem(fit, kind)
+    _add_problem_options(fit, kind)
 
-    compare = command("compare", "solve primal and dual on each backend, side by side", "DATA")
-    _data(compare, training=True)
-    _output(compare, "the primal's decision values against the dual's")
-    _solver(compare, "each solve (default: 60)", "error").add_argument(
+
+def _add_compare(commands: Any, kind: Any) -> None:
+    compare = _add_command(
+        commands, "compare", "solve primal and dual on each backend, side by side", "DATA"
+    )
+    _add_data_options(compare, training=True)
+    _add_output_options(compare, "the primal's decision values against the dual's")
+    solver = _add_solver_options(compare, limited="each solve (default: 60)", indefinite="error")
+    solver.add_argument(
         "--backend",
         "--backends",
         type=_names,
@@ -108,22 +128,26 @@ def _parser(kind: Any) -> argparse.ArgumentParser:
         metavar="A,B",
         help="default: osqp,clarabel,native",
     )
-    _problem(compare, kind)
+    _add_problem_options(compare, kind)
 
-    predict = command("predict", "predict with a saved model, as CSV", "MODEL DATA")
+
+def _add_predict(commands: Any) -> None:
+    predict = _add_command(commands, "predict", "predict with a saved model, as CSV", "MODEL DATA")
     predict.add_argument("model", type=Path, metavar="MODEL", help="from `svmqp fit --model`")
     predict.add_argument("--output", type=Path, metavar="FILE", help="default: standard output")
     predict.add_argument("--decision", action="store_true", help="add the decision values")
-    _own_class(predict, "only if it defines `evaluate` or `decision`")
-    _data(predict, training=False)
-    _output(predict, None)
+    _add_user_class(predict, "only if it defines `evaluate` or `decision`")
+    _add_data_options(predict, training=False)
+    _add_output_options(predict, None)
 
-    audit = command("audit", "check a model against its training data", "MODEL DATA")
+
+def _add_audit(commands: Any) -> None:
+    audit = _add_command(commands, "audit", "check a model against its training data", "MODEL DATA")
     audit.add_argument("model", type=Path, metavar="MODEL", help="from svmqp, LIBSVM or LIBLINEAR")
     audit.add_argument("--tol", type=float, default=1e-6, help="largest residual (default: 1e-6)")
-    _own_class(audit, "if it was fitted with one")
-    _data(audit, training=False)
-    _output(audit, "each row's multiplier against its margin")
+    _add_user_class(audit, "if it was fitted with one")
+    _add_data_options(audit, training=False)
+    _add_output_options(audit, "each row's multiplier against its margin")
     libsvm = audit.add_argument_group("what a LIBSVM or LIBLINEAR model does not record")
     for name, flag in (("C", "-c"), ("nu", "-n"), ("epsilon", "-p")):
         libsvm.add_argument(
@@ -134,14 +158,13 @@ def _parser(kind: Any) -> argparse.ArgumentParser:
             help=f"svm-train's {flag}",
         )
     libsvm.add_argument("--class-weight", type=_names, metavar="LABEL=X,...", help="its -w options")
-    return parser
 
 
-def _own_class(parser: argparse.ArgumentParser, when: str) -> None:
+def _add_user_class(parser: argparse.ArgumentParser, when: str) -> None:
     parser.add_argument("--formulation", metavar="FILE.py:CLASS", help=f"your own class, {when}")
 
 
-def _data(parser: argparse.ArgumentParser, training: bool) -> None:
+def _add_data_options(parser: argparse.ArgumentParser, training: bool) -> None:
     parser.add_argument(
         "data",
         metavar="DATA",
@@ -177,7 +200,7 @@ def _data(parser: argparse.ArgumentParser, training: bool) -> None:
     add("--skip-rows", type=int, metavar="N", help="the number of lines above the table")
 
 
-def _output(parser: argparse.ArgumentParser, picture: str | None) -> None:
+def _add_output_options(parser: argparse.ArgumentParser, picture: str | None) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     if picture:
         parser.add_argument(
@@ -188,7 +211,7 @@ def _output(parser: argparse.ArgumentParser, picture: str | None) -> None:
     add("--memory-limit", type=float, metavar="GB", help="for any one dense matrix (default: 2)")
 
 
-def _solver(parser: argparse.ArgumentParser, limited: str, indefinite: str) -> Any:
+def _add_solver_options(parser: argparse.ArgumentParser, limited: str, indefinite: str) -> Any:
     group = parser.add_argument_group("solver")
     group.add_argument("--tol", type=float, default=1e-8, help="largest residual (default: 1e-8)")
     group.add_argument("--time-limit", type=float, metavar="SECONDS", help=f"for {limited}")
@@ -201,37 +224,42 @@ def _solver(parser: argparse.ArgumentParser, limited: str, indefinite: str) -> A
     return group
 
 
-def _problem(parser: argparse.ArgumentParser, kind: Any) -> None:
-    """Comes last, so that a field named like another option can give way to it."""
+def _add_problem_options(parser: argparse.ArgumentParser, kind: Any) -> None:
+    """Add the kernel and formulation. Call it last, so that their fields give way in a clash."""
     kernel = parser.add_argument_group("kernels")
     kernel.add_argument(
         "--kernel", metavar="NAME", choices=KERNELS, default="linear", help="default: linear"
     )
-    _catalogue(kernel, "kernel", KERNELS)
+    _add_parameters(kernel, "kernel", KERNELS)
     problem = parser.add_argument_group("formulations")
     problem.add_argument(
         "--formulation",
         metavar="NAME",
         help="default: soft-margin; or your own as file.py:Class, whose fields become options",
     )
-    own = {kind.__name__: kind} if kind and kind not in FORMULATIONS.values() else {}
-    _catalogue(problem, "formulation", FORMULATIONS | own)
+    kinds = dict(FORMULATIONS)
+    if kind and kind not in FORMULATIONS.values():
+        kinds[kind.__name__] = kind
+    _add_parameters(problem, "formulation", kinds)
 
 
-def _catalogue(group: Any, owner: str, kinds: Mapping[str, Any]) -> None:
-    """An option for each field, shown in the help as a line for each kind with its defaults."""
-    flags, lines = {}, []
+def _add_parameters(group: Any, owner: str, kinds: Mapping[str, Any]) -> None:
+    """Add an option for each field of the classes, and a line of help for each class."""
+    flags = {}
+    lines = []
     for name, kind in kinds.items():
         line = f"{name:<25}"
         for field in parameters(kind):
             if field.name not in flags:
-                flags[field.name] = _option(group, owner, field.name)
-            line += f" {flags[field.name]} {'X' if field.default is MISSING else field.default}"
+                flags[field.name] = _add_parameter(group, owner, field.name)
+            default = "X" if field.default is MISSING else field.default
+            line += f" {flags[field.name]} {default}"
         lines.append(line.rstrip())
     group.description = "\n".join(lines)
 
 
-def _option(group: Any, owner: str, name: str) -> str:
+def _add_parameter(group: Any, owner: str, name: str) -> str:
+    """Add a field's option and return its flag: --name or, if that is taken, --owner-name."""
     settings = {"dest": f"{owner}.{name}", "help": argparse.SUPPRESS}
     flag = f"--{name.replace('_', '-')}"
     try:

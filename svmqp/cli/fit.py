@@ -1,4 +1,4 @@
-"""`svmqp fit`."""
+"""`svmqp fit`: solve a problem, print its certificate, and save or draw the model."""
 
 import warnings
 from argparse import Namespace
@@ -10,41 +10,45 @@ from sklearn.pipeline import make_pipeline
 
 from formulations import Classification, InputError
 from formulations.tasks import LABELLED
-from svmqp.cli.inputs import Problem, class_weights
-from svmqp.cli.output import Table, check_outputs, draw, report_facts, settings_of, show
-from svmqp.cli.saved import Applied
+from svmqp.cli.inputs import TrainingSetup, class_weights
+from svmqp.cli.output import Table, attributes, check_outputs, draw, report_facts, settings_of, show
+from svmqp.cli.saved_model import ModelOnData
 from svmqp.driver.solution import Solution
-from svmqp.files.models import Saved, write_model
+from svmqp.files.models.archive import SavedModel, write_model
 from svmqp.runtime.clock import compiling, working_time
 from svmqp.selection.grids import as_estimator
 from svmqp.tabular import Tabular
 
-LISTED_PROBLEMS, WORST_PROBLEMS = 15, 5
+LISTED_PROBLEMS = 15
+WORST_PROBLEMS = 5
 """Of more problems than fit a screen, only the worst are listed."""
 
-NOTICED = 1.0
+NOTICED_COMPILING = 1.0
 """Seconds. Loading loops that were compiled before takes less."""
 
 
 def run(options: Namespace) -> bool:
+    """Fit and print the model, and return whether it is certified."""
     check_outputs(options, options.model, options.plot)
-    problem = Problem.of(options)
-    estimator = _estimator(options, problem)
-    data = problem.data
+    setup = TrainingSetup.from_options(options)
+    estimator = _estimator(options, setup)
+    data = setup.data
+
     started = working_time()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # The report says as much.
-        estimator.fit(problem.X, problem.y, extras=data.extras)
+        estimator.fit(setup.X, setup.y, extras=data.extras)
     seconds = working_time() - started
-    model = make_pipeline(problem.scaler, estimator) if problem.scaler else estimator
+    model = make_pipeline(setup.scaler, estimator) if setup.scaler else estimator
     if options.model:
-        write_model(Saved(model, data.columns), options.model)
+        write_model(SavedModel(model, data.columns), options.model)
 
-    applied = Applied(model, data)
+    applied = ModelOnData(model, data)
     report = estimator.kkt_
     first = estimator.solutions_[0]
-    score, scored = applied.score(estimator.predict(problem.X, data.extras))
-    facts = problem.facts(options) | {
+    score, score_lines = applied.score(estimator.predict(setup.X, data.extras))
+    ending = _ending(options, seconds, score_lines, report.ok)
+    facts = setup.facts(options) | {
         "formulation": settings_of(first.formulation),
         "kernel": settings_of(first.kernel),
         "classes": getattr(estimator, "classes_", None),
@@ -54,60 +58,76 @@ def run(options: Namespace) -> bool:
         "seconds": seconds,
         "training": score,
     }
-    once = f", after {compiling.seconds:.1f} s of compiling" if compiling.seconds > NOTICED else ""
-    ending = [
-        f"Solved in {seconds:.3f} s{once}",
-        *(f"On the training rows. {line}" for line in scored),
-    ]
-    if not report.ok:
-        ending.append("Stopped at the limit, with no certificate.")
-    if options.model:
-        ending.append(f"Saved {options.model}")
     if len(estimator.solutions_) == 1:
         facts |= _facts(first)
-        parts: list[Tabular] = [first, Table([], report.records())]
+        tables: list[Tabular] = [first, Table([], report.records())]
     else:
-        named = dict(zip(report.names, estimator.solutions_, strict=True))
-        facts["problems"] = {
-            name: _facts(solution) | {"support": rows[solution.support]}
-            for (name, solution), rows in zip(named.items(), estimator.rows_, strict=True)
-        }
-        parts = [_overview(estimator, named)]
-    draw(
-        options.plot,
-        lambda plot, ax: plot.fitted(model, applied.features(), data.y, extras=data.extras, ax=ax),
-    )
-    show(options, facts, problem.lines, *parts, ending)
+        facts["problems"] = _facts_by_problem(estimator)
+        tables = [_overview(estimator)]
+
+    def paint(plot: Any, ax: Any) -> None:
+        plot.fitted(model, applied.features(), data.y, extras=data.extras, ax=ax)
+
+    draw(options.plot, paint)
+    show(options, facts, setup.lines, *tables, ending)
     return bool(report.ok)
 
 
-def _estimator(options: Namespace, problem: Problem) -> Any:
-    names = "tol", "max_iter", "time_limit", "side", "backend", "indefinite"
-    settings = {name: getattr(options, name) for name in names}
-    formulation, y = problem.formulation, problem.data.y
-    if isinstance(formulation, LABELLED) and y is not None:
+def _estimator(options: Namespace, setup: TrainingSetup) -> Any:
+    """The estimator that the options describe, not yet fitted."""
+    settings = attributes(options, "tol", "max_iter", "time_limit", "side", "backend", "indefinite")
+    formulation = setup.formulation
+    if isinstance(formulation, LABELLED) and setup.data.y is not None:
+        classes = np.unique(setup.data.y).tolist()
         if options.multiclass and not isinstance(formulation, Classification):
             raise InputError(f"--multiclass does not apply: {formulation} is one problem.")
-        if options.multiclass and len(np.unique(y)) <= 2:
+        if options.multiclass and len(classes) <= 2:
             raise InputError("--multiclass does not apply, as the data have only two classes.")
-        weights = class_weights(options.class_weight, np.unique(y).tolist())
-        settings |= {"multiclass": options.multiclass or "ovo", "class_weight": weights}
+        settings["multiclass"] = options.multiclass or "ovo"
+        settings["class_weight"] = class_weights(options.class_weight, classes)
     elif options.multiclass or options.class_weight:
         flag = "--multiclass" if options.multiclass else "--class-weight"
         raise InputError(f"{flag} does not apply: {formulation} is not a classifier.")
-    return as_estimator(formulation).set_params(kernel=problem.kernel, **settings)
+    return as_estimator(formulation).set_params(kernel=setup.kernel, **settings)
+
+
+def _ending(
+    options: Namespace, seconds: float, score_lines: list[str], certified: bool
+) -> list[str]:
+    """The lines below the certificate."""
+    timing = f"Solved in {seconds:.3f} s"
+    if compiling.seconds > NOTICED_COMPILING:
+        timing += f", after {compiling.seconds:.1f} s of compiling"
+    lines = [timing, *(f"On the training rows. {line}" for line in score_lines)]
+    if not certified:
+        lines.append("Stopped at the limit, with no certificate.")
+    if options.model:
+        lines.append(f"Saved {options.model}")
+    return lines
 
 
 def _facts(solution: Solution) -> dict[str, Any]:
-    names = "side backend primal_objective dual_objective gap b b_interval summary support"
-    facts = {name: getattr(solution, name) for name in names.split()}
-    return facts | {"iterations": solution.stats.iterations, "kkt": report_facts(solution.kkt)}
+    return {
+        **attributes(solution, "side", "backend", "primal_objective", "dual_objective", "gap"),
+        **attributes(solution, "b", "b_interval", "summary", "support"),
+        "iterations": solution.stats.iterations,
+        "kkt": report_facts(solution.kkt),
+    }
 
 
-def _overview(estimator: Any, named: dict[str, Solution]) -> Table:
-    first = estimator.solutions_[0]
+def _facts_by_problem(estimator: Any) -> dict[str, Any]:
+    """The facts of each two-class problem, with its support numbered among all the rows."""
+    problems = zip(estimator.kkt_.names, estimator.solutions_, estimator.rows_, strict=True)
+    return {
+        name: _facts(solution) | {"support": rows[solution.support]}
+        for name, solution, rows in problems
+    }
+
+
+def _overview(estimator: Any) -> Table:
+    """A table with a row for each two-class problem."""
     lines = [
-        first.heading()[0],
+        estimator.solutions_[0].heading()[0],
         f"{len(estimator.classes_)} classes by {estimator.multiclass}, with "
         f"{len(estimator.support_):,} support vectors",
         *estimator.kkt_.heading(),
@@ -115,12 +135,12 @@ def _overview(estimator: Any, named: dict[str, Solution]) -> Table:
     rows: list[dict[str, Any]] = [
         {
             "problem": name,
-            "verdict": s.kkt.verdict,
-            "objective": s.primal_objective,
-            "support": len(s.support),
-            "residual": s.kkt.worst,
+            "verdict": solution.kkt.verdict,
+            "objective": solution.primal_objective,
+            "support": len(solution.support),
+            "residual": solution.kkt.worst,
         }
-        for name, s in named.items()
+        for name, solution in zip(estimator.kkt_.names, estimator.solutions_, strict=True)
     ]
     if len(rows) > LISTED_PROBLEMS:
         rows = sorted(rows, key=lambda row: -row["residual"])[:WORST_PROBLEMS]

@@ -14,13 +14,13 @@ from sklearn.preprocessing import StandardScaler
 import formulations
 from formulations import Formulation, InputError, NoveltyDetection, Ordinal, Regression
 from formulations.tasks import LABELLED
-from svmqp.cli.arguments import BUNDLED, given
-from svmqp.cli.naming import KERNELS, build
-from svmqp.files.cells import Labels, Selection
-from svmqp.files.dataset import Columns, Dataset, whole_if_exact
-from svmqp.files.libsvm_data import read_libsvm
-from svmqp.files.streams import ENCODING, SHOWN_ITEMS, listed, plain_suffix
-from svmqp.files.tables import read_table
+from svmqp.cli.arguments import BUNDLED, given_parameters
+from svmqp.cli.by_name import KERNELS, build
+from svmqp.files.datasets.cells import Labels, TableOptions
+from svmqp.files.datasets.dataset import DataColumns, Dataset, whole_if_exact
+from svmqp.files.datasets.libsvm_data import read_libsvm
+from svmqp.files.datasets.tables import read_table
+from svmqp.files.opening import ENCODING, SHOWN_ITEMS, listed, plain_suffix
 from svmqp.kernels.functions import Kernel
 from svmqp.kernels.gram import dense
 from svmqp.problems.validation import order_by_value
@@ -29,14 +29,15 @@ CENTRED_CELLS = 2**24
 """Up to this many cells, sparse data are made dense so that --scale can centre them."""
 SPARSE_RATIO = 3
 """So are larger data with no more cells than this for each value: dense, they take little more."""
-FEW_CLASSES, MANY_CLASSES = 10, 100
+FEW_CLASSES = 10
+MANY_CLASSES = 100
 """Between these, a target is taken for classes if it has two rows to each."""
 TABLE_SUFFIXES = (".csv", ".tsv", ".arff")
-_TABLE_OPTIONS = [field.name for field in fields(Selection)]
-_OPTIONS = {
-    "table": ("format", *_TABLE_OPTIONS),
-    "LIBSVM file": ("format", "encoding", "first_index"),
-    "bundled set": (),
+_TABLE_OPTIONS = [field.name for field in fields(TableOptions)]
+_OPTIONS_OF_SOURCE = {
+    "table": {"format", *_TABLE_OPTIONS},
+    "LIBSVM file": {"format", "encoding", "first_index"},
+    "bundled set": set(),
 }
 
 
@@ -44,74 +45,88 @@ def _is_bundled(name: str) -> bool:
     return name.replace("_", "-") in BUNDLED and not Path(name).is_file()
 
 
-def read(
-    options: Namespace, labels: Labels, needs_target: bool, like: Columns | None = None
+def read_data(
+    options: Namespace, labels: Labels, needs_target: bool, like: DataColumns | None = None
 ) -> Dataset:
-    """DATA; with `like`, in the columns of a model."""
-    path, source = Path(options.data), _source(options, like)
-    asked = {key: value for key, value in vars(options).items() if value is not None}
+    """Read the argument DATA; with `like`, in the columns of a model."""
+    path = Path(options.data)
+    source = _source(options, like)
+    _check_options(options, source)
+
+    given = {key: value for key, value in vars(options).items() if value is not None}
     if source == "table":
-        settings = {key: asked[key] for key in _TABLE_OPTIONS if key in asked}
-        selection = Selection(labels=labels, needs_target=needs_target, **settings)
-        data = _table_like(path, selection, like) if like else read_table(path, selection)
+        settings = {key: given[key] for key in _TABLE_OPTIONS if key in given}
+        layout = TableOptions(labels=labels, needs_target=needs_target, **settings)
+        data = _read_table_like(path, layout, like) if like else read_table(path, layout)
     elif source == "bundled set":
         data = _bundled(options.data)
     else:
-        if like and "first_index" in asked:
-            like = replace(like, first_index=asked["first_index"])
+        if like and "first_index" in given:
+            like = replace(like, first_index=given["first_index"])
         data = read_libsvm(path, like, options.encoding or ENCODING)
     return _of_classes(data, options.classes) if options.classes else data
 
 
-def _source(options: Namespace, like: Columns | None) -> str:
-    """What DATA is, after a check that the options suit it."""
-    path = Path(options.data)
-    table = plain_suffix(path) in TABLE_SUFFIXES or options.target is not None
-    table |= bool(like and like.names)
-    source = "table" if (options.format == "csv" if options.format else table) else "LIBSVM file"
+def _source(options: Namespace, like: DataColumns | None) -> str:
+    """Whether DATA is a "bundled set", a "table" or a "LIBSVM file"."""
     if _is_bundled(options.data):
-        source = "bundled set"
-    elif source == "LIBSVM file" and like and like.names:
+        return "bundled set"
+    path = Path(options.data)
+    model_has_names = bool(like and like.names)
+    if options.format:
+        is_table = options.format == "csv"
+    else:
+        has_table_suffix = plain_suffix(path) in TABLE_SUFFIXES
+        is_table = has_table_suffix or options.target is not None or model_has_names
+
+    if model_has_names and not is_table:
         raise InputError("The model was fitted on named columns, which LIBSVM data do not have.")
-    elif not path.exists():
+    if not path.exists():
         raise InputError(f"There is no file {path}. The bundled sets are {', '.join(BUNDLED)}.")
-    for key in sorted({key for keys in _OPTIONS.values() for key in keys} - {*_OPTIONS[source]}):
+    return "table" if is_table else "LIBSVM file"
+
+
+def _check_options(options: Namespace, source: str) -> None:
+    """Refuse an option that does not apply to this source of data, or has a bad value."""
+    of_other_sources = set().union(*_OPTIONS_OF_SOURCE.values()) - _OPTIONS_OF_SOURCE[source]
+    for key in sorted(of_other_sources):
         if vars(options).get(key) is not None:
-            hint = " For a table, add --format csv." * (source == "LIBSVM file")
-            raise InputError(
-                f"--{key.replace('_', '-')} does not apply: {path} is a {source}.{hint}"
-            )
+            flag = f"--{key.replace('_', '-')}"
+            hint = " For a table, add --format csv." if source == "LIBSVM file" else ""
+            raise InputError(f"{flag} does not apply: {Path(options.data)} is a {source}.{hint}")
     try:
         "".encode(options.encoding or ENCODING)
     except LookupError:
         raise InputError(f"--encoding is {options.encoding!r}; give one such as cp1252.") from None
-    if (options.skip_rows or 0) < 0:
+    if options.skip_rows is not None and options.skip_rows < 0:
         raise InputError(f"--skip-rows is {options.skip_rows}; give 0 or more.")
-    return source
 
 
-def _table_like(path: Path, selection: Selection, like: Columns) -> Dataset:
-    features = selection.features or like.names or ()
+def _read_table_like(path: Path, layout: TableOptions, like: DataColumns) -> Dataset:
+    """Read a table, with the model's features and target unless the options name others."""
+    features = layout.features or like.names or ()
     if len(features) != like.count:
         raise InputError(
             f"The model has {like.count} features{'' if like.names else ' without names'}; name "
             f"that many of the columns of {path}, in order, with --features."
         )
-    target, needed = selection.target or like.target, selection.needs_target or selection.target
-    if not needed and target in features:  # A file with no header may lack the model's target.
+    target = layout.target or like.target
+    needs_target = layout.needs_target or bool(layout.target)
+    if not needs_target and target in features:  # With no header, the target may be left out.
         target = None
-    selection = replace(selection, features=features, target=target, needs_target=bool(needed))
-    return replace(read_table(path, selection), columns=like)
+    layout = replace(layout, features=features, target=target, needs_target=needs_target)
+    return replace(read_table(path, layout), columns=like)
 
 
 def _bundled(name: str) -> Dataset:
     bunch = getattr(datasets, f"load_{name.replace('-', '_')}")()
     names = tuple(map(str, bunch.feature_names))
     y = whole_if_exact(bunch.target)
-    return Dataset(bunch.data, y, Columns(len(names), names, "target"), np.arange(len(y)))
+    return Dataset(bunch.data, y, DataColumns(len(names), names, "target"), np.arange(len(y)))
 
 
 def _of_classes(data: Dataset, wanted: list[str]) -> Dataset:
+    """The rows with the labels that --classes lists."""
     if data.y is None:
         raise InputError("--classes needs labels; name their column with --target.")
     classes = np.unique(data.y).tolist()
@@ -119,6 +134,7 @@ def _of_classes(data: Dataset, wanted: list[str]) -> Dataset:
 
 
 def _label(text: str, classes: list[Any]) -> Any:
+    """The class that the user means by this text, in which +1 may stand for 1."""
     known = {str(label): label for label in classes}
     name = text if text in known else text.strip().removeprefix("+")
     if name not in known:
@@ -127,26 +143,30 @@ def _label(text: str, classes: list[Any]) -> Any:
 
 
 def class_weights(entries: list[str] | None, classes: list[Any]) -> dict[Any, float] | str | None:
-    if entries is None or entries == ["balanced"]:
-        return entries[0] if entries else None
-    pairs = [entry.rpartition("=") for entry in entries]
+    """The entries of --class-weight, as an estimator's `class_weight`."""
+    if entries is None:
+        return None
+    if entries == ["balanced"]:
+        return "balanced"
+    parts = [entry.rpartition("=") for entry in entries]
     try:
-        weights = [float(weight) for _, _, weight in pairs]
+        weights = [(text, float(weight)) for text, _, weight in parts]
     except ValueError:
         raise InputError(f"--class-weight is {entries}; give LABEL=NUMBER,...") from None
-    return {_label(pair[0], classes): w for pair, w in zip(pairs, weights, strict=True)}
+    return {_label(text, classes): weight for text, weight in weights}
 
 
 def describe(options: Namespace, data: Dataset) -> list[str]:
+    """Lines to print: the size of the data, and the reader's notes."""
     count = data.columns.count
-    return [
-        f"{options.data}: {len(data.rows):,} rows, {count:,} feature{'s' * (count > 1)}",
-        *data.notes,
-    ]
+    features = "features" if count > 1 else "feature"
+    return [f"{options.data}: {len(data.rows):,} rows, {count:,} {features}", *data.notes]
 
 
 @dataclass(frozen=True)
-class Problem:
+class TrainingSetup:
+    """What `fit` and `compare` solve."""
+
     formulation: Formulation
     kernel: Kernel
     data: Dataset
@@ -156,35 +176,59 @@ class Problem:
     y: Any
     """For an `Ordinal`, an ordered Categorical."""
     lines: list[str]
+    """A description of the data, to print."""
 
     @classmethod
-    def of(cls, options: Namespace) -> "Problem":
-        regression = _is_bundled(options.data) and options.data == "diabetes"
-        kind = options.kind or (formulations.EpsilonTube if regression else formulations.SoftMargin)
-        formulation = build(kind, given(options, "formulation"))
-        kernel = build(KERNELS[options.kernel], given(options, "kernel"))
+    def from_options(cls, options: Namespace) -> "TrainingSetup":
+        formulation = build(_formulation_class(options), given_parameters(options, "formulation"))
+        kernel = build(KERNELS[options.kernel], given_parameters(options, "kernel"))
         unlabelled = isinstance(formulation, NoveltyDetection) and options.target is None
         labels: Labels = "numbers" if isinstance(formulation, Regression) else "either"
-        data = read(options, labels, needs_target=not unlabelled)
+        data = read_data(options, labels, needs_target=not unlabelled)
         lines = describe(options, data)
-        scaler, X, y = None, data.named_X, data.y
+
+        y = data.y
         if isinstance(formulation, LABELLED):
-            lines.append(_classes_line(data, chosen=options.kind is not None))
+            _require_classes(data, formulation_given=options.formulation_class is not None)
         if isinstance(formulation, Ordinal):
             grades = _grades(data, options.classes)
             y = pandas.Categorical(data.y, grades, ordered=True)
-            lines[-1] = f"Grades, lowest first: {', '.join(_sizes(data, grades))}"
+            lines.append(f"Grades, lowest first: {', '.join(_sizes(data, grades))}")
+        elif isinstance(formulation, LABELLED):
+            lines.append(_classes_line(data))
+
+        X = data.named_X
+        scaler = None
         if options.scale:
-            cells = data.X.shape[0] * data.X.shape[1]
-            centre = not sparse.issparse(X) or cells <= max(CENTRED_CELLS, SPARSE_RATIO * X.nnz)
-            scaler = StandardScaler(with_mean=centre)
-            X = scaler.fit_transform(dense(X) if centre and sparse.issparse(X) else X)
-            lines[0] += ", standardised" if centre else ", scaled to unit variance and left sparse"
+            scaler, X = _scaled(X)
+            if scaler.with_mean:
+                lines[0] += ", standardised"
+            else:
+                lines[0] += ", scaled to unit variance and left sparse"
         return cls(formulation, kernel, data, scaler, X, y, lines)
 
     def facts(self, options: Namespace) -> dict[str, Any]:
+        """A description of the data, for JSON."""
         rows, features = self.data.X.shape
         return {"data": options.data, "rows": rows, "features": features, "notes": self.data.notes}
+
+
+def _formulation_class(options: Namespace) -> Any:
+    if options.formulation_class:
+        return options.formulation_class
+    if options.data == "diabetes" and _is_bundled(options.data):
+        return formulations.EpsilonTube
+    return formulations.SoftMargin
+
+
+def _scaled(X: Any) -> tuple[StandardScaler, Any]:
+    """A fitted scaler and the scaled X, which is centred unless that would take too much memory."""
+    if sparse.issparse(X):
+        n_cells = X.shape[0] * X.shape[1]
+        if n_cells <= max(CENTRED_CELLS, SPARSE_RATIO * X.nnz):
+            X = dense(X)
+    scaler = StandardScaler(with_mean=not sparse.issparse(X))
+    return scaler, scaler.fit_transform(X)
 
 
 def _grades(data: Dataset, wanted: list[str] | None) -> list[Any]:
@@ -207,19 +251,29 @@ def _sizes(data: Dataset, labels: list[Any]) -> list[str]:
     return [f"{label} ({np.count_nonzero(data.y == label):,})" for label in labels]
 
 
-def _classes_line(data: Dataset, chosen: bool) -> str:
-    """Real targets taken for classes would make thousands of meaningless problems."""
+def _require_classes(data: Dataset, formulation_given: bool) -> None:
+    """Refuse what looks like a regression's target, which would make thousands of problems."""
+    assert data.y is not None
+    classes = np.unique(data.y)
+    if data.y.dtype.kind == "f":
+        ending = "."
+    else:
+        plausible = min(MANY_CLASSES, max(FEW_CLASSES, len(data.y) / 2))
+        if formulation_given or len(classes) <= plausible:
+            return
+        ending = "; for classes, --formulation soft-margin."
+    raise InputError(
+        f"The target has {len(classes):,} different values, such as {classes[:3].tolist()}, "
+        f"which do not look like classes. For regression give --formulation epsilon-tube{ending}"
+    )
+
+
+def _classes_line(data: Dataset) -> str:
+    """The classes and their sizes, smallest first: a misspelt label shows as a class of its own."""
     assert data.y is not None
     classes, counts = np.unique(data.y, return_counts=True)
-    many = len(classes) > min(MANY_CLASSES, max(FEW_CLASSES, len(data.y) / 2))
-    if data.y.dtype.kind == "f" or (many and not chosen):
-        raise InputError(
-            f"The target has {len(classes):,} different values, such as {classes[:3].tolist()}, "
-            "which do not look like classes. For regression give --formulation epsilon-tube"
-            + ("." if data.y.dtype.kind == "f" else "; for classes, --formulation soft-margin.")
-        )
-    # The smallest come first, because a misspelt label shows as a class of its own.
-    sizes = _sizes(data, classes[np.argsort(counts, kind="stable")[:SHOWN_ITEMS]].tolist())
+    smallest = classes[np.argsort(counts, kind="stable")[:SHOWN_ITEMS]]
+    sizes = _sizes(data, smallest.tolist())
     if len(classes) > SHOWN_ITEMS:
         sizes.append("...")
     return f"Classes: {', '.join(sizes)}"

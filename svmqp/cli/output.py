@@ -16,11 +16,14 @@ from formulations import InputError
 from svmqp.certificate.report import KKTReport
 from svmqp.tabular import Tabular, printable
 
-PLOT_INCHES, PLOT_DPI = (8, 5), 150
+PLOT_INCHES = (8, 5)
+PLOT_DPI = 150
 
 
 @dataclass(frozen=True, repr=False)
 class Table(Tabular):
+    """Any lines of text over any rows."""
+
     lines: list[str]
     rows: list[dict[str, Any]]
 
@@ -33,86 +36,111 @@ class Table(Tabular):
     def format_cell(self, column: str, value: Any) -> str:
         if isinstance(value, bool):
             return "yes" if value else "NO"
-        small = isinstance(value, float) and column in ("residual", "raw residual", "Δg")
-        return f"{value:.1e}" if small else super().format_cell(column, value)
+        if isinstance(value, float) and column in ("residual", "raw residual", "Δg"):
+            return f"{value:.1e}"
+        return super().format_cell(column, value)
 
 
 def tell(message: str) -> None:
+    """Print a message on standard error."""
     print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr)
 
 
-def _plain(value: Any) -> Any:
+def _for_json(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _for_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_for_json(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if isinstance(value, str | int | None) else str(value)
 
 
 def as_json(value: Any) -> str:
-    """JSON has no NaN or infinity, so those become null."""
-    return json.dumps(_plain(value), allow_nan=False)
+    """The value as JSON text. JSON has no NaN or infinity, so those become null."""
+    return json.dumps(_for_json(value), allow_nan=False)
 
 
 def show(options: Namespace, facts: Mapping[str, Any], *parts: Tabular | list[str]) -> None:
-    """The facts as JSON, or the parts as text."""
-    texts = (str(Table(part, []) if isinstance(part, list) else part) for part in parts)
-    print(as_json(facts) if options.json else "\n\n".join(filter(None, texts)))
+    """Print the facts with --json, and otherwise the parts: tables, or lists of lines."""
+    if options.json:
+        print(as_json(facts))
+        return
+    tables = [Table(part, []) if isinstance(part, list) else part for part in parts]
+    print("\n\n".join(text for text in map(str, tables) if text))
 
 
-def settings_of(thing: Any) -> dict[str, Any]:
-    """A formulation or kernel, for JSON."""
-    own = fields(thing) if is_dataclass(thing) else ()
-    return {"name": type(thing).__name__} | {f.name: getattr(thing, f.name) for f in own}
+def attributes(value: Any, *names: str) -> dict[str, Any]:
+    """These attributes of the value, by name."""
+    return {name: getattr(value, name) for name in names}
+
+
+def settings_of(value: Any) -> dict[str, Any]:
+    """The name and parameters of a formulation or kernel, for JSON."""
+    names = [field.name for field in fields(value)] if is_dataclass(value) else []
+    return {"name": type(value).__name__} | attributes(value, *names)
 
 
 def report_facts(report: KKTReport) -> dict[str, Any]:
+    """A certificate, for JSON."""
     failures = report.failures
-    conditions = [
-        {"condition": c.name, "of": c.subject, "residual": c.residual, "worst_rows": c.rows}
-        | {"holds": not any(c is failure for failure in failures)}
-        for c in report.conditions
+    facts = attributes(report, "ok", "verdict", "worst", "tol", "floor", "convexity")
+    facts["conditions"] = [
+        {
+            "condition": condition.name,
+            "of": condition.subject,
+            "residual": condition.residual,
+            "worst_rows": condition.rows,
+            "holds": not any(condition is failure for failure in failures),
+        }
+        for condition in report.conditions
     ]
-    names = "ok", "verdict", "worst", "tol", "floor", "convexity"
-    return {name: getattr(report, name) for name in names} | {"conditions": conditions}
+    return facts
 
 
 def check_outputs(options: Namespace, *outputs: Path | None) -> None:
-    """Refuses, before any work, an output that cannot be written or would replace an input."""
-    from svmqp.files.streams import require_writable
+    """Refuse, before any work, an output that cannot be written or would replace an input."""
+    from svmqp.files.opening import require_writable
 
-    taken = {Path(options.data): "the data"}
+    in_use = {Path(options.data): "the data"}
     if options.command in ("predict", "audit"):
-        taken[options.model] = "the model"
+        in_use[options.model] = "the model"
     if options.formulation and ":" in options.formulation:
-        taken[Path(options.formulation.rpartition(":")[0])] = "the formulation"
+        in_use[Path(options.formulation.rpartition(":")[0])] = "the formulation"
     for path in filter(None, outputs):
         require_writable(path)
-        for other, what in taken.items():
-            both = path.is_file() and other.is_file()
-            if path.resolve() == other.resolve() or (both and path.samefile(other)):
-                raise InputError(f"Writing {path} would replace {what}; choose another name.")
-        taken[path] = "another output"
-    if plot := getattr(options, "plot", None):
-        import_module("svmqp.plot")
-        from matplotlib.backend_bases import FigureCanvasBase
+        for other, content in in_use.items():
+            if _same_file(path, other):
+                raise InputError(f"Writing {path} would replace {content}; choose another name.")
+        in_use[path] = "another output"
+    if getattr(options, "plot", None):
+        _check_plot_format(options.plot)
 
-        if plot.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-            raise InputError(f"--plot is {plot}; end its name in .png, .pdf or .svg.")
+
+def _same_file(path: Path, other: Path) -> bool:
+    if path.resolve() == other.resolve():
+        return True
+    return path.is_file() and other.is_file() and path.samefile(other)
+
+
+def _check_plot_format(path: Path) -> None:
+    import_module("svmqp.plot")  # Says how to install matplotlib, if it is missing.
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise InputError(f"--plot is {path}; end its name in .png, .pdf or .svg.")
 
 
 def draw(path: Path | None, paint: Callable[[Any, Any], Any]) -> None:
-    """`paint` takes the module `svmqp.plot` and an Axes. No window opens."""
+    """Save what `paint(svmqp.plot, ax)` draws, if there is a path. No window opens."""
     if path is None:
         return
     from matplotlib.figure import Figure
 
     from svmqp import plot
-    from svmqp.files.streams import writing
+    from svmqp.files.opening import writing
 
     figure = Figure(PLOT_INCHES, layout="constrained")
     paint(plot, figure.add_subplot())

@@ -12,19 +12,25 @@ from importlib import import_module
 from pathlib import Path
 
 from svmqp.cli.arguments import parse
-from svmqp.cli.naming import USER_MODULE
+from svmqp.cli.by_name import USER_MODULE
 from svmqp.cli.output import as_json, tell
 from svmqp.errors import BackendError, NotCertifiedError, TooLargeError
 from svmqp.runtime.settings import GB, configure
 from svmqp.runtime.waiting import holding_ctrl_c
 
-CERTIFIED, NOT_CERTIFIED, BAD_INPUT, OWN_FAULT = 0, 1, 2, 70
+# Exit statuses.
+CERTIFIED = 0
+NOT_CERTIFIED = 1
+BAD_INPUT = 2
+INTERNAL_ERROR = 70
 PIPE_CLOSED = 141
+
 KEYWORD = re.compile(r'\b(backend|indefinite|multiclass|side)="(\w+)"')
 """A remedy in Python's words, which is an option here."""
 
 
 def run(argv: Sequence[str] | None) -> int:
+    """Run the command with these arguments, or else the program's, and return its exit status."""
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         encoding = None if sys.stdout.isatty() else "utf-8"
@@ -32,7 +38,7 @@ def run(argv: Sequence[str] | None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
-            status = _reported(argv)
+            status = _run_and_report_errors(argv)
         sys.stdout.flush()
     except BrokenPipeError:
         # Python flushes once more on its way out, and would complain.
@@ -41,9 +47,9 @@ def run(argv: Sequence[str] | None) -> int:
     return status
 
 
-def _reported(argv: list[str]) -> int:
+def _run_and_report_errors(argv: list[str]) -> int:
     try:
-        return CERTIFIED if _certified(parse(argv)) else NOT_CERTIFIED
+        return CERTIFIED if _run_command(parse(argv)) else NOT_CERTIFIED
     except SystemExit as stop:  # --help and --version.
         return int(stop.code or 0)
     except BrokenPipeError:
@@ -57,16 +63,18 @@ def _reported(argv: list[str]) -> int:
     return status
 
 
-def _certified(options: Namespace) -> bool:
+def _run_command(options: Namespace) -> bool:
     # Imported only now, so that --help waits for neither scikit-learn nor numba.
+    """Run the command within its limits on resources, and return whether it is certified."""
     with holding_ctrl_c():
         command = import_module(f"svmqp.cli.{options.command}")
-    limit = options.memory_limit
-    with configure(threads=options.threads, memory_limit=None if limit is None else limit * GB):
+    memory_limit = None if options.memory_limit is None else options.memory_limit * GB
+    with configure(threads=options.threads, memory_limit=memory_limit):
         return bool(command.run(options))
 
 
 def _diagnosis(error: Exception) -> tuple[int, str]:
+    """The exit status and the message for an error."""
     if isinstance(error, NotCertifiedError | BackendError):
         return NOT_CERTIFIED, str(error)
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
@@ -82,4 +90,4 @@ def _diagnosis(error: Exception) -> tuple[int, str]:
     if isinstance(error, ValueError | ModuleNotFoundError):
         return BAD_INPUT, str(error)
     traceback.print_exception(error)
-    return OWN_FAULT, "This is a fault in svmqp, and not in the input."
+    return INTERNAL_ERROR, "This is a fault in svmqp, and not in the input."

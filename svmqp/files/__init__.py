@@ -1,7 +1,7 @@
-"""Model files, and the readers of data files."""
+"""Files: svmqp's own models (`models`), LIBSVM's and LIBLINEAR's, and data (`datasets`)."""
 
 from svmqp.files.libsvm_model import read_libsvm_model
-from svmqp.files.models import load, save
-from svmqp.files.streams import FileError
+from svmqp.files.models.archive import load, save
+from svmqp.files.opening import FileError
 
 __all__ = ["FileError", "load", "read_libsvm_model", "save"]

@@ -14,11 +14,13 @@ from formulations import InputError
 from formulations.contract import Array, Matrix
 from formulations.tasks import LABELLED
 from svmqp.auditing.foreign import ForeignFunction, ForeignModel
-from svmqp.files.libsvm_data import in_columns, parse_rows
-from svmqp.files.streams import FileError, Name, reading_text
+from svmqp.files.datasets.libsvm_data import in_columns, parse_rows
+from svmqp.files.opening import FileError, Name, reading_text
 from svmqp.kernels.functions import KERNELS, Kernel, Linear, Precomputed
 
 Weights = Mapping[Any, float]
+Header = dict[str, list[str]]
+"""For each keyword above a file's coefficients, the words that follow it."""
 _FORMULATIONS: dict[str, Any] = {
     "c_svc": formulations.SoftMargin,
     "nu_svc": formulations.NuMargin,
@@ -51,7 +53,7 @@ class ModelFile(ABC):
     kernel: Kernel
     labels: list[int] | None
     formulation: Any
-    """With default values for those."""
+    """With the default C, ν and ε."""
 
     def described(
         self,
@@ -66,18 +68,25 @@ class ModelFile(ABC):
         `parameters` are those of C, nu and epsilon that it was trained with. One that is left out
         is worked out from the coefficients or else is the default, and the report says so.
         """
-        own = [name for name in ("C", "nu", "epsilon") if hasattr(self.formulation, name)]
-        if foreign := [name for name in parameters if name not in own]:
-            raise InputError(f"A {self.svm_type} model has no {foreign[0]}; it has {own}.")
-        weights, notes = class_weight or {}, []
-        if weights and ("C" not in own or set(weights) - set(self.labels or ())):
+        accepted = [name for name in ("C", "nu", "epsilon") if hasattr(self.formulation, name)]
+        for name in parameters:
+            if name not in accepted:
+                raise InputError(f"A {self.svm_type} model has no {name}; it has {accepted}.")
+        weights = class_weight or {}
+        unknown_classes = set(weights) - set(self.labels or ())
+        if weights and ("C" not in accepted or unknown_classes):
             raise InputError(
                 f"Only a classifier with C weights its classes. This is a {self.svm_type} with "
                 f"classes {self.labels}, and the weights are for {list(weights)}."
             )
-        for name in [name for name in own if name not in parameters]:
+
+        notes = []
+        for name in accepted:
+            if name in parameters:
+                continue
             implied = self._implied(name, shape[0], parameters, weights)
-            parameters[name] = float(f"{implied or getattr(self.formulation, name):.12g}")
+            value = implied or getattr(self.formulation, name)
+            parameters[name] = float(f"{value:.12g}")
             source = "its coefficients imply" if implied else "is the training program's default"
             notes.append(
                 f"The file does not record {name}. This audit takes {parameters[name]:g}, which "
@@ -87,12 +96,12 @@ class ModelFile(ABC):
         return replace(model, notes=notes)
 
     def _implied(self, name: str, n: int, known: Mapping[str, float], weights: Weights) -> float:
-        """Zero if the file gives no hint."""
+        """The parameter's value as the coefficients of n rows imply it, or zero if they do not."""
         return 0.0
 
     @abstractmethod
     def _model(self, formulation: Any, width: int, first: int, weights: Weights) -> ForeignModel:
-        """On data with `width` features, which have indices from `first`."""
+        """The model on data with `width` features, whose indices start at `first`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,24 +113,40 @@ class LibsvmModel(ModelFile):
     counts: list[int] | None
 
     def _model(self, formulation: Any, width: int, first: int, weights: Weights) -> ForeignModel:
-        vectors = rows = None
+        vectors = None
+        rows = None
         if isinstance(self.kernel, Precomputed):
             rows = _serials(self.vectors) - 1
-        elif (vectors := in_columns(self.vectors, first, width)).nnz < self.vectors.nnz:
-            raise _too_few_features(width)
+        else:
+            vectors = in_columns(self.vectors, first, width)
+            if vectors.nnz < self.vectors.nnz:
+                raise _too_few_features(width)
         answer = self.sv_coef, self.rho, vectors, rows, self.labels, self.counts
         return ForeignModel.from_libsvm(formulation, self.kernel, *answer, weights)
 
     def _implied(self, name: str, n: int, known: Mapping[str, float], weights: Weights) -> float:
-        """The largest coefficient is taken to be at its bound, and their sum follows from ν."""
-        size = np.abs(self.sv_coef)
-        if not size.any() or name == "epsilon" or (name == "nu" and len(size) > 1):
+        """C = maxᵢ αᵢ / weightᵢ, and ν = Σαᵢ / (n·bound), where αᵢ = |coefᵢ| ≤ bound.
+
+        Both take the largest coefficient to be at its bound.
+        """
+        alpha = np.abs(self.sv_coef)
+        if not alpha.any() or name == "epsilon":
             return 0.0
         if name == "C":
-            factors = [weights.get(label, 1.0) for label in self.labels or []] or [1.0]
-            return float((size / np.repeat(factors, self.counts or size.shape[1])).max())
-        bound = {"one_class": 1.0, "nu_svc": size.max()}.get(self.svm_type) or known["C"]
-        return min(float(size.sum() / (bound * n)), 1.0)
+            if self.labels and self.counts:
+                class_weights = [weights.get(label, 1.0) for label in self.labels]
+                alpha = alpha / np.repeat(class_weights, self.counts)
+            return float(alpha.max())
+
+        if len(alpha) > 1:  # With over two classes, each pair has its own n and bound.
+            return 0.0
+        if self.svm_type == "one_class":
+            bound = 1.0
+        elif self.svm_type == "nu_svc":
+            bound = alpha.max()
+        else:
+            bound = known["C"]
+        return min(float(alpha.sum() / (bound * n)), 1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,15 +156,22 @@ class LiblinearModel(ModelFile):
     b: Array
 
     def _model(self, formulation: Any, width: int, first: int, weights: Weights) -> ForeignModel:
-        w, b = np.zeros((max(width, len(self.w) + 1), self.w.shape[1])), self.b
-        w[1 - first :][: len(self.w)] = self.w
+        # The file's weights start at index 1, which is the second column if the data start at 0.
+        n_features, n_outputs = self.w.shape
+        offset = 1 - first
+        w = np.zeros((max(width, n_features + 1), n_outputs))
+        w[offset : offset + n_features] = self.w
         if w[width:].any():
             raise _too_few_features(width)
+        w = w[:width]
+
         if not self.labels:
-            only = ForeignFunction(b=b, w=w[:width])
-            return ForeignModel(formulation, functions=[only], libsvm_units=True)
-        labels = self.labels[::-1] if len(b) == 1 else self.labels  # w is positive for the first.
-        return ForeignModel.from_liblinear(formulation, w[:width], b, labels, weights)
+            function = ForeignFunction(b=self.b, w=w)
+            return ForeignModel(formulation, functions=[function], libsvm_units=True)
+        labels = self.labels
+        if len(self.b) == 1:  # LIBLINEAR's w is positive for the first of two labels.
+            labels = labels[::-1]
+        return ForeignModel.from_liblinear(formulation, w, self.b, labels, weights)
 
 
 def _too_few_features(width: int) -> InputError:
@@ -150,12 +182,14 @@ def _too_few_features(width: int) -> InputError:
 
 
 def _serials(rows: Matrix) -> Array:
+    """The serial numbers, from 1, that the rows of a precomputed kernel hold at index 0."""
     return np.asarray(in_columns(rows, 0, 1).toarray().ravel().astype(int))
 
 
 def kernel_matrix(rows: Matrix) -> Matrix:
     """K, from the rows of a data file for `svm-train -t 4`."""
-    if not np.array_equal(_serials(rows), np.arange(1, (n := rows.shape[0]) + 1)):
+    n = rows.shape[0]
+    if not np.array_equal(_serials(rows), np.arange(1, n + 1)):
         raise InputError(
             "The model has a precomputed kernel, so each row of the data must start with its "
             "serial number, 0:1, 0:2 and so on, in order. Give the file that it was trained on."
@@ -164,67 +198,96 @@ def kernel_matrix(rows: Matrix) -> Matrix:
 
 
 def is_libsvm_model(path: Path) -> bool:
+    """Whether the file starts as a model of LIBSVM or of LIBLINEAR does."""
     with open(path, "rb") as file:
         return file.read(len("solver_type")).startswith((b"svm_type", b"solver_type"))
 
 
 def read_libsvm_model(file: Name) -> ModelFile:
-    path, header = Path(file), {}
-    with reading_text(path) as lines:
-        number = 0
-        for line in lines:
-            number += 1
-            key, *values = line.split() or [""]
-            if key in ("SV", "w") or (number == 1 and key not in ("svm_type", "solver_type")):
-                break
-            header[key] = values
-        body = [cells for line in lines if (cells := line.split())] if header else []
-    linear = "solver_type" in header
+    """Read a model of LIBSVM or LIBLINEAR. Its `described` method prepares it for `svmqp.audit`."""
+    path = Path(file)
+    header, body, body_line = _header_and_body(path)
+    is_liblinear = "solver_type" in header
     try:
-        return _linear_model(header, body) if linear else _model(header, body, path, number + 1)
+        if is_liblinear:
+            return _liblinear_model(header, body)
+        return _libsvm_model(header, body, path, body_line)
     except FileError:
         raise
     except (KeyError, IndexError, ValueError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
-        library = "LIBLINEAR" if linear else "LIBSVM"
+        library = "LIBLINEAR" if is_liblinear else "LIBSVM"
         raise FileError(f"{path} is not a whole {library} model: {cause.rstrip('.')}.") from None
 
 
-def _linear_model(header: dict[str, list[str]], body: list[list[str]]) -> LiblinearModel:
+def _header_and_body(path: Path) -> tuple[Header, list[list[str]], int]:
+    """The header, the words of each line below it, and the number of the first such line."""
+    header: Header = {}
+    number = 0
+    with reading_text(path) as lines:
+        for number, line in enumerate(lines, 1):
+            key, *values = line.split() or [""]
+            if number == 1 and key not in ("svm_type", "solver_type"):
+                return {}, [], 0  # No model, and perhaps a large file.
+            if key in ("SV", "w"):
+                break
+            header[key] = values
+        body = [words for words in map(str.split, lines) if words]
+    return header, body, number + 1
+
+
+def _liblinear_model(header: Header, body: list[list[str]]) -> LiblinearModel:
+    """The body has a line of weights for each feature, and one more for a `bias` feature."""
     (solver,) = header["solver_type"]
-    d, bias = int(header["nr_feature"][0]), float(header["bias"][0])
+    n_features = int(header["nr_feature"][0])
+    bias = float(header["bias"][0])
     formulation = _SOLVERS[solver](intercept_scaling=max(bias, 0.0))
     labels = list(map(int, header["label"])) if isinstance(formulation, LABELLED) else None
-    k = len(labels) if labels and (len(labels) > 2 or solver == "MCSVM_CS") else 1
-    if (w := np.array(body, np.float64)).shape != (shape := (d + (bias >= 0), k)):
-        raise ValueError(f"it announces weights of shape {shape}, and holds {w.shape}")
-    b = -np.array(header["rho"], float) if solver == "ONECLASS_SVM" else bias * w[d:].sum(axis=0)
-    return LiblinearModel(solver, Linear(), labels, formulation, w[:d], b + 0.0)
+
+    n_lines = n_features + 1 if bias >= 0 else n_features
+    n_outputs = 1
+    if labels and (len(labels) > 2 or solver == "MCSVM_CS"):
+        n_outputs = len(labels)
+    w = np.array(body, np.float64)
+    if w.shape != (n_lines, n_outputs):
+        raise ValueError(f"it announces weights of shape {n_lines, n_outputs}, and holds {w.shape}")
+
+    if solver == "ONECLASS_SVM":
+        b = -np.array(header["rho"], float)
+    else:
+        b = bias * w[n_features:].sum(axis=0)
+    b += 0.0  # Turns −0 into 0.
+    return LiblinearModel(solver, Linear(), labels, formulation, w[:n_features], b)
 
 
-def _model(
-    header: dict[str, list[str]], body: list[list[str]], path: Path, first_line: int
-) -> LibsvmModel:
-    (svm_type,), kind = (
-        header["svm_type"],
-        KERNELS[header["kernel_type"][0].replace("polynomial", "poly")],
-    )
+def _libsvm_model(header: Header, body: list[list[str]], path: Path, body_line: int) -> LibsvmModel:
+    """The body has a line for each support vector: n_classes − 1 coefficients, then the point."""
+    (svm_type,) = header["svm_type"]
+    kernel_class = KERNELS[header["kernel_type"][0].replace("polynomial", "poly")]
     formulation = _FORMULATIONS[svm_type]()
-    settings = {f.name: (int if f.type is int else float)(header[f.name][0]) for f in fields(kind)}
-    classes, total = int(header["nr_class"][0]), int(header["total_sv"][0])
-    if len(body) != total:
-        raise ValueError(f"it announces {total} support vectors, and holds {len(body)}")
-    labels = counts = None
+    settings: dict[str, Any] = {}
+    for field in fields(kernel_class):
+        text = header[field.name][0]
+        settings[field.name] = int(text) if field.type is int else float(text)
+
+    n_classes = int(header["nr_class"][0])
+    n_vectors = int(header["total_sv"][0])
+    if len(body) != n_vectors:
+        raise ValueError(f"it announces {n_vectors} support vectors, and holds {len(body)}")
+    labels = None
+    counts = None
     if svm_type.endswith("svc"):
-        labels, counts = ([int(value) for value in header[key]] for key in ("label", "nr_sv"))
-        if not (len(labels) == len(counts) == classes and sum(counts) == total):
+        labels = [int(label) for label in header["label"]]
+        counts = [int(count) for count in header["nr_sv"]]
+        if not (len(labels) == len(counts) == n_classes and sum(counts) == n_vectors):
             raise ValueError("label and nr_sv do not match nr_class and total_sv")
     rho = np.array(header["rho"], np.float64)
-    if classes < 2 or len(rho) != classes * (classes - 1) // 2:
-        raise ValueError(f"it has {len(rho)} values of rho for {classes} classes")
-    coef = np.array([cells[: classes - 1] for cells in body], float).reshape(total, classes - 1)
-    rows = (" ".join(["0", *cells[classes - 1 :]]) for cells in body)
-    vectors = parse_rows(rows, path, first_line)[0]
-    return LibsvmModel(
-        svm_type, kind(**settings), labels, formulation, coef.T, rho, vectors, counts
-    )
+    if n_classes < 2 or len(rho) != n_classes * (n_classes - 1) // 2:
+        raise ValueError(f"it has {len(rho)} values of rho for {n_classes} classes")
+
+    n_coef = n_classes - 1
+    coef = np.array([words[:n_coef] for words in body], float).reshape(n_vectors, n_coef)
+    data_lines = (" ".join(["0", *words[n_coef:]]) for words in body)  # With a dummy label.
+    vectors, _ = parse_rows(data_lines, path, body_line)
+    kernel = kernel_class(**settings)
+    return LibsvmModel(svm_type, kernel, labels, formulation, coef.T, rho, vectors, counts)

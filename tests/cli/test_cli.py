@@ -17,7 +17,7 @@ from sklearn.preprocessing import scale
 
 import svmqp
 from svmqp.cli import main
-from svmqp.cli.naming import FORMULATIONS
+from svmqp.cli.by_name import FORMULATIONS
 
 X, Y = make_moons(60, noise=0.25, random_state=0)
 X = X.round(4)

@@ -14,10 +14,10 @@ from sklearn.datasets import make_blobs
 
 import svmqp
 from svmqp.files import FileError, read_libsvm_model
-from svmqp.files.dataset import Columns
-from svmqp.files.libsvm_data import read_libsvm
-from svmqp.files.streams import writing
-from svmqp.files.tables import Selection, read_table
+from svmqp.files.datasets.dataset import DataColumns
+from svmqp.files.datasets.libsvm_data import read_libsvm
+from svmqp.files.datasets.tables import TableOptions, read_table
+from svmqp.files.opening import writing
 
 TABLE = "kind,a,b\nx,1.5,2\ny,-3,4e2\nx,5,6\n"
 BARE = "1.5,2,x\n-3,4e2,y\n5,6,x\n"
@@ -31,7 +31,7 @@ def table(tmp_path):
     def read(text, suffix=".csv", **settings):
         path = tmp_path / f"t [1]*=a{suffix}"
         path.write_bytes(text.encode(settings.get("encoding", "utf-8")))
-        return read_table(path, Selection(**{"target": "kind"} | settings))
+        return read_table(path, TableOptions(**{"target": "kind"} | settings))
 
     return read
 
@@ -189,7 +189,7 @@ def test_a_sum_in_one_column_is_data(table):
 def test_a_wrong_encoding_is_named(tmp_path):
     (tmp_path / "t.csv").write_bytes(TABLE.replace("x", "é").encode("cp1252"))
     with pytest.raises(FileError, match="--encoding"):
-        read_table(tmp_path / "t.csv", Selection("kind"))
+        read_table(tmp_path / "t.csv", TableOptions("kind"))
 
 
 @given(arrays(float, (3, 2), elements=st.floats(-1e300, 1e300)), st.sampled_from(",;\t"))
@@ -198,7 +198,7 @@ def test_numbers_are_read_to_the_last_bit(tmp_path_factory, X, mark):
     lines = [mark.join("yab"), *(mark.join(map(repr, [1, *row])) for row in X.tolist())]
     (folder / "t.csv").write_text("\n".join(lines))
     (folder / "t.svm").write_text("".join(f"1 1:{a!r} 2:{b!r}\n" for a, b in X.tolist()))
-    assert read_table(folder / "t.csv", Selection("y")).X.tolist() == X.tolist()
+    assert read_table(folder / "t.csv", TableOptions("y")).X.tolist() == X.tolist()
     assert read_libsvm(folder / "t.svm").X.toarray().tolist() == X.tolist()
 
 
@@ -218,9 +218,9 @@ def test_a_test_file_is_numbered_as_its_model_was(rows):
     from_zero = rows("1 0:1 2:1\n").columns
     assert rows("1 1:7\n", from_zero).X.toarray().tolist() == [[0, 7, 0]]
     assert rows("1 1:7\n", rows(ROWS).columns).X.toarray().tolist() == [[7, 0, 0]]
-    assert rows("1 3:7\n", Columns(3)).X.toarray().tolist() == [[0, 0, 7]]
+    assert rows("1 3:7\n", DataColumns(3)).X.toarray().tolist() == [[0, 0, 7]]
     with pytest.raises(FileError, match="--first-index"):
-        rows("1 1:7\n", Columns(3))
+        rows("1 1:7\n", DataColumns(3))
     with pytest.raises(FileError, match="feature 0"):
         rows("1 0:7\n", rows(ROWS).columns)
 

@@ -21,11 +21,11 @@ from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 
 import svmqp
-from svmqp.cli.naming import FORMULATIONS
+from svmqp.cli.by_name import FORMULATIONS
 from svmqp.estimators.pairs import DeferredReport, Pairs
 from svmqp.files import FileError
-from svmqp.files.schema import ESTIMATORS, RECORDS
-from svmqp.files.schema import FORMULATIONS as FORMULATION_TYPES
+from svmqp.files.models.schema import ESTIMATORS, RECORDS
+from svmqp.files.models.schema import FORMULATIONS as FORMULATION_TYPES
 
 X, Y = make_blobs(45, 3, centers=3, cluster_std=2.5, random_state=2)
 X, NEW = X / 5, X[::-1] / 4

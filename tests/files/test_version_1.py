@@ -26,21 +26,21 @@ def is_withheld(name, key):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_model_gives_what_it_gave_and_again_once_saved_anew(archive, tmp_path, name):
-    _, new, own = CASES[name]
+    _, new, user_code = CASES[name]
     file, expected = archive.extract(name, tmp_path), json.loads(archive.read("expected.json"))
     for version in 1, 3:
         with zipfile.ZipFile(file) as opened:
             assert json.loads(opened.read("model.json"))["version"] == version
-        model = svmqp.load(file, **own)
-        found = facts(model, new)
+        model = svmqp.load(file, **user_code)
+        actual = facts(model, new)
         kept = {key for key in expected[name] if version == 1 or not is_withheld(name, key)}
-        assert kept <= set(found) <= set(expected[name])
+        assert kept <= set(actual) <= set(expected[name])
         for key in kept:
             value = expected[name][key]
             if np.asarray(value).dtype.kind == "f":
-                assert_allclose(found[key], value, 1e-12, 1e-12, err_msg=key, strict=True)
+                assert_allclose(actual[key], value, 1e-12, 1e-12, err_msg=key, strict=True)
             else:
-                assert found[key] == value, key
+                assert actual[key] == value, key
         svmqp.save(model, file)
 
 

@@ -26,13 +26,13 @@ def test_a_model_gives_what_it_gave(released, name):
     with zipfile.ZipFile(released / name) as opened:
         assert json.loads(opened.read("model.json"))["version"] == 2
     expected = json.loads((released / "expected.json").read_text())[name]
-    found = facts(svmqp.load(released / name, **own), new)
-    assert set(found) == set(expected)
+    actual = facts(svmqp.load(released / name, **own), new)
+    assert set(actual) == set(expected)
     for key, value in expected.items():
         if np.asarray(value).dtype.kind == "f":
-            assert_allclose(found[key], value, 1e-12, 1e-12, err_msg=key, strict=True)
+            assert_allclose(actual[key], value, 1e-12, 1e-12, err_msg=key, strict=True)
         else:
-            assert found[key] == value, key
+            assert actual[key] == value, key
 
 
 def test_a_refusal_to_predict_stands(released):

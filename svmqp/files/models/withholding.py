@@ -26,24 +26,27 @@ _ZERO_OFF_THE_SUPPORT = "alpha", "coef", "slack"
 
 
 def for_sharing(model: Any) -> Any:
-    """A copy that predicts the same. A stream stays whole: its rows are what it goes on from."""
+    """A copy of the model that predicts the same, without its private rows.
+
+    An incremental estimator stays whole, since its next update needs its rows.
+    """
     if type(model) is Pipeline:
         return Pipeline([(name, for_sharing(step)) for name, step in model.steps])
     if isinstance(model, Solution):
-        solutions, _ = _without_spare_points([_on_its_support(model)], None)
+        solutions, _ = _without_spare_points([_without_private_rows(model)], None)
         return solutions[0]
     if not isinstance(model, Estimator) or isinstance(model, Incremental):
         return model
     shared = copy(model)
-    solutions = [_on_its_support(solution) for solution in shared.solutions_]
+    solutions = [_without_private_rows(solution) for solution in shared.solutions_]
     shared.solutions_, vectors = _without_spare_points(solutions, vars(model).get("vectors_"))
     if vectors is not None:
         shared.vectors_ = vectors
     return shared
 
 
-def _on_its_support(solution: Solution) -> Solution:
-    """The solution with no figure of any other row, but for its multipliers and its role."""
+def _without_private_rows(solution: Solution) -> Solution:
+    """The solution with only the multipliers and the role of each row that is no support vector."""
     used = solution.predictor.f.rows
     private = np.ones(len(solution.values), bool)
     private[solution.support] = False
@@ -54,7 +57,7 @@ def _on_its_support(solution: Solution) -> Solution:
     variables = {
         name: value
         for name, value in solution.variables.items()
-        if not _tells_of(private, name, value, noise)
+        if not _reveals(private, name, value, noise)
     }
     return replace(
         solution,
@@ -67,8 +70,8 @@ def _on_its_support(solution: Solution) -> Solution:
     )
 
 
-def _tells_of(private: Array, name: str, variable: Array, noise: float) -> bool:
-    """Whether a variable has an entry for each row, and is not zero, as a slack is, on these."""
+def _reveals(private: Array, name: str, variable: Array, noise: float) -> bool:
+    """Whether a variable has an entry for each row, and one above `noise` for a private row."""
     is_weight = name.rpartition(".")[2] in ("w", "b")
     if is_weight or np.shape(variable)[:1] != private.shape:
         return False
@@ -91,7 +94,10 @@ def _blanked(view: Mapping[str, Array], private: Array) -> dict[str, Array]:
 
 
 def _enough_to_predict(predictor: Predictor, dropped: set[str]) -> Predictor:
-    """Only `evaluate` can read the variables and the further functions."""
+    """The predictor without the `dropped` variables, and without its further functions' points.
+
+    A formulation with its own `evaluate` may read those, so it keeps them.
+    """
     if predictor.formulation.declares("evaluate") or predictor.variables is None:
         return predictor
     variables = {name: value for name, value in predictor.variables.items() if name not in dropped}
@@ -125,10 +131,13 @@ def _without_spare_points(
         if len(kept) < pool.shape[0]:
             smaller[key] = pool[kept], kept
     move = partial(_moved, smaller)
-    return [solution.with_points(move) for solution in solutions], vectors and move(vectors)
+    if vectors is not None:
+        vectors = move(vectors)
+    return [solution.with_points(move) for solution in solutions], vectors
 
 
 def _moved(smaller: Mapping[int, tuple[Matrix, Array]], points: Points) -> Points:
+    """The points in their smaller pool. `smaller` has, by a pool's id, it and the rows it kept."""
     if id(points.pool) not in smaller:
         return points
     pool, kept = smaller[id(points.pool)]

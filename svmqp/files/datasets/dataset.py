@@ -11,7 +11,7 @@ from formulations.contract import Array, Matrix
 
 
 @dataclass(frozen=True)
-class Columns:
+class DataColumns:
     """What the columns of X stand for. A model file keeps it."""
 
     count: int
@@ -24,9 +24,11 @@ class Columns:
 
 @dataclass(frozen=True)
 class Dataset:
+    """The rows of a data file that are in use."""
+
     X: Matrix
     y: Array | None
-    columns: Columns
+    columns: DataColumns
     rows: Array
     """Each row's place among the data rows of the file, from 0."""
     notes: tuple[str, ...] = ()
@@ -43,11 +45,13 @@ class Dataset:
         return pandas.DataFrame(self.X, columns=list(self.columns.names), copy=False)
 
     def subset(self, keep: Array | slice) -> "Dataset":
+        """The rows that this mask or slice selects."""
         y = None if self.y is None else self.y[keep]
         extras = {key: value[keep] for key, value in self.extras.items()}
         return replace(self, X=self.X[keep], y=y, rows=self.rows[keep], extras=extras)
 
 
 def whole_if_exact(y: Array) -> Array:
-    """Whole numbers as integers, so that the label 1 is not shown as 1.0."""
-    return y.astype(np.int64) if np.all((y == np.round(y)) & (np.abs(y) < 2**53)) else y
+    """y as integers if all its entries are whole, so that the label 1 is not shown as 1.0."""
+    is_whole = (y == np.round(y)) & (np.abs(y) < 2**53)
+    return y.astype(np.int64) if is_whole.all() else y

@@ -19,9 +19,9 @@ from svmqp.driver.functions import FittedFunction
 from svmqp.driver.predictor import Predictor
 from svmqp.driver.solution import Solution, Stats
 from svmqp.estimators import Estimator
-from svmqp.files.dataset import Columns
-from svmqp.files.schema import RECORDS
-from svmqp.files.streams import SHOWN_CHARACTERS
+from svmqp.files.datasets.dataset import DataColumns
+from svmqp.files.models.schema import RECORDS
+from svmqp.files.opening import SHOWN_CHARACTERS
 from svmqp.incremental.window import Held
 from svmqp.kernels.functions import Kernel
 from svmqp.kernels.points import Points
@@ -30,71 +30,80 @@ from svmqp.structured import StructuredModel, StructuredSVM, Support, Violation
 
 
 @dataclass(frozen=True)
-class _Type:
+class _MemberType:
+    """A test of a value, and the words for what passes it. `a | b` takes either."""
+
     name: str
     holds: Callable[[Any], bool]
 
-    def __or__(self, other: "_Type") -> "_Type":
-        return _Type(f"{self.name} or {other.name}", lambda v: self.holds(v) or other.holds(v))
+    def __or__(self, other: "_MemberType") -> "_MemberType":
+        return _MemberType(
+            f"{self.name} or {other.name}", lambda v: self.holds(v) or other.holds(v)
+        )
 
 
-def _one(kind: Any, name: str = "") -> _Type:
-    return _Type(name or f"a {kind.__name__}", lambda value: isinstance(value, kind))
+def _instance(kind: Any, name: str = "") -> _MemberType:
+    return _MemberType(name or f"a {kind.__name__}", lambda value: isinstance(value, kind))
 
 
-def _array(name: str, kinds: str) -> _Type:
-    return _Type(name, lambda value: isinstance(value, np.ndarray) and value.dtype.kind in kinds)
+def _array(name: str, kinds: str) -> _MemberType:
+    return _MemberType(
+        name, lambda value: isinstance(value, np.ndarray) and value.dtype.kind in kinds
+    )
 
 
-def _items(item: _Type) -> _Type:
+def _list_of(item: _MemberType) -> _MemberType:
     def holds(value: Any) -> bool:
         return isinstance(value, list | tuple) and all(map(item.holds, value))
 
-    return _Type(f"a list, each item {item.name}", holds)
+    return _MemberType(f"a list, each item {item.name}", holds)
 
 
-def _pair(item: _Type) -> _Type:
-    return _Type(f"two of {item.name}", lambda value: _items(item).holds(value) and len(value) == 2)
+def _pair(item: _MemberType) -> _MemberType:
+    return _MemberType(
+        f"two of {item.name}", lambda value: _list_of(item).holds(value) and len(value) == 2
+    )
 
 
-def _by_name(item: _Type) -> _Type:
+def _by_name(item: _MemberType) -> _MemberType:
     def holds(value: Any) -> bool:
         if not isinstance(value, Mapping):
             return False
         return all(isinstance(key, str) and item.holds(value[key]) for key in value)
 
-    return _Type(f"a mapping from names, each to {item.name}", holds)
+    return _MemberType(f"a mapping from names, each to {item.name}", holds)
 
 
-NULL = _one(type(None), "null")
-TEXT = _one(str, "text")
-TRUTH = _one(bool | np.bool_, "true or false")
-WHOLE = _one(int | np.integer, "a whole number")
-NUMBER = _one(int | float | np.number, "a number")
-ARRAY = _one(np.ndarray, "an array")
+def _is_pipeline_step(step: Any) -> bool:
+    if not isinstance(step, list | tuple) or len(step) != 2:
+        return False
+    name, estimator = step
+    if not isinstance(name, str):
+        return False
+    return isinstance(estimator, BaseEstimator) or estimator in (None, "passthrough")
+
+
+NULL = _instance(type(None), "null")
+TEXT = _instance(str, "text")
+TRUTH = _instance(bool | np.bool_, "true or false")
+WHOLE = _instance(int | np.integer, "a whole number")
+NUMBER = _instance(int | float | np.number, "a number")
+ARRAY = _instance(np.ndarray, "an array")
 NUMBERS = _array("an array of numbers", "biuf")
-PLACES = _array("an array of whole numbers", "iu")
-SPARSE = _Type("a sparse matrix", sparse.issparse)
-MATRIX = _Type("a matrix", lambda value: (NUMBERS | SPARSE).holds(value) and value.ndim == 2)
-MAPPING = _one(Mapping, "a mapping")
+INDICES = _array("an array of whole numbers", "iu")
+SPARSE = _MemberType("a sparse matrix", sparse.issparse)
+MATRIX = _MemberType("a matrix", lambda value: (NUMBERS | SPARSE).holds(value) and value.ndim == 2)
+MAPPING = _instance(Mapping, "a mapping")
 FIGURES = _by_name(NUMBER | NUMBERS)
-COLUMNS = _by_name(_items(TEXT))
-KERNEL = _one(Kernel)
-STEP = _Type(
-    "a name and a step",
-    lambda step: (
-        isinstance(step, list | tuple)
-        and len(step) == 2
-        and isinstance(step[0], str)
-        and (isinstance(step[1], BaseEstimator) or step[1] in (None, "passthrough"))
-    ),
-)
+COLUMNS = _by_name(_list_of(TEXT))
+KERNEL = _instance(Kernel)
+STEP = _MemberType("a name and a step", _is_pipeline_step)
 
 _REPORT = {
-    "conditions": _items(_one(Condition)),
+    "conditions": _list_of(_instance(Condition)),
     "tol primal_objective dual_objective": NUMBER,
     "convexity": TEXT,
-    "row_view": _by_name(ARRAY | _one(list)),
+    "row_view": _by_name(ARRAY | _instance(list)),
 }
 _INPUT = {"n_features_in_": WHOLE, "feature_names_in_": ARRAY, "parameters": MAPPING}
 _SCALER = _INPUT | {
@@ -102,10 +111,10 @@ _SCALER = _INPUT | {
     "min_ data_min_ data_max_ data_range_ max_abs_": NUMBERS,
     "n_samples_seen_": NUMBER | NUMBERS,
 }
-_GROUPS: dict[str, dict[str, _Type]] = {
+_GROUPS: dict[str, dict[str, _MemberType]] = {
     "model file": {
-        "model": _one(Solution | Estimator | StructuredSVM | Pipeline, "a model"),
-        "columns": _one(Columns) | NULL,
+        "model": _instance(Solution | Estimator | StructuredSVM | Pipeline, "a model"),
+        "columns": _instance(DataColumns, "a Columns") | NULL,
     },
     "own formulation": {
         "name": TEXT,
@@ -116,28 +125,28 @@ _GROUPS: dict[str, dict[str, _Type]] = {
     "own model": {"name": TEXT, "code": TEXT | NULL},
     "Columns": {
         "count": WHOLE,
-        "names": _items(TEXT) | NULL,
+        "names": _list_of(TEXT) | NULL,
         "target": TEXT | NULL,
         "first_index": WHOLE | NULL,
     },
     "Sum": {"left right": KERNEL},
     "Product": {"left right": KERNEL},
-    "Custom": {"function": _Type("a function", callable)},
-    "Points": {"pool": MATRIX, "places rows": PLACES, "on": TEXT | NULL},
+    "Custom": {"function": _MemberType("a function", callable)},
+    "Points": {"pool": MATRIX, "places rows": INDICES, "on": TEXT | NULL},
     "Function": {
         "kernel": KERNEL,
         "b": NUMBER | NUMBERS,
         "weights w": NUMBERS | SPARSE | NULL,
-        "rows": PLACES,
+        "rows": INDICES,
         "n_rows": WHOLE,
-        "points": _one(Points) | NULL,
+        "points": _instance(Points) | NULL,
         "on": TEXT | NULL,
         "diagonal": NUMBER | NULL,
     },
     "Model": {
-        "formulation": _one(Formulation),
-        "f": _one(FittedFunction, "a Function"),
-        "functions": _by_name(_one(FittedFunction, "a Function")),
+        "formulation": _instance(Formulation),
+        "f": _instance(FittedFunction, "a Function"),
+        "functions": _by_name(_instance(FittedFunction, "a Function")),
         "variables": FIGURES | NULL,
         "classes": ARRAY | NULL,
         "columns": COLUMNS,
@@ -145,42 +154,42 @@ _GROUPS: dict[str, dict[str, _Type]] = {
         "refusal": TEXT,
     },
     "Solution": {
-        "model": _one(Predictor, "a Model"),
-        "kkt": _one(KKTReport),
+        "model": _instance(Predictor, "a Model"),
+        "kkt": _instance(KKTReport),
         "w coef": NUMBERS | NULL,
         "b_interval": _pair(NUMBER | NUMBERS),
         "margin margin_from_norm norm2": NUMBER,
         "values pull": NUMBERS,
-        "support on_margin shared": PLACES,
+        "support on_margin shared": INDICES,
         "multipliers variables": FIGURES,
         "summary": MAPPING,
         "strictly_convex finished": TRUTH,
         "side backend note": TEXT,
-        "raw": _one(RawPoint),
-        "stats": _one(Stats),
+        "raw": _instance(RawPoint),
+        "stats": _instance(Stats),
     },
     "KKTReport": _REPORT,
     "Condition": {
         "name subject": TEXT,
         "residual floor": NUMBER,
-        "rows violators": _items(WHOLE),
+        "rows violators": _list_of(WHOLE),
         "by_row": TRUTH,
     },
     "RawPoint": {"x y": NUMBERS | NULL, "status": TEXT, "iterations": WHOLE},
     "Stats": {"iterations finish_steps": WHOLE, "seconds": _by_name(NUMBER)},
     "estimator": _INPUT
     | {
-        "solutions_": _items(_one(Solution)),
-        "rows_": _items(PLACES),
+        "solutions_": _list_of(_instance(Solution)),
+        "rows_": _list_of(INDICES),
         "shape_fit_": _pair(WHOLE),
         "units_ class_weight_ probA_ probB_": NUMBERS,
-        "vectors_": _one(Points),
-        "n_support_ order_": PLACES,
+        "vectors_": _instance(Points),
+        "n_support_ order_": INDICES,
         "classes_": ARRAY,
         "multiclass_": TEXT,
         "coef_": NUMBERS | SPARSE,
         "intercept_": NUMBER | NUMBERS,
-        "held_": _one(Held),
+        "held_": _instance(Held),
         "n_samples_seen_": WHOLE,
     },
     "Held": {
@@ -188,20 +197,21 @@ _GROUPS: dict[str, dict[str, _Type]] = {
         "y": ARRAY | NULL,
         "weight": NUMBERS,
         "extras": MAPPING,
-        "arrival": PLACES,
+        "arrival": INDICES,
         "columns": COLUMNS,
     },
     "StructuredSVM": _INPUT
-    | {"w_": NUMBERS, "kkt_": _one(KKTReport), "n_iter_": WHOLE, "learner_": TEXT},
-    "StructuredReport": _REPORT | {"support": _one(Support), "worst_constraint": _one(Violation)},
+    | {"w_": NUMBERS, "kkt_": _instance(KKTReport), "n_iter_": WHOLE, "learner_": TEXT},
+    "StructuredReport": _REPORT
+    | {"support": _instance(Support), "worst_constraint": _instance(Violation)},
     "Support": {
-        "examples": PLACES,
-        "outputs": _one(tuple),
+        "examples": INDICES,
+        "outputs": _instance(tuple),
         "multipliers": NUMBERS,
         "exact": TRUTH,
     },
     "Violation": {"example": WHOLE, "excess": NUMBER},
-    "Pipeline": {"steps": _items(STEP)},
+    "Pipeline": {"steps": _list_of(STEP)},
     **dict.fromkeys(["StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler"], _SCALER),
     "Normalizer": _INPUT,
 }
@@ -223,7 +233,7 @@ def require_members(record: str, members: Mapping[str, Any]) -> None:
 
 
 def require_types(value: Any) -> None:
-    """`require_members` for every record in what was read, whichever version it came from."""
+    """Apply `require_members` to every record inside a value, whichever version it came from."""
     if type(value) in _RECORDS:
         record = _RECORDS[type(value)]
         members = record.write(value)
@@ -241,7 +251,7 @@ def require_types(value: Any) -> None:
 
 
 def _require_parameters(model: Any) -> None:
-    """Of an estimator: that it has what every fit sets, and parameters that stand for a problem."""
+    """Check that an estimator has what every fit sets, and parameters that define a problem."""
     if isinstance(model, StructuredSVM) and not isinstance(model.model, StructuredModel):
         raise TypeError(f"its StructuredSVM has the model {model.model!r}")
     if not isinstance(model, Estimator):

@@ -10,12 +10,13 @@ from scipy import sparse
 from sklearn.datasets import load_svmlight_file
 
 from formulations.contract import Array, Matrix
-from svmqp.files.dataset import Columns, Dataset, whole_if_exact
-from svmqp.files.streams import ENCODING, FileError, reading_text, shown
+from svmqp.files.datasets.dataset import DataColumns, Dataset, whole_if_exact
+from svmqp.files.opening import ENCODING, FileError, reading_text, shown
 
 LARGEST_INDEX = 2**24
 """A higher index is believed only in a file with that many values: w has an entry for each."""
-KERNEL_SAMPLE, KERNEL_RTOL = 100, 1e-4
+KERNEL_SAMPLE = 100
+KERNEL_RTOL = 1e-4
 """A file holds a kernel if this many of its rows are symmetric, but for the rounding of text."""
 QUERY = re.compile(r"^\s*[^\s#]+\s+qid:([^\s#]+)")
 
@@ -24,11 +25,14 @@ class _Lines:
     """Feeds the parser, and remembers the line that it has reached for the error message."""
 
     def __init__(self, lines: Iterable[str], first: int) -> None:
-        self.lines, self.number, self.text = lines, first - 1, ""
+        self.lines = lines
+        self.number = first - 1
+        self.text = ""
 
     def __iter__(self) -> Iterator[bytes]:
         for text in self.lines:
-            self.number, self.text = self.number + 1, text
+            self.number += 1
+            self.text = text
             yield text.encode()
 
     def read(self) -> NoReturn:
@@ -56,29 +60,37 @@ def parse_rows(lines: Iterable[str], path: Path, first_line: int = 1) -> tuple[M
             f"{path}, row {_row_of(X, X.indices.argmax())}: feature index {X.shape[1] - 1:,} is "
             f"above the limit of {LARGEST_INDEX:,}. Number the features 1, 2, 3, ..."
         )
-    if (bad := np.flatnonzero(~np.isfinite(X.data))).size:
+    bad = np.flatnonzero(~np.isfinite(X.data))
+    if bad.size:
         raise FileError(
             f"{path}, row {_row_of(X, bad[0])}: feature {X.indices[bad[0]]} is {X.data[bad[0]]}. "
             "Give a finite number, or delete the row."
         )
-    if (bad := np.flatnonzero(~np.isfinite(y))).size:
+    bad = np.flatnonzero(~np.isfinite(y))
+    if bad.size:
         raise FileError(f"{path}, row {bad[0] + 1}: the label is {y[bad[0]]}; give a number.")
     return X, y
 
 
 def _row_of(X: Matrix, entry: np.integer) -> int:
+    """The row, counted from 1, that holds X.data[entry]."""
     return int(np.searchsorted(X.indptr, entry, side="right"))
 
 
 def _is_kernel(X: Matrix) -> bool:
-    """For `svm-train -t 4`, index 0 holds the row's serial number, and index j its K with row j."""
+    """Whether the rows look like a precomputed kernel for `svm-train -t 4`.
+
+    There, index 0 holds the row's serial number, and index j its kernel value with row j.
+    """
     sample = X[:KERNEL_SAMPLE]
     serials = sample[:, [0]].toarray().ravel()
-    distinct = np.unique(serials[(serials >= 1) & (serials < X.shape[1]) & (serials % 1 == 0)])
-    if len(distinct) < max(len(serials), 2):
+    is_index = (serials >= 1) & (serials < X.shape[1]) & (serials % 1 == 0)
+    are_distinct = len(np.unique(serials)) == len(serials)
+    if len(serials) < 2 or not is_index.all() or not are_distinct:
         return False
     K = sample[:, serials.astype(int)].toarray()
-    return bool(K.diagonal().any() and np.abs(K - K.T).max() <= KERNEL_RTOL * np.abs(K).max())
+    is_symmetric = np.abs(K - K.T).max() <= KERNEL_RTOL * np.abs(K).max()
+    return bool(is_symmetric and K.diagonal().any())
 
 
 def in_columns(X: Matrix, first: int, count: int) -> Matrix:
@@ -91,12 +103,13 @@ def in_columns(X: Matrix, first: int, count: int) -> Matrix:
     return X
 
 
-def read_libsvm(path: Path, like: Columns | None = None, encoding: str = ENCODING) -> Dataset:
-    """`like` gives a model's columns. The result has at least those, and more if the file does."""
+def read_libsvm(path: Path, like: DataColumns | None = None, encoding: str = ENCODING) -> Dataset:
+    """Read a data file. The result has at least the columns `like` of a model, if given."""
     queries: list[str] = []
 
     def noting_queries(line: str) -> str:  # scikit-learn's own way takes quadratic time.
-        queries.extend(QUERY.findall(line) if "qid:" in line else ())
+        if "qid:" in line:
+            queries.extend(QUERY.findall(line))
         return line
 
     with reading_text(path, encoding) as file:
@@ -110,25 +123,34 @@ def read_libsvm(path: Path, like: Columns | None = None, encoding: str = ENCODIN
             f"{path} holds a precomputed kernel, as for `svm-train -t 4`, and not features. Give "
             "the features, or pass the matrix in Python with kernel=svmqp.Precomputed()."
         )
-    zero = np.flatnonzero(X.indices == 0)
-    first = like.first_index if like else None
-    if first and zero.size:
-        raise FileError(
-            f"{path}, row {_row_of(X, zero[0])} has a feature 0, but the model's features start at "
-            "1. Number the features of both files in the same way."
-        )
-    if first is None:
-        first = int(not zero.size)
-        if like and first and X.shape[1] <= like.count:
-            raise FileError(
-                f"{path} has neither a feature 0 nor a feature {like.count}, so it may number the "
-                "model's features from either 0 or 1. Give --first-index 0 or --first-index 1."
-            )
+
+    first = _first_index(X, like, path)
     count = max(X.shape[1] - first, like.count if like else 0)
-    X, columns = in_columns(X, first, count), Columns(count, first_index=first)
+    X = in_columns(X, first, count)
+    columns = DataColumns(count, first_index=first)
     if 0 < len(queries) < len(y):
         raise FileError(
             f"{path} has a qid in {len(queries):,} of {len(y):,} rows; give all or none."
         )
     extras = {"query": np.array(queries)} if queries else {}
     return Dataset(X, whole_if_exact(y), columns, np.arange(len(y)), extras=extras)
+
+
+def _first_index(X: Matrix, like: DataColumns | None, path: Path) -> int:
+    """The index of the first feature, 0 or 1: as the model has it, or else as the file shows."""
+    at_zero = np.flatnonzero(X.indices == 0)
+    if like and like.first_index is not None:
+        if like.first_index and at_zero.size:
+            raise FileError(
+                f"{path}, row {_row_of(X, at_zero[0])} has a feature 0, but the model's features "
+                "start at 1. Number the features of both files in the same way."
+            )
+        return like.first_index
+    if at_zero.size:
+        return 0
+    if like and X.shape[1] <= like.count:
+        raise FileError(
+            f"{path} has neither a feature 0 nor a feature {like.count}, so it may number the "
+            "model's features from either 0 or 1. Give --first-index 0 or --first-index 1."
+        )
+    return 1

@@ -1,4 +1,4 @@
-"""Opening the files that users name."""
+"""Opening the files that users name, and quoting their contents in error messages."""
 
 import bz2
 import errno
@@ -19,7 +19,8 @@ from formulations import InputError
 Name: TypeAlias = str | os.PathLike[str]
 ENCODING = "utf-8-sig"
 """UTF-8, with or without a byte-order mark."""
-SHOWN_CHARACTERS, SHOWN_ITEMS = 60, 12
+SHOWN_CHARACTERS = 60
+SHOWN_ITEMS = 12
 """A message quotes no more of a file than fits a few lines."""
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 _COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -30,21 +31,32 @@ class FileError(InputError):
 
 
 def shown(item: object) -> str:
-    return repr(item.strip()[:SHOWN_CHARACTERS] if isinstance(item, str) else item)
+    """The item as a message quotes it, with long text cut short."""
+    if isinstance(item, str):
+        item = item.strip()[:SHOWN_CHARACTERS]
+    return repr(item)
 
 
 def listed(items: Sequence[object]) -> str:
-    return ", ".join(map(shown, items[:SHOWN_ITEMS])) + ", ..." * (len(items) > SHOWN_ITEMS)
+    """The first few items, quoted, between commas."""
+    quoted = [shown(item) for item in items[:SHOWN_ITEMS]]
+    if len(items) > SHOWN_ITEMS:
+        quoted.append("...")
+    return ", ".join(quoted)
 
 
 def plain_suffix(path: Path) -> str:
-    """The suffix in lower case, past that of any compression."""
-    return (Path(path.stem) if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+    """The suffix in lower case, without that of any compression: ".csv" for data.CSV.gz."""
+    if path.suffix.lower() in _COMPRESSED:
+        path = Path(path.stem)
+    return path.suffix.lower()
 
 
 @contextmanager
 def reading_text(path: Path, encoding: str = ENCODING) -> Iterator[IO[str]]:
-    with _COMPRESSED.get(path.suffix.lower(), open)(path, "rt", encoding=encoding) as file:
+    """Open a text file, which may be compressed. A fault in decoding raises `FileError`."""
+    opener = _COMPRESSED.get(path.suffix.lower(), open)
+    with opener(path, "rt", encoding=encoding) as file:
         try:
             yield file
         except UnicodeError as error:
@@ -57,7 +69,10 @@ def reading_text(path: Path, encoding: str = ENCODING) -> Iterator[IO[str]]:
 
 
 def require_writable(name: Name) -> None:
-    """A rename would replace a file that is marked read-only, so the mark is heeded here."""
+    """Raise an error unless `writing` may write to this name.
+
+    A rename would replace a file that is marked read-only, so the mark is heeded here.
+    """
     path = Path(name).resolve()
     if path.is_dir() or not path.parent.is_dir():
         raise FileError(f"Cannot write {name}; name a file in a folder that exists.")
@@ -68,13 +83,13 @@ def require_writable(name: Name) -> None:
 
 
 def _is_stream(name: Name) -> bool:
-    """A pipe or device, which cannot be replaced."""
+    """Whether this is a pipe or a device, which cannot be replaced by a rename."""
     return Path(name).exists() and not Path(name).is_file()
 
 
 @contextmanager
 def writing(name: Name) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `name` only once it is complete and on disk."""
+    """Open a file that takes the place of `name` only once it is complete and on disk."""
     require_writable(name)
     if _is_stream(name):
         with open(name, "wb") as file:
@@ -91,6 +106,7 @@ def writing(name: Name) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         os.replace(partial, path)
     except OSError as error:
+        # The message should name the user's file, and not the temporary one.
         if error.errno and error.filename in (None, os.fspath(partial)):
             raise OSError(error.errno, error.strerror, os.fspath(name)) from None
         raise

@@ -18,8 +18,8 @@ from svmqp.certificate.report import Condition, KKTReport
 from svmqp.driver.functions import FittedFunction
 from svmqp.driver.predictor import Predictor
 from svmqp.driver.solution import Settled, Solution, Stats
-from svmqp.files.dataset import Columns
-from svmqp.files.values import Record, plain
+from svmqp.files.datasets.dataset import DataColumns
+from svmqp.files.models.encoding import Record, plain_record
 from svmqp.incremental.window import Held
 from svmqp.kernels import functions
 from svmqp.kernels.points import Points
@@ -28,8 +28,9 @@ from svmqp.solvers.general.cvxpy_backend import Cvxpy
 
 
 def _exported(module: Any, base: type) -> list[Any]:
-    found = [getattr(module, name) for name in module.__all__ if not name.startswith("Base")]
-    derived = [kind for kind in found if base in getattr(kind, "__mro__", ())[1:]]
+    """The concrete dataclasses derived from `base` that the module exports."""
+    exports = [getattr(module, name) for name in module.__all__ if not name.startswith("Base")]
+    derived = [kind for kind in exports if base in getattr(kind, "__mro__", ())[1:]]
     return list(filter(is_dataclass, derived))
 
 
@@ -38,6 +39,8 @@ ESTIMATORS = [
     kind for module in (estimators, incremental) for kind in _exported(module, estimators.Estimator)
 ]
 """A new built-in formulation or estimator is stored by its public name and parameters."""
+
+# Each table gives, for the name of a record, its members between spaces.
 _KERNELS = {
     "Linear": "",
     "RBF": "gamma",
@@ -58,14 +61,14 @@ _STRUCTURED = {
     "Support": "examples outputs multipliers exact",
     "Violation": "example output excess",
 }
-_SOLVED = (
+_SOLUTION_MEMBERS = (
     "kkt w coef b_interval margin norm2 values pull support on_margin shared multipliers variables "
     "margin_from_norm summary strictly_convex finished side backend note raw stats"
 )
 
 
 def _write_solution(solution: Solution) -> Mapping[str, Any]:
-    members = {name: getattr(solution, name) for name in _SOLVED.split()}
+    members = {name: getattr(solution, name) for name in _SOLUTION_MEMBERS.split()}
     return {"model": solution.predictor, "unique": solution.unique, **members}
 
 
@@ -73,19 +76,19 @@ def _read_solution(model: Predictor, unique: bool, **members: Any) -> Solution:
     return Solution(predictor=model, tight=Settled(not unique), **members)
 
 
-_SOLUTION = [
+_SOLUTION_RECORDS = [
     Record("Solution", Solution, _write_solution, _read_solution),
-    plain(
+    plain_record(
         "Model",
         Predictor,
         "formulation f functions variables classes columns boundary_tolerance refusal",
     ),
-    plain("Function", FittedFunction, "kernel b weights rows n_rows points w on diagonal"),
-    plain("Points", Points, "pool places rows on"),
-    plain("KKTReport", KKTReport, _REPORT),
-    plain("Condition", Condition, "name subject residual floor rows violators by_row"),
-    plain("RawPoint", RawPoint, "x y status iterations"),
-    plain("Stats", Stats, "iterations finish_steps seconds"),
+    plain_record("Function", FittedFunction, "kernel b weights rows n_rows points w on diagonal"),
+    plain_record("Points", Points, "pool places rows on"),
+    plain_record("KKTReport", KKTReport, _REPORT),
+    plain_record("Condition", Condition, "name subject residual floor rows violators by_row"),
+    plain_record("RawPoint", RawPoint, "x y status iterations"),
+    plain_record("Stats", Stats, "iterations finish_steps seconds"),
 ]
 
 _INPUT = "n_features_in_ feature_names_in_"
@@ -102,44 +105,57 @@ _FITTED = (
 )
 
 
-def fitted(kind: type, attributes: str) -> Record:
+def _estimator_record(kind: type, attributes: str) -> Record:
     """An estimator: its `parameters`, and whichever of these attributes its fit has set."""
-    names = [*_INPUT.split(), *attributes.split()]
+    allowed = [*_INPUT.split(), *attributes.split()]
 
     def write(model: Any) -> Mapping[str, Any]:
-        state = {
-            key: value for key, value in model.__getstate__().items() if key[0] != "_" == key[-1]
-        }
-        if others := [key for key in state if key not in names]:
-            raise InputError(f"A model file has no place for {kind.__name__}.{others[0]}.")
-        return {"parameters": model.get_params(deep=False), **state}
+        members = {"parameters": model.get_params(deep=False)}
+        for name, value in model.__getstate__().items():
+            set_by_fit = name.endswith("_") and not name.startswith("_")
+            if not set_by_fit:
+                continue
+            if name not in allowed:
+                raise InputError(f"A model file has no place for {kind.__name__}.{name}.")
+            members[name] = value
+        return members
 
     def read(parameters: dict[str, Any], **state: Any) -> Any:
         model = kind(**parameters)
-        for key in state:
-            if key not in names:
-                raise KeyError(key)
+        for name in state:
+            if name not in allowed:
+                raise KeyError(name)
         model.__setstate__(model.__getstate__() | state)
         return model
 
     return Record(kind.__name__, kind, write, read)
 
 
+def _formulation_record(kind: Any) -> Record:
+    return plain_record(kind.__name__, kind, " ".join(field.name for field in fields(kind)))
+
+
 RECORDS = [
-    plain("Columns", Columns, "count names target first_index"),
-    *(plain(kind.__name__, kind, " ".join(f.name for f in fields(kind))) for kind in FORMULATIONS),
-    *(plain(name, getattr(functions, name), own) for name, own in _KERNELS.items()),
-    *_SOLUTION,
+    plain_record("Columns", DataColumns, "count names target first_index"),
+    *map(_formulation_record, FORMULATIONS),
+    *(plain_record(name, getattr(functions, name), members) for name, members in _KERNELS.items()),
+    *_SOLUTION_RECORDS,
     Record(
         "Cvxpy",
         Cvxpy,
         lambda backend: {"solver": backend.solver, "options": backend.options},
         lambda solver, options: Cvxpy(solver, **options),
     ),
-    *(fitted(kind, _FITTED) for kind in ESTIMATORS),
-    plain("Held", Held, "X y weight extras arrival columns"),
-    *(fitted(getattr(preprocessing, name), own) for name, own in _SCALERS.items()),
-    *(plain(name, getattr(structured, name), own) for name, own in _STRUCTURED.items()),
-    fitted(structured.StructuredSVM, "w_ kkt_ n_iter_ learner_ side_ backend_"),
-    plain("Pipeline", Pipeline, "steps"),
+    *(_estimator_record(kind, _FITTED) for kind in ESTIMATORS),
+    plain_record("Held", Held, "X y weight extras arrival columns"),
+    *(
+        _estimator_record(getattr(preprocessing, name), members)
+        for name, members in _SCALERS.items()
+    ),
+    *(
+        plain_record(name, getattr(structured, name), members)
+        for name, members in _STRUCTURED.items()
+    ),
+    _estimator_record(structured.StructuredSVM, "w_ kkt_ n_iter_ learner_ side_ backend_"),
+    plain_record("Pipeline", Pipeline, "steps"),
 ]
