@@ -175,8 +175,8 @@ class Formulation:
 
     def __repr__(self) -> str:
         """As a dataclass prints, for a class that is none. It heads every report."""
-        own = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
-        return f"{type(self).__name__}({', '.join(own)})"
+        shown = [f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_"]
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def primal(self, f: Function, data: Data) -> cp.Problem:
         """A `Minimize` over the unknown function `f` and any variables of its own."""
@@ -226,7 +226,7 @@ class Formulation:
         raise NotImplementedError
 
     def log_odds(self, g: Array) -> Array:
-        """Of the later class or, for several outputs, of each class, if g models them."""
+        """The log-odds that g models: of the later class or, with several outputs, of each."""
         raise NotImplementedError
 
     def explain(self, data: Data, failure: Failure) -> InputError | None:

@@ -32,10 +32,13 @@ class CrammerSinger(MultiClassification):
         require_positive("intercept_scaling", self.intercept_scaling, or_zero=True)
 
     def primal(self, f: Function, data: Data) -> cp.Problem:
-        f, xi = f.outputs(data.k), cp.Variable(data.n, name="xi")
-        g, penalty = f.values, f.norm2 / 2
-        if s := self.intercept_scaling:
-            g, penalty = g + f.b, penalty + cp.sum_squares(f.b / s) / 2
+        f = f.outputs(data.k)
+        xi = cp.Variable(data.n, name="xi")
+        g = f.values
+        penalty = f.norm2 / 2
+        if self.intercept_scaling:
+            g = g + f.b
+            penalty += cp.sum_squares(f.b / self.intercept_scaling) / 2
         margin = g[np.arange(data.n), data.y][:, None] - g
         return cp.Problem(
             cp.Minimize(penalty + self.C * data.weight @ xi),
@@ -43,11 +46,12 @@ class CrammerSinger(MultiClassification):
         )
 
     def dual(self, K: KernelMatrix, data: Data) -> cp.Problem:
-        alpha, delta = cp.Variable((data.n, data.k), name="margin"), own_class(data)
+        alpha = cp.Variable((data.n, data.k), name="margin")
+        delta = own_class(data)
         coef = cp.multiply(delta, cp.sum(alpha, axis=1, keepdims=True)) - alpha
         penalty = K.quad(coef) / 2
-        if s := self.intercept_scaling:
-            penalty += cp.sum_squares(s * cp.sum(coef, axis=0)) / 2
+        if self.intercept_scaling:
+            penalty += cp.sum_squares(self.intercept_scaling * cp.sum(coef, axis=0)) / 2
         return cp.Problem(
             cp.Maximize(cp.sum(cp.multiply(1 - delta, alpha)) - penalty),
             [alpha >= 0, (cp.sum(alpha, axis=1) == self.C * data.weight).set_label("xi")],

@@ -30,7 +30,8 @@ class EpsilonTube(Regression):
         require_positive("epsilon", self.epsilon, or_zero=True)
 
     def primal(self, f: Function, data: Data) -> cp.Problem:
-        xi, xi_star = cp.Variable(data.n, name="xi"), cp.Variable(data.n, name="xi_star")
+        xi = cp.Variable(data.n, name="xi")
+        xi_star = cp.Variable(data.n, name="xi_star")
         g = f.values + f.b
         return cp.Problem(
             cp.Minimize(f.norm2 / 2 + self.C * data.weight @ (xi + xi_star)),
@@ -43,8 +44,10 @@ class EpsilonTube(Regression):
         )
 
     def dual(self, K: KernelMatrix, data: Data) -> cp.Problem:
-        above, below = cp.Variable(data.n, name="above"), cp.Variable(data.n, name="below")
-        coef, box = above - below, self.C * data.weight
+        above = cp.Variable(data.n, name="above")
+        below = cp.Variable(data.n, name="below")
+        coef = above - below
+        box = self.C * data.weight
         return cp.Problem(
             cp.Maximize(data.y @ coef - self.epsilon * cp.sum(above + below) - K.quad(coef) / 2),
             [

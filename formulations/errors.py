@@ -37,8 +37,10 @@ def _is_real(value: object) -> bool:
 
 def require_positive(name: str, value: float, *, or_zero: bool = False) -> None:
     """Refuse a parameter that is not a finite number above zero."""
-    if _is_real(value) and math.isfinite(value) and (value > 0 or (or_zero and not value)):
-        return
+    if _is_real(value) and math.isfinite(value):
+        in_range = value >= 0 if or_zero else value > 0
+        if in_range:
+            return
     bound = "0 or more" if or_zero else "above 0"
     raise InputError(f"{name} is {value!r}; give a finite number, {bound}.")
 

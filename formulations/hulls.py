@@ -14,8 +14,10 @@ def largest_cancelling_mass(features: Matrix, y: Array, upper: Array, *, balance
     if balanced:
         columns = sparse.hstack([columns, np.ones((len(y), 1))], format="csc")
     # The solver's tolerances are absolute, so bring every equation and bound near 1.
-    size, unit = abs(columns).max(axis=0).toarray().ravel(), upper.mean()
-    equations = (columns[:, size > 0] / size[size > 0] * y[:, None]).T
+    sizes = abs(columns).max(axis=0).toarray().ravel()
+    nonzero = sizes > 0
+    equations = (columns[:, nonzero] / sizes[nonzero] * y[:, None]).T
+    unit = upper.mean()
     result = optimize.linprog(
         -np.ones(len(y)),
         A_eq=equations,

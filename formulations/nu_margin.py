@@ -28,7 +28,8 @@ class NuMargin(Classification):
         require_fraction("nu", self.nu)
 
     def primal(self, f: Function, data: Data) -> cp.Problem:
-        xi, rho = cp.Variable(data.n, name="xi"), cp.Variable(name="rho")
+        xi = cp.Variable(data.n, name="xi")
+        rho = cp.Variable(name="rho")
         margin = cp.multiply(data.y, f.values + f.b)
         return cp.Problem(
             cp.Minimize(f.norm2 / 2 - self.nu * rho + data.weight / data.total @ xi),
@@ -53,7 +54,8 @@ class NuMargin(Classification):
 
     def check(self, data: Data) -> None:
         # Each class must carry ν/2 of the multipliers.
-        limit = 2 * min(data.weight[data.y > 0].sum(), data.weight[data.y < 0].sum()) / data.total
+        smaller_class = min(data.weight[data.y > 0].sum(), data.weight[data.y < 0].sum())
+        limit = 2 * smaller_class / data.total
         if self.nu > limit * (1 + 1e-14):
             raise NoSolutionError(
                 f"nu is {self.nu}, but these classes allow at most {limit:.6g}, twice the smaller "
@@ -69,8 +71,13 @@ class NuMargin(Classification):
 
     def summary(self, data: Data, fit: Fit) -> dict[str, float]:
         rho = self.margin(fit)
-        same_classifier = {"equivalent C": 1 / (data.total * rho) if rho > 0 else float("inf")}
-        return super().summary(data, fit) | {"rho": rho} | nu_property(data, fit) | same_classifier
+        equivalent_C = 1 / (data.total * rho) if rho > 0 else float("inf")
+        return {
+            **super().summary(data, fit),
+            "rho": rho,
+            **nu_property(data, fit),
+            "equivalent C": equivalent_C,
+        }
 
     def explain(self, data: Data, failure: Failure) -> InputError | None:
         limit = largest_cancelling_mass(

@@ -30,7 +30,8 @@ class NuTube(Regression):
         require_fraction("nu", self.nu)
 
     def primal(self, f: Function, data: Data) -> cp.Problem:
-        xi, xi_star = cp.Variable(data.n, name="xi"), cp.Variable(data.n, name="xi_star")
+        xi = cp.Variable(data.n, name="xi")
+        xi_star = cp.Variable(data.n, name="xi_star")
         epsilon = cp.Variable(name="epsilon")
         g = f.values + f.b
         loss = self.nu * data.total * epsilon + data.weight @ (xi + xi_star)
@@ -46,12 +47,17 @@ class NuTube(Regression):
         )
 
     def dual(self, K: KernelMatrix, data: Data) -> cp.Problem:
-        above, below = cp.Variable(data.n, name="above"), cp.Variable(data.n, name="below")
-        coef, box = above - below, self.C * data.weight
+        above = cp.Variable(data.n, name="above")
+        below = cp.Variable(data.n, name="below")
+        coef = above - below
+        box = self.C * data.weight
         return cp.Problem(
             cp.Maximize(data.y @ coef - K.quad(coef) / 2),
             [
-                *(above >= 0, above <= box, below >= 0, below <= box),
+                above >= 0,
+                above <= box,
+                below >= 0,
+                below <= box,
                 (cp.sum(coef) == 0).set_label("b"),
                 (cp.sum(above + below) <= self.C * self.nu * data.total).set_label("epsilon"),
             ],

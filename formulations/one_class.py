@@ -27,7 +27,8 @@ class OneClass(NoveltyDetection):
         require_fraction("nu", self.nu)
 
     def primal(self, f: Function, data: Data) -> cp.Problem:
-        xi, rho = cp.Variable(data.n, name="xi"), -f.b
+        xi = cp.Variable(data.n, name="xi")
+        rho = -f.b
         return cp.Problem(
             cp.Minimize(f.norm2 / 2 - rho + data.weight / (self.nu * data.total) @ xi),
             [(f.values >= rho - xi).set_label("margin"), (xi >= 0).set_label("slack")],

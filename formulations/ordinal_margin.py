@@ -56,5 +56,6 @@ class OrdinalMargin(Ordinal):
         return 1.0
 
     def summary(self, data: Data, fit: Fit) -> dict[str, float]:
-        thresholds = {f"theta[{j}]": float(own) for j, own in enumerate(fit.variables["theta"])}
+        theta = fit.variables["theta"]
+        thresholds = {f"theta[{j}]": float(value) for j, value in enumerate(theta)}
         return super().summary(data, fit) | margin_width(1.0, fit) | thresholds

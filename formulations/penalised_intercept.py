@@ -15,8 +15,8 @@ def penalised(f: Function, s: float, l1: bool = False) -> tuple[cp.Expression, c
     if not s:
         return f.values, penalty
     # As a vector under the 1-norm, b comes out as exactly zero where it is zero.
-    own = cp.norm1(cp.hstack([f.b / s])) if l1 else cp.square(f.b / s) / 2
-    return f.values + f.b, penalty + own
+    intercept_penalty = cp.norm1(cp.hstack([f.b / s])) if l1 else cp.square(f.b / s) / 2
+    return f.values + f.b, penalty + intercept_penalty
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ class PenalisedIntercept(Classification):
         xi = cp.Variable(data.n, name="xi")
         g, penalty = penalised(f, self.intercept_scaling, self.l1)
         margin = (cp.multiply(data.y, g) >= 1 - xi).set_label("margin")
+        slack = (xi >= 0).set_label("slack")
+        loss = cp.square(xi) if self.squared else xi
         return cp.Problem(
-            cp.Minimize(penalty + self.C * data.weight @ (cp.square(xi) if self.squared else xi)),
-            [margin] if self.squared else [margin, (xi >= 0).set_label("slack")],
+            cp.Minimize(penalty + self.C * data.weight @ loss),
+            [margin] if self.squared else [margin, slack],
         )

@@ -32,7 +32,8 @@ class PenalisedTube(Regression):
         require_positive("intercept_scaling", self.intercept_scaling, or_zero=True)
 
     def primal(self, f: Function, data: Data) -> cp.Problem:
-        xi, xi_star = cp.Variable(data.n, name="xi"), cp.Variable(data.n, name="xi_star")
+        xi = cp.Variable(data.n, name="xi")
+        xi_star = cp.Variable(data.n, name="xi_star")
         g, penalty = penalised(f, self.intercept_scaling)
         loss = cp.square(xi) + cp.square(xi_star) if self.squared else xi + xi_star
         tube = [

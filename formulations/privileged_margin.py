@@ -33,19 +33,19 @@ class PrivilegedMargin(Classification):
 
     def primal(self, f: Function, data: Data) -> cp.Problem:
         h = f.another("xi", self.kernel, on="privileged")
-        xi, margin = h.values + h.b, cp.multiply(data.y, f.values + f.b)
+        xi = h.values + h.b
+        margin = cp.multiply(data.y, f.values + f.b)
         return cp.Problem(
             cp.Minimize(f.norm2 / 2 + self.gamma * h.norm2 / 2 + self.C * data.weight @ xi),
             [(margin >= 1 - xi).set_label("margin"), (xi >= 0).set_label("slack")],
         )
 
     def dual(self, K: KernelMatrix, data: Data) -> cp.Problem:
-        alpha, beta = cp.Variable(data.n, name="margin"), cp.Variable(data.n, name="slack")
+        alpha = cp.Variable(data.n, name="margin")
+        beta = cp.Variable(data.n, name="slack")
         K_star = K.another("xi", self.kernel, on="privileged")
-        coef, coef_star = (
-            cp.multiply(data.y, alpha),
-            (alpha + beta - self.C * data.weight) / self.gamma,
-        )
+        coef = cp.multiply(data.y, alpha)
+        coef_star = (alpha + beta - self.C * data.weight) / self.gamma
         return cp.Problem(
             cp.Maximize(cp.sum(alpha) - K.quad(coef) / 2 - self.gamma * K_star.quad(coef_star) / 2),
             [

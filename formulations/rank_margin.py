@@ -32,7 +32,8 @@ class RankMargin(Regression):
 
     def primal(self, f: Function, data: Data) -> cp.Problem:
         i, j = self.pairs(data)
-        xi, margin = cp.Variable(len(i), name="xi"), f.values[i] - f.values[j]
+        xi = cp.Variable(len(i), name="xi")
+        margin = f.values[i] - f.values[j]
         return cp.Problem(
             cp.Minimize(f.norm2 / 2 + self.C * (data.weight[i] * data.weight[j]) @ xi),
             [(margin >= 1 - xi).set_label("margin"), (xi >= 0).set_label("slack")],
@@ -40,9 +41,11 @@ class RankMargin(Regression):
 
     def dual(self, K: KernelMatrix, data: Data) -> cp.Problem:
         i, j = self.pairs(data)
-        alpha, row = cp.Variable(len(i), name="margin"), sparse.eye_array(data.n, format="csr")
+        alpha = cp.Variable(len(i), name="margin")
+        identity = sparse.eye_array(data.n, format="csr")
+        coef = (identity[i] - identity[j]).T @ alpha
         return cp.Problem(
-            cp.Maximize(cp.sum(alpha) - K.quad((row[i] - row[j]).T @ alpha) / 2),
+            cp.Maximize(cp.sum(alpha) - K.quad(coef) / 2),
             [alpha >= 0, alpha <= self.C * data.weight[i] * data.weight[j]],
         )
 
@@ -55,27 +58,33 @@ class RankMargin(Regression):
             raise InputError(f"y has shape {data.y.shape}; give one grade for each row.")
         if len(query) != data.n or query.min() < 0:
             raise InputError('extras["query"] needs one value for each row, and none missing.')
-        key = query * data.n + np.unique(data.y, return_inverse=True)[1]
+        grade = np.unique(data.y, return_inverse=True)[1]
+        key = query * data.n + grade
         # In this order, the rows that a row beats run from its query's first to its first equal.
         order = np.argsort(key, kind="stable")
-        first = np.searchsorted(key[order], query * data.n)
-        beaten = np.searchsorted(key[order], key) - first
-        if not (count := beaten.sum()):
+        query_start = np.searchsorted(key[order], query * data.n)
+        n_beaten = np.searchsorted(key[order], key) - query_start
+        count = n_beaten.sum()
+        if not count:
             raise InputError("Each query has one sample or one value of y, so nothing is ranked.")
         if count > self.max_pairs:
             raise InputError(
                 f"These rows make {count:,} pairs, but max_pairs is {self.max_pairs:,}. Group them "
                 'by extras["query"], use fewer rows or OrdinalMargin, or raise max_pairs.'
             )
-        higher = np.repeat(np.arange(data.n), beaten)
-        return higher, order[np.arange(count) + (first + beaten - beaten.cumsum())[higher]]
+        higher = np.repeat(np.arange(data.n), n_beaten)
+        first_pair = n_beaten.cumsum() - n_beaten
+        place_in_query = np.arange(count) - first_pair[higher]
+        lower = order[query_start[higher] + place_in_query]
+        return higher, lower
 
     def level(self, data: Data, variables: Mapping[str, Array], norm2: float) -> float:
         return 1.0
 
     def least_margin(self, data: Data, fit: Fit) -> Array:
-        """Of each row's pairs."""
-        (i, j), least = self.pairs(data), np.full(data.n, np.inf)
+        """For each row, the least g(xᵢ) − g(xⱼ) of the pairs that it is in."""
+        i, j = self.pairs(data)
+        least = np.full(data.n, np.inf)
         np.minimum.at(least, np.append(i, j), np.tile(fit.g[i] - fit.g[j], 2))
         return least
 
@@ -89,7 +98,8 @@ class RankMargin(Regression):
         return {"coef": fit.pull, "g": fit.g}
 
     def summary(self, data: Data, fit: Fit) -> dict[str, float]:
-        pairs, ordered = len(fit.multipliers["margin"]), self.score(data, fit.g)
+        pairs = len(fit.multipliers["margin"])
+        ordered = self.score(data, fit.g)
         return margin_width(1.0, fit) | {"pairs": pairs, "ordered fraction": ordered}
 
     def score(self, data: Data, g: Array) -> float:

@@ -65,19 +65,23 @@ class Structured(Formulation):
                     "svmqp.structured.all_constraints builds the rows and the extras."
                 )
         pairs = self.pairs(data)
-        if (wrong := np.flatnonzero(~(np.isfinite(pairs.loss) & (pairs.loss >= 0)))).size:
+        wrong = np.flatnonzero(~np.isfinite(pairs.loss) | (pairs.loss < 0))
+        if wrong.size:
             raise InputError(
                 f"The loss is {pairs.loss[wrong[0]]} in row {data.rows[wrong[0]]}; give a finite "
                 "number, 0 or more."
             )
-        if (wrong := np.flatnonzero(data.weight != pairs.weight[pairs.owner])).size:
+        wrong = np.flatnonzero(data.weight != pairs.weight[pairs.owner])
+        if wrong.size:
             raise InputError(
                 f"Row {data.rows[wrong[0]]} has another weight than its owner's first row; give "
                 "all the rows of an example that example's weight."
             )
 
     def level(self, data: Data, variables: Mapping[str, Array], norm2: float) -> float | None:
-        return 1.0 if self.rescaling == "slack" else float(self.pairs(data).loss.max()) or 1.0
+        if self.rescaling == "slack":
+            return 1.0
+        return float(self.pairs(data).loss.max()) or 1.0
 
     def columns(self, data: Data, fit: Fit) -> dict[str, Array]:
         return {"owner": data.extras["owner"], "loss": data.extras["loss"], "margin": fit.g}

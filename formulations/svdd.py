@@ -29,7 +29,8 @@ class SVDD(NoveltyDetection):
         require_fraction("nu", self.nu)
 
     def primal(self, f: Function, data: Data) -> cp.Problem:
-        xi, t = cp.Variable(data.n, name="xi"), 2 * f.b
+        xi = cp.Variable(data.n, name="xi")
+        t = 2 * f.b
         return cp.Problem(
             cp.Minimize(f.norm2 + t + data.weight / (self.nu * data.total) @ xi),
             [(f.diag - 2 * f.values <= t + xi).set_label("ball"), (xi >= 0).set_label("slack")],
@@ -50,8 +51,10 @@ class SVDD(NoveltyDetection):
         # A ball that has shrunk onto one heavy point is measured against the rows left outside.
         outside = data.weight @ variables["xi"] / data.total
         level = float(2 * variables["b"] + norm2 + outside) / 2
-        if level <= 1e-12 * norm2 and not (data.X.max(axis=0) != data.X.min(axis=0)).sum():
-            return norm2 or 1.0  # All rows are one point.
+        if level <= 1e-12 * norm2:
+            varying_features = (data.X.max(axis=0) != data.X.min(axis=0)).sum()
+            if not varying_features:  # All rows are one point.
+                return norm2 or 1.0
         return level
 
     def decision(self, g: Array, diag: Callable[[], Array]) -> Array:
@@ -59,4 +62,5 @@ class SVDD(NoveltyDetection):
         return np.asarray(2 * g - diag())
 
     def summary(self, data: Data, fit: Fit) -> dict[str, float]:
-        return {"radius": float(np.sqrt(max(2 * fit.b + fit.norm2, 0)))} | nu_property(data, fit)
+        radius2 = max(2 * fit.b + fit.norm2, 0)
+        return {"radius": float(np.sqrt(radius2))} | nu_property(data, fit)

@@ -23,9 +23,13 @@ class Classification(Formulation):
         return np.asarray(fit.on_margin & (data.y * fit.g >= -rounding))
 
     def roles(self, data: Data, fit: Fit) -> Array:
-        inside = data.y * fit.pull.reshape(data.n, -1).sum(axis=1) > 0
+        pulled = data.y * fit.pull.reshape(data.n, -1).sum(axis=1) > 0
         roles = np.array(["outside margin", "inside margin", "misclassified", "on margin"])
-        return roles.take(np.where(fit.on_margin, 3, np.where(data.y * fit.g <= 0, 2, inside)))
+        # Choosing among numbers is much faster than among strings.
+        role = np.where(pulled, 1, 0)
+        role[data.y * fit.g <= 0] = 2
+        role[fit.on_margin] = 3
+        return roles.take(role)
 
     def columns(self, data: Data, fit: Fit) -> dict[str, Array]:
         functional = data.y * fit.g
@@ -76,8 +80,9 @@ class MultiClassification(_SeveralClasses):
     """Classes y = 0 … k − 1, predicted by the largest of g's k columns."""
 
     def functional_margin(self, data: Data, fit: Fit) -> Array:
-        own = own_class(data) > 0
-        return np.asarray(fit.g[own] - fit.g.max(axis=1, where=~own, initial=-np.inf))
+        is_own_class = own_class(data) > 0
+        best_rival = fit.g.max(axis=1, where=~is_own_class, initial=-np.inf)
+        return np.asarray(fit.g[is_own_class] - best_rival)
 
 
 class Ordinal(_SeveralClasses):
@@ -127,13 +132,15 @@ def sides(data: Data) -> Array:
 
 
 def roles_by_margin(margins: Array, fit: Fit, wrong: str = "misclassified") -> Array:
-    """For a margin of 1, where a row's coef does not tell which side of it the row is on."""
+    """Each row's role, from its functional margin against 1, where its coef does not tell."""
     places = [fit.on_margin, margins <= 0, margins < INSIDE]
     return np.select(places, ["on margin", wrong, "inside margin"], "outside margin")
 
 
 def margin_width(margin: float, fit: Fit) -> dict[str, float]:
-    return {"margin width": float(2 * margin / np.sqrt(fit.norm2)) if fit.norm2 > 0 else np.inf}
+    """The summary's entry for 2·margin/‖w‖."""
+    width = float(2 * margin / np.sqrt(fit.norm2)) if fit.norm2 > 0 else np.inf
+    return {"margin width": width}
 
 
 def nu_property(data: Data, fit: Fit) -> dict[str, float]:

@@ -31,8 +31,10 @@ class WestonWatkins(MultiClassification):
         require_positive("C", self.C)
 
     def primal(self, f: Function, data: Data) -> cp.Problem:
-        f, xi = f.outputs(data.k), cp.Variable((data.n, data.k), name="xi")
-        g, rival = f.values + f.b, 1 - own_class(data)
+        f = f.outputs(data.k)
+        xi = cp.Variable((data.n, data.k), name="xi")
+        g = f.values + f.b
+        rival = 1 - own_class(data)
         margin = g[np.arange(data.n), data.y][:, None] - g
         return cp.Problem(
             cp.Minimize(f.norm2 / 2 + self.C * cp.sum(data.weight @ cp.multiply(rival, xi))),
@@ -40,7 +42,8 @@ class WestonWatkins(MultiClassification):
         )
 
     def dual(self, K: KernelMatrix, data: Data) -> cp.Problem:
-        alpha, delta = cp.Variable((data.n, data.k), name="margin"), own_class(data)
+        alpha = cp.Variable((data.n, data.k), name="margin")
+        delta = own_class(data)
         coef = cp.multiply(delta, cp.sum(alpha, axis=1, keepdims=True)) - alpha
         return cp.Problem(
             cp.Maximize(cp.sum(alpha) - K.quad(coef) / 2),
