@@ -21,10 +21,12 @@ from formulations.errors import require_positive
 from svmqp.driver.predictor import Predictor
 from svmqp.driver.solution import Solution
 from svmqp.estimators.parameters import named_kernel, nested_parameters, rebuilt
-from svmqp.estimators.problems import (
+from svmqp.estimators.parts import (
+    NO_ROWS,
     Part,
     Sample,
     Solved,
+    distinct_by_class,
     from_scratch,
     sharing_points,
     solve_part,
@@ -53,13 +55,16 @@ PARTS_PER_LOOK = 256
 """Under a time limit, so many problems are posed between looks at the clock."""
 
 
-def given(extras: Extras) -> dict[str, Extras]:
-    """As a keyword, which is left out for the sake of a subclass whose `predict` takes X alone."""
+def extras_keyword(extras: Extras) -> dict[str, Extras]:
+    """The keyword `extras`, or none if there are none: a subclass's `predict` may take X alone."""
     return {} if extras is None else {"extras": extras}
 
 
+given = extras_keyword  # shim
+
+
 def _is_numeric_table(X: Any) -> bool:
-    """False for strings, graphs and the like, which only a user's kernel can compare."""
+    """Whether X is a table of numbers. Strings or graphs need a kernel of the user's."""
     if sparse.issparse(X):
         return True
     try:
@@ -85,7 +90,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     verbose: int = False
 
     _tasks: ClassVar[tuple[type[Formulation], ...]]
+    """The kinds of formulation that it takes."""
     _keeps_support: ClassVar[bool] = False
+    """Whether a fit sets `vectors_` and `n_support_`."""
+    _solver = staticmethod(from_scratch)
+    """Gives the function that solves a part. A search puts one here that starts warm."""
 
     def make_formulation(self) -> Formulation:
         """The formulation that these parameters stand for."""
@@ -96,8 +105,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return named_kernel(self.kernel)
 
     def _iteration_limit(self) -> int | None:
+        """`max_iter` as `svmqp.solve` takes it, with None for no limit."""
         limit = self.max_iter
-        if limit is not None and not (isinstance(limit, Integral) and (limit > 0 or limit == -1)):
+        if limit is None:
+            return None
+        if not isinstance(limit, Integral) or not (limit > 0 or limit == -1):
             raise InputError(f"max_iter is {limit!r}; give a whole number above 0, or -1 for none.")
         return None if limit == -1 else limit
 
@@ -108,37 +120,41 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         params: dict[str, Any] = super().get_params(deep)
-        for name in ("formulation", "kernel") if deep else ():
-            params |= nested_parameters(name, params.get(name))
+        if deep:
+            for name in ("formulation", "kernel"):
+                params |= nested_parameters(name, params.get(name))
         return params
 
     def set_params(self, **params: Any) -> Self:
-        """Formulations and kernels are frozen, so `formulation__C` replaces the formulation."""
-        inner = {
-            name: {
-                key.removeprefix(f"{name}__"): params.pop(key)
-                for key in list(params)
-                if key.startswith(f"{name}__")
-            }
-            for name in ("formulation", "kernel")
-            if name in vars(self)
-        }
-        super().set_params(**params)
-        for name, changes in inner.items():
+        """Set parameters. `formulation__C` replaces the formulation, since that is frozen."""
+        nested: dict[str, dict[str, Any]] = {"formulation": {}, "kernel": {}}
+        direct = {}
+        for key, value in params.items():
+            owner, separator, name = key.partition("__")
+            if separator and owner in nested and owner in vars(self):
+                nested[owner][name] = value
+            else:
+                direct[key] = value
+        super().set_params(**direct)
+        for owner, changes in nested.items():
             if changes:
-                part = self.make_kernel() if name == "kernel" else self.formulation
-                setattr(self, name, rebuilt(part, changes))
+                frozen = self.make_kernel() if owner == "kernel" else self.formulation
+                setattr(self, owner, rebuilt(frozen, changes))
         return self
 
     def __sklearn_tags__(self) -> Any:
-        tags, kernel = super().__sklearn_tags__(), getattr(self, "kernel", None)
+        tags = super().__sklearn_tags__()
+        kernel = getattr(self, "kernel", None)
         tags.input_tags.pairwise = kernel in ("precomputed", Precomputed())
         tags.input_tags.sparse = True
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {key: own for key, own in super().__getstate__().items() if key != "predictor_"}
-        return state | ({"solutions_": list(self.solutions_)} if "solutions_" in state else {})
+        state = dict(super().__getstate__())
+        state.pop("predictor_", None)  # It is rebuilt from the solutions.
+        if "solutions_" in state:
+            state["solutions_"] = list(self.solutions_)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -169,7 +185,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         before = dict(vars(self))
         try:
             for key in before:
-                if key.endswith("_") and not key.startswith("_") and key not in keep:
+                is_fitted_attribute = key.endswith("_") and not key.startswith("_")
+                if is_fitted_attribute and key not in keep:
                     delattr(self, key)
             yield
         except BaseException:
@@ -177,6 +194,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             raise
 
     def _report(self) -> None:
+        """Print the certificate if `verbose`, and warn if the fit stopped at a limit."""
         if self.verbose:
             print(self.kkt_)
         if not self.kkt_.ok:
@@ -192,15 +210,19 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         raise NotImplementedError
 
     def _sample(self, X: Any, y: Any, sample_weight: Any, extras: Extras) -> Sample:
-        kernel, deadline = self.make_kernel(), self._deadline()
+        """Validate the arguments of `fit`, record the shape of X, and start the clock."""
+        kernel = self.make_kernel()
+        deadline = self._deadline()
         columns = column_names(X, extras)
         if isinstance(kernel, Custom) and not _is_numeric_table(X):
             require_memory(len(X), len(X), "A kernel on objects", "Give it numeric features")
             self.objects_ = copy(X)
-            X, kernel = kernel.function(X, X), Precomputed()
+            X = kernel.function(X, X)
+            kernel = Precomputed()
         matrix = checked_matrix(X, kernel=kernel)
         validate_data(self, X, y, skip_check_array=True)
-        n, self.shape_fit_ = matrix.shape[0], matrix.shape
+        self.shape_fit_ = matrix.shape
+        n = matrix.shape[0]
         if isinstance(kernel, Precomputed) and matrix.shape != (n, n):
             raise InputError(
                 f"A precomputed kernel must be a square matrix, but X has shape {matrix.shape}."
@@ -215,18 +237,16 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         require_positive("time_limit", self.time_limit)
         return Deadline(self.time_limit)
 
-    _solver = staticmethod(from_scratch)
-    """Gives the function that solves a part. A search puts one here that starts warm."""
-
     def _solve(self, sample: Sample, parts: Sequence[Part]) -> None:
+        """Solve the parts one by one, and set `solutions_` and `rows_`."""
         self._keep_solutions(sample, parts, self._solve_each(self._solver, sample, parts))
 
     def _keep_solutions(
-        self, sample: Sample, parts: Sequence[Part], found: Sequence[Solution | None]
+        self, sample: Sample, parts: Sequence[Part], results: Sequence[Solution | None]
     ) -> None:
         """Set `solutions_` and `rows_`. A problem that had no time gets a blank solution."""
         blank = unstarted(self.make_formulation(), sample, self.tol)
-        solutions = [own or blank(part) for own, part in zip(found, parts, strict=True)]
+        solutions = [result or blank(part) for result, part in zip(results, parts, strict=True)]
         solutions[0].predictor.require_complete()
         self.solutions_: Sequence[Solution] = solutions
         self.rows_ = [part.rows for part in parts]
@@ -234,6 +254,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _solve_each(
         self, solver: Callable[[Part], Callable[..., Solved]], sample: Sample, parts: Sequence[Part]
     ) -> list[Solved | None]:
+        """Each part's result, or None for a part that the time limit left no time to start."""
         formulation = self.make_formulation()
         if not isinstance(formulation, self._tasks):
             tasks = " or ".join(f"svmqp.{task.__name__}" for task in self._tasks)
@@ -245,12 +266,14 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         options["max_iter"] = self._iteration_limit()
         work = partial(solve_part, solver, formulation, sample, options, parts[0].name)
         step = PARTS_PER_LOOK if sample.deadline else len(parts)
-        found: list[Solved | None] = []
-        while len(found) < len(parts) and not (found and sample.out_of_time):
-            some = parts[len(found) : len(found) + step]
-            brief = max(len(part.rows) for part in some) < THREADED_ROWS
-            found += parallel_map(work, some, "binary problems", brief)
-        return found + [None] * (len(parts) - len(found))
+        results: list[Solved | None] = []
+        for start in range(0, len(parts), step):
+            batch = parts[start : start + step]
+            brief = max(len(part.rows) for part in batch) < THREADED_ROWS
+            results += parallel_map(work, batch, "binary problems", brief)
+            if sample.out_of_time:
+                break
+        return results + [None] * (len(parts) - len(results))
 
     def _units(self, solutions: Sequence[Solution], sample: Sample) -> Array:
         """What each solution's decision values are multiplied by, sign included."""
@@ -258,11 +281,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _conclude(self, sample: Sample, groups: Array) -> None:
         """Set the attributes that follow from `solutions_`. `groups` is each row's class."""
-        support, solved = groups[:0], zip(self.solutions_, self.rows_, strict=True)
+        support = NO_ROWS
         if self._keeps_support:
+            solved = zip(self.solutions_, self.rows_, strict=True)
             used = np.concatenate([rows[support_rows(solution)] for solution, rows in solved])
-            support = np.flatnonzero(np.bincount(used))
-            support = support[np.argsort(groups[support], kind="stable")]
+            support = distinct_by_class(used, groups)
         self.solutions_, pool = sharing_points(self.solutions_, self.rows_, sample, support)
         if self._keeps_support:
             self._keep_support(pool, support, groups)
@@ -270,29 +293,38 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         self.predictor_ = self._joined(self.solutions_, self.rows_)
 
     def _keep_support(self, pool: Matrix, support: Array, groups: Array) -> None:
+        """Set `vectors_` and `n_support_`. The pool starts with the rows `support` of X."""
         self.vectors_ = Points(pool, np.arange(len(support)), support)
-        self.n_support_ = np.bincount(groups[support], None, groups.max() + 1).astype(np.int32)
+        self.n_support_ = np.bincount(groups[support], minlength=groups.max() + 1).astype(np.int32)
 
     def _joined(self, solutions: Sequence[Solution], rows: Sequence[Array]) -> Predictor:
+        """One predictor, whose columns are the decision values of all these solutions."""
         predictors = [solution.predictor for solution in solutions]
         return Predictor.side_by_side(predictors, rows, self.shape_fit_[0])
 
     def _predictor(self) -> Predictor:
+        """The predictor for new rows. A subclass may put in weights that the user has changed."""
         return self.predictor_
 
     def _map(self, then: Callable[[Array], Array], X: Any, extras: Extras) -> Array:
-        """`then` of the decision values, which are columns in the estimator's units."""
+        """Apply `then` to the decision values at X, which are columns in the estimator's units."""
         self._require_fit()
-        if "objects_" in vars(self):
-            X = self.kernel(X, self.objects_)
-        # scikit-learn's checks would be most of the time of a small prediction.
-        array = (type(X) is np.ndarray or sparse.issparse(X)) and X.ndim == 2
-        if not array or X.shape[1] != self.n_features_in_ or "feature_names_in_" in vars(self):
-            named, X = X, checked_table(X, kernel=self.predictor_.f.kernel)
-            validate_data(self, named, reset=False, skip_check_array=True)
-            require_same_columns(self.predictor_.columns, named)
+        X = self._new_rows(X)
         units = self.units_
         return self._predictor().map(lambda g: then(np.multiply(g, units, out=g)), X, extras)
+
+    def _new_rows(self, X: Any) -> Any:
+        """X as the predictor takes it, checked against the columns of the fit."""
+        if "objects_" in vars(self):
+            X = self.kernel(X, self.objects_)
+        is_matrix = (type(X) is np.ndarray or sparse.issparse(X)) and X.ndim == 2
+        has_names = "feature_names_in_" in vars(self)
+        if is_matrix and not has_names and X.shape[1] == self.n_features_in_:
+            return X  # scikit-learn's checks would be most of the time of a small prediction.
+        table = checked_table(X, kernel=self.predictor_.f.kernel)
+        validate_data(self, X, reset=False, skip_check_array=True)
+        require_same_columns(self.predictor_.columns, X)
+        return table
 
     @property
     def kkt_(self) -> Any:

@@ -1,4 +1,7 @@
-"""`LinearSVC` solves scikit-learn's problem, so its bound holds. That is slow to import."""
+"""scikit-learn's `l1_min_c`, which holds for `LinearSVC` since the problem is the same.
+
+It has a module of its own because `sklearn.svm` is slow to import.
+"""
 
 from sklearn.svm import l1_min_c
 

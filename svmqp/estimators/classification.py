@@ -21,21 +21,35 @@ from svmqp.certificate.report import KKTReport
 from svmqp.driver.options import Options
 from svmqp.driver.solution import Solution
 from svmqp.estimators import multiclass
-from svmqp.estimators.base import Estimator, Extras, given
+from svmqp.estimators.base import Estimator, Extras, extras_keyword
 from svmqp.estimators.layout import SupportLayout
-from svmqp.estimators.pairs import LONE_ROWS, DeferredReport, Pairs, is_plain, solved_family
+from svmqp.estimators.pairs import (
+    LONE_ROWS,
+    DeferredReport,
+    PairSolutions,
+    is_plain,
+    margin_units,
+    solved_family,
+)
 from svmqp.estimators.parameters import require_choice
-from svmqp.estimators.problems import PairParts, Part, Sample, pair_name
+from svmqp.estimators.parts import PairParts, Part, Sample, pair_name
 from svmqp.problems.validation import checked_labels, grade_order, one_per_row
 from svmqp.runtime.settings import require_memory
+
+
+def _surely_labels(y: Array) -> bool:
+    """Whether y is text, booleans or whole numbers, which need none of scikit-learn's checks."""
+    if y.dtype.kind == "f":
+        return bool(((np.rint(y) == y) & (np.abs(y) < 2**53)).all())
+    return y.dtype.kind in "biuU"
 
 
 def class_labels(y: Array, order: Array | None = None) -> tuple[Array, Array]:
     """The distinct labels, and each row's position among them, by scikit-learn's rules."""
     labels, codes = checked_labels(y, np.arange(len(y)), order)
-    whole = y.dtype.kind == "f" and bool(((np.rint(y) == y) & (np.abs(y) < 2**53)).all())
+    mostly_distinct = 2 * len(labels) > len(y)  # scikit-learn warns of that.
     try:
-        if not (whole or y.dtype.kind in "biuU") or 2 * len(labels) > len(y):  # It warns of that.
+        if mostly_distinct or not _surely_labels(y):
             check_classification_targets(y)
     except (TypeError, ValueError) as error:
         raise InputError(f"y must be labels of one kind, whole numbers or text. {error}") from None
@@ -59,26 +73,33 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         order = grade_order(y) if isinstance(self.make_formulation(), Ordinal) else None
         y = one_per_row(column_or_1d(y, warn=True), len(weight), "y")
         labels, codes = class_labels(y, order)
-        totals = np.bincount(codes, weight)
-        factors = (totals > 0).astype(float)
-        if isinstance(self.class_weight, dict):
-            factors *= compute_class_weight(self.class_weight, classes=labels, y=y)
-            for label, factor in self.class_weight.items():
-                require_positive(f"class_weight[{label!r}]", factor, or_zero=True)
-        elif self.class_weight == "balanced":
-            factors[totals > 0] = totals[totals > 0].mean() / totals[totals > 0]
-        elif self.class_weight is not None:
-            raise InputError(
-                f'class_weight is {self.class_weight!r}; give a dict, "balanced" or None.'
-            )
+        factors = self._class_factors(labels, y, np.bincount(codes, weight))
         present = factors > 0
-        self.classes_, self.class_weight_ = labels[present], factors[present]
+        self.classes_ = labels[present]
+        self.class_weight_ = factors[present]
         if len(self.classes_) < 2:
             raise InputError(
                 f"No more than one class, {self.classes_.tolist()}, has rows of positive weight. "
                 "A classifier needs two; for one, use OneClassSVM."
             )
-        return ((np.cumsum(present) - 1) * present)[codes], weight * present[codes]
+        new_codes = np.where(present, np.cumsum(present) - 1, 0)
+        return new_codes[codes], np.where(present[codes], weight, 0.0)
+
+    def _class_factors(self, labels: Array, y: Array, totals: Array) -> Array:
+        """What `class_weight` gives each class; 0 for one whose rows' weights total 0."""
+        has_weight = totals > 0
+        factors = has_weight.astype(float)
+        if isinstance(self.class_weight, dict):
+            factors *= compute_class_weight(self.class_weight, classes=labels, y=y)
+            for label, factor in self.class_weight.items():
+                require_positive(f"class_weight[{label!r}]", factor, or_zero=True)
+        elif self.class_weight == "balanced":
+            factors[has_weight] = totals[has_weight].mean() / totals[has_weight]
+        elif self.class_weight is not None:
+            raise InputError(
+                f'class_weight is {self.class_weight!r}; give a dict, "balanced" or None.'
+            )
+        return factors
 
     def _problem_names(self) -> list[str]:
         labels = self.classes_.tolist()
@@ -91,12 +112,12 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         return weighted
 
     def _solve_classes(self, sample: Sample, y: Any, scheme: str) -> tuple[Array, Array]:
-        """Solve the problems, and return what `_encode` does."""
+        """Fit by a multiclass `scheme`, and return each row's class number and sample weight."""
         codes, weight = self._encode(y, sample.weight)
         joint = isinstance(self.make_formulation(), MultiClassification | Ordinal)
         self.multiclass_ = "joint" if joint else scheme
         parts = self._parts(codes, weight)
-        pairs = self._together(sample, parts, codes)
+        pairs = self._solve_as_family(sample, parts, codes)
         if pairs:
             self.solutions_ = pairs
         else:
@@ -105,18 +126,18 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         return codes, weight
 
     def _solve(self, sample: Sample, parts: Sequence[Part]) -> None:
-        found = self._solve_each(self._solver, sample, parts)
-        solved = {p: solution for p, solution in enumerate(found) if solution}
+        results = self._solve_each(self._solver, sample, parts)
+        solved = {p: solution for p, solution in enumerate(results) if solution}
         cut_short = len(solved) < len(parts)
         if cut_short and isinstance(parts, PairParts) and all(map(is_plain, solved.values())):
             # Even blank solutions would take long to make for many classes.
-            self.solutions_ = Pairs(None, solved, sample, parts)
+            self.solutions_ = PairSolutions(None, solved, sample, parts)
         else:
-            self._keep_solutions(sample, parts, found)
+            self._keep_solutions(sample, parts, results)
 
     def _conclude(self, sample: Sample, groups: Array) -> None:
         pairs = self.solutions_
-        if not isinstance(pairs, Pairs):
+        if not isinstance(pairs, PairSolutions):
             super()._conclude(sample, groups)
             return
         self.rows_ = pairs.rows
@@ -125,8 +146,10 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         self.predictor_.require_complete()
         self._keep_support(pairs.pool, pairs.support, groups)
 
-    def _together(self, sample: Sample, parts: Sequence[Part], codes: Array) -> Pairs | None:
-        """The pairs as a family, unless the options ask for something else."""
+    def _solve_as_family(
+        self, sample: Sample, parts: Sequence[Part], codes: Array
+    ) -> PairSolutions | None:
+        """Solve the pairs in batches. None if the options or the formulation rule that out."""
         native = self.backend in ("auto", "native") and self.side == "auto"
         if not native or self._iteration_limit() or self.multiclass_ not in ("ovo", "dag"):
             return None
@@ -135,24 +158,26 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         precedents = getattr(self._solver, "precedents", None)
         if not isinstance(parts, PairParts):
             # A lone problem gains only where a search's other fits share its reading.
-            shares = precedents is not None and is_rowwise(formulation)
-            if not (shares and len(codes) <= LONE_ROWS and parts[0].weight.all()):
+            shares_reading = precedents is not None and is_rowwise(formulation)
+            if not (shares_reading and len(codes) <= LONE_ROWS and parts[0].weight.all()):
                 return None
             parts = PairParts(self.classes_, codes, parts[0].weight)
         solved = solved_family(formulation, sample, parts, self.tol, precedents)
         if not solved:
             return None
-        left = np.flatnonzero(solved.family.steps < 0)
+
+        uncertified = np.flatnonzero(solved.family.steps < 0)
         others = {}
-        if len(left) and not sample.out_of_time:
-            found = self._solve_each(self._solver, sample, parts.taken(left))
-            numbered = zip(left.tolist(), found, strict=True)
+        if len(uncertified) and not sample.out_of_time:
+            results = self._solve_each(self._solver, sample, parts.taken(uncertified))
+            numbered = zip(uncertified.tolist(), results, strict=True)
             others = {p: solution for p, solution in numbered if solution}
             if not all(map(is_plain, others.values())):
                 return None  # The formulation declares another kind of model for some pairs.
-        return Pairs(solved, others, sample, parts)
+        return PairSolutions(solved, others, sample, parts)
 
     def _parts(self, codes: Array, weight: Array) -> Sequence[Part]:
+        """The problems to solve: one for all classes, one for each class, or one for each pair."""
         k = len(self.classes_)
         everything = np.arange(len(codes))
         labels = self.classes_[codes]
@@ -173,14 +198,12 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
     def _units(self, solutions: Sequence[Solution], sample: Sample) -> Array:
         margins = np.array([solution.margin - solution.margin_from_norm for solution in solutions])
-        units = 1 / np.where(margins > 0, margins, 1.0)
-        # A pair's solution is positive for its later class, and scikit-learn's for the earlier.
-        return -units if len(solutions) > 1 and self.multiclass_ != "ovr" else units
+        return margin_units(margins, flipped=len(solutions) > 1 and self.multiclass_ != "ovr")
 
     @property
     def kkt_(self) -> Any:
         self._require_fit()
-        if isinstance(self.solutions_, Pairs):
+        if isinstance(self.solutions_, PairSolutions):
             return DeferredReport.of(self.solutions_)
         reports = tuple(solution.kkt for solution in self.solutions_)
         if len(reports) == 1:
@@ -190,8 +213,10 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     def _scores(self, decisions: Array) -> Array:
         """A column for each class or, for two classes, a vector that is positive for the second."""
         k = len(self.classes_)
+        if k == 2 and decisions.shape[1] == 1:
+            return decisions[:, 0]
         if k == 2:
-            return decisions[:, 0] if decisions.shape[1] == 1 else decisions[:, 1] - decisions[:, 0]
+            return np.asarray(decisions[:, 1] - decisions[:, 0])
         if self.multiclass_ == "ovo":
             return multiclass.vote_scores(decisions, k)
         if self.multiclass_ == "dag":
@@ -199,6 +224,7 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         return decisions
 
     def _winners(self, decisions: Array) -> Array:
+        """Each row's predicted label."""
         if len(self.solutions_) == 1:
             return self.predictor_.outputs(decisions)
         if self.multiclass_ == "ovo":
@@ -214,12 +240,11 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, extras: Extras = None) -> float:
         """The accuracy."""
-        predictions = self.predict(X, **given(extras))
-        alike = type(y) is np.ndarray and (y.shape, y.dtype) == (
-            predictions.shape,
-            predictions.dtype,
+        predictions = self.predict(X, **extras_keyword(extras))
+        comparable = (
+            type(y) is np.ndarray and y.shape == predictions.shape and y.dtype == predictions.dtype
         )
-        if alike and sample_weight is None and np.isin(y, self.classes_).all():
+        if comparable and sample_weight is None and np.isin(y, self.classes_).all():
             return float(np.mean(predictions == y))  # scikit-learn's checks take longer than a fit.
         return float(accuracy_score(y, predictions, sample_weight=sample_weight))
 
@@ -237,25 +262,25 @@ class KernelClassifier(BaseClassifier, SupportLayout):
         shapes = ("ovr",) if self.multiclass == "ovr" else ("ovr", "ovo")
         require_choice("decision_function_shape", self.decision_function_shape, *shapes)
         formulation = self.make_formulation()
-        if isinstance(formulation, MultiClassification | Ordinal) and (
-            (self.multiclass, self.decision_function_shape) != ("ovo", "ovr")
-        ):
+        at_defaults = self.multiclass == "ovo" and self.decision_function_shape == "ovr"
+        if isinstance(formulation, MultiClassification | Ordinal) and not at_defaults:
             raise InputError(
                 f"{formulation} is one problem for all classes, so leave multiclass and "
                 "decision_function_shape at their defaults."
             )
         encoded = super()._encode(y, weight)
         if self.multiclass == "dag":
-            number = {label: code for code, label in enumerate(self.classes_.tolist())}
-            # A fold may lack a class, so the order may name more than there are.
-            named = list(number) if self.dag_order is None else self.dag_order
-            order = [number[label] for label in np.array(named, object, ndmin=1) if label in number]
-            if sorted(order) != list(number.values()):
-                raise InputError(
-                    f"dag_order is {self.dag_order!r}; name each of {list(number)} once."
-                )
-            self.order_ = np.array(order)
+            self.order_ = self._dag_codes()
         return encoded
+
+    def _dag_codes(self) -> Array:
+        """`dag_order` as class numbers. It may name more classes than a fold has."""
+        code_of = {label: code for code, label in enumerate(self.classes_.tolist())}
+        named = list(code_of) if self.dag_order is None else self.dag_order
+        order = [code_of[label] for label in np.array(named, object, ndmin=1) if label in code_of]
+        if sorted(order) != list(code_of.values()):
+            raise InputError(f"dag_order is {self.dag_order!r}; name each of {list(code_of)} once.")
+        return np.array(order)
 
     def decision_function(self, X: Any, extras: Extras = None) -> Array:
         """Each class's score or, with `decision_function_shape="ovo"`, each pair's value."""
@@ -277,4 +302,6 @@ class KernelClassifier(BaseClassifier, SupportLayout):
     def n_iter_(self) -> Array:
         """For each solution, the backend's iterations plus the steps of the exact finish."""
         solutions = getattr(self, "solutions_", None)
-        return solutions.iterations.copy() if isinstance(solutions, Pairs) else self._iterations()
+        if isinstance(solutions, PairSolutions):
+            return np.array(solutions.iterations)
+        return self._iterations()

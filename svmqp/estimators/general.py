@@ -10,7 +10,7 @@ from svmqp.estimators.single import BaseDetector, BaseRegressor
 
 
 @dataclass(eq=False, repr=False)
-class _Given:
+class _AnyFormulation:
     formulation: Formulation
     kernel: Any = "linear"
 
@@ -19,18 +19,18 @@ class _Given:
 
 
 @dataclass(eq=False, repr=False)
-class Classifier(_Given, ProbabilityClassifier):
+class Classifier(_AnyFormulation, ProbabilityClassifier):
     """A `Classification` formulation for any number of classes or, as one problem, a
     `MultiClassification` or an `Ordinal`."""
 
 
 @dataclass(eq=False, repr=False)
-class Regressor(_Given, BaseRegressor, SupportLayout):
+class Regressor(_AnyFormulation, BaseRegressor, SupportLayout):
     """Any `Regression` formulation as a scikit-learn regressor."""
 
     _takes_matrix_y = True
 
 
 @dataclass(eq=False, repr=False)
-class Detector(_Given, BaseDetector):
+class Detector(_AnyFormulation, BaseDetector):
     """Any `NoveltyDetection` formulation as a scikit-learn outlier detector, in its own units."""

@@ -7,15 +7,17 @@ import sklearn
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
+from svmqp.driver.functions import FittedFunction
 from svmqp.estimators.base import Estimator
-from svmqp.estimators.pairs import Pairs
+from svmqp.estimators.pairs import PairSolutions
 from svmqp.kernels.points import Points
 
 
 def as_sklearn_sparse(matrix: Matrix) -> Matrix:
     """CSR, as an array or a matrix according to scikit-learn's configuration."""
-    arrays = sklearn.get_config().get("sparse_interface") == "sparray"
-    return (sparse.csr_array if arrays else sparse.csr_matrix)(matrix)
+    if sklearn.get_config().get("sparse_interface") == "sparray":
+        return sparse.csr_array(matrix)
+    return sparse.csr_matrix(matrix)
 
 
 class SupportLayout(Estimator):
@@ -29,6 +31,7 @@ class SupportLayout(Estimator):
         return self.vectors_
 
     def _like_input(self, matrix: Matrix) -> Matrix:
+        """The matrix as a sparse one after a sparse fit, and otherwise as a read-only view."""
         if sparse.issparse(self._support.pool):
             return as_sklearn_sparse(matrix)
         view = matrix.view()
@@ -37,6 +40,7 @@ class SupportLayout(Estimator):
 
     @property
     def _output_units(self) -> Array:
+        """`units_`, repeated for each output of its solution."""
         self._require_fit()
         return np.repeat(self.units_, [np.size(part.f.b) for part in self.predictor_.parts])
 
@@ -56,31 +60,39 @@ class SupportLayout(Estimator):
     @property
     def dual_coef_(self) -> Matrix:
         """A column for each support vector; for pairs, a row for each of its opposing classes."""
-        support, units = self._support.rows, self._output_units
-        if isinstance(pairs := self.solutions_, Pairs):
-            functions = [pairs.function(p) for p in range(len(pairs))]
+        support = self._support.rows
+        units = self._output_units
+        solutions = self.solutions_
+        if isinstance(solutions, PairSolutions):  # Reading a solution would build it.
+            functions = [solutions.function(p) for p in range(len(solutions))]
         else:
-            functions = [solution.predictor.f for solution in self.solutions_]
+            functions = [solution.predictor.f for solution in solutions]
         if functions[0].weights is None:
             raise AttributeError("A formulation that uses f.w has no dual_coef_; use coef_.")
         if len(functions) == 1 or self.multiclass_ == "ovr":
             coef = np.column_stack([np.take(f.coef, support, axis=0) for f in functions])  # type: ignore[arg-type]
-            return self._like_input((coef * units).T + 0.0)
+            return self._like_input((coef * units).T + 0.0)  # Adding 0 turns −0 into 0.
         if len(units) > len(functions):
             raise AttributeError("Pairs with several outputs have no dual_coef_; use solutions_.")
+        return self._like_input(self._coef_by_opponent(functions, units))
+
+    def _coef_by_opponent(self, functions: list[FittedFunction], units: Array) -> Array:
+        """LIBSVM's layout: a support vector's column has its coef against each other class."""
+        support = self._support.rows
         k = len(self.n_support_)
-        place, label = np.empty((2, self.shape_fit_[0]), np.intp)
-        place[support], label[support] = (
-            np.arange(len(support)),
-            np.arange(k).repeat(self.n_support_),
-        )
+        column_of_row = np.empty(self.shape_fit_[0], np.intp)
+        column_of_row[support] = np.arange(len(support))
+        class_of_column = np.arange(k).repeat(self.n_support_)
+
         coef = np.zeros((k - 1, len(support)))
-        each = zip(combinations(range(k), 2), functions, self.rows_, units, strict=True)
-        for (first, second), f, rows, unit in each:
-            used = rows[f.rows[f.rows >= 0]]
-            opponent = np.where(label[used] == first, second - 1, first)
-            coef[opponent, place[used]] = (unit * f.weights)[f.rows >= 0]
-        return self._like_input(coef)
+        pairs = zip(combinations(range(k), 2), functions, self.rows_, units, strict=True)
+        for (first, second), f, rows, unit in pairs:
+            is_training_row = f.rows >= 0
+            columns = column_of_row[rows[f.rows[is_training_row]]]
+            # A column has no row for its own class, so later classes move up by one.
+            opponent = np.where(class_of_column[columns] == first, second - 1, first)
+            coef[opponent, columns] = (unit * f.weights)[is_training_row]
+        return coef
 
     @property
     def coef_(self) -> Matrix:

@@ -13,7 +13,7 @@ from svmqp.estimators.base import Estimator
 from svmqp.estimators.classification import BaseClassifier
 from svmqp.estimators.layout import as_sklearn_sparse
 from svmqp.estimators.parameters import require_choice
-from svmqp.estimators.problems import Sample
+from svmqp.estimators.parts import Sample
 from svmqp.estimators.single import BaseRegressor
 from svmqp.kernels.functions import Kernel, Linear
 from svmqp.kernels.gram import dense
@@ -33,6 +33,7 @@ class _Liblinear(Estimator):
     the fit runs to its certificate, or to `time_limit`."""
 
     def _scaling(self) -> float:
+        """The formulation's `intercept_scaling`, where 0 stands for no intercept."""
         require_choice("fit_intercept", self.fit_intercept, True, False)
         require_choice("dual", self.dual, "auto", True, False)
         require_positive("intercept_scaling", self.intercept_scaling)
@@ -44,15 +45,18 @@ class _Liblinear(Estimator):
     def _iteration_limit(self) -> None:
         return None
 
-    def _keep(self, w: Array, b: Array) -> None:
+    def _keep_weights(self, w: Array, b: Array) -> None:
         self.coef_: Matrix = w.copy()
         self.intercept_ = b.copy() if self.fit_intercept else 0.0
 
     def _predictor(self) -> Predictor:
-        f, w = self.predictor_.f, self.coef_.reshape(-1, self.n_features_in_).T
+        """The predictor with the present `coef_` and `intercept_`."""
+        f = self.predictor_.f
+        w = self.coef_.reshape(-1, self.n_features_in_).T
         b = np.broadcast_to(self.intercept_, w.shape[1:])
-        if len(f.b) == 2:
-            w, b = w @ np.array([[0.0, 1.0]]), np.append(0.0, b)
+        if len(f.b) == 2:  # Of two outputs only the difference was kept, so the first is 0.
+            w = w @ np.array([[0.0, 1.0]])
+            b = np.append(0.0, b)
         return replace(self.predictor_, f=replace(f, w=w, b=b))
 
 
@@ -72,17 +76,20 @@ class LinearSVC(_Liblinear, BaseClassifier):
         scaling = self._scaling()
         if self.multi_class == "crammer_singer":  # As in LIBLINEAR, it has one penalty and loss.
             return CrammerSinger(self.C, scaling)
-        return PenalisedIntercept(self.C, scaling, self.loss != "hinge", self.penalty == "l1")
+        squared = self.loss == "squared_hinge"
+        return PenalisedIntercept(self.C, scaling, squared, l1=self.penalty == "l1")
 
     def _rest_weight(self, weight: Array, weighted: Array) -> Array:
         return weight  # As in LIBLINEAR, a class's weight acts in its own problem alone.
 
     def _fit(self, sample: Sample, y: Any) -> None:
         self._solve_classes(sample, y, "ovr")
-        w, b = dense(self.predictor_.f.w).T, self.predictor_.f.b
+        w = dense(self.predictor_.f.w).T
+        b = self.predictor_.f.b
         if len(b) == 2:  # Two classes have one row, the second's less the first's.
-            w, b = np.diff(w, axis=0), np.diff(b)
-        self._keep(w, b)
+            w = np.diff(w, axis=0)
+            b = np.diff(b)
+        self._keep_weights(w, b)
 
     def sparsify(self) -> Self:
         """Store `coef_` as a sparse matrix."""
@@ -111,4 +118,4 @@ class LinearSVR(_Liblinear, BaseRegressor):
 
     def _fit(self, sample: Sample, y: Any) -> None:
         super()._fit(sample, y)
-        self._keep(dense(self.predictor_.f.w).ravel(), self.predictor_.f.b)
+        self._keep_weights(dense(self.predictor_.f.w).ravel(), self.predictor_.f.b)

@@ -21,7 +21,8 @@ def pair_numbers(k: int) -> Array:
     """The symmetric k × k table of each pair's position, with −1 on its diagonal."""
     first, second = np.triu_indices(k, 1)
     table = np.full((k, k), -1)
-    table[first, second] = table[second, first] = np.arange(len(first))
+    table[first, second] = np.arange(len(first))
+    table[second, first] = np.arange(len(first))
     return table
 
 
@@ -40,8 +41,9 @@ def _confidence(decisions: Array, k: int) -> Array:
 
 
 def _wins(decisions: Array, k: int) -> Array:
-    # Class j is the second of j pairs, and wins those that their first class does not.
+    """Rows × classes: how many of its pairs each class wins."""
     first_wins = (decisions.T >= -TIED).astype(np.int16)
+    # Class j is the second of j pairs, and wins those that their first class does not.
     return np.asarray((_sides(k, np.int16) @ first_wins).T + np.arange(k))
 
 
@@ -51,18 +53,22 @@ def vote_scores(decisions: Array, k: int) -> Array:
 
 
 def vote_winners(decisions: Array, k: int) -> Array:
-    """The largest of `vote_scores`, whose confidence is only needed where there is a tie."""
+    """The class with the largest of `vote_scores`. Confidence is computed only for a tie."""
     wins = _wins(decisions, k)
-    if np.count_nonzero(wins == wins.max(axis=1, keepdims=True)) > len(wins):
+    leaders = wins == wins.max(axis=1, keepdims=True)
+    if np.count_nonzero(leaders) > len(wins):
         wins = wins + _confidence(decisions, k)
     return np.asarray(wins.argmax(axis=1))
 
 
 def coupled_odds(decisions: Array, k: int) -> Array:
-    """From the pairs' log-odds: log pᵢ = −log Σⱼ pⱼ/pᵢ, which is exact if the pairs agree."""
-    sign = np.sign(np.arange(k) - np.arange(k)[:, None])
-    rows = zip(pair_numbers(k), sign, strict=True)
-    return np.column_stack([-logsumexp(-own * decisions[:, pairs], axis=1) for pairs, own in rows])
+    """Each class's log pᵢ = −log Σⱼ pⱼ/pᵢ, from the pairs' log-odds. It is exact if they agree."""
+    columns = []
+    for i, pairs in enumerate(pair_numbers(k)):
+        sign = np.sign(np.arange(k) - i)  # It is 0 for j = i, where pⱼ/pᵢ = 1.
+        log_ratios = -sign * decisions[:, pairs]
+        columns.append(-logsumexp(log_ratios, axis=1))
+    return np.column_stack(columns)
 
 
 def dag_path(decisions: Array, order: Array) -> Array:
@@ -71,15 +77,17 @@ def dag_path(decisions: Array, order: Array) -> Array:
     The first and last of the classes still in `order` meet, and the loser leaves (Platt,
     Cristianini and Shawe-Taylor, 2000).
     """
-    k, rows = len(order), np.arange(len(decisions))
+    k = len(order)
+    rows = np.arange(len(decisions))
     path = np.empty((len(rows), k - 1, 3), np.intp)
-    front = np.zeros(len(rows), np.intp)
+    front = np.zeros(len(rows), np.intp)  # The classes left are order[front : front + k − node].
     for node in range(k - 1):
-        first, last = order[front], order[front + k - 1 - node]
+        first = order[front]
+        last = order[front + k - 1 - node]
         earlier_wins = decisions[rows, pair_numbers(k)[first, last]] >= -TIED
         winner = np.where(earlier_wins, np.minimum(first, last), np.maximum(first, last))
         path[:, node] = np.column_stack([first, last, winner])
-        front += winner == last
+        front = np.where(winner == last, front + 1, front)
     return path
 
 
@@ -87,6 +95,7 @@ def dag_scores(decisions: Array, order: Array) -> Array:
     """How many nodes each class outlasts, plus its confidence."""
     k = len(order)
     first, last, winner = np.moveaxis(dag_path(decisions, order), 2, 0)
+    loser = np.where(winner == first, last, first)
     outlasted = np.full((len(decisions), k), k - 1.0)
-    np.put_along_axis(outlasted, first + last - winner, np.arange(k - 1.0), axis=1)
+    np.put_along_axis(outlasted, loser, np.arange(k - 1.0), axis=1)
     return np.asarray(outlasted + _confidence(decisions, k))

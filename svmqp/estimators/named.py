@@ -25,8 +25,8 @@ from formulations.contract import Array
 from svmqp.driver.solution import Solution
 from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.parameters import named_kernel, require_choice
+from svmqp.estimators.parts import Sample
 from svmqp.estimators.probability import ProbabilityClassifier
-from svmqp.estimators.problems import Sample
 from svmqp.estimators.single import BaseDetector, BaseRegressor
 from svmqp.kernels.functions import Gamma, Kernel
 
@@ -44,19 +44,25 @@ class NamedKernel(SupportLayout):
     """This and `shrinking` tune LIBSVM, and have no effect here."""
 
     def make_kernel(self) -> Kernel:
-        for name in ("degree", "gamma", "coef0") if isinstance(self.kernel, Kernel) else ():
+        if isinstance(self.kernel, Kernel):
+            self._refuse_second_values()
+        return named_kernel(self.kernel, self.degree, self.gamma, self.coef0)
+
+    def _refuse_second_values(self) -> None:
+        """Refuse a parameter that was set here, but that the kernel object would override."""
+        for name in ("degree", "gamma", "coef0"):
             value = getattr(self, name)
-            harmless = getattr(NamedKernel, name), getattr(self.kernel, name, value)
-            if not any(np.array_equal(value, own) for own in harmless):
+            is_default = np.array_equal(value, getattr(NamedKernel, name))
+            agrees = np.array_equal(value, getattr(self.kernel, name, value))
+            if not (is_default or agrees):
                 raise InputError(
                     f"{name} is {value!r}, but the kernel {self.kernel} has its own. Give it in "
                     f"the kernel, or as kernel__{name}."
                 )
-        return named_kernel(self.kernel, self.degree, self.gamma, self.coef0)
 
     @property
     def _gamma(self) -> Any:
-        """scikit-learn has no other record of what "scale" came to, so programs read this."""
+        """The value that "scale" came to. Programs written for scikit-learn read it here."""
         return getattr(self.predictor_.f.kernel, "gamma", 0.0)
 
 

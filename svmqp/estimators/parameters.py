@@ -1,7 +1,7 @@
 """Estimators' parameters: choices, kernel names, and the insides of frozen objects."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -18,11 +18,15 @@ def named_kernel(
     kernel: Any, degree: int = 3, gamma: Gamma = "scale", coef0: float = 0.0
 ) -> Kernel:
     """The kernel for one of scikit-learn's names; a kernel or a function stands for itself."""
+    if kernel is None:
+        return Linear()
     if not isinstance(kernel, str):
-        return Linear() if kernel is None else as_kernel(kernel)
+        return as_kernel(kernel)
     require_choice("kernel", kernel, *KERNELS)
-    given = {"degree": degree, "gamma": gamma, "coef0": coef0}
-    return as_kernel(KERNELS[kernel](*(given[own.name] for own in fields(KERNELS[kernel]))))
+    kernel_class = KERNELS[kernel]
+    values = {"degree": degree, "gamma": gamma, "coef0": coef0}
+    arguments = [values[field.name] for field in fields(kernel_class)]
+    return as_kernel(kernel_class(*arguments))
 
 
 def _arguments(part: Any) -> dict[str, Any]:
@@ -35,10 +39,12 @@ def _arguments(part: Any) -> dict[str, Any]:
 
 def nested_parameters(prefix: str, part: Any) -> dict[str, Any]:
     """The parameters of a formulation or kernel, by names such as kernel__left__gamma."""
-    found: dict[str, Any] = {}
+    parameters: dict[str, Any] = {}
     for name, value in _arguments(part).items():
-        found |= {f"{prefix}__{name}": value} | nested_parameters(f"{prefix}__{name}", value)
-    return found
+        full_name = f"{prefix}__{name}"
+        parameters[full_name] = value
+        parameters |= nested_parameters(full_name, value)
+    return parameters
 
 
 def rebuilt(part: Any, changes: Mapping[str, Any]) -> Any:
@@ -55,14 +61,21 @@ def rebuilt(part: Any, changes: Mapping[str, Any]) -> Any:
             inner.setdefault(name, {})[rest] = value
         else:
             arguments[name] = value
-    return type(part)(**arguments | {name: rebuilt(arguments[name], inner[name]) for name in inner})
+    for name, inner_changes in inner.items():
+        arguments[name] = rebuilt(arguments[name], inner_changes)
+    return type(part)(**arguments)
+
+
+def names_ending_in(name: str, full_names: Iterable[str]) -> list[str]:
+    """The full names that a short one may stand for, as gamma does for kernel__left__gamma."""
+    return [key for key in full_names if f"__{key}".endswith(f"__{name}")]
 
 
 def kernel_parameter(name: str, formulation: Formulation, kernel: Any) -> str:
-    """The kernel's parameter that is meant, if any. A name of both is the formulation's."""
-    found = [key for key in nested_parameters("kernel", kernel) if f"__{key}".endswith(f"__{name}")]
-    if not found or f"__{name}" in nested_parameters("", formulation):
+    """The kernel's parameter that `name` means, or "". A name of both is the formulation's."""
+    matches = names_ending_in(name, nested_parameters("kernel", kernel))
+    if not matches or f"__{name}" in nested_parameters("", formulation):
         return ""
-    if len(found) > 1:
-        raise InputError(f"{name!r} could be any of {', '.join(found)}; give the full name.")
-    return found[0].removeprefix("kernel__")
+    if len(matches) > 1:
+        raise InputError(f"{name!r} could be any of {', '.join(matches)}; give the full name.")
+    return matches[0].removeprefix("kernel__")

@@ -22,6 +22,10 @@ from svmqp.runtime.clock import Deadline
 
 Solved = TypeVar("Solved")
 
+NO_ROWS = np.empty(0, np.intp)
+LEAST_SECONDS = 1e-6
+"""The limit of a solve that starts after the deadline, since `solve` refuses 0."""
+
 
 class Sample(NamedTuple):
     """The validated arguments of `fit`."""
@@ -43,7 +47,10 @@ class Sample(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One problem of a fit."""
+    """One problem of a fit: some rows of X, with their targets and weights.
+
+    If a fit has several, each has a `name`, such as "0 v 1".
+    """
 
     rows: Array
     y: Any
@@ -52,8 +59,10 @@ class Part(NamedTuple):
 
     def padded(self, n: int) -> "Part":
         """The same problem on all n rows, the others with weight zero."""
-        y, weight = np.resize(self.y, n), np.zeros(n)
-        y[self.rows], weight[self.rows] = self.y, self.weight
+        y = np.resize(self.y, n)
+        y[self.rows] = self.y
+        weight = np.zeros(n)
+        weight[self.rows] = self.weight
         return Part(np.arange(n), y, weight, self.name)
 
 
@@ -68,13 +77,15 @@ class PairParts(Sequence[Part]):
         self.codes = codes
         self.weight = weight
         self.first, self.second = np.triu_indices(len(classes), 1)
+        # Each row is in a pair with each rival class. Sorting pair·n + row groups them by pair.
         n = len(codes)
         present = np.flatnonzero(weight)
-        # pair·n + row for each row and each rival class. Its own class gives a negative key.
-        keys = np.sort(pair_numbers(len(classes))[codes[present]] * n + present[:, None], axis=None)
-        keys = keys[len(present) :]
-        self.starts = keys.searchsorted(n * np.arange(len(self.first) + 1))
-        self.rows = keys - n * np.arange(len(self.first)).repeat(np.diff(self.starts))
+        pairs_of_row = pair_numbers(len(classes))[codes[present]]
+        keys = np.sort(pairs_of_row * n + present[:, None], axis=None)
+        keys = keys[len(present) :]  # A row's own class gave a negative key.
+        offsets = n * np.arange(len(self.first) + 1)
+        self.starts = keys.searchsorted(offsets)
+        self.rows = keys - offsets[:-1].repeat(np.diff(self.starts))
 
     def __len__(self) -> int:
         return len(self.first)
@@ -93,13 +104,13 @@ class PairParts(Sequence[Part]):
 
     def taken(self, pairs: Array) -> "PairParts":
         """Only these pairs, in increasing order."""
-        some = copy(self)
+        subset = copy(self)
         sizes = np.diff(self.starts)
-        some.first = self.first[pairs]
-        some.second = self.second[pairs]
-        some.starts = np.append(0, sizes[pairs].cumsum())
-        some.rows = self.rows[np.isin(np.arange(len(self)), pairs).repeat(sizes)]
-        return some
+        subset.first = self.first[pairs]
+        subset.second = self.second[pairs]
+        subset.starts = np.append(0, sizes[pairs].cumsum())
+        subset.rows = self.rows[np.isin(np.arange(len(self)), pairs).repeat(sizes)]
+        return subset
 
     def span(self, p: int) -> slice:
         return slice(self.starts[p], self.starts[p + 1])
@@ -113,7 +124,7 @@ def pair_name(first: Any, second: Any) -> str:
 
 
 def fingerprint(formulation: Formulation) -> object:
-    """Equal only for formulations of one class and one state, which `==` does not ensure."""
+    """A key that is equal only for formulations of one class and state, unlike their `==`."""
     try:
         return type(formulation), pickle.dumps(formulation.__getstate__())
     except (pickle.PicklingError, AttributeError, TypeError):
@@ -121,6 +132,7 @@ def fingerprint(formulation: Formulation) -> object:
 
 
 def from_scratch(part: Part) -> Callable[..., Solution]:
+    """The default solver of every part, which has no warm start."""
     return solve
 
 
@@ -129,24 +141,32 @@ def solve_part(
     formulation: Formulation,
     sample: Sample,
     options: dict[str, Any],
-    first: str,
+    first_name: str,
     part: Part,
 ) -> Solved | None:
-    """None once time is up. The `first` is always read, so that bad input is always refused."""
-    if sample.out_of_time and part.name != first:
+    """Solve one part, or return None if time is up.
+
+    The fit's first part is posed even then, so that bad input is always refused.
+    """
+    if sample.out_of_time and part.name != first_name:
         return None
-    X, rows, kernel, deadline = sample.X, part.rows, sample.kernel, sample.deadline
-    if len(rows) < (n := X.shape[0]):
-        X = X[np.ix_(rows, rows)] if isinstance(kernel, Precomputed) else X[rows]
+    X = sample.X
+    n = X.shape[0]
+    rows = part.rows
+    if len(rows) < n:
+        X = X[np.ix_(rows, rows)] if isinstance(sample.kernel, Precomputed) else X[rows]
+    time_limit = None
+    if sample.deadline is not None:
+        time_limit = max(sample.deadline.seconds_left, LEAST_SECONDS)
     try:
         solved: Any = solver(part)(
             formulation,
             X,
             part.y,
-            kernel,
+            sample.kernel,
             sample_weight=part.weight,
             extras=sample.extras_of(rows),
-            time_limit=None if deadline is None else max(deadline.seconds_left, 1e-6),
+            time_limit=time_limit,
             **options,
         )
     except InputError as error:
@@ -157,51 +177,77 @@ def solve_part(
             error.args = (f"For the classes {part.name}: {error}",)
             error.__suppress_context__ = True
         raise
-    # Until they are pooled, the copies of all class pairs would add up to k times X.
-    many = part.name and isinstance(solved, Solution)
-    return solved.with_points(Points.released) if many else solved  # type: ignore[no-any-return]
+    if part.name and isinstance(solved, Solution):
+        # Until they are pooled, the copies of all class pairs would add up to k times X.
+        solved = solved.with_points(Points.released)
+    return solved  # type: ignore[no-any-return]
 
 
 def unstarted(formulation: Formulation, sample: Sample, tol: float) -> Callable[[Part], Solution]:
-    """Makes the solution of a two-class problem that `solve_part` had no time for."""
+    """A function that gives the blank solution, g = 0, of a part that there was no time for."""
     by_size: dict[int, Solution] = {}
 
-    def make(part: Part) -> Solution:
-        if (n := len(part.rows)) not in by_size:
+    def blank(part: Part) -> Solution:
+        n = len(part.rows)
+        if n not in by_size:
             shape = n, sample.X.shape[1]
             by_size[n] = Solution.unstarted(formulation, sample.kernel, shape, tol)
         return by_size[n].with_predictor(classes=np.unique(part.y))
 
-    return make
+    return blank
 
 
 def support_rows(solution: Solution) -> Array:
-    """The training rows that its function is made of."""
+    """The training rows that the solution's function is made of."""
     f = solution.predictor.f
     return solution.support if f.weights is None else f.rows[f.rows >= 0]
+
+
+def distinct_by_class(rows: Array, codes: Array) -> Array:
+    """Each of these row numbers once, class by class, as in scikit-learn's `support_`."""
+    distinct = np.flatnonzero(np.bincount(rows))
+    return distinct[np.argsort(codes[distinct], kind="stable")]
 
 
 def sharing_points(
     solutions: Sequence[Solution], rows: Sequence[Array], sample: Sample, leading: Array
 ) -> tuple[list[Solution], Matrix]:
-    """The solutions with their points as views of one pool, which starts with X[leading]."""
-    members: dict[str | None, list[tuple[Points, Array]]] = defaultdict(list)
+    """The solutions with their points as views of one pool, and that pool.
 
-    def note(own: Array, points: Points) -> Points:
-        members[points.on].append((points, own))
+    `rows` has each solution's rows of X, and the pool starts with X[leading]. Points that come
+    from an entry of `extras` get a pool of their own.
+    """
+    # By the name of the extra, or None for X.
+    by_source: dict[str | None, list[tuple[Points, Array]]] = defaultdict(list)
+
+    def collect(part_rows: Array, points: Points) -> Points:
+        by_source[points.on].append((points, part_rows))
         return points
 
-    for solution, own in zip(solutions, rows, strict=True):
-        solution.with_points(partial(note, own))
+    for solution, part_rows in zip(solutions, rows, strict=True):
+        solution.with_points(partial(collect, part_rows))
+
     pool = np.empty((0, 0))
     views: dict[str | None, Iterator[Points]] = {}
-    if members[None] or not isinstance(sample.kernel, Precomputed):
-        pool, on_X = pooled(members[None], sample.X, leading)
-        views[None] = iter(on_X)
-    for on in filter(None, members):
-        source = sample.extras[on]
-        source = source if sparse.issparse(source) else source.reshape(len(source), -1)
-        source = source.astype(members[on][0][0].pool.dtype, copy=False)
-        views[on] = iter(pooled(members[on], source, leading[:0])[1])
+    if by_source[None] or not isinstance(sample.kernel, Precomputed):
+        pool, views_of_X = pooled(by_source[None], sample.X, leading)
+        views[None] = iter(views_of_X)
+    for name, members in by_source.items():
+        if name:
+            views[name] = iter(_pooled_extra(members, sample.extras[name]))
+
+    # `with_points` visits the points in the order in which they were collected.
     shared = [solution.with_points(lambda points: next(views[points.on])) for solution in solutions]
-    return [s.with_predictor(columns=sample.columns) if sample.columns else s for s in shared], pool
+    if sample.columns:
+        shared = [solution.with_predictor(columns=sample.columns) for solution in shared]
+    return shared, pool
+
+
+def _pooled_extra(members: list[tuple[Points, Array]], extra: Matrix) -> Sequence[Points]:
+    """These points as views of one pool of an extra's rows."""
+    if not sparse.issparse(extra):
+        extra = extra.reshape(len(extra), -1)
+    first_points, _ = members[0]
+    extra = extra.astype(first_points.pool.dtype, copy=False)
+    _, views = pooled(members, extra, NO_ROWS)
+    return views

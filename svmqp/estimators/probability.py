@@ -1,4 +1,8 @@
-"""`probability=True`: Platt scaling of cross-validated scores."""
+"""Class probabilities: from a formulation's own log-odds, or by Platt scaling.
+
+With `probability=True`, each class gets a sigmoid P = 1/(1 + exp(A·score + B)), fitted to
+cross-validated scores. The classes' values of P are then divided by their sum.
+"""
 
 import warnings
 from dataclasses import dataclass
@@ -18,7 +22,7 @@ from svmqp.estimators.base import Extras
 from svmqp.estimators.classification import KernelClassifier
 from svmqp.estimators.multiclass import coupled_odds
 from svmqp.estimators.parameters import require_choice
-from svmqp.estimators.problems import Sample, from_scratch, sharing_points
+from svmqp.estimators.parts import NO_ROWS, Sample, from_scratch, sharing_points
 from svmqp.runtime.threads import computing
 
 FOLDS = 5
@@ -32,27 +36,36 @@ def platt_sigmoid(scores: Array, positive: Array, weight: Array) -> tuple[float,
     A is at most 0. Where there is no signal, held-out scores lean the wrong way, and a free slope
     would turn the classifier round.
     """
-    ones, zeros = weight[positive].sum(), weight[~positive].sum()
-    target = np.where(positive, (ones + 1) / (ones + 2), 1 / (zeros + 2))
-    unit, share = np.abs(scores).max() or 1.0, weight / weight.sum()
+    positives = weight[positive].sum()
+    negatives = weight[~positive].sum()
+    target = np.where(positive, (positives + 1) / (positives + 2), 1 / (negatives + 2))
+    share = weight / weight.sum()
+    unit = np.abs(scores).max() or 1.0
     design = np.stack([scores / unit, np.ones(len(scores))])
 
-    def loss(parameters: Array) -> tuple[float, Array]:
+    def cross_entropy(parameters: Array) -> tuple[float, Array]:
         z = parameters @ design
-        return share @ (target * z - log_expit(z)), design @ (share * (target - expit(-z)))
+        value = share @ (target * z - log_expit(z))
+        gradient = design @ (share * (target - expit(-z)))
+        return value, gradient
 
-    start, bounds = [0.0, np.log((zeros + 1) / (ones + 1))], [(None, 0), (None, None)]
-    A, B = minimize(loss, start, method="L-BFGS-B", jac=True, bounds=bounds, tol=SIGMOID_TOL).x
+    start = [0.0, np.log((negatives + 1) / (positives + 1))]
+    bounds = [(None, 0), (None, None)]
+    result = minimize(
+        cross_entropy, start, method="L-BFGS-B", jac=True, bounds=bounds, tol=SIGMOID_TOL
+    )
+    A, B = result.x
     return A / unit, B
 
 
 def _folds(codes: Array, weight: Array, random_state: Any) -> list[Array]:
     """The rows to hold out in turn. A class's only row is in none, so no fold lacks a class."""
-    counts = np.bincount(codes, weight > 0)[codes]
-    if not len(rows := np.flatnonzero((weight > 0) & (counts > 1))):
+    class_size = np.bincount(codes, weight > 0)[codes]
+    rows = np.flatnonzero((weight > 0) & (class_size > 1))
+    if not len(rows):
         return []
-    splits = int(min(FOLDS, counts[rows].min()))
-    folds = StratifiedKFold(splits, shuffle=True, random_state=random_state)
+    n_folds = int(min(FOLDS, class_size[rows].min()))
+    folds = StratifiedKFold(n_folds, shuffle=True, random_state=random_state)
     return [rows[held_out] for _, held_out in folds.split(rows, codes[rows])]
 
 
@@ -61,14 +74,17 @@ def _calibrates(model: Any) -> bool:
 
 
 def _has_probability(model: Any) -> bool:
-    own = getattr(model, "formulation", None)
-    if not (_calibrates(model) or (isinstance(own, Formulation) and own.declares("log_odds"))):
+    formulation = getattr(model, "formulation", None)
+    has_odds = isinstance(formulation, Formulation) and formulation.declares("log_odds")
+    if not (_calibrates(model) or has_odds):
         raise AttributeError("predict_proba is not available when probability=False")
     return True
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class ProbabilityClassifier(KernelClassifier):
+    """A classifier with `predict_proba`."""
+
     probability: bool | str = False
     random_state: Any = None
     """Shuffles the folds of `probability=True`. The fit itself is deterministic."""
@@ -79,69 +95,101 @@ class ProbabilityClassifier(KernelClassifier):
         if _calibrates(self):
             self._calibrate(sample, codes, weight)
 
-    def _calibrated_scores(self, decisions: Array) -> Array:
-        """A column for each class, or for the second of two."""
-        if 1 < decisions.shape[1] == len(self.classes_) - 1:  # An Ordinal's.
+    def _sigmoid_inputs(self, decisions: Array) -> Array:
+        """The scores that the sigmoids take: a column for each class, or for the second of two."""
+        is_ordinal = 1 < decisions.shape[1] == len(self.classes_) - 1
+        if is_ordinal:
             # Where g falls from column to column, the predicted rank has the largest of these.
             ranks = np.pad(decisions.cumsum(axis=1), ((0, 0), (1, 0)))
             return np.asarray(log_softmax(ranks, axis=1))
         return self._scores(decisions).reshape(len(decisions), -1)
 
+    def _scores_at(self, sample: Sample, rows: Array, predictor: Predictor, units: Array) -> Array:
+        """The sigmoids' inputs at these training rows, by this predictor."""
+        return predictor.map(
+            lambda g: self._sigmoid_inputs(g * units), sample.X[rows], sample.extras_of(rows)
+        )
+
+    def _fit_without(
+        self, held_out: Array, sample: Sample, codes: Array, weight: Array
+    ) -> tuple[Predictor, Array] | None:
+        """The predictor and units of a fit on the other rows; None if time runs out."""
+        if sample.out_of_time:
+            return None
+        weight = weight.copy()
+        weight[held_out] = 0
+        parts = self._parts(codes, weight)
+        pairs = self._solve_as_family(sample, parts, codes)
+        results = [] if pairs else self._solve_each(from_scratch, sample, parts)
+        if sample.out_of_time:
+            return None
+        if pairs:
+            return pairs.predictor, pairs.units
+        rows = [part.rows for part in parts]
+        solutions, _ = sharing_points(list(filter(None, results)), rows, sample, NO_ROWS)
+        return self._joined(solutions, rows), self._units(solutions, sample)
+
     def _calibrate(self, sample: Sample, codes: Array, weight: Array) -> None:
-        """A row never held out, for lack of classmates or time, has the full fit's score."""
+        """Set `probA_` and `probB_`.
+
+        A row that is never held out, for lack of classmates or time, has the full fit's score.
+        """
         k = len(self.classes_)
-        scores, unscored = np.zeros((len(codes), k if k > 2 else 1)), weight > 0
-
-        def score(rows: Array, predictor: Predictor, units: Array) -> None:
-            scores[rows], unscored[rows] = (
-                predictor.map(
-                    lambda g: self._calibrated_scores(g * units),
-                    sample.X[rows],
-                    sample.extras_of(rows),
-                ),
-                False,
-            )
-
+        column_classes = np.arange(k) if k > 2 else np.array([1])
+        scores = np.zeros((len(codes), len(column_classes)))
+        unscored = weight > 0
         for held_out in _folds(codes, weight, self.random_state):
-            if not sample.out_of_time:
-                parts = self._parts(codes, weight * ~np.isin(np.arange(len(codes)), held_out))
-                pairs = self._together(sample, parts, codes)
-                found = [] if pairs else self._solve_each(from_scratch, sample, parts)
-            if sample.out_of_time:
-                warnings.warn(
-                    f"{type(self).__name__} reached time_limit={self.time_limit} before it had "
-                    "cross-validated its probabilities, so they may be too sure. Raise the limit.",
-                    ConvergenceWarning,
-                    stacklevel=4,
-                )
+            fold_model = self._fit_without(held_out, sample, codes, weight)
+            if fold_model is None:
+                self._warn_of_time_limit()
                 break
-            if pairs:
-                score(held_out, pairs.predictor, pairs.units)
-                continue
-            rows = [part.rows for part in parts]
-            solutions, _ = sharing_points(list(filter(None, found)), rows, sample, held_out[:0])
-            score(held_out, self._joined(solutions, rows), self._units(solutions, sample))
-        if unscored.any():
-            score(np.flatnonzero(unscored), self.predictor_, self.units_)
-        columns = zip(range(k - scores.shape[1], k), scores.T, strict=True)
+            scores[held_out] = self._scores_at(sample, held_out, *fold_model)
+            unscored[held_out] = False
+        rows = np.flatnonzero(unscored)
+        if len(rows):
+            scores[rows] = self._scores_at(sample, rows, self.predictor_, self.units_)
         with computing():
-            sigmoids = [platt_sigmoid(own, codes == code, weight) for code, own in columns]
+            sigmoids = [
+                platt_sigmoid(column, codes == code, weight)
+                for code, column in zip(column_classes, scores.T, strict=True)
+            ]
         self.probA_, self.probB_ = np.array(sigmoids).T.copy()
 
+    def _warn_of_time_limit(self) -> None:
+        warnings.warn(
+            f"{type(self).__name__} reached time_limit={self.time_limit} before it had "
+            "cross-validated its probabilities, so they may be too sure. Raise the limit.",
+            ConvergenceWarning,
+            stacklevel=5,
+        )
+
     def _log_proba(self, decisions: Array) -> Array:
-        if not _calibrates(self):
-            odds, k = self.solutions_[0].formulation.log_odds, len(self.classes_)
-            scores = odds(decisions / self.units_) * np.sign(self.units_)
-            if scores.shape[1] == 1:
-                scores = np.hstack([0 * scores, scores])
-            elif len(self.solutions_) > 1:
-                scores = log_expit(scores) if self.multiclass_ == "ovr" else coupled_odds(scores, k)
-            return np.asarray(log_softmax(scores, axis=1))
+        if _calibrates(self):
+            unnormalised = self._log_sigmoids(decisions)
+        else:
+            unnormalised = self._declared_log_odds(decisions)
+        return np.asarray(log_softmax(unnormalised, axis=1))
+
+    def _log_sigmoids(self, decisions: Array) -> Array:
+        """Each class's log P by its own sigmoid."""
         if not hasattr(self, "probA_"):
             raise NotFittedError("This model was fitted with probability=False; fit it again.")
-        odds = -(self.probA_ * self._calibrated_scores(decisions) + self.probB_)
-        both = np.hstack([-odds, odds]) if odds.shape[1] == 1 else odds
-        return np.asarray(log_softmax(log_expit(both), axis=1))
+        log_odds = -(self.probA_ * self._sigmoid_inputs(decisions) + self.probB_)
+        if log_odds.shape[1] == 1:
+            log_odds = np.hstack([-log_odds, log_odds])
+        return np.asarray(log_expit(log_odds))
+
+    def _declared_log_odds(self, decisions: Array) -> Array:
+        """Each class's log P, up to a constant for each row, by the formulation's `log_odds`."""
+        formulation = self.solutions_[0].formulation
+        log_odds: Array = formulation.log_odds(decisions / self.units_) * np.sign(self.units_)
+        if log_odds.shape[1] == 1:
+            return np.hstack([np.zeros_like(log_odds), log_odds])
+        if len(self.solutions_) == 1:
+            return log_odds
+        if self.multiclass_ == "ovr":
+            return np.asarray(log_expit(log_odds))
+        return coupled_odds(log_odds, len(self.classes_))
 
     @available_if(_has_probability)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any, extras: Extras = None) -> Array:

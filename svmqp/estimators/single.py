@@ -10,9 +10,9 @@ from sklearn.utils.validation import column_or_1d
 
 from formulations import InputError, NoveltyDetection, Regression
 from formulations.contract import Array
-from svmqp.estimators.base import Estimator, Extras, given
+from svmqp.estimators.base import Estimator, Extras, extras_keyword
 from svmqp.estimators.layout import SupportLayout
-from svmqp.estimators.problems import Part, Sample
+from svmqp.estimators.parts import Part, Sample
 from svmqp.kernels.functions import calls_function
 from svmqp.problems.inputs import prepare
 from svmqp.problems.validation import checked_targets, new_extras
@@ -31,30 +31,37 @@ class BaseRegressor(RegressorMixin, _Single):  # type: ignore[misc]
     _takes_matrix_y: ClassVar[bool] = False
 
     def _targets(self, y: Any, n: int) -> Array:
-        several = self._takes_matrix_y and np.asarray(y).shape[1:] > (1,)
-        return checked_targets(y if several else column_or_1d(y, warn=True), n)
+        is_matrix = self._takes_matrix_y and np.asarray(y).shape[1:] > (1,)
+        if not is_matrix:
+            y = column_or_1d(y, warn=True)
+        return checked_targets(y, n)
 
     def predict(self, X: Any, extras: Extras = None) -> Array:
         return self._map(lambda g: g[:, 0] if g.shape[1] == 1 else g, X, extras)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, extras: Extras = None) -> float:
         """R², unless the formulation has a `score` of its own."""
-        g, formulation = self.predict(X, **given(extras)), self.predictor_.formulation
-        if not formulation.declares("score"):
-            if np.size(y) != g.size and np.shape(y)[:1] == g.shape[:1]:
-                raise InputError(
-                    f"y has shape {np.shape(y)} and the predictions {g.shape}, so there is no R². "
-                    f"Give {type(formulation).__name__} a method score(self, data, g)."
-                )
-            return float(r2_score(y, g, sample_weight=sample_weight))
-        # The rows of weight zero go, as they do in a fit.
-        X = self.kernel(X, self.objects_) if "objects_" in vars(self) else X
+        g = self.predict(X, **extras_keyword(extras))
+        formulation = self.predictor_.formulation
+        if formulation.declares("score"):
+            return self._declared_score(X, y, g, sample_weight, extras)
+        if np.size(y) != g.size and np.shape(y)[:1] == g.shape[:1]:
+            raise InputError(
+                f"y has shape {np.shape(y)} and the predictions {g.shape}, so there is no R². "
+                f"Give {type(formulation).__name__} a method score(self, data, g)."
+            )
+        return float(r2_score(y, g, sample_weight=sample_weight))
+
+    def _declared_score(self, X: Any, y: Any, g: Array, weight: Any, extras: Extras) -> float:
+        """The formulation's `score` of the predictions g, without the rows of weight zero."""
+        if "objects_" in vars(self):
+            X = self.kernel(X, self.objects_)
         kernel = self.predictor_.f.kernel
-        own_kernel = kernel if calls_function(kernel) else None
-        data = prepare(Regression(), X, y, own_kernel, sample_weight).data
+        users_kernel = kernel if calls_function(kernel) else None
+        data = prepare(Regression(), X, y, users_kernel, weight).data
         per_row = new_extras(self.predictor_.columns, extras, len(g))
         data = replace(data, extras=per_row.at(data.rows))
-        return float(formulation.score(data, g[data.rows]))
+        return float(self.predictor_.formulation.score(data, g[data.rows]))
 
 
 class BaseDetector(OutlierMixin, _Single, SupportLayout):  # type: ignore[misc]
@@ -68,8 +75,9 @@ class BaseDetector(OutlierMixin, _Single, SupportLayout):  # type: ignore[misc]
         return -self.intercept_
 
     def _snapped(self, decisions: Array) -> Array:
-        # Rows on the boundary are inliers, whichever way rounding takes their decision values.
-        scores, tolerance = decisions[:, 0], self.predictor_.boundary_tolerance * self.units_[0]
+        """The decision values, with those within rounding of the boundary set to 0: inliers."""
+        scores = decisions[:, 0]
+        tolerance = self.predictor_.boundary_tolerance * self.units_[0]
         return np.where(np.abs(scores) <= tolerance, 0.0, scores)
 
     def decision_function(self, X: Any, extras: Extras = None) -> Array:
@@ -84,4 +92,4 @@ class BaseDetector(OutlierMixin, _Single, SupportLayout):  # type: ignore[misc]
         return self._map(lambda g: np.where(self._snapped(g) >= 0, 1, -1), X, extras)
 
     def fit_predict(self, X: Any, y: Any = None, **kwargs: Any) -> Array:
-        return self.fit(X, **kwargs).predict(X, **given(kwargs.get("extras")))
+        return self.fit(X, **kwargs).predict(X, **extras_keyword(kwargs.get("extras")))

@@ -11,19 +11,23 @@ class Unwrapped:
 
     def __init__(self, model: Any) -> None:
         model = getattr(model, "best_estimator_", model)
-        *before, self.last = (step for _, step in getattr(model, "steps", [("", model)]))
-        self.transformers = [step for step in before if hasattr(step, "transform")]
-        own = [self.last] if isinstance(self.last, Solution) else None
-        self.solutions: list[Solution] = own or getattr(self.last, "solutions_", [])
+        steps = [step for _, step in model.steps] if hasattr(model, "steps") else [model]
+        self.last = steps[-1]
+        self.transformers = [step for step in steps[:-1] if hasattr(step, "transform")]
+        self.solutions: list[Solution]
+        if isinstance(self.last, Solution):
+            self.solutions = [self.last]
+        else:
+            self.solutions = getattr(self.last, "solutions_", [])
 
     @property
     def first(self) -> Any:
         """The step that is given X."""
-        return [*self.transformers, self.last][0]
+        return self.transformers[0] if self.transformers else self.last
 
     @property
     def predictor(self) -> Predictor:
-        """That of the first problem."""
+        """The predictor of the first problem."""
         return self.solutions[0].predictor
 
     @property

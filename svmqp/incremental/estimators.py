@@ -18,8 +18,8 @@ from svmqp.driver.warm_start import WarmStart
 from svmqp.estimators import SVC, SVR, Classifier, Detector, Estimator, OneClassSVM, Regressor
 from svmqp.estimators.base import Extras
 from svmqp.estimators.classification import class_labels
-from svmqp.estimators.problems import Part, Sample, unstarted
-from svmqp.incremental.steps import Step, take_step
+from svmqp.estimators.parts import Part, Sample, unstarted
+from svmqp.incremental.steps import StreamStep, take_step
 from svmqp.incremental.window import Held
 from svmqp.kernels.functions import Precomputed
 from svmqp.problems.frames import stated_order
@@ -34,7 +34,9 @@ from svmqp.problems.validation import (
 )
 
 _STREAM = ("held_", "n_samples_seen_", "n_features_in_", "feature_names_in_")
+"""The fitted attributes that outlast a step."""
 _DEFERRED = ("solutions_", "vectors_", "n_support_", "units_", "predictor_")
+"""The fitted attributes that are computed when one of them is first read."""
 _reading = threading.RLock()
 """Several threads may be the first to read a model."""
 
@@ -52,7 +54,7 @@ class Incremental(Estimator):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, extras: Extras = None) -> Self:
         """Start a new stream with these rows, which must be enough for a model."""
         with self._refitting():
-            self._refit(self._with(X, y, sample_weight, extras), {}, wait=False)
+            self._refit(self._held_with(X, y, sample_weight, extras), {}, wait=False)
             self.predictor_.require_complete()
         self._report()
         return self
@@ -61,7 +63,7 @@ class Incremental(Estimator):
         self, X: Any, y: Any = None, sample_weight: Any = None, extras: Extras = None
     ) -> Self:
         """Add rows. If they are refused, the estimator stays as it was."""
-        return self._change(partial(self._with, X, y, sample_weight, extras))
+        return self._change(partial(self._held_with, X, y, sample_weight, extras))
 
     def forget(self, rows: Any) -> Self:
         """Remove the rows at these positions of `held_`; later rows move up."""
@@ -69,33 +71,44 @@ class Incremental(Estimator):
             raise NotFittedError(f"This {type(self).__name__} holds no rows; call partial_fit.")
         return self._change(partial(self.held_.without, rows))
 
-    def _change(self, held: Callable[[], Held]) -> Self:
+    def _change(self, new_rows: Callable[[], Held]) -> Self:
+        """Fit on the rows that `new_rows()` gives, going on from the last steps."""
         steps = self._last_steps()
         with self._refitting(keep=_STREAM):
-            self._refit(held(), steps, wait=True)
-        if self.__sklearn_is_fitted__() and (
-            self.verbose or self.time_limit or self._iteration_limit()
-        ):
+            self._refit(new_rows(), steps, wait=True)
+        if not self.__sklearn_is_fitted__():
+            return self
+        # A report reads the certificate, which is otherwise put off.
+        if self.verbose or self.time_limit or self._iteration_limit():
             self._report()
         return self
 
-    def _with(self, X: Any, y: Any, sample_weight: Any, extras: Extras) -> Held:
+    def _held_with(self, X: Any, y: Any, sample_weight: Any, extras: Extras) -> Held:
         """The rows held, followed by these."""
-        matrix, held = checked_matrix(X, kernel=self.make_kernel()), vars(self).get("held_")
+        held: Held | None = vars(self).get("held_")
+        matrix = checked_matrix(X, kernel=self.make_kernel())
         validate_data(self, X, y, reset=held is None, skip_check_array=True)
-        require_same_columns(held.columns if held is not None else {}, X, extras)
-        n, seen = matrix.shape[0], vars(self).get("n_samples_seen_", 0)
-        per_row, weight = checked_extras(extras, n), checked_weights(sample_weight, n)
-        arrival, columns = seen + np.arange(n), column_names(X, extras)
-        new = Held(matrix, self._targets(y, n), weight, per_row, arrival, columns)
+        require_same_columns({} if held is None else held.columns, X, extras)
+        n = matrix.shape[0]
+        seen = vars(self).get("n_samples_seen_", 0)
+        per_row = checked_extras(extras, n)
+        weight = checked_weights(sample_weight, n)
+        columns = column_names(X, extras)
+        new = Held(matrix, self._targets(y, n), weight, per_row, seen + np.arange(n), columns)
         self.n_samples_seen_ = seen + n
-        return held.followed_by(new) if held else new.taken(np.arange(n))
+        if held:
+            return held.followed_by(new)
+        return new.taken(np.arange(n))  # A copy, since the caller may reuse the arrays.
 
     def _suffices(self, held: Held) -> bool:
+        """Whether these rows define a model."""
         return bool(held.weight.any())
 
-    def _refit(self, held: Held, steps: dict[str, Step], wait: bool) -> None:
-        window, kernel, deadline = self.window, self.make_kernel(), self._deadline()
+    def _refit(self, held: Held, steps: dict[str, StreamStep], wait: bool) -> None:
+        """Fit on the newest of these rows. With `wait`, too few for a model are no error."""
+        window = self.window
+        kernel = self.make_kernel()
+        deadline = self._deadline()
         self.make_formulation()  # A bad parameter is refused even while there is nothing to fit.
         if window is not None and not (isinstance(window, Integral) and window >= 1):
             raise InputError(f"window is {window!r}; give a whole number above 0, or None.")
@@ -106,7 +119,8 @@ class Incremental(Estimator):
             )
         if window is not None and len(held) > window:
             held = held.taken(np.arange(len(held) - window, len(held)))
-        self.held_, self._steps = held, steps
+        self.held_ = held
+        self._steps: dict[str, StreamStep] = steps
         self._unread: tuple[Sample, Array] | None = None
         if wait and not self._suffices(held):
             self._steps = {}
@@ -115,40 +129,49 @@ class Incremental(Estimator):
         fitted = kernel.fitted(held.X, held.weight)
         self._fit(Sample(held.X, held.weight, held.extras, fitted, held.columns, deadline), held.y)
 
-    def _last_steps(self) -> dict[str, Step]:
-        if "_steps" in vars(self) or "solutions_" not in vars(self):
-            return vars(self).get("_steps", {})  # type: ignore[no-any-return]
+    def _last_steps(self) -> dict[str, StreamStep]:
+        """Each problem's last step, by the problem's name."""
+        if "_steps" in vars(self):
+            return self._steps
+        if "solutions_" not in vars(self):
+            return {}
         names = self._problem_names() if len(self.solutions_) > 1 else [""]
         return {  # A model from a file has only its solutions.
-            name: Step(self.held_.arrival[rows], WarmStart.of(solution), solution)
+            name: StreamStep(self.held_.arrival[rows], WarmStart.of(solution), solution)
             for name, rows, solution in zip(names, self.rows_, self.solutions_, strict=True)
         }
 
-    def _together(self, sample: Sample, parts: Sequence[Part], codes: Array) -> None:
-        """Each pair goes on from its own last step."""
+    def _solve_as_family(self, sample: Sample, parts: Sequence[Part], codes: Array) -> None:
+        """Decline to batch the pairs: each goes on from its own last step."""
 
     def _solve(self, sample: Sample, parts: Sequence[Part]) -> None:
-        last, arrival = self._steps, self.held_.arrival
+        """Take a step for each part, and set `rows_`. `solutions_` waits until it is read."""
+        last = self._steps
+        arrival = self.held_.arrival
         parts = list(parts)
 
-        def solver(part: Part) -> Callable[..., Step]:
+        def solver(part: Part) -> Callable[..., StreamStep]:
             return partial(take_step, last.get(part.name), arrival[part.rows])
 
-        with joblib.parallel_config(backend="threading"):  # A step is not worth its journey.
+        # Sending a step to another process would take longer than solving it.
+        with joblib.parallel_config(backend="threading"):
             steps = self._solve_each(solver, sample, parts)
         blank = unstarted(self.make_formulation(), sample, self.tol)
         self._steps = {
-            part.name: step or Step(arrival[part.rows], None, blank(part))
+            part.name: step or StreamStep(arrival[part.rows], None, blank(part))
             for part, step in zip(parts, steps, strict=True)
         }
         self.rows_ = [part.rows for part in parts]
 
     def _conclude(self, sample: Sample, groups: Array) -> None:
+        """Keep the arguments for `_certify`."""
         self._unread = sample, groups
 
     def _certify(self) -> None:
+        """Certify the steps and set the deferred attributes, unless that has been done."""
         with _reading:
-            if unread := vars(self).get("_unread"):
+            unread = vars(self).get("_unread")
+            if unread:
                 self.solutions_ = [step.solution() for step in self._steps.values()]
                 super()._conclude(*unread)
                 self._unread = None
@@ -184,8 +207,10 @@ class _Labelled(Incremental):
 
         A class may first appear at any time. If `classes` is given, other labels are refused.
         """
-        if classes is not None and (others := set(np.ravel(y).tolist()) - set(classes)):
-            raise InputError(f"y has the label {others.pop()!r}, which is not among `classes`.")
+        if classes is not None:
+            others = set(np.ravel(y).tolist()) - set(classes)
+            if others:
+                raise InputError(f"y has the label {others.pop()!r}, which is not among `classes`.")
         return super().partial_fit(X, y, sample_weight, extras)
 
     def _targets(self, y: Any, n: int) -> Array:
@@ -194,7 +219,7 @@ class _Labelled(Incremental):
             stated_order(y) is not None or order_by_value(set(labels.tolist())) is None
         ):
             raise InputError("A stream takes grades as numbers; give y as codes, 0 for the lowest.")
-        class_labels(labels)
+        class_labels(labels)  # It refuses what cannot be labels.
         return labels
 
     def _suffices(self, held: Held) -> bool:

@@ -1,4 +1,12 @@
-"""One problem of a stream, solved from the one before and certified when it is first read."""
+"""One problem of a stream, solved from the one before and certified when it is first read.
+
+A step does the least that its change of rows allows:
+
+- If its rows are those of the last step, it is that step.
+- If no row that left was a support vector, and each new row meets its KKT condition with no
+  multiplier, the last optimum still holds. Nothing is solved until the model is read.
+- Otherwise it is solved at once, starting from the last optimum.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,7 +22,7 @@ from svmqp.driver.run import Run
 from svmqp.driver.solution import Solution
 from svmqp.driver.warm_solver import conclude
 from svmqp.driver.warm_start import WarmStart
-from svmqp.estimators.problems import fingerprint
+from svmqp.estimators.parts import fingerprint
 from svmqp.problems.inputs import Inputs, prepare
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import showing_progress, working_time
@@ -24,108 +32,135 @@ FEW_NEW = 8
 """Among more new rows than this there is nearly always a support vector."""
 
 
-class _Basis(NamedTuple):
-    """The last problem that was read whole, and its optimum."""
+class _LastSolve(NamedTuple):
+    """The last problem that was solved, and its optimum, against which new rows are tested."""
 
     reduction: Reduction
     optimum: WarmStart
 
 
 @dataclass
-class Step:
+class StreamStep:
     """An optimum on the rows with these `arrival` numbers, which are in increasing order."""
 
     arrival: Array
     start: WarmStart | None
+    """The point to solve from and, once solved, the optimum. None if there is neither."""
     certified: Solution | None = None
     inputs: Inputs | None = None
     settings: Mapping[str, Any] | None = None
+    """The options of `svmqp.solve`."""
     fingerprint: object = None
     """Of the formulation when the step was taken."""
-    basis: _Basis | None = None
-    waiting: Run | None = None
-    """At the optimum, until it is certified."""
+    last_solve: _LastSolve | None = None
+    """This step's own solve, or an earlier one whose optimum still holds."""
+    uncertified_run: Run | None = None
+    """A run that has reached the optimum, and waits for its certificate."""
 
     def solve(self, started: float) -> None:
-        """Wherever the certificate is in doubt, it comes at once."""
+        """Find the optimum. The certificate is put off only where it is not in doubt."""
         assert self.inputs is not None
         options = Options(**self.settings or {})
         run = Run(self.inputs, options, started, self.start)
         limited = options.time_limit or options.max_iter
-        plain = not limited and run.solver.takes_start and self.inputs.kernel.positive
-        if self.start and plain and run.finish_early():
-            self.waiting, self.start = run, WarmStart.at(run.solved, run.iterate)
+        may_defer = not limited and run.solver.takes_start and self.inputs.kernel.positive
+        if self.start and may_defer and run.finish_early():
+            self.uncertified_run = run
+            self.start = WarmStart.at(run.solved, run.iterate)
         else:
             self.certified, self.start = conclude(run)
-        self.basis = _Basis(run.reduction, self.start) if self.start and plain else None
+        if self.start and may_defer:
+            self.last_solve = _LastSolve(run.reduction, self.start)
+        else:
+            self.last_solve = None
 
     def solution(self) -> Solution:
+        """The certified solution, after whatever work was put off."""
         with computing():
-            if not (self.certified or self.waiting):
+            if not (self.certified or self.uncertified_run):
                 self.solve(working_time())
-            if self.waiting:
-                (self.certified, self.start), self.waiting = conclude(self.waiting), None
+            if self.uncertified_run:
+                self.certified, self.start = conclude(self.uncertified_run)
+                self.uncertified_run = None
         assert self.certified is not None
         return self.certified
 
-    def followed_by(self, step: "Step", inputs: Inputs) -> "Step":
-        """Give the next step its start, and a basis too if this optimum is its own as well."""
-        start, previous = self.start, self.inputs
-        if start is None:
+    def followed_by(self, step: "StreamStep", inputs: Inputs) -> "StreamStep":
+        """The next step, given its start from this one; or this one, if nothing has changed.
+
+        `inputs` are the next step's.
+        """
+        if self.start is None:
             return step
-        place = np.minimum(np.searchsorted(self.arrival, step.arrival), len(self.arrival) - 1)
-        place[self.arrival[place] != step.arrival] = -1
+        places = _places(step.arrival, self.arrival)
+        previous = self.inputs
         if previous is None or previous.kernel != inputs.kernel:
-            step.start = replace(start, values=None).taken(place)
+            step.start = replace(self.start, values=None).taken(places)
             return step
-        before = place[inputs.data.rows]
-        kept = start.kept(previous, before)
-        step.start = kept.taken(place)
-        if self.settings != step.settings or self.fingerprint != step.fingerprint:
+        old_rows = places[inputs.data.rows]
+        kept = self.start.kept(previous, old_rows)
+        step.start = kept.taken(places)
+
+        same_problem = self.settings == step.settings and self.fingerprint == step.fingerprint
+        support_stays = kept is self.start
+        if not (same_problem and support_stays and _rows_agree(previous, inputs, old_rows)):
             return step
-        if kept is start and _rows_agree(previous, inputs, before):
-            if np.array_equal(self.arrival, step.arrival) and previous.data.n == inputs.data.n:
-                return self  # As for a pair of classes when a third one changes.
-            self._lend_basis(step, inputs, np.flatnonzero(before < 0))
+        if np.array_equal(self.arrival, step.arrival) and previous.data.n == inputs.data.n:
+            return self  # As for a pair of classes when a third one changes.
+        self._pass_on_optimum(step, inputs, np.flatnonzero(old_rows < 0))
         return step
 
-    def _lend_basis(self, step: "Step", inputs: Inputs, new: Array) -> None:
-        """Pass on the basis if the `new` rows need no coef. No row that has left had one."""
-        if not self.basis or len(new) > FEW_NEW or not rows_stand_alone(self.basis.reduction):
+    def _pass_on_optimum(self, step: "StreamStep", inputs: Inputs, new: Array) -> None:
+        """Spare the next step its solve, if its `new` rows need no multiplier."""
+        last = self.last_solve
+        if not last or len(new) > FEW_NEW or not rows_stand_alone(last.reduction):
             return
-        values = values_if_inactive(*self.basis, inputs, new) if len(new) else np.empty(0)
-        if values is not None:
-            step.basis = self.basis
-            if step.start and step.start.values is not None:
-                step.start.values[inputs.data.rows[new]] = values
+        values: Array | None = np.empty(0)
+        if len(new):
+            values = values_if_inactive(last.reduction, last.optimum, inputs, new)
+        if values is None:
+            return
+        step.last_solve = last
+        if step.start and step.start.values is not None:
+            step.start.values[inputs.data.rows[new]] = values
 
 
-def _rows_agree(old: Inputs, inputs: Inputs, before: Array) -> bool:
-    """Whether the rows that stay keep their weights and targets. `before` is where they were."""
-    stay = before >= 0
-    return all(
-        np.array_equal(old.spread(was)[before[stay]], now[stay])
-        for was, now in ((old.data.weight, inputs.data.weight), (old.data.y, inputs.data.y))
-    )
+def _places(arrival: Array, earlier: Array) -> Array:
+    """The position of each arrival number among the `earlier` ones, or −1 for a new one."""
+    places = np.minimum(np.searchsorted(earlier, arrival), len(earlier) - 1)
+    return np.where(earlier[places] == arrival, places, -1)
+
+
+def _rows_agree(old: Inputs, new: Inputs, old_rows: Array) -> bool:
+    """Whether the rows that stay keep their weights and targets. `old_rows` is where they were."""
+    stays = old_rows >= 0
+
+    def unchanged(before: Array, after: Array) -> bool:
+        return np.array_equal(old.spread(before)[old_rows[stays]], after[stays])
+
+    return unchanged(old.data.weight, new.data.weight) and unchanged(old.data.y, new.data.y)
 
 
 def take_step(
-    last: Step | None,
+    last: StreamStep | None,
     arrival: Array,
     formulation: Formulation,
     X: Any,
     y: Any,
     kernel: Any,
-    sample_weight: Array,
-    extras: Mapping[str, Any],
     **settings: Any,
-) -> Step:
-    """Stands in for `svmqp.solve`."""
+) -> StreamStep:
+    """The step after `last`. The arguments after `arrival` are those of `svmqp.solve`."""
     started = working_time()
+    weight = settings.pop("sample_weight")
+    extras = settings.pop("extras")
     with computing(), showing_progress(), np.errstate(all="ignore"):
-        inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
-        step = Step(arrival, None, None, inputs, settings, fingerprint(formulation))
-        step = last.followed_by(step, inputs) if last else step
-        if not (step.basis or step.certified):
+        inputs = prepare(formulation, X, y, kernel, weight, extras)
+        step = StreamStep(
+            arrival, None, inputs=inputs, settings=settings, fingerprint=fingerprint(formulation)
+        )
+        if last:
+            step = last.followed_by(step, inputs)
+        if not (step.last_solve or step.certified):
             step.solve(started)
     return step

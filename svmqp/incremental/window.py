@@ -25,6 +25,7 @@ def _in_one_type(old: Matrix, new: Matrix) -> tuple[Matrix, Matrix]:
 
 
 def _holds(dtype: np.dtype[Any], rows: Matrix) -> bool:
+    """Whether this type holds every entry exactly."""
     values = rows.data if sparse.issparse(rows) else rows
     with np.errstate(invalid="ignore"):
         converted = values.astype(dtype)
@@ -33,6 +34,7 @@ def _holds(dtype: np.dtype[Any], rows: Matrix) -> bool:
 
 
 def _stacked(old: Matrix, new: Matrix) -> Matrix:
+    """The new rows below the old ones, and sparse if those are."""
     if old.dtype != new.dtype:
         old, new = _in_one_type(old, new)
     if sparse.issparse(old):
@@ -41,11 +43,11 @@ def _stacked(old: Matrix, new: Matrix) -> Matrix:
 
 
 def _joined(name: str, old: Array, new: Array) -> Array:
-    """NumPy would turn numbers into text to join them to text."""
+    """The new values after the old. Text beside numbers is refused: NumPy would make all text."""
     if sparse.issparse(old):
         return _stacked(old, new)  # type: ignore[no-any-return]
-    kinds = {part.dtype.kind in "SU" for part in (old, new) if part.dtype != object}
-    if len(kinds) > 1 or old.shape[1:] != new.shape[1:]:
+    is_text = {part.dtype.kind in "SU" for part in (old, new) if part.dtype != object}
+    if len(is_text) > 1 or old.shape[1:] != new.shape[1:]:
         raise InputError(
             f"{name} has values such as {new[:1].tolist()[0]!r}, but the rows held have such as "
             f"{old[:1].tolist()[0]!r}; give one kind."
@@ -57,7 +59,7 @@ def _joined(name: str, old: Array, new: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Held:
-    """Oldest first."""
+    """The rows of a stream, oldest first."""
 
     X: Matrix
     y: Array | None
@@ -83,20 +85,20 @@ class Held:
                 f"extras has {list(new.extras)}, but the rows held have {list(self.extras)}; give "
                 "the same for every row."
             )
-        return Held(
-            _stacked(self.X, new.X),
-            None if self.y is None or new.y is None else _joined("y", self.y, new.y),
-            np.concatenate([self.weight, new.weight]),
-            {
-                key: _joined(f"extras[{key!r}]", value, new.extras[key])
-                for key, value in self.extras.items()
-            },
-            np.concatenate([self.arrival, new.arrival]),
-            self.columns,
-        )
+        X = _stacked(self.X, new.X)
+        y = None if self.y is None or new.y is None else _joined("y", self.y, new.y)
+        weight = np.concatenate([self.weight, new.weight])
+        extras = {
+            key: _joined(f"extras[{key!r}]", value, new.extras[key])
+            for key, value in self.extras.items()
+        }
+        arrival = np.concatenate([self.arrival, new.arrival])
+        return Held(X, y, weight, extras, arrival, self.columns)
 
     def without(self, rows: Any) -> "Held":
-        chosen, kept = np.ravel(rows), np.ones(len(self), bool)
+        """A copy without these rows, given as positions or as a mask."""
+        chosen = np.ravel(rows)
+        kept = np.ones(len(self), bool)
         try:
             kept[chosen if chosen.size else []] = False
         except IndexError as error:

@@ -1,15 +1,22 @@
-"""The unit of work of a search: the candidates that share a kernel, on one fold."""
+"""Fit and score each candidate of a search on each fold.
+
+`GridSearchCV` makes a job of every fit. Here a job is all the candidates that share a kernel, on
+one fold. They run the transformers once, share the kernel matrix, and start from each other's
+optima. Each fit also reports its KKT residual or its error, which `GridSearchCV` would drop.
+"""
 
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from inspect import signature
+from math import prod
 from typing import Any, NamedTuple
 
 import joblib
 import numpy as np
+from scipy import sparse
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, get_tags
@@ -19,44 +26,58 @@ from formulations import Formulation
 from formulations.contract import Array, Matrix
 from svmqp.driver.solution import Solution
 from svmqp.driver.warm_solver import WarmSolver
-from svmqp.estimators.pairs import Pairs, Precedent
-from svmqp.estimators.problems import Part
+from svmqp.estimators.base import THREADED_ROWS
+from svmqp.estimators.pairs import PairSolutions, Precedent
+from svmqp.estimators.parameters import nested_parameters
+from svmqp.estimators.parts import Part
 from svmqp.kernels.cache import SharedKernel
 from svmqp.kernels.functions import Kernel
 from svmqp.kernels.tuning import CACHE_SHARE
 from svmqp.runtime.clock import working_time
+from svmqp.runtime.parallel import parallel_map
 from svmqp.runtime.settings import FLOAT_BYTES, settings
 from svmqp.runtime.threads import computing
-from svmqp.selection.grids import final_step
+from svmqp.selection.grids import Candidate, by_kernel, final_step
 
 PREDICTIONS = "predict", "decision_function", "predict_proba", "predict_log_proba", "score_samples"
 OPERATOR_COPIES = 3
 """A kernel operator holds its rows about so many times over, in several layouts."""
+FOLD_COPIES = 5
+"""A fold holds about so many times X, as its rows, its model and their kernel operators."""
 
 
-class Rows(NamedTuple):
+class FitArguments(NamedTuple):
+    """The arguments of an estimator's `fit`, in their order."""
+
     X: Any
     y: Any
     weight: Array | None
     extras: Mapping[str, Array]
 
-    def taken(self, rows: Array) -> "Rows":
-        X, y, weight = (None if part is None else _safe_indexing(part, rows) for part in self[:3])
-        return Rows(X, y, weight, {key: value[rows] for key, value in self.extras.items()})
+    def taken(self, rows: Array) -> "FitArguments":
+        return FitArguments(
+            _safe_indexing(self.X, rows),
+            None if self.y is None else _safe_indexing(self.y, rows),
+            None if self.weight is None else self.weight[rows],
+            {key: value[rows] for key, value in self.extras.items()},
+        )
 
     @property
-    def weighting(self) -> dict[str, Array]:
+    def weight_keyword(self) -> dict[str, Array]:
         return {} if self.weight is None else {"sample_weight": self.weight}
 
 
-class Unit(NamedTuple):
+class _FoldJob(NamedTuple):
+    """The candidates that share a kernel, on one fold."""
+
+    numbers: list[int]
     models: list[Any]
     train: Array
     test: Array
     shared: SharedKernel | None
-    """Of all rows, if every fold has the same points and the same kernel."""
+    """The kernel matrix of all rows, if every fold has the same points and the same kernel."""
     precedents: dict[Any, Precedent]
-    """Of the whole search."""
+    """One record for the whole search."""
 
 
 @dataclass
@@ -69,27 +90,40 @@ class Trial:
     kkt_residual: float = np.nan
     error: Exception | None = None
 
+    def score(self, name: str) -> float:
+        """NaN if the trial failed."""
+        return self.scores.get(name, np.nan)
 
-def transformers(model: Any) -> list[Any]:
+
+def row_count(X: Any) -> int:
+    return int(X.shape[0]) if hasattr(X, "shape") else len(X)
+
+
+def _transformers(model: Any) -> list[Any]:
     steps = model.steps[:-1] if isinstance(model, Pipeline) else []
     return [step for _, step in steps if step not in (None, "passthrough")]
 
 
-def _fit_transformers(model: Any, rows: Rows) -> Rows:
-    for step in transformers(model):
-        weighting = rows.weighting if has_fit_parameter(step, "sample_weight") else {}
-        rows = rows._replace(X=step.fit_transform(rows.X, rows.y, **weighting))
-    return rows
+def _fit_transformers(model: Any, data: FitArguments) -> FitArguments:
+    """Fit the steps before the last, with the weights if they take any, and transform X."""
+    for step in _transformers(model):
+        weighting = data.weight_keyword if has_fit_parameter(step, "sample_weight") else {}
+        data = data._replace(X=step.fit_transform(data.X, data.y, **weighting))
+    return data
 
 
-def fitted(model: Any, rows: Rows) -> Any:
+def fitted(model: Any, data: FitArguments) -> Any:
+    """A copy of the model, fitted on these rows."""
     model = clone(model)
-    final_step(model).fit(*_fit_transformers(model, rows))
+    final_step(model).fit(*_fit_transformers(model, data))
     return model
 
 
 def with_extras(model: Any, extras: Mapping[str, Any] | None) -> Any:
-    """The fitted model, predicting with these extras: scikit-learn's scorers pass it X alone."""
+    """A copy of the fitted model that predicts with these extras.
+
+    A scorer passes X alone to `predict`, even under scikit-learn's metadata routing.
+    """
     if not extras:
         return model
     model = copy(model)
@@ -98,20 +132,22 @@ def with_extras(model: Any, extras: Mapping[str, Any] | None) -> Any:
         model.steps = [*model.steps[:-1], (name, with_extras(last, extras))]
         return model
     for name in (*PREDICTIONS, "score"):
-        if (method := getattr(model, name, None)) and "extras" in signature(method).parameters:
+        method = getattr(model, name, None)
+        if method and "extras" in signature(method).parameters:
             setattr(model, name, update_wrapper(partial(method, extras=extras), method))
     return model
 
 
-def _split(model: Any, rows: Rows, unit: Unit) -> tuple[Rows, Rows]:
+def _split(data: FitArguments, job: _FoldJob) -> tuple[FitArguments, FitArguments]:
     """Both sides of the fold, through transformers that have seen only its training rows."""
-    train, test, model = rows.taken(unit.train), rows.taken(unit.test), clone(model)
+    model = clone(job.models[0])
+    train = data.taken(job.train)
+    test = data.taken(job.test)
     if get_tags(model).input_tags.pairwise:
-        train, test = (
-            side._replace(X=_safe_indexing(side.X, unit.train, axis=1)) for side in (train, test)
-        )
+        train = train._replace(X=_safe_indexing(train.X, job.train, axis=1))
+        test = test._replace(X=_safe_indexing(test.X, job.train, axis=1))
     train = _fit_transformers(model, train)
-    for step in transformers(model):
+    for step in _transformers(model):
         test = test._replace(X=step.transform(test.X))
     return train, test
 
@@ -122,6 +158,7 @@ class _WarmSolvers:
     def __init__(
         self, shared: SharedKernel, place: Array, precedents: dict[Any, Precedent]
     ) -> None:
+        """`place` has each training row's number among the rows of `shared`."""
         self.shared = shared
         self.place = place
         self.precedents = precedents
@@ -151,38 +188,97 @@ class _WarmSolvers:
         return self.solvers[key](formulation, X, y, kernel, **options)
 
 
-def _trial(model: Any, solver: _WarmSolvers, train: Rows, test: Rows, scorer: Any) -> Trial:
-    estimator, started = clone(final_step(model)), working_time()
+def _trial(
+    model: Any, solver: _WarmSolvers, train: FitArguments, test: FitArguments, scorer: Any
+) -> Trial:
+    """Fit the model's final step on rows that are already transformed, and score it."""
+    estimator = clone(final_step(model))
+    started = working_time()
     estimator._solver = solver
     estimator.fit(*train)
     del estimator._solver
     solved = working_time()
-    found = scorer(with_extras(estimator, test.extras), test.X, test.y, **test.weighting)
-    scores = found if isinstance(found, Mapping) else {"score": found}
+    scores = scorer(with_extras(estimator, test.extras), test.X, test.y, **test.weight_keyword)
+    scored = working_time()
+    if not isinstance(scores, Mapping):
+        scores = {"score": scores}
+    if isinstance(estimator.solutions_, PairSolutions):
+        residual = estimator.solutions_.worst  # The full report would build every pair's solution.
+    else:
+        residual = estimator.kkt_.worst
     return Trial(
-        {name: float(score) for name, score in scores.items()},
-        solved - started,
-        working_time() - solved,
-        pairs.worst if isinstance(pairs := estimator.solutions_, Pairs) else estimator.kkt_.worst,
+        scores={name: float(score) for name, score in scores.items()},
+        fit_time=solved - started,
+        score_time=scored - solved,
+        kkt_residual=residual,
     )
 
 
-def run_unit(rows: Rows, scorer: Callable[..., Any], unit: Unit) -> list[Trial]:
+def _run_job(data: FitArguments, scorer: Callable[..., Any], job: _FoldJob) -> list[Trial]:
     """A trial for each model. A failure is returned, so that the search can report it."""
     try:
-        train, test = _split(unit.models[0], rows, unit)
+        train, test = _split(data, job)
     except Exception as error:
-        return [Trial(error=error) for _ in unit.models]
-    place = unit.train if unit.shared else np.arange(len(unit.train))
-    shared = unit.shared or SharedKernel(train.X, len(unit.models))
+        return [Trial(error=error) for _ in job.models]
+    if job.shared:
+        shared = job.shared
+        place = job.train
+    else:
+        shared = SharedKernel(train.X, len(job.models))
+        place = np.arange(len(job.train))
+    trials = []
     # Class pairs stay on this worker, where their warm starts are.
     with computing(), shared, joblib.parallel_config(backend="threading"):
-        solver, trials = _WarmSolvers(shared, place, unit.precedents), []
-        for model in unit.models:
+        solver = _WarmSolvers(shared, place, job.precedents)
+        for model in job.models:
             try:
                 trials.append(_trial(model, solver, train, test, scorer))
             except Exception as error:
                 # Its frames would keep the fold's arrays alive until the search is dropped.
                 traceback.clear_frames(error.__traceback__)
                 trials.append(Trial(error=error))
+    return trials
+
+
+def _same_on_every_fold(model: Any) -> bool:
+    """Whether neither the points nor the kernel depend on which rows are held out."""
+    if _transformers(model):
+        return False
+    parameters = nested_parameters("kernel", final_step(model).make_kernel())
+    return not any(isinstance(value, str) and value == "scale" for value in parameters.values())
+
+
+def _folds_at_once(X: Any) -> int:
+    """How many folds the memory limit has room for; at least one."""
+    entries = X.nnz if sparse.issparse(X) else prod(getattr(X, "shape", [len(X)]))
+    fold_bytes = FOLD_COPIES * FLOAT_BYTES * max(entries, 1)
+    return max(int(settings.memory_limit / fold_bytes), 1)
+
+
+def run_trials(
+    candidates: Sequence[Candidate],
+    data: FitArguments,
+    folds: Sequence[tuple[Any, Any]],
+    scorer: Callable[..., Any],
+) -> list[list[Trial]]:
+    """For each candidate, its trial on each fold."""
+    rows = np.arange(row_count(data.X))  # Indexing it turns a mask into row numbers.
+    spare_memory: list[Array] = []
+    precedents: dict[Any, Precedent] = {}
+    jobs = []
+    for numbers in by_kernel(candidates):
+        models = [candidates[number].model for number in numbers]
+        shared = None
+        if _same_on_every_fold(models[0]):
+            shared = SharedKernel(data.X, len(models), len(folds), spare_memory)
+        for train, test in folds:
+            jobs.append(_FoldJob(numbers, models, rows[train], rows[test], shared, precedents))
+
+    work = partial(_run_job, data, scorer)
+    brief = len(rows) < THREADED_ROWS
+    outcomes = parallel_map(work, jobs, "search", brief, _folds_at_once(data.X))
+    trials: list[list[Trial]] = [[] for _ in candidates]
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        for number, trial in zip(job.numbers, outcome, strict=True):
+            trials[number].append(trial)
     return trials

@@ -1,11 +1,15 @@
-"""Cross-validation over a grid of formulation and kernel parameters."""
+"""Cross-validation over a grid of formulation and kernel parameters.
+
+The grid's order, the splitters and the scorers are scikit-learn's, and so is the layout of
+`cv_results_`. The fits are run by `folds`, which says why `GridSearchCV` does not run them.
+"""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from math import prod
+from itertools import chain
 from numbers import Integral
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,18 +25,11 @@ from sklearn.utils import get_tags, indexable
 
 from formulations import InputError
 from formulations.contract import Array
-from svmqp.estimators.base import THREADED_ROWS, Extras
-from svmqp.estimators.parameters import nested_parameters
-from svmqp.kernels.cache import SharedKernel
+from svmqp.estimators.base import Extras
 from svmqp.problems.validation import checked_extras, checked_weights
-from svmqp.runtime.parallel import parallel_map
-from svmqp.runtime.settings import FLOAT_BYTES, settings
-from svmqp.selection.folds import Rows, Trial, Unit, fitted, run_unit, transformers, with_extras
-from svmqp.selection.grids import Grid, as_estimator, by_kernel, candidates, final_step, full_name
+from svmqp.selection.folds import FitArguments, Trial, fitted, row_count, run_trials, with_extras
+from svmqp.selection.grids import Grid, as_estimator, final_step, full_name, list_candidates
 from svmqp.tabular import Tabular
-
-FOLD_COPIES = 5
-"""A fold holds about so many times X, as its rows, its model and their kernel operators."""
 
 
 class FoldFailure(NamedTuple):
@@ -82,22 +79,25 @@ class Search(Tabular):
         self, X: Any, y: Any = None, sample_weight: Any = None, extras: Extras = None
     ) -> float:
         weighting = {} if sample_weight is None else {"sample_weight": sample_weight}
-        found = self.scorer_(with_extras(self.best_estimator_, extras), X, y, **weighting)
-        return float(found[self.metric] if isinstance(found, Mapping) else found)
+        scores = self.scorer_(with_extras(self.best_estimator_, extras), X, y, **weighting)
+        return float(scores[self.metric] if isinstance(scores, Mapping) else scores)
 
     def heading(self) -> list[str]:
         count = len(self.cv_results_["params"])
-        return [
+        lines = [
             f"Best of {count} candidates on {self.n_splits_} folds: {self.best_params_}, with a "
-            f"mean {self.metric} of {self.best_score_:.6g}",
-            *([_failed(self.failures_, count * self.n_splits_)] if self.failures_ else []),
+            f"mean {self.metric} of {self.best_score_:.6g}"
         ]
+        if self.failures_:
+            lines.append(_failure_summary(self.failures_, count * self.n_splits_))
+        return lines
 
     def records(self) -> list[dict[str, Any]]:
-        results, names = self.cv_results_, ("mean_test_", "std_test_", "rank_test_")
-        columns = [key for key in results if key.startswith(names)] + ["failed_folds"] * bool(
-            self.failures_
-        )
+        results = self.cv_results_
+        prefixes = "mean_test_", "std_test_", "rank_test_"
+        columns = [key for key in results if key.startswith(prefixes)]
+        if self.failures_:
+            columns.append("failed_folds")
         return [
             params | {key: results[key][number].item() for key in columns}
             for number, params in enumerate(results["params"])
@@ -107,48 +107,64 @@ class Search(Tabular):
         return f"{value:.6g}" if isinstance(value, float) else super().format_cell(column, value)
 
 
-def _failed(failures: Sequence[FoldFailure], total: int) -> str:
+def _failure_summary(failures: Sequence[FoldFailure], total: int) -> str:
     return f"{len(failures)} of {total} fits failed, and score NaN. The first is {failures[0]}"
 
 
-def _results(params: list[dict[str, Any]], trials: list[list[Trial]]) -> dict[str, Any]:
-    """`trials` has a list of folds for each candidate."""
+def _cv_results(params: list[dict[str, Any]], trials: list[list[Trial]]) -> dict[str, Any]:
+    """`GridSearchCV`'s table, with two columns more. `trials` is candidates × folds."""
+
+    def table(read: Callable[[Trial], Any]) -> Array:
+        return np.array([[read(trial) for trial in row] for row in trials])
+
     results: dict[str, Any] = {}
     for name in ("fit_time", "score_time"):
-        seconds = np.array([[getattr(trial, name) for trial in own] for own in trials])
-        results |= {f"mean_{name}": seconds.mean(axis=1), f"std_{name}": seconds.std(axis=1)}
-    for name in dict.fromkeys(name for own in params for name in own):
-        column = np.fromiter((own.get(name) for own in params), object, len(params))
-        results[f"param_{name}"] = np.ma.array(column, mask=[name not in own for own in params])
+        seconds = table(attrgetter(name))
+        results[f"mean_{name}"] = seconds.mean(axis=1)
+        results[f"std_{name}"] = seconds.std(axis=1)
+    for name in dict.fromkeys(chain(*params)):
+        values = np.fromiter((candidate.get(name) for candidate in params), object, len(params))
+        absent = [name not in candidate for candidate in params]
+        results[f"param_{name}"] = np.ma.array(values, mask=absent)
     results["params"] = params
-    for name in dict.fromkeys(name for own in trials for trial in own for name in trial.scores):
-        scores = np.array([[trial.scores.get(name, np.nan) for trial in own] for own in trials])
-        results |= {f"split{fold}_test_{name}": own for fold, own in enumerate(scores.T)}
-        mean = results[f"mean_test_{name}"] = scores.mean(axis=1)
-        results[f"std_test_{name}"] = scores.std(axis=1)
-        ranks = rankdata(np.where(np.isnan(mean), np.inf, -mean), method="min")
-        results[f"rank_test_{name}"] = ranks.astype(np.int32)
-    results["failed_folds"] = np.array([sum(t.error is not None for t in own) for own in trials])
-    results["worst_kkt_residual"] = np.max(
-        [[t.kkt_residual for t in own] for own in trials], axis=1
-    )
+    for name in dict.fromkeys(name for trial in chain(*trials) for name in trial.scores):
+        results |= _score_columns(name, table(methodcaller("score", name)))
+    results["failed_folds"] = table(lambda trial: trial.error is not None).sum(axis=1)
+    results["worst_kkt_residual"] = table(attrgetter("kkt_residual")).max(axis=1)
     return results
 
 
-def _same_on_every_fold(model: Any) -> bool:
-    kernel = nested_parameters("kernel", final_step(model).make_kernel())
-    return not transformers(model) and not any(
-        isinstance(v, str) and v == "scale" for v in kernel.values()
-    )
+def _score_columns(name: str, scores: Array) -> dict[str, Array]:
+    """The columns of `cv_results_` for one score, given as candidates × folds. NaN ranks last."""
+    columns = {f"split{fold}_test_{name}": column for fold, column in enumerate(scores.T)}
+    mean = scores.mean(axis=1)
+    ranks = rankdata(np.where(np.isnan(mean), np.inf, -mean), method="min")
+    columns[f"mean_test_{name}"] = mean
+    columns[f"std_test_{name}"] = scores.std(axis=1)
+    columns[f"rank_test_{name}"] = ranks.astype(np.int32)
+    return columns
 
 
-def _folds_at_once(X: Any) -> int:
-    """As many as the memory limit has room for, and at least one."""
-    entries = X.nnz if sparse.issparse(X) else prod(getattr(X, "shape", [len(X)]))
-    return max(int(settings.memory_limit / (FOLD_COPIES * FLOAT_BYTES * max(entries, 1))), 1)
+def _with_scaler(model: Any, X: Any) -> Pipeline:
+    """The model with a `StandardScaler` before its last step."""
+    if get_tags(model).input_tags.pairwise:
+        raise InputError("A precomputed kernel has no features to scale; use scale=False.")
+    steps = model.steps if isinstance(model, Pipeline) else [("model", model)]
+    scaler = StandardScaler(with_mean=not sparse.issparse(X))
+    return Pipeline([*steps[:-1], ("standardise", scaler), steps[-1]])
+
+
+def _splitter(model: Any, cv: Any, y: Any, groups: Any) -> Any:
+    """scikit-learn's splitter for `cv`, except that a number of folds keeps groups together."""
+    if groups is not None and isinstance(cv, Integral | None):
+        # Plain folds would ignore the groups, and test on rows related to the training rows.
+        grouped = StratifiedGroupKFold if is_classifier(model) else GroupKFold
+        cv = grouped(check_cv(cv).n_splits)
+    return check_cv(cv, y, classifier=is_classifier(model))
 
 
 def _metric(scoring: Any, refit: bool | str) -> str:
+    """The name of the score that chooses the best candidate."""
     if callable(refit):
         raise InputError(
             f"refit is {refit!r}; give True, False or a score's name. To choose by a rule of your "
@@ -197,73 +213,50 @@ def search(
     elif kernel is not None:
         model.set_params(**{full_name(model, "kernel"): kernel})
     if scale:
-        if get_tags(model).input_tags.pairwise:
-            raise InputError("A precomputed kernel has no features to scale; use scale=False.")
-        steps = model.steps if isinstance(model, Pipeline) else [("model", model)]
-        scaler = StandardScaler(with_mean=not sparse.issparse(X))
-        model = Pipeline([*steps[:-1], ("standardise", scaler), steps[-1]])
-    found, metric = candidates(model, grid, lists), _metric(scoring, refit)
+        model = _with_scaler(model, X)
+    candidates = list_candidates(model, grid, lists)
+    metric = _metric(scoring, refit)
     if scoring is None and not hasattr(final_step(model), "score"):
         raise InputError('A detector has no score of its own; give y and scoring="roc_auc".')
     try:
         X, y, groups = indexable(X, y, groups)
         scorer = check_scoring(model, scoring)
-        if groups is not None and isinstance(cv, Integral | None):
-            # Plain folds would ignore the groups, and test on rows related to the training rows.
-            splitter = StratifiedGroupKFold if is_classifier(model) else GroupKFold
-            cv = splitter(check_cv(cv).n_splits)
-        folds = list(check_cv(cv, y, classifier=is_classifier(model)).split(X, y, groups))
+        folds = list(_splitter(model, cv, y, groups).split(X, y, groups))
     except (TypeError, ValueError) as error:
         raise InputError(str(error)) from None
     if not folds:
         raise InputError("cv gave no folds; if it is a generator, it may have been used up.")
-    n = X.shape[0] if hasattr(X, "shape") else len(X)
+    n = row_count(X)
     weight = None if sample_weight is None else checked_weights(sample_weight, n)
-    per_row = checked_extras(extras, n)
-    rows, numbers = Rows(X, y, weight, per_row), np.arange(n)
+    data = FitArguments(X, y, weight, checked_extras(extras, n))
 
-    units, members = [], []
-    spare: list[Array] = []
-    precedents: dict[Any, Any] = {}
-    for group in by_kernel(found):
-        models = [found[number].model for number in group]
-        same = _same_on_every_fold(models[0])
-        shared = SharedKernel(X, len(group), len(folds), spare) if same else None
-        units += [
-            Unit(models, numbers[train], numbers[test], shared, precedents) for train, test in folds
-        ]
-        members += [group] * len(folds)
-    work = partial(run_unit, rows, scorer)
-    done = parallel_map(work, units, "search", n < THREADED_ROWS, _folds_at_once(X))
-    trials: list[list[Trial]] = [[] for _ in found]
-    for group, own in zip(members, done, strict=True):
-        for number, trial in zip(group, own, strict=True):
-            trials[number].append(trial)
-
-    results = _results([candidate.params for candidate in found], trials)
+    trials = run_trials(candidates, data, folds, scorer)
+    results = _cv_results([candidate.params for candidate in candidates], trials)
     failures = [
         FoldFailure(candidate.params, fold, trial.error)
-        for candidate, own in zip(found, trials, strict=True)
-        for fold, trial in enumerate(own)
+        for candidate, row in zip(candidates, trials, strict=True)
+        for fold, trial in enumerate(row)
         if trial.error is not None
     ]
-    best = _best(results, metric, failures, len(found) * len(folds))
-    refitted = fitted(found[best].model, rows) if refit else None
+    best = _best(results, metric, failures, len(candidates) * len(folds))
+    refitted = fitted(candidates[best].model, data) if refit else None
     return Search(results, best, len(folds), failures, metric, scorer, refitted)
 
 
 def _best(results: dict[str, Any], metric: str, failures: list[FoldFailure], total: int) -> int:
+    """The number of the candidate with the best mean score. Warns if any of `total` fits failed."""
     if results["failed_folds"].all():
         raise InputError(
-            f"No candidate could be fitted on every fold. {_failed(failures, total)}",
+            f"No candidate could be fitted on every fold. {_failure_summary(failures, total)}",
             failures=failures,
         ) from failures[0].error
-    if (mean := results.get(f"mean_test_{metric}")) is None:
+    mean = results.get(f"mean_test_{metric}")
+    if mean is None:
         names = [key.removeprefix("mean_test_") for key in results if key.startswith("mean_test_")]
         raise InputError(f"There is no score {metric!r}; give one of {names} as refit.")
     if np.isnan(mean).all():
         raise InputError(f"The {metric} is NaN on some fold for every candidate; use larger folds.")
     if failures:
-        message = f"{_failed(failures, total)} All are in `failures_`."
+        message = f"{_failure_summary(failures, total)} All are in `failures_`."
         warnings.warn(message, FitFailedWarning, stacklevel=3)
     return int(np.nanargmax(mean))

@@ -11,6 +11,7 @@ from sklearn.pipeline import Pipeline
 from formulations import InputError, NoveltyDetection, Regression
 from formulations.tasks import LABELLED
 from svmqp.estimators import Classifier, Detector, Estimator, Regressor
+from svmqp.estimators.parameters import names_ending_in
 
 Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -19,18 +20,18 @@ class Candidate(NamedTuple):
     params: dict[str, Any]
     """By the caller's names."""
     model: Any
-    upstream: dict[str, Any]
-    """The parameters that do not belong to the final step."""
+    upstream: dict[str, int]
+    """The `id` of the value of each parameter that does not belong to the final step."""
 
 
 def listed(name: str, values: Any) -> list[Any]:
     """The values to try for a parameter."""
     if isinstance(values, str | Mapping) or not np.iterable(values):
         raise InputError(f"{name} is {values!r}; give a list of the values to try.")
-    found = [value.item() if isinstance(value, np.generic) else value for value in values]
-    if not found:
+    plain = [value.item() if isinstance(value, np.generic) else value for value in values]
+    if not plain:
         raise InputError(f"{name} has no values; give at least one.")
-    return found
+    return plain
 
 
 def final_step(model: Any) -> Any:
@@ -38,15 +39,13 @@ def final_step(model: Any) -> Any:
 
 
 def as_estimator(model: Any) -> Any:
-    """A formulation as the estimator of its kind."""
-    kinds: dict[Any, Any] = {
-        LABELLED: Classifier,
-        Regression: Regressor,
-        NoveltyDetection: Detector,
-    }
-    for kind, estimator in kinds.items():
-        if isinstance(model, kind):
-            return estimator(model)
+    """A formulation as the estimator of its kind. An estimator or a Pipeline stays as it is."""
+    if isinstance(model, LABELLED):
+        return Classifier(model)
+    if isinstance(model, Regression):
+        return Regressor(model)
+    if isinstance(model, NoveltyDetection):
+        return Detector(model)
     if not isinstance(final_step(model), Estimator):
         raise InputError(
             f"model is {model!r}; give a formulation such as svmqp.SoftMargin(), an estimator "
@@ -61,49 +60,61 @@ def full_name(model: Any, name: str) -> str:
     The innermost counts, because a kernel object overrides an estimator's own gamma.
     """
     known: list[str] = list(model.get_params())
-    found = [key for key in known if f"__{key}".endswith(f"__{name}")]
+    matches = names_ending_in(name, known)
     if name.partition("__")[0] == "kernel":  # The estimator's, and not a further function's.
-        found = [key for key in found if "formulation__kernel" not in key]
-    if not found:
-        names = ", ".join(sorted({key.rpartition("__")[2] for key in known}))
+        matches = [key for key in matches if "formulation__kernel" not in key]
+    if not matches:
+        names = ", ".join(sorted({_last_word(key) for key in known}))
         raise InputError(f"{model!r} has no parameter {name!r}; it has {names}.")
-    innermost = max(found, key=len)
-    around = [key for key in found if innermost.startswith(key.removesuffix(name))]
-    if around != found:
-        raise InputError(f"{name!r} could be any of {', '.join(found)}; give the full name.")
+    innermost = max(matches, key=len)
+    nested = all(innermost.startswith(key.removesuffix(name)) for key in matches)
+    if not nested:
+        raise InputError(f"{name!r} could be any of {', '.join(matches)}; give the full name.")
     return innermost
 
 
+def _last_word(name: str) -> str:
+    return name.rpartition("__")[2]
+
+
 def _candidate(model: Any, params: dict[str, Any]) -> Candidate:
-    model, upstream = clone(model), {}
-    final = f"{model.steps[-1][0]}__" if isinstance(model, Pipeline) else ""
-    wholes = {"formulation", "kernel", *getattr(model, "named_steps", ())}
-    # A whole part is put in before its own parameters are looked for.
-    for name in sorted(params, key=lambda name: name.rpartition("__")[2] not in wholes):
+    """A copy of the model with these parameters, whose names may be short."""
+    model = clone(model)
+    final_prefix = f"{model.steps[-1][0]}__" if isinstance(model, Pipeline) else ""
+    components = {"formulation", "kernel", *getattr(model, "named_steps", ())}
+    # A whole component is put in before its own parameters are looked for.
+    components_first = sorted(params, key=lambda name: _last_word(name) not in components)
+    upstream = {}
+    for name in components_first:
         key = full_name(model, name)
         model.set_params(**{key: clone(params[name], safe=False)})
-        if not key.startswith(final):
+        if not key.startswith(final_prefix):
             upstream[key] = id(params[name])
     return Candidate(params, as_estimator(model), upstream)
 
 
-def candidates(model: Any, grid: Grid | None, lists: Mapping[str, Any]) -> list[Candidate]:
-    """In GridSearchCV's order. `lists` goes with each of the grid's dicts."""
+def _value_lists(grid: Mapping[str, Any]) -> dict[str, list[Any]]:
+    return {name: listed(name, values) for name, values in grid.items()}
+
+
+def list_candidates(model: Any, grid: Grid | None, lists: Mapping[str, Any]) -> list[Candidate]:
+    """Every combination, in `GridSearchCV`'s order. `lists` goes with each of the grid's dicts."""
     grids = [grid or {}] if isinstance(grid, Mapping | None) else list(grid)
-    if not grids or not all(isinstance(own, Mapping) for own in grids):
+    if not grids or not all(isinstance(subgrid, Mapping) for subgrid in grids):
         raise InputError(f'grid is {grid!r}; give a dict such as {{"C": [1, 10]}}, or several.')
-    if twice := [name for own in grids for name in own if name in lists]:
+    twice = [name for subgrid in grids for name in subgrid if name in lists]
+    if twice:
         raise InputError(f"{twice[0]} is both in the grid and an argument; give it once.")
-    shared = {name: listed(name, values) for name, values in lists.items()}
-    full = [{name: listed(name, values) for name, values in own.items()} | shared for own in grids]
-    return [_candidate(model, params) for params in ParameterGrid(full)]
+    common = _value_lists(lists)
+    combinations = ParameterGrid([_value_lists(subgrid) | common for subgrid in grids])
+    return [_candidate(model, params) for params in combinations]
 
 
-def by_kernel(found: Sequence[Candidate]) -> list[list[int]]:
+def by_kernel(candidates: Sequence[Candidate]) -> list[list[int]]:
     """The candidates' numbers, in groups that have one kernel matrix on any fold."""
-    keys: list[Any] = []
+    keys: list[Any] = []  # They cannot be hashed.
     groups: list[list[int]] = []
-    for number, candidate in enumerate(found):
+    for number, candidate in enumerate(candidates):
         key = candidate.upstream, final_step(candidate.model).make_kernel()
         if key not in keys:
             keys.append(key)

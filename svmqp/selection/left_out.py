@@ -1,16 +1,26 @@
-"""Exact leave-one-out, with no more solves than the problem needs."""
+"""Exact leave-one-out, with no more solves than the problem needs.
+
+- If the problem is one linear system, leaving row i out divides its residual by 1 − hᵢ, where hᵢ is
+  its leverage. That needs no further solve.
+- If each row's terms stand alone, a row with no multiplier can leave without moving the optimum.
+  Only the others are solved for.
+- Otherwise every row is.
+
+Each further solve starts from the optimum on all rows.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from math import ceil
 from typing import Any
 
 import numpy as np
 import scipy.linalg
 
 from formulations import Data, Formulation, InputError, Regression
-from formulations.contract import Array
+from formulations.contract import Array, Matrix
 from svmqp.driver.locality import rows_stand_alone
 from svmqp.driver.options import Options
 from svmqp.driver.run import Run
@@ -38,7 +48,7 @@ BATCH = 32
 
 @dataclass(frozen=True, repr=False, eq=False)
 class LeaveOneOut(Tabular):
-    """For each row, what the fit on all the other rows makes of it."""
+    """Each row's decision value and prediction under the fit on all the other rows."""
 
     decisions: Array
     predictions: Array
@@ -71,6 +81,7 @@ class _Arguments:
     extras: Mapping[str, Any] | None
 
     def without(self, rows: Any) -> Inputs:
+        """The inputs of a solve, with weight zero on these rows."""
         weight = self.weight.copy()
         weight[rows] = 0
         return prepare(self.formulation, self.X, self.y, self.kernel, weight, self.extras)
@@ -103,68 +114,108 @@ def _is_linear_system(reduction: Reduction) -> bool:
     )
 
 
-def _own_shares(reduction: Reduction) -> Array:
-    """1 − the leverage of each row: the share of a change in its target that its residual keeps."""
-    gram, curvature = (
-        reduction.centred.functions[0].embedding.gram,
-        reduction.simplified.row_losses.curvature,
-    )
-    n, features = len(curvature), gram.features
-    E = np.ones((len(reduction.dual.e), n))
-    if features is not None and (d := features.shape[1]) < n / 2:
-        require_memory(n + d, d + 1, "Leave-one-out in closed form", "Use svmqp.search")
-        design = np.hstack([dense(features), E.T]) / np.sqrt(curvature)[:, None]
-        Q = np.linalg.qr(np.vstack([design, np.eye(d, design.shape[1])]))[0][:n]
-        return np.asarray(1 - np.einsum("ij,ij->i", Q, Q))
+def _residual_shares(reduction: Reduction) -> Array:
+    """1 − hᵢ for each row: the share of a change in its target that its residual keeps."""
+    gram = reduction.centred.functions[0].embedding.gram
+    curvature = reduction.simplified.row_losses.curvature
+    n = len(curvature)
+    E = np.ones((len(reduction.dual.e), n))  # One row if there is an intercept, and else none.
+    if gram.features is not None and gram.features.shape[1] < n / 2:
+        return _shares_from_features(gram.features, curvature, E)
     require_memory(n, n, "Leave-one-out in closed form", "Use svmqp.search")
-    H = gram.matrix()
-    H[np.diag_indices(n)] += curvature
+    return _shares_from_kernel(gram.matrix(), curvature, E)
+
+
+def _shares_from_features(features: Matrix, curvature: Array, E: Array) -> Array:
+    """1 − ‖Qᵢ‖², where QR = [D^(−½)[Φ Eᵀ]; I 0] is the ridge regression and D the curvature."""
+    n, d = features.shape
+    require_memory(n + d, d + 1, "Leave-one-out in closed form", "Use svmqp.search")
+    design = np.hstack([dense(features), E.T]) / np.sqrt(curvature)[:, None]
+    ridge = np.eye(d, design.shape[1])
+    Q = np.linalg.qr(np.vstack([design, ridge])).Q[:n]
+    return np.asarray(1 - np.einsum("ij,ij->i", Q, Q))
+
+
+def _shares_from_kernel(K: Array, curvature: Array, E: Array) -> Array:
+    """The diagonal of D(H⁻¹ − H⁻¹Eᵀ(EH⁻¹Eᵀ)⁻¹EH⁻¹), with H = K + D. K is overwritten."""
+    H = K
+    H[np.diag_indices(len(H))] += curvature
     if factorise(H, Clock()) < len(H):
         raise InputError("The system is singular to within rounding; regularise more.")
     # With H = RᵀR, the diagonal of H⁻¹ is the squared length of each row of R⁻¹.
-    inverse = np.triu(scipy.linalg.lapack.dtrtri(H.T, lower=True, overwrite_c=True)[0].T)
-    diagonal = np.einsum("ij,ij->i", inverse, inverse)
-    for half in E @ inverse:
-        diagonal -= (inverse @ half) ** 2 / (half @ half)
+    transposed, _ = scipy.linalg.lapack.dtrtri(H.T, lower=True, overwrite_c=True)
+    R_inverse = np.triu(transposed.T)
+    diagonal = np.einsum("ij,ij->i", R_inverse, R_inverse)
+    for u in E @ R_inverse:
+        diagonal -= (R_inverse @ u) ** 2 / (u @ u)
     return np.asarray(diagonal * curvature)
 
 
-def _refit(
-    problem: _Arguments, shared: SharedKernel, optimum: WarmStart | None, tol: float, rows: Array
+def _closed_form_values(reduction: Reduction, solution: Solution, shares: Array) -> Array:
+    """g at each row of positive weight, under the fit without it: target − residual/(1 − hᵢ)."""
+    rows = reduction.inputs.data.rows
+    residual = reduction.simplified.row_losses.curvature * solution.pull[rows]
+    return np.asarray(solution.values[rows] + solution.b + residual * (1 - 1 / shares))
+
+
+def _refit_batch(
+    arguments: _Arguments, shared: SharedKernel, optimum: WarmStart | None, tol: float, rows: Array
 ) -> list[tuple[Any, Any]]:
     """Each row's decision value and prediction, from a certified solve without it."""
-    found = []
+    results = []
     with computing(), shared:
-        whole = problem.without([])
+        whole = arguments.without([])
+        extras = checked_extras(arguments.extras, len(arguments.weight))
         for row in rows:
             try:
-                inputs = problem.without(row)
+                inputs = arguments.without(row)
                 if inputs.data.k < whole.data.k:
                     raise InputError("Its class has no other row. Drop it, or merge that class.")
                 inputs = inputs.with_gram(shared.serving(inputs.gram, inputs.data.rows))
-                start = optimum and optimum.kept(whole, inputs.data.rows)
-                solution = conclude(Run(inputs, Options(tol=tol), warm_start=start))[0]
+                start = optimum.kept(whole, inputs.data.rows) if optimum else None
+                solution, _ = conclude(Run(inputs, Options(tol=tol), warm_start=start))
             except InputError as error:
                 error.args = (f"Without row {row}: {error}",)
                 raise
-            extras = checked_extras(problem.extras, len(problem.weight))
-            point = problem.X[[row]], {key: value[[row]] for key, value in extras.items()}
-            found.append((solution.decision_function(*point)[0], solution.predict(*point)[0]))
-    return found
+            x = arguments.X[[row]]
+            row_extras = {key: value[[row]] for key, value in extras.items()}
+            decision = solution.decision_function(x, row_extras)[0]
+            prediction = solution.predict(x, row_extras)[0]
+            results.append((decision, prediction))
+    return results
+
+
+def _refit(
+    arguments: _Arguments, rows: Array, optimum: WarmStart | None, one_kernel: bool, tol: float
+) -> list[tuple[Any, Any]]:
+    """`_refit_batch` for all these rows, in parallel. With `one_kernel` they share its matrix."""
+    if optimum and not one_kernel:
+        optimum = replace(optimum, values=None)  # K·coef changes with the kernel.
+    batches = np.array_split(rows, ceil(len(rows) / BATCH))
+    solves_on_one_kernel = len(batches[0]) if one_kernel else 0
+    shared = SharedKernel(arguments.X, solves_on_one_kernel, len(batches))
+    work = partial(_refit_batch, arguments, shared, optimum, tol)
+    brief = np.count_nonzero(arguments.weight) < THREADED_ROWS
+    return list(chain(*parallel_map(work, batches, "leave-one-out", bool(brief))))
 
 
 def _error(inputs: Inputs, predictions: Array) -> tuple[str, float]:
-    formulation, data = inputs.formulation, inputs.data
+    """The name of the task's measure of error, and its weighted mean over the rows."""
+    formulation = inputs.formulation
+    data = inputs.data
     if inputs.classes is not None:
         labels = inputs.classes[np.maximum(data.y, 0).astype(np.intp)]
-        measure, losses = "error rate", predictions != labels
+        measure = "error rate"
+        losses = predictions != labels
     elif not isinstance(formulation, Regression):
-        measure, losses = "share of outliers", predictions < 0
+        measure = "share of outliers"
+        losses = predictions < 0
     elif formulation.declares("score"):
         return "negated score", -float(formulation.score(data, predictions))
     else:
         residuals = predictions.reshape(data.n, -1) - data.y.reshape(data.n, -1)
-        measure, losses = "mean squared error", np.mean(residuals**2, axis=1)
+        measure = "mean squared error"
+        losses = np.mean(residuals**2, axis=1)
     return measure, float(data.weight @ losses) / data.total
 
 
@@ -190,14 +241,13 @@ def leave_one_out(
         alone = one_kernel and rows_stand_alone(run.reduction)
         closed_form = alone and _is_linear_system(run.reduction)
         # Before the solve, so that a matrix that is too large is refused at once.
-        shares = _own_shares(run.reduction) if closed_form else 1.0
+        shares = _residual_shares(run.reduction) if closed_form else None
         solution, optimum = conclude(run)
         X = checked_matrix(X, kernel=inputs.kernel)
         decisions = solution.decision_function(X, extras)
         predictions = solution.predict(X, extras)
-        if closed_form:
-            residual = run.reduction.simplified.row_losses.curvature * solution.pull[data.rows]
-            g = solution.values[data.rows] + solution.b + residual * (1 - 1 / shares)
+        if shares is not None:
+            g = _closed_form_values(run.reduction, solution, shares)
             decisions[data.rows] = formulation.decision(g, lambda: inputs.gram.diag)
             predictions = solution.predictor.outputs(decisions)
             refitted = data.rows[:0]
@@ -206,15 +256,11 @@ def leave_one_out(
         else:  # Any row may move the kernel, the others' terms or an end of the range of b.
             refitted = data.rows
     if len(refitted):
-        if optimum and not one_kernel:
-            optimum = replace(optimum, values=None)
         weight = checked_weights(sample_weight, inputs.shape[0])
-        problem = _Arguments(formulation, X, y, kernel, weight, extras)
-        batches = np.array_split(refitted, -(-len(refitted) // BATCH))
-        shared = SharedKernel(X, len(batches[0]) if one_kernel else 0, len(batches))
-        work = partial(_refit, problem, shared, optimum, tol)
-        done = parallel_map(work, batches, "leave-one-out", data.n < THREADED_ROWS)
-        decisions[refitted], predictions[refitted] = zip(*chain(*done), strict=True)
+        arguments = _Arguments(formulation, X, y, kernel, weight, extras)
+        results = _refit(arguments, refitted, optimum, one_kernel, tol)
+        decisions[refitted] = [decision for decision, _ in results]
+        predictions[refitted] = [prediction for _, prediction in results]
 
     measure, error = _error(inputs, predictions[data.rows])
     return LeaveOneOut(decisions, predictions, measure, error, refitted, closed_form, solution)

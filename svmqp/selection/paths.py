@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from math import ceil
 from typing import Any, overload
 
 import numpy as np
@@ -24,7 +25,7 @@ from svmqp.selection.grids import listed
 from svmqp.solvers.backend import Backend
 from svmqp.tabular import Tabular
 
-STRETCH = 13
+LONGEST_RUN = 13
 """The most values in one run of warm starts. Runs go side by side, each from a cold start."""
 
 
@@ -48,25 +49,27 @@ class Path(Tabular, Sequence[Solution]):
             return Path(self.parameter, self.values[index], self.solutions[index])
         return self.solutions[index]
 
-    def _steps(self) -> list[tuple[Array, Array]]:
+    def _successive_supports(self) -> list[tuple[Array, Array]]:
         supports = [np.empty(0, np.intp), *(solution.support for solution in self)]
         return list(pairwise(supports))
 
     @property
     def entering(self) -> list[Array]:
         """For each value, the support vectors that the one before did not have."""
-        return [np.setdiff1d(now, before) for before, now in self._steps()]
+        return [np.setdiff1d(after, before) for before, after in self._successive_supports()]
 
     @property
     def leaving(self) -> list[Array]:
         """For each value, the support vectors that only the one before had."""
-        return [np.setdiff1d(before, now) for before, now in self._steps()]
+        return [np.setdiff1d(before, after) for before, after in self._successive_supports()]
 
     def heading(self) -> list[str]:
         if not self.solutions:
             return [f"An empty path over {self.parameter}"]
-        name, certified = type(self[0].formulation).__name__, sum(s.kkt.ok for s in self)
-        first, last = self[0].kernel, self[-1].kernel
+        name = type(self[0].formulation).__name__
+        certified = sum(solution.kkt.ok for solution in self)
+        first = self[0].kernel
+        last = self[-1].kernel
         kernel = first if first == last else type(first).__name__
         return [
             f"{name} with {kernel} over {self.parameter}: "
@@ -74,23 +77,24 @@ class Path(Tabular, Sequence[Solution]):
         ]
 
     def records(self) -> list[dict[str, Any]]:
-        return [
-            {
-                self.parameter: value,
-                "objective": solution.primal_objective,
-                **{
-                    key: figure for key, figure in solution.summary.items() if key != self.parameter
-                },
-                "support vectors": len(solution.support),
-                "on the margin": len(solution.on_margin),
-                "entered": len(entered),
-                "left": len(left),
-                "KKT residual": solution.kkt.worst,
-            }
-            for value, solution, entered, left in zip(
-                self.values, self, self.entering, self.leaving, strict=True
+        records = []
+        steps = zip(self.values, self, self.entering, self.leaving, strict=True)
+        for value, solution, entered, left in steps:
+            summary = dict(solution.summary)
+            summary.pop(self.parameter, None)
+            records.append(
+                {
+                    self.parameter: value,
+                    "objective": solution.primal_objective,
+                    **summary,
+                    "support vectors": len(solution.support),
+                    "on the margin": len(solution.on_margin),
+                    "entered": len(entered),
+                    "left": len(left),
+                    "KKT residual": solution.kkt.worst,
+                }
             )
-        ]
+        return records
 
     def format_cell(self, column: str, value: Any) -> str:
         if isinstance(value, float):
@@ -125,23 +129,28 @@ def path(
         )
     ((name, given),) = parameter.items()
     values = tuple(listed(name, given))
-    if key := kernel_parameter(name, formulation, kernel):
-        members = [(formulation, rebuilt(kernel, {key: value})) for value in values]
+    kernel_key = kernel_parameter(name, formulation, kernel)
+    if kernel_key:
+        problems = [(formulation, rebuilt(kernel, {kernel_key: value})) for value in values]
     else:
-        members = [(rebuilt(formulation, {name: value}), kernel) for value in values]
+        problems = [(rebuilt(formulation, {name: value}), kernel) for value in values]
+    runs = _runs(problems)
+
     points = checked_table(X, kernel=None if kernel is None else as_kernel(kernel))
-    count = -(-len(members) // STRETCH)
-    stretches = [
-        members[len(members) * i // count : len(members) * (i + 1) // count] for i in range(count)
-    ]
-    shared = SharedKernel(points, solves=0 if key else len(members) // count, users=count)
-    options = {"side": side, "backend": backend, "tol": tol, "indefinite": indefinite}
-    work = partial(
-        _follow, shared, X, y, options | {"sample_weight": sample_weight, "extras": extras}
-    )
+    solves_on_one_kernel = 0 if kernel_key else len(problems) // len(runs)
+    shared = SharedKernel(points, solves=solves_on_one_kernel, users=len(runs))
+    options = {
+        "sample_weight": sample_weight,
+        "extras": extras,
+        "side": side,
+        "backend": backend,
+        "tol": tol,
+        "indefinite": indefinite,
+    }
+    work = partial(_follow, shared, X, y, options)
     solutions: list[Solution] = []
-    for found, error in parallel_map(work, stretches, "path", points.shape[0] < THREADED_ROWS):
-        solutions += found
+    for solved, error in parallel_map(work, runs, "path", points.shape[0] < THREADED_ROWS):
+        solutions += solved
         if error:
             error.args = (f"At {name} = {values[len(solutions)]!r}: {error}",)
             error.path = Path(name, values[: len(solutions)], tuple(solutions))
@@ -149,17 +158,25 @@ def path(
     return Path(name, values, tuple(solutions))
 
 
+def _runs(problems: list[tuple[Formulation, Any]]) -> list[list[tuple[Formulation, Any]]]:
+    """The problems, cut into the fewest runs of about equal length."""
+    count = ceil(len(problems) / LONGEST_RUN)
+    cuts = [len(problems) * i // count for i in range(count + 1)]
+    return [problems[start:end] for start, end in pairwise(cuts)]
+
+
 def _follow(
     shared: SharedKernel,
     X: Any,
     y: Any,
     options: dict[str, Any],
-    members: list[tuple[Formulation, Any]],
+    run: list[tuple[Formulation, Any]],
 ) -> tuple[list[Solution], InputError | None]:
-    """The solutions up to the first failure, and that failure."""
-    solve, solutions = WarmSolver(shared, np.arange(shared.X.shape[0])), []
+    """Solve each problem from the last optimum. Return the solutions, and the first failure."""
+    solve = WarmSolver(shared, np.arange(shared.X.shape[0]))
+    solutions: list[Solution] = []
     with shared:
-        for formulation, kernel in members:
+        for formulation, kernel in run:
             try:
                 solutions.append(solve(formulation, X, y, kernel, **options))
             except (NoSolutionError, NotCertifiedError) as error:

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 
 import svmqp
-from svmqp.estimators import problems
+from svmqp.estimators import parts
 from svmqp.runtime.clock import Deadline
 
 Y = np.arange(60) % 3
@@ -72,7 +72,7 @@ def solves(monkeypatch):
         done.append(time_limit)
         return svmqp.solve(*arguments, **options)
 
-    monkeypatch.setattr(problems, "solve", counted)
+    monkeypatch.setattr(parts, "solve", counted)
     seconds_left = property(lambda deadline: deadline.seconds - 1000.0 * len(done))
     monkeypatch.setattr(Deadline, "seconds_left", seconds_left)
     return done
