@@ -28,6 +28,10 @@ from svmqp.runtime.threads import computing
 FOLDS = 5
 SIGMOID_TOL = 1e-14
 """On the mean loss, which leaves the probabilities about seven digits."""
+SIGMOID_EVALUATIONS = 20
+"""Fitting a sigmoid reads each score about so many times."""
+BRIEF_VALUES = 2**23
+"""Calibration computes about so many values between looks at the clock, and once time is up."""
 
 
 def platt_sigmoid(scores: Array, positive: Array, weight: Array) -> tuple[float, float]:
@@ -67,6 +71,17 @@ def _folds(codes: Array, weight: Array, random_state: Any) -> list[Array]:
     n_folds = int(min(FOLDS, class_size[rows].min()))
     folds = StratifiedKFold(n_folds, shuffle=True, random_state=random_state)
     return [rows[held_out] for _, held_out in folds.split(rows, codes[rows])]
+
+
+def _even_sample(rows: Array, codes: Array, size: int) -> Array:
+    """`size` of these rows, with the classes in proportion; the first and last class are in it."""
+    by_class = rows[np.argsort(codes[rows], kind="stable")]
+    return np.asarray(by_class[np.linspace(0, len(rows) - 1, size).astype(np.intp)])
+
+
+def _shared_sigmoid(scores: Array, positive: Array, weight: Array) -> tuple[float, float]:
+    """One sigmoid for all columns of the scores. `positive` marks each row's own class."""
+    return platt_sigmoid(scores.ravel(), positive.ravel(), weight.repeat(scores.shape[1]))
 
 
 def _calibrates(model: Any) -> bool:
@@ -129,30 +144,63 @@ class ProbabilityClassifier(KernelClassifier):
         solutions, _ = sharing_points(list(filter(None, results)), rows, sample, NO_ROWS)
         return self._joined(solutions, rows), self._units(solutions, sample)
 
+    def _brief_row_count(self) -> int:
+        """How many rows can be scored and calibrated with `BRIEF_VALUES`; at least two."""
+        f = self.predictor_.f
+        kernel_values = len(f.rows) if f.w is None else 0
+        values_per_row = kernel_values + np.size(f.b) + SIGMOID_EVALUATIONS * len(self.classes_)
+        return max(BRIEF_VALUES // values_per_row, 2)
+
+    def _cross_validate(
+        self, sample: Sample, codes: Array, weight: Array, scores: Array, unscored: Array
+    ) -> bool:
+        """Fill in held-out `scores`, and clear `unscored` there. False if time runs out."""
+        step = self._brief_row_count() if sample.deadline else len(codes)
+        for held_out in _folds(codes, weight, self.random_state):
+            fold_model = self._fit_without(held_out, sample, codes, weight)
+            if fold_model is None:
+                return False
+            for start in range(0, len(held_out), step):
+                if sample.out_of_time:
+                    return False
+                rows = held_out[start : start + step]
+                scores[rows] = self._scores_at(sample, rows, *fold_model)
+                unscored[rows] = False
+        return True
+
     def _calibrate(self, sample: Sample, codes: Array, weight: Array) -> None:
         """Set `probA_` and `probB_`.
 
         A row that is never held out, for lack of classmates or time, has the full fit's score.
+        Once time is up, a large fit scores only a sample of its rows. That may have no row of some
+        classes, so they all share one sigmoid.
         """
         k = len(self.classes_)
         column_classes = np.arange(k) if k > 2 else np.array([1])
         scores = np.zeros((len(codes), len(column_classes)))
         unscored = weight > 0
-        for held_out in _folds(codes, weight, self.random_state):
-            fold_model = self._fit_without(held_out, sample, codes, weight)
-            if fold_model is None:
-                self._warn_of_time_limit()
-                break
-            scores[held_out] = self._scores_at(sample, held_out, *fold_model)
-            unscored[held_out] = False
-        rows = np.flatnonzero(unscored)
-        if len(rows):
-            scores[rows] = self._scores_at(sample, rows, self.predictor_, self.units_)
+        in_time = self._cross_validate(sample, codes, weight, scores, unscored)
+        if not in_time:
+            self._warn_of_time_limit()
+
+        rows = np.flatnonzero(weight > 0)
+        sampled = not in_time and len(rows) > self._brief_row_count()
+        if sampled:
+            rows = _even_sample(rows, codes, self._brief_row_count())
+        missing = rows[unscored[rows]]
+        if len(missing):
+            scores[missing] = self._scores_at(sample, missing, self.predictor_, self.units_)
+
         with computing():
-            sigmoids = [
-                platt_sigmoid(column, codes == code, weight)
-                for code, column in zip(column_classes, scores.T, strict=True)
-            ]
+            if sampled:
+                positive = codes[rows, None] == column_classes
+                shared = _shared_sigmoid(scores[rows], positive, weight[rows])
+                sigmoids = [shared] * len(column_classes)
+            else:
+                sigmoids = [
+                    platt_sigmoid(column, codes == code, weight)
+                    for code, column in zip(column_classes, scores.T, strict=True)
+                ]
         self.probA_, self.probB_ = np.array(sigmoids).T.copy()
 
     def _warn_of_time_limit(self) -> None:

@@ -5,8 +5,10 @@ import pytest
 import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import StratifiedKFold
 
 import svmqp
+from svmqp.driver.predictor import Predictor
 from svmqp.estimators import parts
 from svmqp.runtime.clock import Deadline
 
@@ -84,6 +86,34 @@ def test_the_time_limit_covers_calibration(solves):
     assert solves == [2500, 1500, 500]
     assert model.kkt_.ok
     assert np.mean(model.predict_proba(X).argmax(axis=1) == (Y == 0)) > 0.85
+
+
+@pytest.mark.parametrize("scored_in_time", [0, 1], ids=["before the folds", "within a fold"])
+def test_many_classes_are_calibrated_on_a_sample_once_time_is_up(monkeypatch, scored_in_time):
+    rng = np.random.default_rng(0)
+    y = np.arange(200).repeat(10)
+    points = rng.normal(size=(200, 8))[y] + 0.1 * rng.normal(size=(len(y), 8))
+    splits, scored = [], []
+    split, predict = StratifiedKFold.split, Predictor.map
+
+    def counted(predictor, then, rows, extras):
+        scored.append(len(rows))
+        return predict(predictor, then, rows, extras)
+
+    def seconds_left(deadline):
+        return -1.0 if splits and len(scored) >= scored_in_time else 500.0
+
+    monkeypatch.setattr(StratifiedKFold, "split", lambda *given: splits.append(1) or split(*given))
+    monkeypatch.setattr(Predictor, "map", counted)
+    monkeypatch.setattr(Deadline, "seconds_left", property(seconds_left))
+    with pytest.warns(ConvergenceWarning, match="cross-validated its probabilities"):
+        model = svmqp.SVC(time_limit=500, **CALIBRATED).fit(points, y)
+    assert len(scored) == scored_in_time + 1
+    assert max(scored) < len(y) / 5
+
+    probabilities = model.predict_proba(points[::10])
+    assert_allclose(probabilities.sum(axis=1), 1)
+    assert probabilities.diagonal().min() > 0.5
 
 
 @pytest.mark.parametrize("kernel", ["rbf", "linear", "precomputed"])
