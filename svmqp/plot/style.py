@@ -53,7 +53,12 @@ def dot_size(n: int) -> float:
 
 def dots(ax: Axes, points: Array, n: int, **style: Any) -> Any:
     """Scatter the points, which are some of the n rows in the plot."""
-    default = {"s": dot_size(n), "linewidths": 0, "zorder": 3, "rasterized": n > RASTERISED_ROWS}
+    default: dict[str, Any] = {
+        "s": dot_size(n),
+        "linewidths": 0,
+        "zorder": 3,
+        "rasterized": n > RASTERISED_ROWS,
+    }
     return ax.scatter(points[:, 0], points[:, 1], **(default | style))
 
 
