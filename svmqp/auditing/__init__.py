@@ -1,4 +1,9 @@
-"""KKT reports on other people's problems and models."""
+"""KKT reports on other people's problems and models.
+
+`check_kkt` takes a solved cvxpy problem. `audit` takes a fitted model: `sources` and `scikit`
+describe it as a `ForeignModel`, `matching` finds its support vectors among the rows, `points` makes
+it a point of its problem, and `comparison` checks that point. Both may need `multipliers` fitted.
+"""
 
 from svmqp.auditing.cvxpy_problems import check_kkt
 from svmqp.auditing.fitted_models import audit

@@ -1,17 +1,19 @@
 """Checks one foreign function, and compares it with the exact optimum."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from formulations import Fit, InputError
 from formulations.contract import Array
 from svmqp.auditing.foreign import ForeignFunction
-from svmqp.auditing.points import checked_functions, points, with_least_slacks
+from svmqp.auditing.points import candidate_points, checked_functions, with_least_slacks
 from svmqp.auditing.report import AuditReport
-from svmqp.certificate.checker import Checked, Checker
-from svmqp.certificate.conditions import Check, Values
-from svmqp.certificate.report import INDEFINITE, UNPROVED
+from svmqp.certificate.checker import Checker
+from svmqp.certificate.conditions import KernelPart, KKTConditions
+from svmqp.certificate.report import INDEFINITE, UNPROVED, KKTReport
 from svmqp.driver.options import Options
 from svmqp.driver.run import Run
 from svmqp.driver.solution import Solution
@@ -23,146 +25,244 @@ from svmqp.problems.tolerances import SAME
 from svmqp.reductions.chain import Reduction
 
 
+class _Examined(NamedTuple):
+    """A point of the declared problem, with the checker's findings."""
+
+    point: Point
+    report: KKTReport
+    level: float
+    norms: list[float]
+    """‖w‖² of each function."""
+
+
 @np.errstate(all="ignore")
 def audit_function(inputs: Inputs, function: ForeignFunction, tol: float) -> AuditReport:
-    run, data = Run(inputs, Options(indefinite="stationary")), inputs.data
-    reduction, declaration = run.reduction, run.reduction.declaration
-    problem, given = declaration.problem, checked_functions(function, declaration)
+    """Solve the function's problem, check the function as a point of it, and compare the two."""
+    run = Run(inputs, Options(indefinite="stationary"))
+    reduction = run.reduction
+    given = checked_functions(function, reduction.declaration)
+    solution, is_optimal, notes = _reference_solution(run)
+
+    solved_point = _point_of(run, solution)
+    reference = _examine(run, solved_point, tol)
+    candidates = candidate_points(reduction, given, replace(solved_point, z=reference.point.z), tol)
+    model = _best_candidate(run, candidates, tol)
+
+    problem = reduction.declaration.problem
+    columns = _row_columns(reduction, solution, given[problem.functions[0].name], model)
+    report = replace(
+        AuditReport(**vars(model.report)),
+        primal_objective=_true_objective(problem, model),
+        row_view=columns,
+        notes=notes,
+    )
+    if is_optimal:
+        return _compared(report, reduction, model, reference, solution)
+    blank = {"optimal g": columns["g"] * np.nan, "optimal role": np.full(inputs.data.n, "")}
+    return replace(report, row_view=columns | blank)
+
+
+def _reference_solution(run: Run) -> tuple[Solution, bool, list[str]]:
+    """svmqp's best solution, whether it is fit to compare with, and notes for the heading."""
+    notes = []
     try:
-        optimum, notes = run.solution(), []
-        fitted = optimum
+        solution = run.solution()
+        certified = True
     except InputError as error:
-        if (fitted := error.best) is None:
+        if error.best is None:
             raise
-        optimum, notes = None, [f"No optimum to compare with. {error}"]
+        solution = error.best
+        certified = False
+        notes.append(f"No optimum to compare with. {error}")
     if run.convexity == INDEFINITE:
-        optimum, notes = None, ["No optimum to compare with: there may be many stationary points."]
-    elif run.convexity == UNPROVED:
+        return solution, False, ["No optimum to compare with: there may be many stationary points."]
+    if run.convexity == UNPROVED:
         notes.append("The comparison is with a stationary point, as convexity is not proved.")
+    return solution, certified, notes
 
-    def check(point: Point) -> tuple[Checked, list[float]]:
-        checker = Checker(declaration, point, run.convexity)
-        declared = reduction.declared_point(checker.with_values(point), exact=False)
-        declared = replace(declared, z=with_least_slacks(declaration, declared.z))
-        return checker.check(declared, tol, exact=False), checker.norms
 
+def _point_of(run: Run, solution: Solution) -> Point:
+    """The run's solution as a point of the simplified problem."""
+    problem = run.reduction.declaration.problem
     method = run.approximation.method
-    best = method.point() if method else run.solved.simplified_point(run.iterate)
-    best = replace(best, z=best.z.copy())
+    point = method.point() if method else run.solved.simplified_point(run.iterate)
     # Where the intercept or other variables have a range, the solution is in its middle.
-    best.z[problem.functions[0].intercept] = fitted.b
+    z = point.z.copy()
+    z[problem.functions[0].intercept] = solution.b
     for block in problem.variables:
-        if block.name in fitted.variables and np.shape(fitted.variables[block.name]) == block.shape:
-            best.z[block.span] = np.ravel(fitted.variables[block.name], order="F")
-    exact, exact_norms = check(best)
-    tried = map(check, points(reduction, given, replace(best, z=exact.point.z), tol))
-    checked, norms = next(tried)
-    if not checked.report.ok:
-        checked, norms = min([(checked, norms), *tried], key=lambda own: own[0].report.worst)
+        value = solution.variables.get(block.name)
+        if value is not None and np.shape(value) == block.shape:
+            z[block.span] = np.ravel(value, order="F")
+    return replace(point, z=z)
 
-    point, model = checked.point, problem.functions[0]
-    own, g = given[model.name], _g(fitted, declaration, point.z, norms)
-    view, coef = {"row": data.rows, "g": g}, None
-    if own.coef is not None:
-        view["coef"] = coef = own.coef[: data.n].reshape(data.n, *model.shape)
-        # A row's coef is its own multiplier, unless a constraint couples rows.
-        if (reduction.simplified.term_rows[reduction.simplified.value_terms.rows] >= 0).all():
-            names = named(problem.variables, point.z), named(problem.constraints, point.multipliers)
-            b = own.b if model.shape else float(own.b[0])
-            fit = Fit(g, b, norms[0], coef, np.zeros(data.n, bool), *names, fitted.margin)
-            view |= inputs.formulation.columns(data, fit)
-    report = replace(AuditReport(**vars(checked.report)), row_view=view, notes=notes)
-    report = replace(report, primal_objective=_objective(problem, point, norms))
-    if optimum is None:
-        blank = {"optimal g": g * np.nan, "optimal role": np.full(data.n, "")}
-        return replace(report, row_view={**view, **blank})
 
+def _examine(run: Run, simplified: Point, tol: float) -> _Examined:
+    """Restore the slacks of a point of the simplified problem, and check it."""
+    declaration = run.reduction.declaration
+    checker = Checker(declaration, simplified, run.convexity)
+    declared = run.reduction.declared_point(checker.with_values(simplified), exact=False)
+    declared = replace(declared, z=with_least_slacks(declaration, declared.z))
+    checked = checker.check(declared, tol, exact=False)
+    return _Examined(checked.point, checked.report, checked.level, checker.norms)
+
+
+def _best_candidate(run: Run, candidates: Iterable[Point], tol: float) -> _Examined:
+    """The first candidate if it passes, and otherwise the one with the least residual."""
+    examined = (_examine(run, point, tol) for point in candidates)
+    first = next(examined)
+    if first.report.ok:
+        return first
+    return min([first, *examined], key=lambda candidate: candidate.report.worst)
+
+
+def _row_columns(
+    reduction: Reduction, solution: Solution, given: ForeignFunction, model: _Examined
+) -> dict[str, Array]:
+    """The model's columns of `per_row`: g, its coef, and the formulation's own, such as α."""
+    problem = reduction.declaration.problem
+    data = reduction.inputs.data
+    g = _g_on_rows(solution, reduction.declaration, model.point.z, model.norms)
+    columns = {"row": data.rows, "g": g}
+    if given.coef is None:
+        return columns
+    shape = problem.functions[0].shape
+    coef = given.coef[: data.n].reshape(data.n, *shape)
+    columns["coef"] = coef
+
+    # A row's coef is its own multiplier, unless a constraint couples rows.
+    simplified = reduction.simplified
+    if (simplified.term_rows[simplified.value_terms.rows] >= 0).all():
+        b = given.b if shape else float(given.b[0])
+        variables = named(problem.variables, model.point.z)
+        multipliers = named(problem.constraints, model.point.multipliers)
+        none = np.zeros(data.n, bool)
+        fit = Fit(g, b, model.norms[0], coef, none, variables, multipliers, solution.margin)
+        columns |= reduction.inputs.formulation.columns(data, fit)
+    return columns
+
+
+def _compared(
+    report: AuditReport,
+    reduction: Reduction,
+    model: _Examined,
+    reference: _Examined,
+    optimum: Solution,
+) -> AuditReport:
+    """The report, with the model's differences from the optimum. `reference` is at the optimum."""
+    declaration = reduction.declaration
+    rows = reduction.inputs.data.rows
+    nearest = _nearest_optimum(declaration.problem, optimum, reference.point.z, model.point.z)
+    optimal_g = _g_on_rows(optimum, declaration, nearest, reference.norms)
     # A wrong model's own margin, such as ρ = 0, is no unit to measure it in.
-    nearest = _nearest(problem, optimum, exact.point.z, point.z)
-    best_g = _g(optimum, declaration, nearest, exact_norms)
+    distance = np.abs(report.row_view["g"] - optimal_g).max() / reference.level
     size = max(abs(optimum.primal_objective), optimum.norm2 / 2) or 1.0
-    wrong, needed = _wrong_support(reduction, coef, checked, optimum, data.rows)
+    wrongly_in, wrongly_out = _wrong_support(reduction, report.row_view.get("coef"), model, optimum)
     return replace(
         report,
         excess=(report.primal_objective - optimum.primal_objective) / size,
-        distance=float(np.abs(g - best_g).max() / exact.level),
-        wrongly_in=data.rows[wrong & ~needed],
-        wrongly_out=data.rows[wrong & needed],
+        distance=float(distance),
+        wrongly_in=wrongly_in,
+        wrongly_out=wrongly_out,
         optimum=optimum,
-        row_view={**view, "optimal g": best_g, "optimal role": optimum.roles[data.rows]},
+        row_view={**report.row_view, "optimal g": optimal_g, "optimal role": optimum.roles[rows]},
     )
 
 
-def _g(fitted: Solution, declaration: Declaration, z: Array, norms: list[float]) -> Array:
-    """On the rows, by the formulation's own rule if it has one."""
-    problem, data = declaration.problem, declaration.inputs.data
-    variables, values = named(problem.variables, z), {}
+def _g_on_rows(solution: Solution, declaration: Declaration, z: Array, norms: list[float]) -> Array:
+    """g on the training rows at z, by the formulation's own rule if it has one."""
+    problem = declaration.problem
+    data = declaration.inputs.data
+    variables = named(problem.variables, z)
+    values = {}
     for function, norm2 in zip(problem.functions, norms, strict=True):
-        own = z[function.values[: data.n]] + z[function.intercept].sum(axis=0)
-        values[function.name] = own.reshape(data.n, *function.shape)
+        with_intercept = z[function.values[: data.n]] + z[function.intercept].sum(axis=0)
+        values[function.name] = with_intercept.reshape(data.n, *function.shape)
         variables[f"{function.name}.norm2"] = np.asarray(norm2)
     g: Array = values[problem.functions[0].name]
     if declaration.described_by is not declaration.inputs.formulation:
         return g
-    return replace(fitted.predictor, variables=variables).evaluate(
-        data.X, data.extras, g, values.__getitem__
-    )
+    predictor = replace(solution.predictor, variables=variables)
+    return predictor.evaluate(data.X, data.extras, g, values.__getitem__)
 
 
-def _nearest(problem: Problem, optimum: Solution, best: Array, z: Array) -> Array:
-    """Of the optima that differ from `best` in their intercepts, the nearest to z."""
-    model, best = problem.functions[0], best.copy()
-    if len(model.intercept):
-        error = (z - best)[model.values[: problem.n_rows]] + (z - best)[model.intercept]
-        middle = (error.max(axis=0) + error.min(axis=0)) / 2
-        together = np.isin(np.arange(problem.width), model.intercept) * 1.0
-        if model.shape and np.array_equal(problem.terms(together), problem.terms.offset):
-            best[model.intercept] += middle.mean()  # Only their differences matter.
-        else:
-            best[model.intercept] += np.clip(middle, *np.subtract(optimum.b_interval, optimum.b))
-    return best
+def _nearest_optimum(problem: Problem, optimum: Solution, optimal_z: Array, z: Array) -> Array:
+    """Of the optima that differ from `optimal_z` in their intercepts, the nearest to z in g."""
+    function = problem.functions[0]
+    if not len(function.intercept):
+        return optimal_z
+    difference = z - optimal_z
+    error = difference[problem.model_values] + difference[function.intercept]
+    best_shift = (error.max(axis=0) + error.min(axis=0)) / 2
+
+    common_shift = np.zeros(problem.width)
+    common_shift[function.intercept] = 1
+    nearest = optimal_z.copy()
+    if function.shape and np.array_equal(problem.terms(common_shift), problem.terms.offset):
+        nearest[function.intercept] += best_shift.mean()  # Only their differences matter.
+    else:
+        least, most = np.subtract(optimum.b_interval, optimum.b)
+        nearest[function.intercept] += np.clip(best_shift, least, most)
+    return nearest
 
 
-def _objective(problem: Problem, point: Point, norms: list[float]) -> float:
-    """The model's true cost. The report's own forgives each loss its error within tol."""
-    penalty = sum(f.ridge / 2 * norm2 for f, norm2 in zip(problem.functions, norms, strict=True))
-    values = Values(np.ones(problem.n_values), np.zeros(problem.n_values), penalty, 0.0)
-    return Check(problem, point.z, point.multipliers, values, 0.0).objectives()[0]
-
-
-def _support(reduction: Reduction, checked: Checked) -> tuple[Array, Array]:
-    """Without a coef: the rows whose losses surely have a net slope, and those whose may."""
-    problem = reduction.simplified
-    terms, values, entries, _ = problem.value_terms
-    residual, close = problem.terms(checked.point.z)[terms], checked.report.tol * checked.level
-    box, cost = (problem.lower[terms], problem.upper[terms]), problem.cost[: problem.n_values]
-    ends = []
-    for side in (-close, close):
-        slopes = entries * np.clip((residual + side * entries) / problem.curvature[terms], *box)
-        if problem.curves:
-            moved = problem.terms(checked.point.z + side * (np.arange(problem.width) < len(cost)))
-            own = problem.best_response(moved, reduction.simplify(checked.point).multipliers)[terms]
-            slopes = np.where(problem.in_curve[terms], entries * own, slopes)
-        finite = np.abs(slopes, where=np.isfinite(slopes), out=np.zeros(len(slopes)))
-        net = cost + scatter(values, slopes, len(cost))
-        net[np.abs(net) <= SAME * (np.abs(cost) + scatter(values, finite, len(cost)))] = 0
-        ends.append(net[problem.functions[0].values[: problem.n_rows]])
-    low, high = ends
-    return np.asarray(((low > 0) | (high < 0)).any(axis=1)), ((low != 0) | (high != 0)).any(axis=1)
+def _true_objective(problem: Problem, model: _Examined) -> float:
+    """The model's primal objective. The report's own forgives each loss its error within tol."""
+    functions = zip(problem.functions, model.norms, strict=True)
+    penalty = sum(function.ridge / 2 * norm2 for function, norm2 in functions)
+    kernel = KernelPart(np.ones(problem.n_values), np.zeros(problem.n_values), penalty, 0.0)
+    kkt = KKTConditions(problem, model.point.z, model.point.multipliers, kernel, tol=0.0)
+    return kkt.primal_objective()
 
 
 def _wrong_support(
-    reduction: Reduction, coef: Array | None, checked: Checked, optimum: Solution, rows: Array
+    reduction: Reduction, coef: Array | None, model: _Examined, optimum: Solution
 ) -> tuple[Array, Array]:
-    """Which rows the model has on the wrong side of the support, and which the optimum needs."""
+    """The caller's numbers of the rows that are wrongly in the support, and wrongly out of it."""
+    rows = reduction.inputs.data.rows
     if coef is None:
-        sure, possible = _support(reduction, checked)
+        surely_in, possibly_in = _support_from_slopes(reduction, model)
     else:
-        sure = possible = np.asarray(coef.reshape(len(rows), -1).any(axis=1))
+        surely_in = possibly_in = np.asarray(coef.reshape(len(rows), -1).any(axis=1))
     needed = np.isin(rows, optimum.support)
-    wrong = np.where(needed, ~possible, sure)
+    wrong = np.where(needed, ~possibly_in, surely_in)
     # Where other multipliers are optimal too, a row on the margin may be in or out.
     on_margin = np.isin(rows, optimum.on_margin)
     if (wrong & on_margin).any():
-        wrong &= ~(on_margin if optimum.tight.tradable() else np.isin(rows, optimum.shared))
-    return wrong, needed
+        either_way = on_margin if optimum.tight.tradable() else np.isin(rows, optimum.shared)
+        wrong &= ~either_way
+    return rows[wrong & ~needed], rows[wrong & needed]
+
+
+def _support_from_slopes(reduction: Reduction, model: _Examined) -> tuple[Array, Array]:
+    """For a model with no coef: the rows whose loss surely has a slope, and those whose loss may.
+
+    The slope is taken on both sides of the model's value, as far off as the tolerance allows.
+    """
+    shift = model.report.tol * model.level
+    below = _loss_slopes(reduction, model.point, -shift)
+    above = _loss_slopes(reduction, model.point, shift)
+    surely = ((below > 0) | (above < 0)).any(axis=1)
+    possibly = ((below != 0) | (above != 0)).any(axis=1)
+    return np.asarray(surely), np.asarray(possibly)
+
+
+def _loss_slopes(reduction: Reduction, point: Point, shift: float) -> Array:
+    """The slope of the losses in each of the model's values, once that has moved by `shift`."""
+    problem = reduction.simplified
+    terms, values, entries, _ = problem.value_terms
+    residual = problem.terms(point.z)[terms] + shift * entries
+    multipliers = residual / problem.curvature[terms]
+    multipliers = np.clip(multipliers, problem.lower[terms], problem.upper[terms])
+    if problem.curves:
+        z = point.z.copy()
+        z[: problem.n_values] += shift
+        of_curves = problem.best_response(problem.terms(z), reduction.simplify(point).multipliers)
+        multipliers = np.where(problem.in_curve[terms], of_curves[terms], multipliers)
+
+    parts = entries * multipliers
+    finite_sizes = np.where(np.isfinite(parts), np.abs(parts), 0.0)
+    cost = problem.cost[: problem.n_values]
+    slopes = cost + scatter(values, parts, len(cost))
+    gross = np.abs(cost) + scatter(values, finite_sizes, len(cost))
+    slopes[np.abs(slopes) <= SAME * gross] = 0
+    return np.asarray(slopes[problem.model_values])

@@ -9,12 +9,12 @@ import numpy as np
 
 from formulations.contract import Array
 from formulations.errors import InputError, require_positive
-from svmqp.auditing.multipliers import completed
-from svmqp.certificate.conditions import Check, Values
-from svmqp.certificate.evaluation import misreadings
-from svmqp.certificate.report import KKTReport
+from svmqp.auditing.multipliers import completed_multipliers
+from svmqp.certificate.conditions import KernelPart, KKTConditions
+from svmqp.certificate.reading_check import misreadings
+from svmqp.certificate.report import Condition, KKTReport
 from svmqp.kernels.gram import dense
-from svmqp.problems.problem import named
+from svmqp.problems.problem import Problem, named
 from svmqp.problems.reader import Reader
 from svmqp.problems.reading import Reading
 
@@ -41,41 +41,59 @@ def check_kkt(problem: cp.Problem, tol: float = 1e-6) -> ProblemReport:
         )
     require_positive("tol", tol)
     reading = Reader(problem).reading()
-    read, z = reading.problem, _point(reading)
-    multipliers = np.full(read.terms.size, np.nan)
-    for constraint in problem.constraints:
-        if (dual_value := constraint.dual_value) is not None:
-            dual_value = dual_value[0] if isinstance(constraint, cp.SOC) else dual_value
-            multipliers[reading.rows[constraint.id].span] = _finite(dual_value, "A multiplier")
+    z = _variable_values(reading)
+    given_multipliers = _given_multipliers(reading)
 
     # A constant added to the objective must not shrink the relative gap.
-    constant, read = read.constant, replace(read, constant=0.0)
+    constant = reading.problem.constant
+    as_read = replace(reading.problem, constant=0.0)
+    no_kernel = KernelPart(np.empty(0), np.empty(0), 0.0, 0.0)
     with np.errstate(all="ignore"):
-        multipliers, units = completed(read, z, multipliers, tol)
-        no_kernel = Values(np.empty(0), np.empty(0), 0.0, 0.0)
-        check = Check(read, z, multipliers, no_kernel, 0.0, units=units)
-        primal, dual, gap = check.objectives()
-        found = [*check.constraints(None), *check.stationarity(None), gap]
-    found += misreadings(reading, z)
+        multipliers, units = completed_multipliers(as_read, z, given_multipliers, tol)
+        kkt = KKTConditions(as_read, z, multipliers, no_kernel, tol=0.0, units=units)
+        primal, dual, gap = kkt.objectives()
+        conditions = [*kkt.constraints(None), *kkt.stationarity(None), gap]
+    conditions += misreadings(reading, z)
 
-    # An atom's own conditions are listed only where they matter.
-    atoms = {block.name for block in read.variables + read.constraints if block.hidden}
-    atoms -= {block.name for block in read.variables + read.constraints if not block.hidden}
-    worst = max(found, key=lambda c: c.residual)
-    found = [c for c in found if c.subject not in atoms or c.residual > tol or c is worst]
     sign = -1.0 if isinstance(problem.objective, cp.Maximize) else 1.0
     return ProblemReport(
-        tuple(found),
+        _worth_listing(conditions, as_read, tol),
         tol,
-        sign * (primal + constant) + 0.0,
+        sign * (primal + constant) + 0.0,  # Adding zero turns −0.0 into 0.0.
         sign * (dual + constant) + 0.0,
         "by construction",
-        multipliers=named(read.constraints, multipliers),
+        multipliers=named(as_read.constraints, multipliers),
     )
 
 
-def _point(reading: Reading) -> Array:
-    problem, z = reading.declared, np.zeros(reading.problem.width)
+def _worth_listing(
+    conditions: list[Condition], problem: Problem, tol: float
+) -> tuple[Condition, ...]:
+    """The conditions, less those inside an atom that hold and are not the worst."""
+    blocks = problem.variables + problem.constraints
+    declared = {block.name for block in blocks if not block.hidden}
+    atoms = {block.name for block in blocks} - declared
+    worst = max(conditions, key=lambda c: c.residual)
+    return tuple(c for c in conditions if c.subject not in atoms or c.residual > tol or c is worst)
+
+
+def _given_multipliers(reading: Reading) -> Array:
+    """The multiplier that cvxpy has for each term; NaN where it has none."""
+    multipliers = np.full(reading.problem.terms.size, np.nan)
+    for constraint in reading.declared.constraints:
+        value = constraint.dual_value
+        if value is None:
+            continue
+        if isinstance(constraint, cp.SOC):
+            value = value[0]  # That of the bound on the norm.
+        multipliers[reading.rows[constraint.id].span] = _finite(value, "A multiplier")
+    return multipliers
+
+
+def _variable_values(reading: Reading) -> Array:
+    """z from the values of cvxpy's variables, with each atom's variable at the atom's value."""
+    problem = reading.declared
+    z = np.zeros(reading.problem.width)
     for variable in problem.variables():
         value = variable.value if variable.sparse_idx is None else variable.value_sparse
         if value is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,12 +61,26 @@ def audit(
         raise InputError(
             "kernel, alpha, coef, w, b and so on go with a formulation, not a fitted model."
         )
-    elif isinstance(model, Solution | ForeignModel):
-        foreign = from_solution(model) if isinstance(model, Solution) else model
+    elif isinstance(model, ForeignModel):
+        foreign = model
+    elif isinstance(model, Solution):
+        foreign = from_solution(model)
     else:
         from svmqp.auditing.scikit import describe  # scikit-learn is slow to import.
 
         foreign, X = describe(model, X, y, sample_weight)
+    return _audit_model(foreign, X, y, tol, sample_weight, extras)
+
+
+def _audit_model(
+    foreign: ForeignModel,
+    X: Any,
+    y: Any,
+    tol: float,
+    sample_weight: Any,
+    extras: Mapping[str, Any] | None,
+) -> AuditReport:
+    """Audit each of the model's functions on its own problem."""
     require_same_columns(foreign.columns, X, extras)
     X = checked_matrix(X, kernel=foreign.kernel)
     if foreign.n_rows not in (None, X.shape[0]):
@@ -74,33 +88,38 @@ def audit(
     if not foreign.functions:
         raise InputError("This ForeignModel has no functions; give it at least one.")
     weight = checked_weights(sample_weight, X.shape[0])
-    labels = _labels(foreign, y, weight)
+    labels = _checked_labels(foreign, y, weight)
 
+    formulation = foreign.formulation
     parts = {}
     with computing():
         for function in foreign.functions:
-            name, targets, weights, sign = _subproblem(
-                foreign.formulation, function, y, labels, weight
-            )
-            inputs = prepare(foreign.formulation, X, targets, foreign.kernel, weights, extras)
+            task = _task_of(function, formulation, y, labels, weight)
+            inputs = prepare(formulation, X, task.y, foreign.kernel, task.weight, extras)
             function = foreign.in_textbook_units(function, inputs.data)
-            parts[name] = audit_function(inputs, function if sign > 0 else function.scaled(-1), tol)
+            if task.negated:
+                function = function.scaled(-1)
+            parts[task.name] = audit_function(inputs, function, tol)
     if len(parts) != len(foreign.functions):
         raise InputError("Two of this model's functions answer the same problem; give classes.")
     if len(parts) > 1:
         return AuditReport.of_problems(parts, foreign.notes)
-    return replace(parts[name], notes=[*foreign.notes, *parts[name].notes])
+    (report,) = parts.values()
+    return replace(report, notes=[*foreign.notes, *report.notes])
 
 
-def _labels(foreign: ForeignModel, y: Any, weight: Array) -> Array | None:
-    """A classifier's y, which must hold the model's classes and no others."""
+def _checked_labels(foreign: ForeignModel, y: Any, weight: Array) -> Array | None:
+    """A classifier's y, which must hold the model's classes and no others; otherwise None."""
     if not isinstance(foreign.formulation, LABELLED):
         return None
     labels = np.ravel(y)
     if y is None or len(labels) != len(weight):
         raise InputError(f"y must have a label for each of X's {len(weight)} rows.")
-    known = {label for f in foreign.functions for label in f.classes or ()} - {None}
-    ignored = {label for f in foreign.functions for label, by in f.class_weight.items() if not by}
+    known: set[Any] = set()
+    ignored: set[Any] = set()
+    for function in foreign.functions:
+        known.update(label for label in function.classes or () if label is not None)
+        ignored.update(label for label, factor in function.class_weight.items() if not factor)
     present = set(labels[weight > 0].tolist())
     if known and known - ignored != present - ignored:
         raise InputError(
@@ -110,29 +129,35 @@ def _labels(foreign: ForeignModel, y: Any, weight: Array) -> Array | None:
     return labels
 
 
-def _subproblem(
-    formulation: Formulation, function: ForeignFunction, y: Any, labels: Array | None, weight: Array
-) -> tuple[str, Any, Array, int]:
-    """The name, targets and weights of a function's problem, and the sign that gives its g."""
+class _Task(NamedTuple):
+    """The problem that one of a model's functions answers."""
+
+    y: Any
+    weight: Array
+    name: str = ""
+    negated: bool = False
+    """Whether the function is positive on the class that the problem takes as negative."""
+
+
+def _task_of(
+    function: ForeignFunction, formulation: Formulation, y: Any, labels: Array | None, weight: Array
+) -> _Task:
     if labels is None:
-        return "", y, weight, 1
+        return _Task(y, weight)
     weight = weight.copy()
     for label, factor in function.class_weight.items():
         weight[labels == label] *= factor
     if isinstance(formulation, Ordinal) and function.classes and stated_order(y) is None:
         import pandas
 
-        y = pandas.Categorical.from_codes(
-            # A label that the model lacks has no weight, and may stand for any grade.
-            pandas.Index(function.classes).get_indexer(labels).clip(0),
-            function.classes,
-            ordered=True,
-        )
+        # A label that the model lacks has no weight, and may stand for any grade.
+        grades = pandas.Index(function.classes).get_indexer(labels).clip(0)
+        y = pandas.Categorical.from_codes(grades, function.classes, ordered=True)
     if function.classes is None or not isinstance(formulation, Classification):
-        return "", y, weight, 1
+        return _Task(y, weight)
     negative, positive = function.classes
     if negative is None:
-        return f"{positive} v rest", labels == positive, weight, 1
+        return _Task(labels == positive, weight, f"{positive} v rest")
     weight[(labels != negative) & (labels != positive)] = 0
-    name = "{} v {}".format(*sorted(function.classes))
-    return name, labels, weight, 1 if negative < positive else -1
+    first, second = sorted(function.classes)
+    return _Task(labels, weight, f"{first} v {second}", negated=not negative < positive)

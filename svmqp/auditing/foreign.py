@@ -40,11 +40,14 @@ class ForeignFunction:
     """The points of `f.at` that it uses, and their coef. If None, `coef` goes on with them all."""
 
     def scaled(self, factor: float) -> "ForeignFunction":
-        coef, w, b = (
-            None if part is None else np.multiply(part, factor)
-            for part in (self.coef, self.w, self.b)
+        """The function times a factor."""
+
+        def times_factor(part: Any) -> Any:
+            return None if part is None else np.multiply(part, factor)
+
+        return replace(
+            self, coef=times_factor(self.coef), w=times_factor(self.w), b=times_factor(self.b)
         )
-        return replace(self, coef=coef, w=w, b=b)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,15 +90,17 @@ class ForeignModel:
             labels: A classifier's classes, in the model's order.
             counts: How many support vectors each of them has.
         """
-        sv_coef, rho = np.atleast_2d(sv_coef), np.ravel(rho)
+        sv_coef = np.atleast_2d(sv_coef)
+        rho = np.ravel(rho)
         if labels is None or counts is None:
             only = ForeignFunction(sv_coef[0], -rho[0], vectors=vectors, rows=rows)
             return cls(formulation, kernel, [only], libsvm_units=True)
-        own = np.split(np.arange(sv_coef.shape[1]), np.cumsum(counts)[:-1])
+        of_class = np.split(np.arange(sv_coef.shape[1]), np.cumsum(counts)[:-1])
         functions = []
         for (i, j), offset in zip(combinations(range(len(labels)), 2), rho, strict=True):
-            coef = np.concatenate([sv_coef[j - 1, own[i]], sv_coef[i, own[j]]])
-            used = np.concatenate([own[i], own[j]])[coef != 0]
+            # A support vector has a coefficient against each class but its own, in their order.
+            coef = np.concatenate([sv_coef[j - 1, of_class[i]], sv_coef[i, of_class[j]]])
+            used = np.concatenate([of_class[i], of_class[j]])[coef != 0]
             functions.append(
                 ForeignFunction(
                     coef[coef != 0],
@@ -117,31 +122,37 @@ class ForeignModel:
         labels: Sequence[Any],
         class_weight: Mapping[Any, float],
     ) -> Self:
-        """`w` has a column, and `b` an entry, for each label; or for the second of two alone."""
+        """From LIBLINEAR's weights, in the order of its `labels`.
+
+        `w` has a column, and `b` an entry, for each label; or for the second of two alone.
+        """
+
+        def function(outputs: Any, classes: Any, weights: Mapping[Any, float]) -> ForeignFunction:
+            return ForeignFunction(
+                b=b[outputs], w=w[:, outputs], classes=tuple(classes), class_weight=weights
+            )
+
         if isinstance(formulation, MultiClassification):
-            order = np.argsort(labels)
-            problems = [(tuple(sorted(labels)), class_weight, order)]
+            functions = [function(np.argsort(labels), sorted(labels), class_weight)]
         elif len(labels) == 2:
-            problems = [(tuple(labels), class_weight, np.array(0))]
+            functions = [function(np.array(0), labels, class_weight)]
         else:  # A class is weighted in its own problem only, and not among the rest.
-            problems = [
-                ((None, label), {label: class_weight.get(label, 1.0)}, np.array(place))
+            functions = [
+                function(np.array(place), (None, label), {label: class_weight.get(label, 1.0)})
                 for place, label in enumerate(labels)
             ]
-        functions = [
-            ForeignFunction(b=b[own], w=w[:, own], classes=classes, class_weight=weights)
-            for classes, weights, own in problems
-        ]
         return cls(formulation, Linear(), functions)
 
     def in_textbook_units(self, function: ForeignFunction, data: Data) -> ForeignFunction:
+        """One of the model's functions, with LIBSVM's scaling undone."""
         if not self.libsvm_units:
             return function
         if isinstance(self.formulation, OneClass):
             return function.scaled(1 / (self.formulation.nu * data.total))
         if isinstance(self.formulation, NuMargin) and function.coef is not None:
             # LIBSVM has divided by ρ, which Σα = ν gives back.
-            if not (total := np.abs(function.coef).sum()):
+            total = np.abs(function.coef).sum()
+            if not total:
                 raise InputError("Every coefficient of this ν-SVC is zero, so it has no margin.")
             rho = self.formulation.nu / total
             return replace(function.scaled(rho), variables={"rho": rho})

@@ -1,7 +1,6 @@
 """Finds a foreign model's support vectors among the rows of the data."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from svmqp.problems.validation import checked_matrix
 FILE_DIGITS = 8
 """LIBSVM's model files hold features to this many digits."""
 PRECISION = 1e-7
-"""That, or float32, as a relative error."""
+"""The relative error of a feature that was kept to those digits, or in float32."""
 SPREADS = 10
 """Features that were scaled again also carry errors relative to their range, a few times over."""
 RESOLUTION = 1e-12
@@ -32,7 +31,7 @@ REMEDY = "Give the data, scaled the same way, and the weights that the model was
 
 
 def checked_numbers(values: Any, name: str, outputs: int) -> Array:
-    """Finite, and with a column for each output. A model may have no support vectors."""
+    """The values as a finite matrix with a column for each output, and perhaps with no rows."""
     numbers = np.asarray(dense(values))
     if outputs == 1 and np.squeeze(numbers).ndim <= 1:
         numbers = numbers.reshape(-1, 1)
@@ -46,65 +45,90 @@ def checked_numbers(values: Any, name: str, outputs: int) -> Array:
 def coef_by_point(given: ForeignFunction, function: Function, inputs: Inputs) -> Array:
     """The coefficients of the rows of `inputs.data`, followed by those of the points of `at`."""
     assert given.coef is not None
-    coef, n, others = given.coef, inputs.shape[0], function.embedding.points[inputs.data.n :]
-    count = len(function.values) - inputs.data.n
-    own = np.zeros((count, coef.shape[1]))
+    coef = given.coef
+    n_rows = inputs.shape[0]
+    other_points = function.embedding.points[inputs.data.n :]
+    n_others = len(function.values) - inputs.data.n
+    of_others = np.zeros((n_others, coef.shape[1]))
     if given.others is not None:
-        if len(weights := checked_numbers(given.others[1], "coef", coef.shape[1])):
-            if not count or others.shape[1] != given.others[0].shape[1]:
+        points, weights = given.others
+        weights = checked_numbers(weights, "coef", coef.shape[1])
+        if len(weights):
+            if not n_others or other_points.shape[1] != points.shape[1]:
                 raise InputError(f"The model has points that are not the problem's. {REMEDY}")
-            np.add.at(own, _look_up(others, as_matrix(given.others[0]))[0], weights)
-    elif count:
-        if len(coef) != n + count:
+            places, _ = _look_up(other_points, as_matrix(points))
+            np.add.at(of_others, places, weights)
+    elif n_others:
+        if len(coef) != n_rows + n_others:
             raise InputError(
-                f"The coefficients have {len(coef)} rows; give {n} for the rows of X, followed by "
-                f"{count} for the points of {function.name}.at."
+                f"The coefficients have {len(coef)} rows; give {n_rows} for the rows of X, "
+                f"followed by {n_others} for the points of {function.name}.at."
             )
-        coef, own = coef[:n], coef[n:]
-    by_row = [_coef_by_row(replace(given, coef=column), inputs) for column in coef.T]
-    return np.vstack([np.column_stack(by_row), own])
+        coef, of_others = np.split(coef, [n_rows])
+    of_rows = [_coef_by_row(column, given, inputs) for column in coef.T]
+    return np.vstack([np.column_stack(of_rows), of_others])
 
 
-def _coef_by_row(function: ForeignFunction, inputs: Inputs) -> Array:
-    assert function.coef is not None
-    coef, n, data = function.coef, inputs.shape[0], inputs.data
-    rows = None if function.rows is None else np.asarray(function.rows, np.intp)
-    vectors = None if function.vectors is None else as_matrix(function.vectors)
-    expected = vectors.shape[0] if vectors is not None else n if rows is None else len(rows)
+def _coef_by_row(coef: Array, given: ForeignFunction, inputs: Inputs) -> Array:
+    """One output's coefficients, placed on the rows of `inputs.data` as `given` says."""
+    n_rows = inputs.shape[0]
+    data = inputs.data
+    rows = None if given.rows is None else np.asarray(given.rows, np.intp)
+    vectors = None if given.vectors is None else as_matrix(given.vectors)
+    if vectors is not None:
+        expected = vectors.shape[0]
+    elif rows is not None:
+        expected = len(rows)
+    else:
+        expected = n_rows
     if coef.shape != (expected,):
         raise InputError(f"The coefficients have shape {coef.shape}; give {expected}. {REMEDY}")
     if not len(coef):
         return np.zeros(data.n)
     if vectors is not None:
-        if vectors.shape[1] != data.X.shape[1]:
-            raise InputError(
-                f"X has {data.X.shape[1]} features, but the model has {vectors.shape[1]}. {REMEDY}"
-            )
-        if rows is not None and np.isin(rows, data.rows).all():
-            places = np.searchsorted(data.rows, rows)
-            if not _differ(data.X, places, vectors).any():
-                return scatter(places, coef, data.n)
-        return _share_among_copies(data, *_look_up(data.X, vectors), coef)
-    rows = np.arange(n) if rows is None else rows
-    if len(absent := rows[(coef != 0) & ~np.isin(rows, data.rows)]):
+        return _coef_by_vector(coef, vectors, rows, data)
+
+    if rows is None:
+        rows = np.arange(n_rows)
+    nonzero = coef != 0
+    absent = rows[nonzero & ~np.isin(rows, data.rows)]
+    if len(absent):
         raise InputError(
             f"The model has a coefficient for row {absent[0]}, but that row is not in X, has "
             f"weight zero or is of another class. {REMEDY}"
         )
-    return scatter(rows[coef != 0], coef[coef != 0], n)[data.rows]
+    return scatter(rows[nonzero], coef[nonzero], n_rows)[data.rows]
 
 
-def _spread(X: Matrix) -> Array:
+def _coef_by_vector(coef: Array, vectors: Matrix, rows: Array | None, data: Data) -> Array:
+    """Place each coefficient on the row that equals its vector. `rows` are tried first."""
+    if vectors.shape[1] != data.X.shape[1]:
+        raise InputError(
+            f"X has {data.X.shape[1]} features, but the model has {vectors.shape[1]}. {REMEDY}"
+        )
+    if rows is not None and np.isin(rows, data.rows).all():
+        places = np.searchsorted(data.rows, rows)
+        if not _differ(data.X, places, vectors).any():
+            return scatter(places, coef, data.n)
+    places, first_copy = _look_up(data.X, vectors)
+    if first_copy is None:
+        return scatter(places, coef, data.n)
+    return _share_among_copies(data, first_copy, first_copy[places], coef)
+
+
+def _feature_ranges(X: Matrix) -> Array:
     return np.asarray(dense(X.max(axis=0)).ravel() - dense(X.min(axis=0)).ravel())
 
 
 def _differ(X: Matrix, places: Array, vectors: Matrix) -> Array:
     """Which vectors are not these rows of X, to the precision in which models are kept."""
-    found = X[places]
-    difference = sparse.coo_array(found - vectors)
-    at = difference.row, difference.col
-    size = np.abs(found[at]) + SPREADS * _spread(X)[at[1]] if difference.nnz else 0.0
-    return scatter(at[0], np.abs(difference.data) > PRECISION * size, len(places)) > 0
+    candidates = X[places]
+    difference = sparse.coo_array(candidates - vectors)
+    if not difference.nnz:
+        return np.zeros(len(places), bool)
+    rows, features = difference.row, difference.col
+    size = np.abs(candidates[rows, features]) + SPREADS * _feature_ranges(X)[features]
+    return scatter(rows, np.abs(difference.data) > PRECISION * size, len(places)) > 0
 
 
 def _to_file_digits(values: Array) -> Array:
@@ -122,25 +146,38 @@ def _entries(X: Matrix) -> Array:
     return np.asarray(X.data if sparse.issparse(X) else X)
 
 
-def _coarse(X: Matrix, rounded: Callable[[Array], Array], step: Array) -> Matrix:
-    """X, rounded and then in whole steps."""
+def _rounding_of(vectors: Matrix) -> Callable[[Array], Array]:
+    """The rounding that the vectors have been through: the first that leaves them as they are."""
+    entries = _entries(vectors)
+    for rounding in (_to_file_digits, _to_float32):
+        if np.allclose(rounding(entries), entries, rtol=RESOLUTION, atol=0):
+            return rounding
+    return np.asarray
+
+
+def _on_grid(X: Matrix, rounding: Callable[[Array], Array], step: Array) -> Matrix:
+    """X, rounded and then counted in whole steps. Each feature has its own step."""
     X = X.copy()
     steps = step[X.indices] if sparse.issparse(X) else step
-    _entries(X)[...] = np.rint(rounded(_entries(X)) / steps)
+    _entries(X)[...] = np.rint(rounding(_entries(X)) / steps)
     return X
 
 
 def _look_up(X: Matrix, vectors: Matrix) -> tuple[Array, Array | None]:
-    """A row for each vector; and for each row, the first that the model cannot tell from it."""
-    kept = _entries(vectors)
-    roundings: list[Callable[[Array], Array]] = [_to_file_digits, _to_float32, np.asarray]
-    rounded = next(r for r in roundings if np.allclose(r(kept), kept, rtol=RESOLUTION, atol=0))
-    size = _spread(X)
-    step = RESOLUTION * np.where(size > 0, size, np.inf)
-    rows, wanted = _coarse(X, rounded, step), _coarse(vectors, rounded, step)
-    probes = np.random.default_rng(0).normal(size=(X.shape[1], PROJECTIONS))
-    places: Array = KDTree(rows @ probes).query(wanted @ probes)[1]
-    if len(missing := np.flatnonzero(_differ(X, places, vectors))):
+    """A row for each vector; and for each row, the first that the model cannot tell from it.
+
+    X is rounded as the vectors were. The nearest row is then found in a few random projections,
+    and compared in full.
+    """
+    rounding = _rounding_of(vectors)
+    ranges = _feature_ranges(X)
+    step = RESOLUTION * np.where(ranges > 0, ranges, np.inf)
+    rows = _on_grid(X, rounding, step)
+    wanted = _on_grid(vectors, rounding, step)
+    projection = np.random.default_rng(0).normal(size=(X.shape[1], PROJECTIONS))
+    places: Array = KDTree(rows @ projection).query(wanted @ projection)[1]
+    missing = np.flatnonzero(_differ(X, places, vectors))
+    if len(missing):
         raise InputError(
             f"{len(missing)} of the model's {len(places)} support vectors, first number "
             f"{missing[0]}, are not rows of X with their class and a positive weight. {REMEDY}"
@@ -148,17 +185,22 @@ def _look_up(X: Matrix, vectors: Matrix) -> tuple[Array, Array | None]:
     return places, first_copies(rows)
 
 
-def _share_among_copies(data: Data, places: Array, first: Array | None, coef: Array) -> Array:
-    """Among rows with the same features, an optimal coef per unit of weight rises with y."""
-    if first is None:
-        return scatter(places, coef, data.n)
-    ranked = np.lexsort((data.y * data.weight, data.y, first))
-    start = np.searchsorted(first[ranked], first[places])
-    count = np.bincount(first)[first[places]]
-    order = np.lexsort((coef, first[places]))
-    start, count, coef = start[order], count[order], coef[order]
-    turn = np.arange(len(coef))
-    from_lowest = turn - np.searchsorted(start, start)
-    from_highest = np.searchsorted(start, start, side="right") - 1 - turn
-    place = np.where(coef < 0, from_lowest, count - 1 - from_highest)
-    return scatter(ranked[start + np.clip(place, 0, count - 1)], coef, data.n)
+def _share_among_copies(data: Data, row_groups: Array, coef_groups: Array, coef: Array) -> Array:
+    """Deal out each group's coefficients to its rows, which all have the same features.
+
+    Among such rows an optimal coef per unit of weight rises with y. So the negative coefficients
+    go to the rows of lowest y, and the positive ones to those of highest, each in their order.
+    """
+    ranked_rows = np.lexsort((data.y * data.weight, data.y, row_groups))
+    order = np.lexsort((coef, coef_groups))
+    coef = coef[order]
+    groups = coef_groups[order]
+    group_start = np.searchsorted(row_groups[ranked_rows], groups)
+    group_size = np.bincount(row_groups)[groups]
+
+    position = np.arange(len(coef))
+    from_lowest = position - np.searchsorted(groups, groups)
+    from_highest = np.searchsorted(groups, groups, side="right") - 1 - position
+    rank = np.where(coef < 0, from_lowest, group_size - 1 - from_highest)
+    rank = np.clip(rank, 0, group_size - 1)
+    return scatter(ranked_rows[group_start + rank], coef, data.n)

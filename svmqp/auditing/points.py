@@ -15,7 +15,7 @@ from formulations.contract import Array
 from svmqp.auditing.foreign import ForeignFunction
 from svmqp.auditing.matching import REMEDY, checked_numbers, coef_by_point
 from svmqp.auditing.multipliers import fit_multipliers
-from svmqp.auditing.units import PlainUnits
+from svmqp.certificate.units import UnitsFromConstants
 from svmqp.driver.restating import by_name, iterate_with
 from svmqp.kernels.functions import as_matrix
 from svmqp.kernels.gram import first_copies
@@ -29,30 +29,39 @@ from svmqp.reductions.chain import Reduction
 def checked_functions(
     given: ForeignFunction, declaration: Declaration
 ) -> dict[str, ForeignFunction]:
-    """By name, each with a column for each output, and a row of coef for each of its points."""
+    """The model's function and its further ones by name, validated and in one layout.
+
+    Each has a column for each output, and a row of coef for each of its points.
+    """
+    inputs = declaration.inputs
     model, *others = declaration.problem.functions
     known = {function.name: function for function in others}
-    _require_known(given.functions, known, "further function", declaration.inputs)
+    _require_known(given.functions, known, "further function", inputs)
     further = {
-        name: _checked(own, known[name], declaration.inputs)
-        for name, own in given.functions.items()
+        name: _checked_function(foreign, known[name], inputs)
+        for name, foreign in given.functions.items()
     }
-    return {model.name: _checked(given, model, declaration.inputs), **further}
+    return {model.name: _checked_function(given, model, inputs), **further}
 
 
 def _require_known(
     given: Mapping[str, Any], known: Mapping[str, Any], what: str, inputs: Inputs
 ) -> None:
-    if unknown := [name for name in given if name not in known]:
+    unknown = [name for name in given if name not in known]
+    if unknown:
         raise InputError(
             f"{type(inputs.formulation).__name__} has no {what} {unknown[0]!r}; it has "
             f"{list(known)}."
         )
 
 
-def _checked(given: ForeignFunction, function: Function, inputs: Inputs) -> ForeignFunction:
-    embedding, k = function.embedding, function.values.shape[1]
-    prefix, coef, w = f"{function.name}.".removeprefix("f."), given.coef, given.w
+def _checked_function(
+    given: ForeignFunction, function: Function, inputs: Inputs
+) -> ForeignFunction:
+    embedding = function.embedding
+    k = function.values.shape[1]
+    prefix = f"{function.name}.".removeprefix("f.")
+    coef, w = given.coef, given.w
     if coef is None and w is None:
         raise InputError(f"The function {function.name} has neither coef nor w; give one.")
     if coef is not None:
@@ -65,118 +74,175 @@ def _checked(given: ForeignFunction, function: Function, inputs: Inputs) -> Fore
         if w is None and embedding.linear:
             w = embedding.points.T @ coef
     if w is not None:
-        w, d = checked_numbers(w, f"{prefix}w", k), embedding.points.shape[1]
+        w = checked_numbers(w, f"{prefix}w", k)
+        d = embedding.points.shape[1]
         if not embedding.linear:
             raise InputError(f"w goes with the linear kernel, not {embedding.kernel}; give coef.")
         if len(w) != d:
             raise InputError(f"X has {d} features, but {prefix}w has {len(w)}. {REMEDY}")
-    b = checked_numbers(np.ravel(given.b), f"{prefix}b", 1).ravel()
-    if len(b) != k and (len(b) != 1 or b.any()):
-        raise InputError(f"{prefix}b has {len(b)} entries; give {k}.")
-    if not len(function.intercept) and b.any():
-        raise InputError(f"{prefix}b is {given.b}, but {inputs.formulation} has no such intercept.")
+    b = _checked_intercept(given.b, function, f"{prefix}b", inputs)
     return ForeignFunction(coef, b, w, rows=given.rows, variables=given.variables)
 
 
+def _checked_intercept(given: Any, function: Function, name: str, inputs: Inputs) -> Array:
+    """An entry for each output, or a single zero for them all."""
+    b = checked_numbers(np.ravel(given), name, 1).ravel()
+    k = function.values.shape[1]
+    single_zero = len(b) == 1 and not b.any()
+    if len(b) != k and not single_zero:
+        raise InputError(f"{name} has {len(b)} entries; give {k}.")
+    if b.any() and not len(function.intercept):
+        raise InputError(f"{name} is {given}, but {inputs.formulation} has no such intercept.")
+    return b
+
+
+def candidate_points(
+    reduction: Reduction, given: Mapping[str, ForeignFunction], optimum: Point, tol: float
+) -> Iterator[Point]:
+    """The given functions as points of the simplified problem, which differ in their multipliers.
+
+    The second, if there is one, takes a linear programme, and is made only when it is asked for.
+    """
+    problem = reduction.simplified
+    point, given_coefs = _with_given_parts(reduction, given, optimum)
+    if not (given_coefs and problem.is_qp):  # Beyond a QP, a coef need not give the multipliers.
+        yield point
+        return
+
+    named_parts = by_name(reduction, optimum)
+    iterate = iterate_with(reduction, given_coefs, {}, *named_parts, optimum.multipliers)
+    yield _with_multipliers(problem, point, reduction.simplified_point(iterate).multipliers)
+
+    if _coef_leaves_multipliers_open(problem):
+        # With ridge·coef added to the cost of the values, stationarity in them says coef = given.
+        cost = problem.cost.copy()
+        cost[: problem.n_values] += problem.ridges * point.coef
+        with_fixed_coef = replace(problem, cost=cost)
+        scale = UnitsFromConstants(with_fixed_coef, optimum.z)
+        at_kink = np.abs(problem.terms(optimum.z)) <= tol * scale.residual
+        known = np.where(at_kink & (problem.curvature == 0), np.nan, optimum.multipliers)
+        fitted = fit_multipliers(with_fixed_coef, optimum.z, known, scale, tol)
+        yield _with_multipliers(problem, point, fitted)
+
+
+def _with_given_parts(
+    reduction: Reduction, given: Mapping[str, ForeignFunction], optimum: Point
+) -> tuple[Point, dict[str, Array]]:
+    """The optimum with each given coef, w, b and variable in its place; and those coefs by name."""
+    problem = reduction.simplified
+    n = problem.n_rows
+    z = optimum.z
+    w = list(optimum.w)
+    coef = optimum.coef.copy()
+    given_coefs = {}
+    for place, function in enumerate(problem.functions):
+        foreign = given.get(function.name)
+        if foreign is None:
+            continue
+        z = _with_variables(reduction, foreign, z)
+        z[function.intercept] = foreign.b
+        w[place] = foreign.w
+        if foreign.coef is None:
+            continue
+        given_coef = foreign.coef.copy()
+        if len(given_coef) > n:  # A model does not say which copy of another point it uses.
+            copies = first_copies(function.embedding.points[n:])
+            optimal = optimum.coef[function.values[n:]]
+            given_coef[n:] = _divided_like(optimal, given_coef[n:], copies)
+        coef[function.values] = given_coef
+        given_coefs[function.name] = given_coef
+    return replace(optimum, z=z, coef=coef, w=tuple(w)), given_coefs
+
+
 def _with_variables(reduction: Reduction, function: ForeignFunction, z: Array) -> Array:
-    """z, with the declaration's variables that are given and do not follow from g."""
-    problem, inputs, z = reduction.declaration.problem, reduction.inputs, z.copy()
-    follows = _slacks(problem) | ~reduction.simplified.in_use
+    """A copy of z with the function's given variables, such as ρ, except any that follow from g."""
+    problem = reduction.declaration.problem
+    inputs = reduction.inputs
+    follows_from_g = _determined_slacks(problem) | ~reduction.simplified.in_use
     known = {
         block.name: block
         for block in problem.variables
         if not block.hidden and block.start >= problem.n_values
-        if not any(block.start in own.intercept for own in problem.functions)
+        if not any(block.start in f.intercept for f in problem.functions)
     }
     _require_known(function.variables, known, "variable", inputs)
+
     rows = np.arange(inputs.shape[0]) if function.rows is None else function.rows
-    for name, value in function.variables.items():
-        if follows[known[name].span].all():
+    z = z.copy()
+    for name, given in function.variables.items():
+        block = known[name]
+        if follows_from_g[block.span].all():
             continue
-        shape, value = known[name].shape, np.asarray(value)
-        if shape[:1] == (problem.n_rows,) and value.shape[:1] == (len(rows),):
-            value = value[np.isin(rows, inputs.data.rows)]
-        if np.squeeze(value).shape != tuple(size for size in shape if size != 1):
-            raise InputError(f"The variable {name} has shape {value.shape}; give {shape}. {REMEDY}")
-        z[known[name].span] = checked_numbers(value.ravel(order="F"), name, 1).ravel()
+        value = np.asarray(given)
+        if block.shape[:1] == (problem.n_rows,) and value.shape[:1] == (len(rows),):
+            value = value[np.isin(rows, inputs.data.rows)]  # Rows of weight zero are left out.
+        if np.squeeze(value).shape != tuple(size for size in block.shape if size != 1):
+            raise InputError(
+                f"The variable {name} has shape {value.shape}; give {block.shape}. {REMEDY}"
+            )
+        z[block.span] = checked_numbers(value.ravel(order="F"), name, 1).ravel()
     return z
 
 
-def points(
-    reduction: Reduction, given: Mapping[str, ForeignFunction], best: Point, tol: float
-) -> Iterator[Point]:
-    """Of the simplified problem. They differ only in their multipliers; `best` has its values."""
-    problem, z, w = reduction.simplified, best.z, list(best.w)
-    coef, wanted = best.coef.copy(), {}
-    for place, function in enumerate(problem.functions):
-        if own := given.get(function.name):
-            z = _with_variables(reduction, own, z)
-            z[function.intercept], w[place] = own.b, own.w
-            if own.coef is not None:
-                own_coef, n = own.coef.copy(), problem.n_rows
-                if len(own_coef) > n:  # A model does not say which copy of another point it uses.
-                    copies = first_copies(function.embedding.points[n:])
-                    own_coef[n:] = _merged(copies, own_coef[n:], best.coef[function.values[n:]])
-                coef[function.values] = wanted[function.name] = own_coef
-
-    def completed(multipliers: Array) -> Point:
-        found = problem.coef(multipliers)
-        # Repeated rows may trade their coefficients, but g has to stay the model's own.
-        for function in problem.functions:
-            at, copies = function.values, function.embedding.gram.copies
-            found[at] = _merged(copies, coef[at], found[at])
-        return Point(z, multipliers, found, tuple(w))
-
-    if not (wanted and problem.is_qp):  # Otherwise a coef need not give the multipliers.
-        yield replace(best, z=z, coef=coef, w=tuple(w))
-        return
-    iterate = iterate_with(reduction, wanted, {}, *by_name(reduction, best), best.multipliers)
-    yield completed(reduction.simplified_point(iterate).multipliers)
-    if _divides_in_many_ways(problem):
-        cost = problem.cost.copy()
-        cost[: problem.n_values] += problem.ridges * coef
-        fixed = replace(problem, cost=cost)
-        units = PlainUnits(fixed, best.z)
-        at_kink = np.abs(problem.terms(best.z)) <= tol * units.residual
-        unknown = np.where(at_kink & (problem.curvature == 0), np.nan, best.multipliers)
-        yield completed(fit_multipliers(fixed, best.z, unknown, units, tol))
+def _with_multipliers(problem: Problem, point: Point, multipliers: Array) -> Point:
+    """The point with these multipliers. Repeated rows may trade coefficients, but g stays."""
+    coef = problem.coef(multipliers)
+    for function in problem.functions:
+        values = function.values
+        copies = function.embedding.gram.copies
+        coef[values] = _divided_like(coef[values], point.coef[values], copies)
+    return replace(point, multipliers=multipliers, coef=coef)
 
 
-def _divides_in_many_ways(problem: Problem) -> bool:
-    """Whether a coef leaves the multipliers open. It does if terms couple values, or if the order
-    of a value's kinks depends on the free variables."""
-    losses, z = problem.row_losses, np.sqrt(np.arange(problem.width))
-    z[: problem.n_values] = 0
-    moves = (problem.terms(z) - problem.terms.offset)[losses.terms] / losses.slope
-    z[losses.values] = moves
-    coupled = len(problem.value_terms.rows) > len(losses.values)
-    return coupled or not np.allclose(z[losses.values], moves)
+def _divided_like(pattern: Array, coef: Array, copies: Array | None) -> Array:
+    """Coefficients with the same g as `coef`, divided among copies of a point as in `pattern`.
 
-
-def _merged(copies: Array | None, coef: Array, other: Array) -> Array:
-    """Coefficients with the same g as `coef`, that divide it among copies as `other` does."""
+    The first copy takes the difference between the two totals.
+    """
     if copies is None:
         return coef
-    lost = [scatter(copies, column, len(copies)) for column in (coef - other).T]
-    return np.asarray(other + np.column_stack(lost))
+    differences = [scatter(copies, column, len(copies)) for column in (coef - pattern).T]
+    return np.asarray(pattern + np.column_stack(differences))
 
 
-def _slacks(problem: Problem) -> Array:
-    """The entries of z that have a cost and only ease inequalities, and so have a best value."""
+def _coef_leaves_multipliers_open(problem: Problem) -> bool:
+    """Whether one coef could come from several sets of multipliers.
+
+    It could if a term couples values, or if the order of a value's kinks depends on the free
+    variables. That order is fixed if all the kinks of a value move together.
+    """
+    losses = problem.row_losses
+    if len(problem.value_terms.rows) > len(losses.values):
+        return True
+    generic_move = np.sqrt(np.arange(problem.width))
+    generic_move[: problem.n_values] = 0
+    kink_moves = (problem.terms(generic_move) - problem.terms.offset)[losses.terms] / losses.slope
+    one_for_each_value = np.zeros(problem.n_values)
+    one_for_each_value[losses.values] = kink_moves
+    return not np.allclose(one_for_each_value[losses.values], kink_moves)
+
+
+def _determined_slacks(problem: Problem) -> Array:
+    """Which entries of z have a cost and only ease inequalities, and so have one best value."""
     rows, columns, entries, _ = problem.terms
-    eases = (entries < 0) & ((problem.lower == 0) & (problem.upper == np.inf))[rows]
-    slack = problem.slacks() & (problem.cost > 0) & (scatter(columns, ~eases, problem.width) == 0)
-    shared = scatter(rows, slack[columns], problem.terms.size) > 1  # These could trade.
-    slack[columns[shared[rows]]] = False
-    return np.asarray(slack)
+    inequality = (problem.lower == 0) & (problem.upper == np.inf)
+    eases = (entries < 0) & inequality[rows]
+    only_eases = scatter(columns, ~eases, problem.width) == 0
+    determined = problem.slacks() & (problem.cost > 0) & only_eases
+    # Two slacks in one inequality could trade.
+    has_several = scatter(rows, determined[columns], problem.terms.size) > 1
+    determined[columns[has_several[rows]]] = False
+    return np.asarray(determined)
 
 
 def with_least_slacks(declaration: Declaration, z: Array) -> Array:
-    """A model keeps no slacks. Those that no reduction has removed are as small as g allows."""
-    problem, z = declaration.problem, declaration.reading.with_atoms(z)
+    """z with each slack as small as g allows. A model keeps none of its own."""
+    problem = declaration.problem
+    z = declaration.reading.with_atoms(z)
     rows, columns, entries, _ = problem.terms
-    own = _slacks(problem)[columns]
-    needed = problem.terms.entries(~own)(z)[rows[own]] / -entries[own]
-    z[columns[own]] = -np.inf
-    np.maximum.at(z, columns[own], needed)
+    on_slack = _determined_slacks(problem)[columns]
+    without_slacks = problem.terms.entries(~on_slack)(z)
+    needed = without_slacks[rows[on_slack]] / -entries[on_slack]
+    z[columns[on_slack]] = -np.inf
+    np.maximum.at(z, columns[on_slack], needed)
     return z

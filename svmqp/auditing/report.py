@@ -37,6 +37,7 @@ class AuditReport(KKTReport):
     def of_problems(cls, parts: Mapping[str, Self], notes: Sequence[str]) -> Self:
         """The audit of a model with several two-class problems, named such as "0 v 1"."""
         reports = list(parts.values())
+        of_parts = [f"{name}: {note}" for name, part in parts.items() for note in part.notes]
         return cls.of_parts(
             list(parts),
             reports,
@@ -44,7 +45,7 @@ class AuditReport(KKTReport):
             distance=float(np.max([report.distance for report in reports])),
             wrongly_in=np.unique(np.concatenate([report.wrongly_in for report in reports])),
             wrongly_out=np.unique(np.concatenate([report.wrongly_out for report in reports])),
-            notes=[*notes, *(f"{name}: {n}" for name, part in parts.items() for n in part.notes)],
+            notes=[*notes, *of_parts],
         )
 
     def heading(self) -> list[str]:
@@ -61,6 +62,11 @@ class AuditReport(KKTReport):
 
 
 def _listed(rows: Array) -> str:
+    if not len(rows):
+        return "none"
+    if len(rows) == 1:
+        return f"row {rows[0]}"
     shown = ", ".join(map(str, rows[:LISTED_ROWS]))
-    more = f" and {len(rows) - LISTED_ROWS:,} more" if len(rows) > LISTED_ROWS else ""
-    return f"row{'s' * (len(rows) > 1)} {shown}{more}" if len(rows) else "none"
+    if len(rows) > LISTED_ROWS:
+        return f"rows {shown} and {len(rows) - LISTED_ROWS:,} more"
+    return f"rows {shown}"

@@ -23,7 +23,7 @@ ON_LIBLINEAR = (svm.LinearSVC, svm.LinearSVR)
 
 
 def describe(model: Any, X: Any, y: Any, sample_weight: Any) -> tuple[ForeignModel, Any]:
-    """The description, and the features that its functions act on."""
+    """The estimator as a `ForeignModel`, and the features that its functions act on."""
     if isinstance(model, BaseEstimator):
         check_is_fitted(model)
     if isinstance(model, Pipeline):
@@ -44,51 +44,59 @@ def describe(model: Any, X: Any, y: Any, sample_weight: Any) -> tuple[ForeignMod
     )
 
 
-def _on(rows: Array, function: ForeignFunction) -> ForeignFunction:
-    further = {name: _on(rows, own) for name, own in function.functions.items()}
+def _on_rows(function: ForeignFunction, rows: Array) -> ForeignFunction:
+    """The function and its further functions, with their coef placed on these rows of X."""
+    further = {name: _on_rows(other, rows) for name, other in function.functions.items()}
     return replace(function, rows=rows, functions=further)
 
 
 def _from_svmqp(model: Any) -> ForeignModel:
     parts = [from_solution(solution) for solution in model.solutions_]
     functions = [
-        _on(rows, part.functions[0]) for part, rows in zip(parts, model.rows_, strict=True)
+        _on_rows(part.functions[0], rows) for part, rows in zip(parts, model.rows_, strict=True)
     ]
     if hasattr(model, "classes_"):
-        labels, factors = model.classes_.tolist(), model.class_weight_
-        given = model.class_weight if isinstance(model.class_weight, dict) else {}
-        weights = given | dict(zip(labels, factors, strict=True))
-        functions = [replace(function, class_weight=weights) for function in functions]
-        if model.multiclass_ == "ovr" and len(labels) > 2:
-            as_rest = model._rest_weight(np.ones(len(labels)), factors)
-            rest = given | dict(zip(labels, as_rest, strict=True))
-            functions = [
-                replace(
-                    function, classes=(None, label), class_weight=rest | {label: weights[label]}
-                )
-                for function, label in zip(functions, labels, strict=True)
-            ]
+        functions = _with_class_weights(model, functions)
     return replace(parts[0], functions=functions, n_rows=model.shape_fit_[0])
 
 
+def _with_class_weights(model: Any, functions: list[ForeignFunction]) -> list[ForeignFunction]:
+    """The functions of an svmqp classifier, each with the weights of its own problem."""
+    labels = model.classes_.tolist()
+    # A class of weight zero is missing from `classes_`, but not from the caller's weights.
+    given = model.class_weight if isinstance(model.class_weight, dict) else {}
+    weights = given | dict(zip(labels, model.class_weight_, strict=True))
+    if model.multiclass_ != "ovr" or len(labels) <= 2:
+        return [replace(function, class_weight=weights) for function in functions]
+    among_rest = model._rest_weight(np.ones(len(labels)), model.class_weight_)
+    rest = given | dict(zip(labels, among_rest, strict=True))
+    return [
+        replace(function, classes=(None, label), class_weight=rest | {label: weights[label]})
+        for function, label in zip(functions, labels, strict=True)
+    ]
+
+
 def _formulation(model: Any) -> Formulation:
-    """That of svmqp's estimator with the same name and parameters."""
+    """The formulation of svmqp's estimator with the same name and parameters."""
     name = next(kind.__name__ for kind in ON_LIBSVM + ON_LIBLINEAR if isinstance(model, kind))
-    own: estimators.Estimator = getattr(estimators, name)()
-    shared = {key: getattr(model, key) for key in own.get_params() if hasattr(model, key)}
-    return own.set_params(**shared).make_formulation()
+    counterpart: estimators.Estimator = getattr(estimators, name)()
+    shared = {key: getattr(model, key) for key in counterpart.get_params() if hasattr(model, key)}
+    return counterpart.set_params(**shared).make_formulation()
 
 
 def _from_libsvm(model: Any) -> ForeignModel:
-    sv_coef, rho = dense(model.dual_coef_), -model.intercept_
+    sv_coef = dense(model.dual_coef_)
+    rho = -model.intercept_
     # With a precomputed kernel or a function, the model keeps row numbers and no vectors.
     keeps_vectors = isinstance(model.kernel, str) and model.kernel != "precomputed"
     vectors = model.support_vectors_ if keeps_vectors else None
-    classes, notes = {}, []
+    classes = {}
+    notes = []
     if isinstance(model, svm.SVC | svm.NuSVC):
         labels = model.classes_.tolist()
         if len(labels) == 2:  # scikit-learn turns a two-class model round.
-            sv_coef, rho = -sv_coef, -rho
+            sv_coef = -sv_coef
+            rho = -rho
         weights = dict(zip(labels, model.class_weight_, strict=True))
         classes = {"labels": labels, "counts": model.n_support_, "class_weight": weights}
         if isinstance(model, svm.NuSVC) and np.ptp(model.class_weight_):
@@ -102,14 +110,16 @@ def _from_libsvm(model: Any) -> ForeignModel:
 
 
 def _from_liblinear(model: Any, y: Any, sample_weight: Any) -> ForeignModel:
-    formulation, w = _formulation(model), np.atleast_2d(dense(model.coef_)).T
+    formulation = _formulation(model)
+    w = np.atleast_2d(dense(model.coef_)).T
     b = np.broadcast_to(model.intercept_, w.shape[1])
     if isinstance(model, svm.LinearSVR):
         return ForeignModel(formulation, functions=[ForeignFunction(b=b, w=w)])
     labels = model.classes_.tolist()
     if model.multi_class == "crammer_singer" and len(labels) == 2:
         # Only the difference of the two is kept, and their sum is zero.
-        w, b = w * [-0.5, 0.5], b * [-0.5, 0.5]
+        w = w * [-0.5, 0.5]
+        b = b * [-0.5, 0.5]
     factors = np.ones(len(labels))
     if set(np.ravel(y).tolist()) == set(labels):  # If not, the audit says so.
         factors = compute_class_weight(

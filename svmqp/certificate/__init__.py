@@ -1,1 +1,8 @@
-"""The KKT check. It sees the data, the declaration and a point, and nothing of any solver."""
+"""The KKT check. It sees the data, the declaration and a point, and nothing of any solver.
+
+`checker` computes g afresh, and `conditions` evaluates each KKT condition in the `units` that
+follow from the `level` of g. `convexity` says whether those conditions prove optimality.
+
+A fault in what the checker shares with the solvers would pass all that. So `independent` tests the
+kernel products, `reading_check` the reading of the declaration, and `interval` the range of b.
+"""

@@ -1,17 +1,23 @@
-"""Checks a point against its data and declaration, with g computed afresh from the kernel."""
+"""Checks a point against its data and declaration, with g computed afresh from the kernel.
+
+`KKTConditions` covers the terms and the free variables. This module adds all that involves the
+kernel: the values, their rounding errors, and stationarity in each function,
+
+    ridge·w = Σ netᵢ·φ(xᵢ),   where net = −(cost + Aᵀλ) on the values.
+"""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.certificate.conditions import Check, Values, condition, weights_condition
-from svmqp.certificate.evaluation import reading_faults
-from svmqp.certificate.independent import kernel_faults, worst
+from svmqp.certificate.conditions import KernelPart, KKTConditions, condition, weights_condition
+from svmqp.certificate.independent import kernel_faults
 from svmqp.certificate.level import level_of
+from svmqp.certificate.reading_check import reading_faults
 from svmqp.certificate.report import HIGHEST_FLOOR, Condition, KKTReport
 from svmqp.certificate.tolerances import CANCELLING_SUM, MARGIN, NEGLIGIBLE_ROUNDING
-from svmqp.certificate.transposition import transposition_faults
 from svmqp.kernels.extended import ATTAINABLE, LONG_EPS
 from svmqp.kernels.gram import EPS
 from svmqp.problems.declaration import Declaration
@@ -27,28 +33,48 @@ class Checked:
     """The size of g that the residuals were measured against."""
 
 
+class _Stationarity(NamedTuple):
+    """The outcome of testing stationarity in one function."""
+
+    conditions: list[Condition]
+    penalty: float
+    """½·ridge·‖w‖²."""
+    dual_penalty: float
+    """What the dual objective subtracts for this function."""
+    vanishes: bool
+    """Whether w is zero, to within its rounding error."""
+
+
 class Checker:
-    """Takes the functions' coef and w, and trusts nothing else that a solver has computed."""
+    """Takes the functions' coef and w, and trusts nothing else that a solver has computed.
+
+    The kernel products are computed once. They serve every point with the same coef and w.
+    """
 
     def __init__(self, declaration: Declaration, point: Point, convexity: str) -> None:
-        self.declaration, self.problem, self.convexity = declaration, declaration.problem, convexity
-        self._coef, self._w = point.coef, point.w
-        self._values = values = np.zeros(self.problem.n_values)
-        self._faults: list[Condition] | None = None
+        self.declaration = declaration
+        self.problem = declaration.problem
+        self.convexity = convexity
         self.norms: list[float] = []
         """‖w‖² of each function."""
+        self._coef = point.coef
+        self._w = point.w
+        self._values = np.zeros(self.problem.n_values)
+        self._independent_faults: list[Condition] | None = None
         for function, w in zip(self.problem.functions, point.w, strict=True):
-            gram, coef = function.embedding.gram, point.coef[function.values]
+            gram = function.embedding.gram
             if w is None:
+                coef = point.coef[function.values]
                 products = gram.times(coef if function.shape else coef[:, 0])
-                values[function.values] = products.reshape(coef.shape)
+                self._values[function.values] = products.reshape(coef.shape)
                 self.norms.append(float(np.vdot(coef, products)))
             else:
-                values[function.values] = gram.features @ w
-                values[function.weights] = w[: len(function.weights)]
+                self._values[function.values] = gram.features @ w
+                self._values[function.weights] = w[: len(function.weights)]
                 self.norms.append(float(np.vdot(w, w)))
 
     def with_values(self, point: Point) -> Point:
+        """The point with the checker's values, and with each stand-in at what it stands for."""
         z = np.concatenate([self._values, point.z[len(self._values) :]])
         if not self.problem.is_qp:
             for function, norm2 in zip(self.problem.functions, self.norms, strict=True):
@@ -59,87 +85,139 @@ class Checker:
         return Point(z, point.multipliers, self._coef, self._w)
 
     def check(self, point: Point, tol: float, exact: bool) -> Checked:
-        """`exact` says that a multiplier which is off its bound at all claims a tight term."""
-        point, problem = self.with_values(point), self.problem
+        """The KKT report on a point of the declared problem.
+
+        `exact` says that a multiplier which is off its bound at all claims a tight term.
+        """
+        problem = self.problem
+        rows = self.declaration.inputs.data.rows
+        point = self.with_values(point)
         if problem.curves:
             point = replace(point, z=problem.with_curves(point.z))
-        y, rows = self.declaration.inputs.data.y, self.declaration.inputs.data.rows
         level = level_of(self.declaration, point, self.norms[0])
-        unit, rounding = np.full(problem.n_values, level), np.zeros(problem.width)
+
+        in_functions, kernel_part = self._check_functions(point, level, tol)
+        kkt = KKTConditions(problem, point.z, point.multipliers, kernel_part, tol, exact)
+        primal, dual, gap = kkt.objectives()
+        conditions = [*kkt.constraints(rows), *in_functions, *kkt.stationarity(rows), gap]
+        if any(function.embedding.extended for function in problem.functions):
+            storage_error = 2 * EPS * float(np.abs(self._values).max()) / level
+            conditions = _with_long_double_floors(conditions, storage_error)
+
+        if self._independent_faults is None:  # Later points differ only in b and the like.
+            self._independent_faults = [
+                *kernel_faults(self.declaration, point, level),
+                *reading_faults(self.declaration, point, self.norms),
+            ]
+        if np.isfinite([primal, dual]).all():  # An overflow is no fault of the reading.
+            conditions += self._independent_faults
+        report = KKTReport(tuple(conditions), tol, primal, dual, self.convexity)
+        return Checked(report, point, level)
+
+    def _check_functions(
+        self, point: Point, level: float, tol: float
+    ) -> tuple[list[Condition], KernelPart]:
+        """Stationarity in each function, and what the other conditions need of the kernel."""
+        problem = self.problem
+        unit = np.full(problem.n_values, level)
+        rounding = np.zeros(problem.width)
         net, gross = problem.forces(point.multipliers)
-        found, penalty, dual_penalty, vanishes = [], 0.0, 0.0, True
-        for function, w, norm2 in zip(problem.functions, point.w, self.norms, strict=True):
-            coef, gram = point.coef[function.values], function.embedding.gram
-            for values, own in zip(function.values.T, (coef if w is None else w).T, strict=True):
-                rounding[values] = gram.rounding(own, NEGLIGIBLE_ROUNDING * tol * level)
-            if function.embedding.extended:
-                rounding[function.values] /= ATTAINABLE
+        conditions = []
+        penalty = dual_penalty = 0.0
+        all_vanish = True
+        for place, function in enumerate(problem.functions):
             if len(function.weights):
                 unit[function.weights] /= function.feature_sizes()[:, None]
-            prefix = "" if function is problem.functions[0] else f"{function.name}."
-            ridge = quadratic = function.ridge
-            if function.norms:
-                weights = problem.weights(point.multipliers)
-                ridge = function.ridge_at(weights, norm2)
-                quadratic += sum(2 * weights[own] for own, power in function.norms if power == 2)
-                moved = rounding[function.values] * np.abs(coef) if w is None else EPS * w**2
-                for column, power in function.norms:
-                    rounding[column] = moved.sum() * (norm2 or 1.0) ** (power / 2 - 1)
-                if ridge == np.inf:
-                    found.append(_held_at_zero(function, weights, net, gross, f"{prefix}w"))
-                    continue
-            if ridge or w is None:
-                error = np.abs(ridge * coef - net[function.values]).max(axis=1)
-                error /= gross[function.values].max() + TINY
-                found += [condition("stationarity", f"{prefix}coef", error, MARGIN * EPS, rows)]
-            dual_norm2, zero = norm2, not norm2
-            if w is not None:
-                in_w, dual_norm2, zero = _stationarity_in_w(function, ridge, w, net, gross)
-                found.append(in_w._replace(subject=f"{prefix}w"))
-            penalty += function.ridge / 2 * norm2
-            dual_penalty += quadratic / 2 * dual_norm2
-            vanishes &= zero
+            self._record_rounding(place, rounding, NEGLIGIBLE_ROUNDING * tol * level)
+            stationarity = self._stationarity(place, point.multipliers, net, gross)
+            conditions += stationarity.conditions
+            penalty += stationarity.penalty
+            dual_penalty += stationarity.dual_penalty
+            all_vanish &= stationarity.vanishes
+
         # With no constant in any constraint, w sets the level. If w is rounding error, so is that.
-        if vanishes and y.any() and not (problem.curves or problem.terms.offset.any()):
+        y = self.declaration.inputs.data.y
+        if all_vanish and y.any() and not (problem.curves or problem.terms.offset.any()):
             rounding[: len(unit)] += unit
+        return conditions, KernelPart(unit, rounding, penalty, dual_penalty)
 
-        values = Values(unit, rounding, penalty, dual_penalty)
-        check = Check(problem, point.z, point.multipliers, values, tol, exact)
-        primal, dual, gap = check.objectives()
-        found = [*check.constraints(rows), *found, *check.stationarity(rows), gap]
-        if any(function.embedding.extended for function in problem.functions):
-            found = _measured(found, 2 * EPS * float(np.abs(self._values).max()) / level)
-        if self._faults is None:  # Later points differ from the first only in b and the like.
-            self._faults = kernel_faults(self.declaration, point, level)
-            self._faults += reading_faults(self.declaration, point, self.norms)
-            if (columns := self.declaration.dual_columns) is not None:
-                self._faults += worst(transposition_faults(self.declaration, columns))
-        if np.isfinite([primal, dual]).all():  # An overflow is no fault of the reading.
-            found += self._faults
-        return Checked(KKTReport(tuple(found), tol, primal, dual, self.convexity), point, level)
+    def _record_rounding(self, place: int, rounding: Array, negligible: float) -> None:
+        """Write the errors of one function's values and norms into `rounding`."""
+        function = self.problem.functions[place]
+        w = self._w[place]
+        factors = self._coef[function.values] if w is None else w
+        for values, of_output in zip(function.values.T, factors.T, strict=True):
+            rounding[values] = function.embedding.gram.rounding(of_output, negligible)
+        if function.embedding.extended:
+            rounding[function.values] /= ATTAINABLE
+        for column, power in function.norms:
+            in_norm2 = rounding[function.values] * np.abs(factors) if w is None else EPS * w**2
+            rounding[column] = in_norm2.sum() * (self.norms[place] or 1.0) ** (power / 2 - 1)
+
+    def _stationarity(
+        self, place: int, multipliers: Array, net: Array, gross: Array
+    ) -> _Stationarity:
+        """Test ridge·coef = net and, for a linear function, ridge·w = Σ netᵢxᵢ.
+
+        `gross` is the sum of the magnitudes of the parts of `net`.
+        """
+        function = self.problem.functions[place]
+        w = self._w[place]
+        norm2 = self.norms[place]
+        prefix = f"{function.name}." if place else ""
+        # A weight on ‖w‖ acts as a ridge in stationarity, but adds nothing to the dual objective.
+        ridge = dual_ridge = function.ridge
+        if function.norms:
+            weights = self.problem.weights(multipliers)
+            ridge = function.ridge_at(weights, norm2)
+            dual_ridge += sum(2 * weights[column] for column, power in function.norms if power == 2)
+            if ridge == np.inf:
+                at_zero = _stationarity_at_zero(function, weights, net, gross, f"{prefix}w")
+                return _Stationarity([at_zero], 0.0, 0.0, vanishes=True)
+
+        conditions = []
+        if ridge or w is None:
+            values = function.values
+            error = np.abs(ridge * self._coef[values] - net[values]).max(axis=1)
+            error /= gross[values].max() + TINY
+            rows = self.declaration.inputs.data.rows
+            conditions.append(condition("stationarity", f"{prefix}coef", error, MARGIN * EPS, rows))
+        dual_norm2 = norm2
+        vanishes = norm2 == 0
+        if w is not None:
+            in_w, dual_norm2, vanishes = _stationarity_in_w(function, ridge, w, net, gross)
+            conditions.append(in_w._replace(subject=f"{prefix}w"))
+        penalty = function.ridge / 2 * norm2
+        return _Stationarity(conditions, penalty, dual_ridge / 2 * dual_norm2, vanishes)
 
 
-def _measured(found: list[Condition], storage_error: float) -> list[Condition]:
-    """Residuals from long double are known better than float64's floor says. They may pass if,
-    with the error of that measurement added, they stay under the highest floor."""
-    error = storage_error + 2 * max(c.floor for c in found) * LONG_EPS / EPS
-    if not error < HIGHEST_FLOOR / 2:
-        return found
-    capped = [c._replace(floor=min(c.floor, HIGHEST_FLOOR - error)) for c in found]
-    return capped if max(c.residual for c in found) <= HIGHEST_FLOOR - error else found
+def _with_long_double_floors(conditions: list[Condition], storage_error: float) -> list[Condition]:
+    """Lower the floors of residuals that were computed in long double.
+
+    They are known better than float64's floor says. They may pass if, with the error of that
+    measurement added, they stay under the highest floor.
+    """
+    error = storage_error + 2 * max(c.floor for c in conditions) * LONG_EPS / EPS
+    limit = HIGHEST_FLOOR - error
+    if error < HIGHEST_FLOOR / 2 and max(c.residual for c in conditions) <= limit:
+        return [c._replace(floor=min(c.floor, limit)) for c in conditions]
+    return conditions
 
 
-def _held_at_zero(
+def _stationarity_at_zero(
     function: Function, weights: Array, net: Array, gross: Array, subject: str
 ) -> Condition:
-    """w = 0 is stationary if the pull on it is within the weight on ‖w‖."""
+    """The condition ‖Σ netᵢφ(xᵢ)‖ ≤ μ, under which w = 0 is stationary for the cost μ·‖w‖."""
     weight = next(float(weights[column]) for column, power in function.norms if power == 1)
-    gram, own = function.embedding.gram, net[function.values]
+    gram = function.embedding.gram
     size = float(np.linalg.norm(gram.lengths @ gross[function.values])) + TINY
-    if (pull := function.weights_from(net)) is not None:
-        length, error = float(np.linalg.norm(pull)), EPS * size
+    total = function.weights_from(net)
+    if total is not None:
+        length = float(np.linalg.norm(total))
+        error = EPS * size
     else:
-        length = max(float(np.vdot(own, gram.times(own))), 0.0) ** 0.5
+        coef = net[function.values]
+        length = max(float(np.vdot(coef, gram.times(coef))), 0.0) ** 0.5
         error = EPS * size**2 / max(length, weight)
     unit = max(length, weight)
     floor = MARGIN * error / unit if length + MARGIN * error > weight else 0.0
@@ -149,19 +227,26 @@ def _held_at_zero(
 def _stationarity_in_w(
     function: Function, ridge: float, w: Array, net: Array, gross: Array
 ) -> tuple[Condition, float, bool]:
-    """ridge·w = Σ netᵢxᵢ, feature by feature; the dual's ‖w‖²; and whether w may as well be 0."""
+    """The condition ridge·w = Σ netᵢxᵢ, feature by feature.
+
+    Also returns the ‖w‖² of the dual objective, and whether w is zero to within rounding.
+    """
     features = function.embedding.gram.features
     assert features is not None
-    used = np.flatnonzero(gross[function.values].any(axis=1))
-    rows, values = features[used], function.values[used]
-    total, size = rows.T @ net[values], abs(rows).T @ gross[values]
+    support = np.flatnonzero(gross[function.values].any(axis=1))
+    points = features[support]
+    values = function.values[support]
+    total = points.T @ net[values]
+    size = abs(points).T @ gross[values]
     if len(function.weights):
-        total, size = total + net[function.weights], size + gross[function.weights]
-    w, total = w.ravel(), total.ravel()
-    found, size = weights_condition(ridge * w, total, size.ravel(), len(used))
+        total = total + net[function.weights]
+        size = size + gross[function.weights]
+    w = w.ravel()
+    total = total.ravel()
+    in_w, size = weights_condition(ridge * w, total, size.ravel(), len(support))
     if not ridge:
-        return found, 0.0, False
+        return in_w, 0.0, False
     # Where the sum cancels, the w within its rounding error is as good a value of it as any.
     error = CANCELLING_SUM * size / ridge
     nearest = np.clip(w, total / ridge - error, total / ridge + error)
-    return found, float(nearest @ nearest), bool((np.abs(w) <= error).all())
+    return in_w, float(nearest @ nearest), bool((np.abs(w) <= error).all())

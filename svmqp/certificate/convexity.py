@@ -8,10 +8,10 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 from formulations.contract import Array
 from formulations.errors import InputError
-from svmqp.certificate.definiteness import breakdown_direction, least_ritz_pair
 from svmqp.certificate.report import CONVEXITY, UNPROVED
 from svmqp.certificate.tolerances import FOREIGN_EVALUATION
 from svmqp.errors import IndefiniteKernelError
@@ -25,18 +25,20 @@ from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.runtime.settings import fits_memory
 
 MOST_ROWS = 10_000
-"""Of a proof. Its time grows as the cube, and is 13 s of one core here."""
+"""No proof is tried on a larger matrix. Its time grows as the cube, and is 13 s at this size."""
 SHARE_OF_TIME = 0.5
-"""Of a time limit, for the proof on a matrix of over `VERIFIED_ROWS` rows."""
+"""The share of a time limit that a proof on over `VERIFIED_ROWS` rows may take."""
 FIRST_ROWS = 1000
 """This leading block is cheap, and most indefinite matrices already fail on it."""
 SCATTERED_ERRORS = 5
 """Times √n. Independent errors of up to 1 in a symmetric matrix move an eigenvalue by 1.2√n."""
 STRIP = 256
 """Rows that a kernel function is asked for at a time."""
+LANCZOS_STEPS = 60
+"""Spent on turning a direction of negative curvature towards the least eigenvector."""
 
 _tested: WeakKeyDictionary[Gram, dict[bool, str]] = WeakKeyDictionary()
-"""By whether the matrix was centred. A path or search tests its matrix once."""
+"""The results so far, by `zero_sum`, so that a path or search tests its matrix once."""
 
 
 class _Negative(NamedTuple):
@@ -51,12 +53,14 @@ class _Negative(NamedTuple):
 def convexity(
     inputs: Inputs, declared: Problem, centred: Problem, time_limit: float | None = None
 ) -> str:
-    """One of `CONVEXITY`; or an error, if a kernel is seen to be indefinite or asymmetric.
+    """How convexity is known: the weakest of the functions' grounds, as one of `CONVEXITY`.
+
+    Raises an error if a kernel is seen to be indefinite or asymmetric.
 
     Where `centred` has moved a function's points, the dual fixes Σcoef, and only the directions
     with Σv = 0 count.
     """
-    clock = Clock(time_limit and SHARE_OF_TIME * time_limit)
+    clock = Clock(None if time_limit is None else SHARE_OF_TIME * time_limit)
     grounds = []
     for function, moved in zip(declared.functions, centred.functions, strict=True):
         embedding = function.embedding
@@ -81,9 +85,10 @@ def _tested_once(inputs: Inputs, embedding: Embedding, zero_sum: bool, clock: Cl
 
 
 def _test(inputs: Inputs, embedding: Embedding, zero_sum: bool, clock: Clock) -> str:
+    """Try the proof, first on a leading block and then on the whole matrix."""
     n = len(embedding.gram.diag)
     if n <= VERIFIED_ROWS:
-        clock = Clock()
+        clock = Clock()  # So small a proof is finished whatever the time limit.
     # Only a matrix that is held whole is ever centred. Of another, the dual may still fix Σcoef.
     held = isinstance(embedding.gram, MatrixGram)
     if n > FIRST_ROWS:
@@ -116,38 +121,51 @@ def _leading_block(gram: Gram, order: int, clock: Clock) -> Array:
 def _negative_curvature(
     inputs: Inputs, embedding: Embedding, K: Array, zero_sum: bool, clock: Clock
 ) -> _Negative | None:
-    """None if K is positive semidefinite to within rounding; with `zero_sum`, where Σv = 0."""
+    """A direction of negative curvature, among those with Σv = 0 if `zero_sum`.
+
+    None if K is positive semidefinite there, to within the rounding of its entries.
+    """
     n = len(K)
     size = max(K.max(), -K.min())
     if size == 0:
         return None
-    computed = (EPS * n + FLOAT64_ERROR) * size
-    skew, i, j = largest_asymmetry(K)
-    # Asymmetry, or a failure, may come from entries with fewer digits than float64 has.
-    start = _breakdown(K, zero_sum, computed, clock) if skew <= computed else None
-    if skew <= computed and start is None:
-        return None
-    error = entry_error(K) if embedding.foreign else EPS
-    if skew > computed + SCATTERED_ERRORS * error * size:
-        raise _asymmetric(inputs, K, i, j)
+    float64_shift = (EPS * n + FLOAT64_ERROR) * size
+    asymmetry, i, j = largest_asymmetry(K)
+    direction = None
+    if asymmetry <= float64_shift:
+        direction = _breakdown(K, zero_sum, float64_shift, clock)
+        if direction is None:
+            return None
 
+    # Asymmetry, or a breakdown, may come from entries with fewer digits than float64 has.
+    error = entry_error(K) if embedding.foreign else EPS
+    if asymmetry > float64_shift + SCATTERED_ERRORS * error * size:
+        raise _asymmetric(inputs, K, i, j)
     by_rounding = False
-    if error > EPS or start is None:
-        copies = embedding.gram.copies
-        repeats = 1 if copies is None else np.bincount(copies[:n]).max()
-        lost = error * size * min(n, SCATTERED_ERRORS * np.sqrt(n * repeats))
-        start = _breakdown(K, zero_sum, computed + lost, clock)
-        by_rounding = start is None
+    if error > EPS or direction is None:
+        shift = float64_shift + error * size * _error_growth(embedding.gram, n)
+        direction = _breakdown(K, zero_sum, shift, clock)
+        by_rounding = direction is None
     # After coarser rounding, a stationary point may be far from the optimum.
     if by_rounding and error > FOREIGN_EVALUATION:
-        start = _breakdown(K, zero_sum, computed, clock)
-    if start is None:
+        direction = _breakdown(K, zero_sum, float64_shift, clock)
+    if direction is None:
         return None
 
     if n <= FIRST_ROWS:
         values, vectors = np.linalg.eigh(_restricted(K, zero_sum))
         return _Negative(float(values[0]), vectors[:, 0], by_rounding)
-    return _Negative(*least_ritz_pair(_restricted(K, zero_sum), start, clock), by_rounding)
+    curvature, direction = _least_ritz_pair(_restricted(K, zero_sum), direction, clock)
+    return _Negative(curvature, direction, by_rounding)
+
+
+def _error_growth(gram: Gram, n: int) -> float:
+    """How far errors of up to 1 in the entries of K[:n, :n] may move an eigenvalue.
+
+    Repeated points have the same errors, which add up where independent ones would cancel.
+    """
+    repeats = 1 if gram.copies is None else np.bincount(gram.copies[:n]).max()
+    return float(min(n, SCATTERED_ERRORS * np.sqrt(n * repeats)))
 
 
 def _restricted(K: Array, zero_sum: bool) -> Array:
@@ -160,7 +178,10 @@ def _restricted(K: Array, zero_sum: bool) -> Array:
 
 
 def _breakdown(K: Array, zero_sum: bool, shift: float, clock: Clock) -> Array | None:
-    """A direction whose curvature is under −shift; None if K + shift·I has a Cholesky factor."""
+    """A direction whose curvature is under −shift; None if K + shift·I has a Cholesky factor.
+
+    If the factorisation stops at the leading block [[RᵀR, a], [aᵀ, α]], it is (−(RᵀR)⁻¹a, 1).
+    """
     A = _restricted(K, zero_sum)
     A[np.diag_indices_from(A)] += shift
     order = factorise(A, clock)
@@ -170,9 +191,31 @@ def _breakdown(K: Array, zero_sum: bool, shift: float, clock: Clock) -> Array | 
     if zero_sum:
         means = K.mean(axis=1)
         column = column - means[:order] - means[order] + means.mean()
+    R = A[:order, :order]
+    half_solved = solve_triangular(R, column, trans="T", check_finite=False)
     direction = np.zeros(len(K))
-    direction[: order + 1] = breakdown_direction(A[:order, :order], column)
+    direction[:order] = -solve_triangular(R, half_solved, check_finite=False)
+    direction[order] = 1.0
     return direction
+
+
+def _least_ritz_pair(A: Array, start: Array, clock: Clock) -> tuple[float, Array]:
+    """The least vᵀAv over the unit vectors of a Krylov space, and that v, by Lanczos's method.
+
+    A has an eigenvalue that is at most this, and it is at most the value at `start`.
+    """
+    basis = [start / np.linalg.norm(start)]
+    images = [A @ basis[0]]
+    for _ in range(LANCZOS_STEPS):
+        clock.tick()
+        # Householder's QR stays orthogonal even when the space has stopped growing.
+        orthonormal = np.linalg.qr(np.column_stack([*basis, images[-1]]))[0]
+        if orthonormal.shape[1] == len(basis):
+            break
+        basis.append(orthonormal[:, -1].copy())
+        images.append(A @ basis[-1])
+    values, vectors = np.linalg.eigh(np.array(basis) @ np.transpose(images))
+    return float(values[0]), vectors[:, 0] @ np.array(basis)
 
 
 def _row_numbers(inputs: Inputs, count: int) -> Array:
@@ -192,7 +235,7 @@ def _asymmetric(inputs: Inputs, K: Array, i: int, j: int) -> InputError:
 def _indefinite(
     inputs: Inputs, negative: _Negative, n: int, allowed: bool
 ) -> IndefiniteKernelError:
-    """`allowed` says that the dual is known to allow the direction."""
+    """The error to raise. `allowed` says that the dual is known to allow the direction."""
     direction = np.zeros(inputs.shape[0] + n - inputs.data.n)
     direction[_row_numbers(inputs, len(negative.direction))] = negative.direction
     evidence = f"it has the negative eigenvalue {negative.curvature:.6g}"

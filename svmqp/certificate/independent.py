@@ -1,7 +1,8 @@
-"""Holds what the checker shares with the solvers to something that they do not share.
+"""What the independent checks have in common, and the check of the kernel products.
 
-Here, the kernel products are held to the kernel's plain formula. A condition of this sort is
-reported only if the two differ by more than rounding.
+An independent check compares something that the checker shares with the solvers against something
+that it does not share. It adds a condition to the report, a *fault*, only if the two differ by
+more than rounding.
 """
 
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from formulations.contract import Array
 from svmqp.certificate.report import Condition
 from svmqp.certificate.tolerances import (
     FOREIGN_EVALUATION,
@@ -22,41 +24,66 @@ from svmqp.problems.declaration import Declaration
 from svmqp.problems.problem import Point
 from svmqp.problems.tolerances import TINY
 
-KERNEL, READING, INTERVAL = "kernel products", "reading", "intercept interval"
+KERNEL = "kernel products"
+READING = "reading"
+INTERVAL = "intercept interval"
 
 
-def fault(name: str, subject: str, error: Any, allowed: Any, unit: Any) -> list[Condition]:
-    if (within := np.abs(error) <= allowed).all():
+def faults_beyond(name: str, subject: str, error: Any, allowed: Any, unit: Any) -> list[Condition]:
+    """No fault if |error| ≤ allowed everywhere; otherwise one, with the worst |error| / unit."""
+    within = np.abs(error) <= allowed
+    if within.all():
         return []
-    beyond = np.where(within, 0.0, np.abs(error) / (unit + TINY))
-    return [Condition(name, subject, float(np.nan_to_num(beyond, nan=np.inf).max()), 0.0)]
+    residuals = np.where(within, 0.0, np.abs(error) / (unit + TINY))
+    return [Condition(name, subject, float(np.nan_to_num(residuals, nan=np.inf).max()), 0.0)]
 
 
-def worst(found: Iterable[Condition]) -> list[Condition]:
-    return sorted(found, key=lambda condition: condition.residual)[-1:]
+def outright_fault(name: str, subject: str) -> Condition:
+    """A fault that has no size, and fails at any tolerance."""
+    return Condition(name, subject, np.inf, 0.0)
+
+
+def only_worst(faults: Iterable[Condition]) -> list[Condition]:
+    """A list of the worst fault; empty if there is none."""
+    return sorted(faults, key=lambda fault: fault.residual)[-1:]
 
 
 def kernel_faults(declaration: Declaration, point: Point, level: float) -> list[Condition]:
-    found = []
-    for function, unknown, w in zip(
+    """Compare the values on a few rows with the kernel's plain formula, which uses no cache and
+    no compiled code. Compare k(x, x) too, if the declaration reads it."""
+    faults = []
+    for function, placeholder, w in zip(
         declaration.problem.functions, declaration.placeholders, point.w, strict=True
     ):
-        embedding, coef = function.embedding, point.coef[function.values]
-        used, (n, d) = np.flatnonzero(coef.any(axis=1)), embedding.points.shape
-        if embedding.repaired or (w is None and not len(used)):
+        embedding = function.embedding
+        coef = point.coef[function.values]
+        support = np.flatnonzero(coef.any(axis=1))
+        if embedding.repaired or (w is None and not len(support)):
             continue
-        count = min(max(int(SAMPLE_WORK / (len(used) * d + 1)), SAMPLED_ROWS[0]), SAMPLED_ROWS[1])
-        rows, lengths = np.arange(count) * (n - 1) // (count - 1), embedding.gram.lengths
+        n_points, n_features = embedding.points.shape
+        rows = _sampled_rows(n_points, len(support) * n_features)
+        lengths = embedding.gram.lengths
         if w is None:
-            plain = embedding.plain_entries(rows, used) @ coef[used]
-            size = lengths[used] @ np.abs(coef[used])
+            plain = embedding.plain_entries(rows, support) @ coef[support]
+            size = lengths[support] @ np.abs(coef[support])
         else:
-            plain, size = embedding.points[rows] @ w, np.linalg.norm(w, axis=0)
-        rough = calls_function(embedding.kernel) or embedding.rounding > EPS
-        allowed = (FOREIGN_EVALUATION if rough else SAME_EVALUATION) * lengths[rows]
+            plain = embedding.points[rows] @ w
+            size = np.linalg.norm(w, axis=0)
+
+        few_digits = calls_function(embedding.kernel) or embedding.rounding > EPS
+        allowed = (FOREIGN_EVALUATION if few_digits else SAME_EVALUATION) * lengths[rows]
         error = point.z[function.values[rows]] - plain
-        found += fault(KERNEL, function.name, error, allowed[:, None] * size, level)
-        if unknown.reads_diag:
+        faults += faults_beyond(KERNEL, function.name, error, allowed[:, None] * size, level)
+        if placeholder.reads_diag:
             error = embedding.gram.diag[rows] - embedding.plain_entries(rows, rows).diagonal()
-            found += fault(KERNEL, f"{function.name}.diag", error, allowed * lengths[rows], level)
-    return found
+            subject = f"{function.name}.diag"
+            faults += faults_beyond(KERNEL, subject, error, allowed * lengths[rows], level)
+    return faults
+
+
+def _sampled_rows(n_points: int, work_per_row: int) -> Array:
+    """Evenly spaced rows, from the first to the last; more of them where each is cheap."""
+    fewest, most = SAMPLED_ROWS
+    affordable = int(SAMPLE_WORK / (work_per_row + 1))
+    count = min(max(affordable, fewest), most)
+    return np.arange(count) * (n_points - 1) // (count - 1)

@@ -1,4 +1,4 @@
-"""The size of g, which makes residuals free of scale."""
+"""The level: the size of g that residuals are measured against, such as the margin 1 or ρ."""
 
 import numpy as np
 
@@ -11,55 +11,93 @@ from svmqp.problems.tolerances import NEGLIGIBLE
 
 
 def level_of(declaration: Declaration, point: Point, norm2: float) -> float:
-    """The formulation's own, if it gives one."""
-    problem, formulation = declaration.problem, declaration.described_by
+    """The level that the formulation gives or, failing that, one read from its terms."""
+    problem = declaration.problem
+    formulation = declaration.described_by
     level = formulation.level(declaration.inputs.data, named(problem.variables, point.z), norm2)
-    if level is None and problem.curves and not problem.terms.offset[problem.slopes > 0].any():
-        # A loss such as the logistic has a scale of its own, and otherwise g sets it.
-        units = [curve.loss.unit for curve in problem.curves if curve.loss]
-        sizes = np.abs(point.z[np.append(problem.model_values, problem.functions[0].intercept)])
-        level = max(float(sizes.max()), float(1 in units))
-        beside = float(np.abs(point.z[problem.slacks()]).max(initial=0))  # At w = 0, b is noise.
-        level = level if level > VANISHED * beside else beside or 1.0
-    elif level is None:
-        level = _spread_of_kinks(problem, point.z)
-        # At w = 0 the kinks may all be at zero, and their spread is then only rounding error.
-        if level < VANISHED * np.abs(problem.terms.offset).max():
-            constant = _least_constant(problem, point.multipliers)
-            level = constant if level < VANISHED * constant else level
+    if level is None:
+        if problem.curves and not problem.terms.offset[problem.slopes > 0].any():
+            level = _level_without_kinks(problem, point.z)
+        else:
+            level = _level_from_kinks(problem, point)
     elif type(formulation).level is Regression.level:
-        # The spread of the targets is too large for a declaration that scales them down.
-        on_values = problem.slopes > 0
-        constants = np.abs(problem.terms.offset[on_values]) / problem.slopes[on_values]
-        if constants.any():
-            level = min(level, max(constants.max(), np.abs(point.z[: problem.n_values]).max()))
+        level = _capped_by_constants(level, problem, point.z)
     return max(level, LEAST_LEVEL)
 
 
+def _capped_by_constants(level: float, problem: Problem, z: Array) -> float:
+    """The spread of the targets is too large a level for a declaration that scales them down."""
+    on_values = problem.slopes > 0
+    constants = np.abs(problem.terms.offset[on_values]) / problem.slopes[on_values]
+    if not constants.any():
+        return level
+    return float(min(level, max(constants.max(), np.abs(z[: problem.n_values]).max())))
+
+
+def _level_without_kinks(problem: Problem, z: Array) -> float:
+    """The largest of the values and b; at least 1 under a loss of that scale, as the logistic."""
+    columns = np.append(problem.model_values, problem.functions[0].intercept)
+    level = float(np.abs(z[columns]).max())
+    if any(curve.loss and curve.loss.unit == 1 for curve in problem.curves):
+        level = max(level, 1.0)
+    largest_slack = float(np.abs(z[problem.slacks()]).max(initial=0))
+    if level > VANISHED * largest_slack:
+        return level
+    return largest_slack or 1.0  # w = 0, and b is rounding error.
+
+
+def _level_from_kinks(problem: Problem, point: Point) -> float:
+    level = _spread_of_kinks(problem, point.z)
+    # At w = 0 the kinks may all be at zero, and their spread is then only rounding error.
+    if level < VANISHED * np.abs(problem.terms.offset).max():
+        constant = _least_binding_constant(problem, point.multipliers)
+        if level < VANISHED * constant:
+            return constant
+    return level
+
+
 def _spread_of_kinks(problem: Problem, z: Array) -> float:
-    """Half the range of the values at which the rows' own constraints become tight."""
-    losses, shared = problem.lone_terms, np.where(problem.slacks(), 0.0, z)
-    largest, shared[: problem.n_values] = np.abs(z[: problem.n_values]).max(), 0
-    near, slope = problem.slopes > 0, np.where(problem.slopes > 0, problem.slopes, np.inf)
-    margins = np.abs(problem.terms(shared)) / slope
+    """Half the range of the values at which the rows' own constraints become tight.
+
+    If those all coincide, it is the largest distance of a kink from zero, or else the largest
+    value.
+    """
+    largest_value = np.abs(z[: problem.n_values]).max()
+    counted = problem.slopes > 0
+    slopes = np.where(counted, problem.slopes, np.inf)
+
+    # The kinks depend on the scalars, such as ρ and b. Their range is taken without b.
+    scalars = np.where(problem.slacks(), 0.0, z)
+    scalars[: problem.n_values] = 0
+    margins = np.abs(problem.terms(scalars)) / slopes
     for function in problem.functions:
-        shared[function.intercept] = 0
-    residual = problem.terms(shared) if shared.any() else problem.terms.offset
+        scalars[function.intercept] = 0
+    residual = problem.terms(scalars) if scalars.any() else problem.terms.offset
+
     # A bound that is far away, such as g ≤ 1e9, would let any error pass.
-    distance = -residual / slope * (problem.lower == 0)
-    if reach := FAR_KINK * margins.compress(distance <= 0).max(initial=0):
-        near &= distance <= max(reach, FAR_KINK * largest)
-    if (own := near[losses.rows]).any():
-        near, _, slope, _ = losses.entries(own)
-        kinks = residual[near] / slope
-        if (spread := float(np.ptp(kinks)) / 2) > NEGLIGIBLE * np.abs(kinks).max():
+    slack_at_zero = np.where(problem.lower == 0, -residual / slopes, 0.0)
+    far = FAR_KINK * margins.compress(slack_at_zero <= 0).max(initial=0)
+    if far:
+        counted &= slack_at_zero <= max(far, FAR_KINK * largest_value)
+
+    counted_losses = counted[problem.lone_terms.rows]
+    if counted_losses.any():
+        counted, _, loss_slopes, _ = problem.lone_terms.entries(counted_losses)
+        kinks = residual[counted] / loss_slopes
+        spread = float(np.ptp(kinks)) / 2
+        if spread > NEGLIGIBLE * np.abs(kinks).max():
             return spread
-    margin = margins[near].max(initial=0)
-    return float(margin if margin > NEGLIGIBLE * largest else largest or 1.0)
+    margin = margins[counted].max(initial=0)
+    if margin > NEGLIGIBLE * largest_value:
+        return float(margin)
+    return float(largest_value or 1.0)
 
 
-def _least_constant(problem: Problem, multipliers: Array) -> float:
-    """Among the terms with a multiplier, per unit of their coefficients; 0 if they have none."""
-    offset, slope = np.abs(problem.terms.offset), problem.terms.lengths()
-    binding = (multipliers != 0) & (offset > 0) & (slope > 0)
-    return float((offset[binding] / slope[binding]).min()) if binding.any() else 0.0
+def _least_binding_constant(problem: Problem, multipliers: Array) -> float:
+    """The least |offset| / Σ|coefficients| among the terms with a multiplier; 0 if none has one."""
+    constants = np.abs(problem.terms.offset)
+    lengths = problem.terms.lengths()
+    binding = (multipliers != 0) & (constants > 0) & (lengths > 0)
+    if not binding.any():
+        return 0.0
+    return float((constants[binding] / lengths[binding]).min())

@@ -25,14 +25,17 @@ LONGEST_TABLE = 45
 
 
 class Condition(NamedTuple):
+    """One optimality condition on one constraint or variable, at its worst."""
+
     name: str
     """Primal feasibility, dual feasibility, stationarity, complementary slackness or gap."""
     subject: str
     """The constraint's label; for stationarity, the variable's name."""
     residual: float
     floor: float
+    """The residual that rounding could cause at the exact optimum."""
     rows: tuple[int, ...] = ()
-    """The worst first."""
+    """Where the residual is largest, the worst first."""
     violators: tuple[int, ...] = ()
     """Every row on which it fails."""
     by_row: bool = True
@@ -43,8 +46,9 @@ class Condition(NamedTuple):
         # A file of format version 1 does not say which are features, and those may be too high.
         if numbers is None or not self.by_row or max(self.rows, default=0) >= len(numbers):
             return self.rows, self.violators
-        worst, every = numbers[list(self.rows)], numbers[list(self.violators)]
-        return tuple(worst.tolist()), tuple(every.tolist())
+        rows = numbers[list(self.rows)].tolist()
+        violators = numbers[list(self.violators)].tolist()
+        return tuple(rows), tuple(violators)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -62,6 +66,7 @@ class KKTReport(Tabular):
     convexity: str
     """One of `CONVEXITY`."""
     row_view: Mapping[str, Array] = field(default_factory=dict)
+    """The columns of `per_row`."""
     _: KW_ONLY
     names: Sequence[str] = ()
     reports: Sequence[Self] = ()
@@ -70,18 +75,25 @@ class KKTReport(Tabular):
 
     @classmethod
     def of_parts(
-        cls, names: Sequence[str], reports: Sequence[Self], rows: Sequence[Array] = (), **own: Any
+        cls,
+        names: Sequence[str],
+        reports: Sequence[Self],
+        rows: Sequence[Array] = (),
+        **fields: Any,
     ) -> Self:
-        """Holds only if every part does. Objectives add up; other figures are the worst of any."""
+        """The report on several problems, which holds only if every part does.
+
+        Objectives add up, and other figures are the worst of any. `fields` are a subclass's.
+        """
         conditions = []
         for name, report, numbers in zip_longest(names, reports, rows):
             floor = report.floor
             for c in report.conditions:
-                worst, every = c.placed(numbers)
+                worst_rows, violators = c.placed(numbers)
                 subject = f"{name}: {c.subject}"
-                conditions += [
-                    Condition(c.name, subject, c.residual, floor, worst, every, c.by_row)
-                ]
+                conditions.append(
+                    Condition(c.name, subject, c.residual, floor, worst_rows, violators, c.by_row)
+                )
         return cls(
             tuple(conditions),
             reports[0].tol,
@@ -91,7 +103,7 @@ class KKTReport(Tabular):
             names=names,
             reports=reports,
             rows=rows,
-            **own,
+            **fields,
         )
 
     @property
@@ -138,13 +150,13 @@ class KKTReport(Tabular):
     def failures(self) -> list[Condition]:
         """The conditions that do not hold, the worst first."""
         # The conditions of one problem share a floor, which must not excuse another problem.
-        shared = 0.0 if self.names else self.floor
-        failed = [
-            c
-            for c in self.conditions
-            if not c.residual <= max(self.tol, min(max(shared, c.floor), HIGHEST_FLOOR))
-        ]
-        return sorted(failed, key=lambda c: -c.residual)
+        shared_floor = 0.0 if self.names else self.floor
+        failed = []
+        for condition in self.conditions:
+            floor = min(max(shared_floor, condition.floor), HIGHEST_FLOOR)
+            if not condition.residual <= max(self.tol, floor):  # NaN fails too.
+                failed.append(condition)
+        return sorted(failed, key=lambda condition: -condition.residual)
 
     @property
     def violators(self) -> Array:
@@ -168,15 +180,17 @@ class KKTReport(Tabular):
             return pandas.concat(frames, keys=self.names, names=["problem"]).reset_index("problem")
         if not self.row_view:
             raise InputError("This problem has no training rows; use .to_frame().")
-        columns = {
-            f"{name}[{j}]" if np.ndim(values) > 1 else name: column
-            for name, values in self.row_view.items()
-            for j, column in enumerate(np.atleast_2d(np.transpose(values)))
-        }
+        columns = {}
+        for name, values in self.row_view.items():
+            if np.ndim(values) > 1:
+                for output, column in enumerate(np.transpose(values)):
+                    columns[f"{name}[{output}]"] = column
+            else:
+                columns[name] = values
         return pandas.DataFrame(columns).set_index("row")
 
     def heading(self) -> list[str]:
-        verdict, lines = self.verdict, len(self.names or self.conditions)
+        verdict = self.verdict
         if self.names:
             count = sum(part.verdict == verdict for part in self)
             verdict += f" in {count} of {len(self)} binary problems"
@@ -185,14 +199,17 @@ class KKTReport(Tabular):
             convexity = "the kernel is indefinite"
         elif self.convexity == UNPROVED:
             convexity = "convexity is not proved"
-        smooth = SMOOTH in (self[0] if self.names else self).row_view.get("role", ())
-        cut = f"The worst {LONGEST_TABLE} of {lines:,} follow; .to_frame() has them all"
-        return [
+        lines = [
             f"KKT: {verdict}; worst residual {self.worst:.1e}, tolerance {self.tol:.1e}, "
-            f"rounding floor {self.floor:.1e}; {convexity}",
-            *["With a smooth loss, every row is a support vector."] * smooth,
-            *[cut] * (lines > LONGEST_TABLE),
+            f"rounding floor {self.floor:.1e}; {convexity}"
         ]
+        first = self[0] if self.names else self
+        if SMOOTH in first.row_view.get("role", ()):
+            lines.append("With a smooth loss, every row is a support vector.")
+        count = len(self.names or self.conditions)
+        if count > LONGEST_TABLE:
+            lines.append(f"The worst {LONGEST_TABLE} of {count:,} follow; .to_frame() has them all")
+        return lines
 
     def records(self) -> list[dict[str, Any]]:
         """Each condition or, of several problems, each one's worst."""
@@ -217,11 +234,14 @@ class KKTReport(Tabular):
 
 
 def _record(condition: Condition, holds: bool, numbers: Array | None = None) -> dict[str, Any]:
+    rows, _ = condition.placed(numbers)
+    listed = ", ".join(map(str, rows))
+    if rows and not condition.by_row:
+        listed = f"entry {listed}"
     return {
         "condition": condition.name,
         "of": condition.subject,
         "residual": condition.residual,
         "holds": holds,
-        "worst rows": "entry " * bool(condition.rows and not condition.by_row)
-        + ", ".join(map(str, condition.placed(numbers)[0])),
+        "worst rows": listed,
     }

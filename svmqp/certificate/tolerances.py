@@ -20,10 +20,13 @@ PROBE_STEPS = 1.0, 0.0, -100.0
 """The reading is tested near the point, at it, and far off on the other side, past more kinks."""
 CONE = 1e-6
 """How nearly the tight terms must add up to a bound on b; ten times an LP solver's tolerance."""
+END_RESIDUAL = 4
+"""An end of the range of b may have this multiple of the residual at its middle."""
 FAR_KINK = 100.0
 """An unreached kink at this multiple of g and of the other kinks says nothing of the size of g."""
 FOREIGN_EVALUATION = 1e-5
-"""The same for a user's kernel, which may compute in float32."""
-SAMPLED_ROWS, SAMPLE_WORK = (2, 8), 2e5
-"""The fewest and most rows at which products are held to the kernel's formula, and the number of
-features of support vectors that it may visit to do more than the fewest."""
+"""Two evaluations of a user's kernel, which may compute in float32, agree to this share."""
+SAMPLED_ROWS = 2, 8
+"""The fewest and the most rows at which products are compared with the kernel's formula."""
+SAMPLE_WORK = 2e5
+"""The entries of support vectors that this comparison may visit, to test more than the fewest."""

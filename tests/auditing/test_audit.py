@@ -18,7 +18,8 @@ import svmqp
 from svmqp.auditing import ForeignFunction, ForeignModel
 from svmqp.files import read_libsvm_model
 
-A, A_LABELS = np.array([[0.0], [1], [3], [4]]), np.array([-1, -1, 1, 1])
+A = np.array([[0.0], [1], [3], [4]])
+A_LABELS = np.array([-1, -1, 1, 1])
 X, Y = make_classification(80, 4, flip_y=0.1, weights=[0.6], random_state=0)
 TARGET = np.sin(X[:, 0]) + 0.3 * X[:, 1] + 0.1 * np.random.default_rng(0).normal(size=80)
 WEIGHT = np.random.default_rng(1).integers(0, 4, 80).astype(float)
@@ -111,7 +112,8 @@ def test_early_stop_is_measured_against_a_converged_fit():
     assert len(report.wrongly_in) + len(report.wrongly_out) > 0
 
     def objective(model):
-        coef, K = model.dual_coef_[0], rbf_kernel(model.support_vectors_, gamma=0.3)
+        coef = model.dual_coef_[0]
+        K = rbf_kernel(model.support_vectors_, gamma=0.3)
         hinge = np.maximum(1 - (2 * Y - 1) * model.decision_function(X), 0)
         return coef @ K @ coef / 2 + 10 * hinge.sum()
 
@@ -204,14 +206,15 @@ def test_raw_alpha_and_b():
     assert report.distance < 1e-12
     assert (report.wrongly_in.tolist(), report.wrongly_out.tolist()) == ([0, 3], [1, 2])
     outside = svmqp.audit(svmqp.SoftMargin(0.4), A, A_LABELS, alpha=[0, 0.5, 0.5, 0], b=-2)
-    assert "dual feasibility" in {found.name for found in outside.failures}
+    assert "dual feasibility" in {failure.name for failure in outside.failures}
 
 
 def test_any_optimal_intercept_and_any_split_between_copies_passes():
     report = svmqp.audit(svmqp.SoftMargin(0.01), A, A_LABELS, alpha=[0.01] * 4, b=0.7)
     assert report.ok
     assert report.distance < 1e-12
-    twice, labels = A[[0, 1, 2, 2, 3]], A_LABELS[[0, 1, 2, 2, 3]]
+    twice = A[[0, 1, 2, 2, 3]]
+    labels = A_LABELS[[0, 1, 2, 2, 3]]
     report = svmqp.audit(svmqp.SoftMargin(10), twice, labels, alpha=[0, 0.5, 0, 0.5, 0], b=-2)
     assert report.ok
     assert len(report.wrongly_out) == 0
@@ -266,7 +269,8 @@ def test_own_estimators(name, options):
 
 def test_violators_are_the_rows_that_break_their_margin_condition():
     model = svm.SVC(C=10, tol=0.5).fit(X, Y)
-    alpha, margin = np.zeros(80), (2 * Y - 1) * model.decision_function(X)
+    alpha = np.zeros(80)
+    margin = (2 * Y - 1) * model.decision_function(X)
     alpha[model.support_] = np.abs(model.dual_coef_[0])
     wrong = ((alpha > 0.1) & (margin > 1.01)) | ((alpha < 9.9) & (margin < 0.99))
     assert wrong.any()
@@ -348,6 +352,7 @@ def test_rows_that_differ_beyond_a_model_file_s_digits(tmp_path, twins, y, stora
 
 @pytest.mark.parametrize(("kept", "apart"), [(np.float32, 1e-9), (np.float64, 6e-17)])
 def test_rows_that_differ_beyond_a_model_s_precision(kept, apart):
-    X, y = np.array([[1 / 3], [1 / 3 + apart], [1.0], [0.9]]), [-1, -1, 1, 1]
+    X = np.array([[1 / 3], [1 / 3 + apart], [1.0], [0.9]])
+    y = [-1, -1, 1, 1]
     function = svmqp.ForeignFunction(np.array(y, float), -0.8, vectors=X.astype(kept))
     assert svmqp.audit(svmqp.ForeignModel(svmqp.SoftMargin(1), functions=[function]), X, y).ok

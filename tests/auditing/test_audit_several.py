@@ -16,7 +16,8 @@ from svmqp.files import FileError, read_libsvm_model
 
 RNG = np.random.default_rng(0)
 X, CLASSES = make_classification(36, 4, n_informative=3, n_redundant=0, n_classes=3, random_state=1)
-SIGNS, TARGET = np.where(CLASSES == 1, 1, -1), np.sin(X[:, 0]) + X[:, 1]
+SIGNS = np.where(CLASSES == 1, 1, -1)
+TARGET = np.sin(X[:, 0]) + X[:, 1]
 Z = np.tile(RNG.normal(size=(4, 4)), (2, 1))
 EXTRAS = {"privileged": RNG.normal(size=(36, 4)) / 10 + SIGNS[:, None] * X}
 WEIGHT = np.append(0, RNG.uniform(0.5, 2, 35))
@@ -110,7 +111,8 @@ def test_a_row_with_a_loss_and_a_bound(penalty):
 
 
 def test_distances_are_from_the_whole_range_of_intercepts():
-    x, y = [[0.0], [1], [3], [4]], [-1, -1, 1, 1]
+    x = [[0.0], [1], [3], [4]]
+    y = [-1, -1, 1, 1]
     optimum = svmqp.solve(svmqp.SoftMargin(0.01), x, y)
     low, high = optimum.b_interval
     for b, distance in (low, 0), (high, 0), (high + 0.5, 0.5), (low - 0.5, 0.5):
@@ -129,7 +131,8 @@ def rivals(g):
 
 
 def test_matrices_from_plain_cvxpy():
-    w, b = cp.Variable((4, 3)), cp.Variable(3)
+    w = cp.Variable((4, 3))
+    b = cp.Variable(3)
     minimised(cp.sum_squares(w) / 2 + cp.sum(cp.pos(rivals(X @ w + b))))
     given = svmqp.WestonWatkins(), X, CLASSES, 1e-5
     report = svmqp.audit(*given, w=w.value, b=b.value + 7)
@@ -147,7 +150,8 @@ def test_matrices_from_plain_cvxpy():
 
 def test_any_of_the_optimal_coefficients_pass():
     """Pairs of rows on a line have many optimal multipliers, and an interior point mixes them."""
-    x, y = np.arange(6.0)[:, None] % 3, np.arange(6) % 3
+    x = np.arange(6.0)[:, None] % 3
+    y = np.arange(6) % 3
     i, j = np.nonzero(y[:, None] > y)
     alpha = (y[i] - y[j] == 1) * RNG.uniform(1, 2, len(i))
     coef = np.bincount(i, alpha, 6) - np.bincount(j, alpha, 6)
@@ -156,7 +160,8 @@ def test_any_of_the_optimal_coefficients_pass():
 
 
 def test_own_variables_other_points_and_further_functions():
-    kernel, K = svmqp.RBF(0.3), rbf_kernel(X, gamma=0.3)
+    kernel = svmqp.RBF(0.3)
+    K = rbf_kernel(X, gamma=0.3)
     basis = np.column_stack([np.ones(36), X[:, :2]])
     system = np.block([[K + np.eye(36) / 2, basis], [basis.T, np.zeros((3, 3))]])
     coef, (b, *beta) = np.split(np.linalg.solve(system, np.append(TARGET, [0, 0, 0])), [36])
@@ -174,7 +179,8 @@ def test_own_variables_other_points_and_further_functions():
     assert not svmqp.audit(OtherPoints(), X, SIGNS, coef=coef * (np.arange(44) < 36), **answer).ok
 
     plus = svmqp.solve(svmqp.PrivilegedMargin(), X, SIGNS, kernel, extras=EXTRAS)
-    xi, answer = plus.functions["xi"], {"kernel": kernel, "coef": plus.coef, "b": plus.b}
+    xi = plus.functions["xi"]
+    answer = {"kernel": kernel, "coef": plus.coef, "b": plus.b}
     for shift in (0, 0.1):
         answer["functions"] = {"xi": ForeignFunction(xi.coef, xi.b + shift)}
         assert svmqp.audit(plus.formulation, X, SIGNS, extras=EXTRAS, **answer).ok == (not shift)
@@ -220,12 +226,14 @@ def test_crammer_singer_of_scikit_learn(y, options):
 def test_features_are_not_renumbered_as_the_rows_of_a_class_pair():
     report = svmqp.SVC(kernel="linear").fit(X, CLASSES).kkt_
     for name, part, rows in zip(report.names, report, report.rows, strict=True):
-        for own in part.conditions:
+        for of_part in part.conditions:
             (whole,) = (
-                c for c in report.conditions if c[:2] == (own.name, f"{name}: {own.subject}")
+                c
+                for c in report.conditions
+                if c[:2] == (of_part.name, f"{name}: {of_part.subject}")
             )
-            assert whole.by_row == (own.subject in ("margin", "slack", "xi", "coef"))
-            assert whole.rows == (tuple(rows[list(own.rows)]) if whole.by_row else own.rows)
+            assert whole.by_row == (of_part.subject in ("margin", "slack", "xi", "coef"))
+            assert whole.rows == (tuple(rows[list(of_part.rows)]) if whole.by_row else of_part.rows)
     wrong = svmqp.audit(svmqp.SoftMargin(), X, SIGNS, w=[0, 0, 90, 0])
     (record,) = (record for record in wrong.records() if record["of"] == "w")
     assert record["worst rows"].startswith("entry 2")
@@ -258,8 +266,10 @@ def write_rows(path, rows, y, first):
 def test_models_of_the_real_liblinear(tmp_path, options, y):
     liblinear = pytest.importorskip("liblinear.liblinearutil")
     fitted = liblinear.train(y, X, f"-q {options} -c 0.05 -w{y[0]} 2 -e 1e-10")
-    liblinear.save_model(model := str(tmp_path / "model"), fitted)
-    file, weights = read_libsvm_model(model), {y[0]: 2}
+    model = str(tmp_path / "model")
+    liblinear.save_model(model, fitted)
+    file = read_libsvm_model(model)
+    weights = {y[0]: 2}
     assert svmqp.audit(file.described(X.shape, C=0.05, class_weight=weights), X, y, tol=1e-4).ok
     report = svmqp.audit(file.described(X.shape, class_weight=weights), X, y, tol=1e-4)
     assert not report.ok
@@ -274,7 +284,8 @@ def test_models_of_the_real_liblinear(tmp_path, options, y):
 def test_regressions_of_the_real_liblinear(tmp_path, options):
     liblinear = pytest.importorskip("liblinear.liblinearutil")
     y = np.sin(X[:, 0]) + 1
-    model, data = str(tmp_path / "model"), write_rows(tmp_path / "data", X, y, 1)
+    model = str(tmp_path / "model")
+    data = write_rows(tmp_path / "data", X, y, 1)
     liblinear.save_model(model, liblinear.train(y, X, f"-q {options} -c 0.05 -p 0.2 -e 1e-10"))
     audit = ["audit", model, data, "--C", "0.05", "--tol", "1e-4", "--epsilon"]
     assert [main([*audit, epsilon]) for epsilon in ("0.2", "0.3")] == [0, 1]
@@ -283,7 +294,8 @@ def test_regressions_of_the_real_liblinear(tmp_path, options):
 def test_model_files_on_the_command_line(tmp_path):
     liblinear = pytest.importorskip("liblinear.liblinearutil")
     libsvm = pytest.importorskip("libsvm.svmutil")
-    model, data = str(tmp_path / "model"), write_rows(tmp_path / "data", X + 3, CLASSES, 1)
+    model = str(tmp_path / "model")
+    data = write_rows(tmp_path / "data", X + 3, CLASSES, 1)
     liblinear.save_model(model, liblinear.train(CLASSES, X + 3, "-q -s 21 -n 0.3 -e 1e-10"))
     assert [main(["audit", model, data, "--nu", nu]) for nu in ("0.3", "0.4")] == [0, 1]
 

@@ -11,7 +11,9 @@ import svmqp
 
 TIGHT = {"solver": "CLARABEL", "tol_gap_abs": 1e-12, "tol_gap_rel": 1e-12, "tol_feas": 1e-12}
 RNG = np.random.default_rng(0)
-A, B, COST = RNG.normal(size=(12, 5)), RNG.normal(size=12), np.array([1.3, 0.6, 1.9, 0.8, 1.1])
+A = RNG.normal(size=(12, 5))
+B = RNG.normal(size=12)
+COST = np.array([1.3, 0.6, 1.9, 0.8, 1.1])
 P = A.T @ A
 
 
@@ -66,6 +68,19 @@ PROBLEMS = {
     "cumulative": lambda x: minimise(cp.sum_squares(cp.cumsum(x) - COST), cp.diff(x) >= 0),
     "large C": lambda x: minimise(cp.sum_squares(x) + 1e6 * cp.sum(cp.pos(1 - A[:4] @ x))),
 }
+
+
+def transport():
+    plan = matrix(nonneg=True)
+    cost = cp.sum(cp.multiply(A[:5], plan))
+    return minimise(cost, cp.sum(plan, axis=0) == COST, cp.sum(plan, axis=1) == COST[::-1])
+
+
+def matrix_constraint():
+    M = cp.Variable((12, 5))
+    return minimise(cp.sum_squares(M - A), M @ P[:, :2] <= 0.5, M.T[1:] >= -0.3)
+
+
 ATTRIBUTES = {
     "nonneg": lambda: minimise(cp.sum_squares(A @ vector(nonneg=True) - B)),
     "nonpos": lambda: minimise(cp.sum_squares(A @ vector(nonpos=True) - B)),
@@ -73,21 +88,17 @@ ATTRIBUTES = {
     "one bound": lambda: minimise(COST @ vector(bounds=[COST, None])),
     "symmetric": lambda: minimise(cp.sum_squares(matrix(symmetric=True) - A[:5])),
     "diag": lambda: minimise(cp.sum_squares(matrix(diag=True) - A[:5])),
-    "transport": lambda: minimise(
-        cp.sum(cp.multiply(A[:5], plan := matrix(nonneg=True))),
-        cp.sum(plan, axis=0) == COST,
-        cp.sum(plan, axis=1) == COST[::-1],
-    ),
-    "matrix constraint": lambda: minimise(
-        cp.sum_squares((M := cp.Variable((12, 5))) - A), M @ P[:, :2] <= 0.5, M.T[1:] >= -0.3
-    ),
+    "transport": transport,
+    "matrix constraint": matrix_constraint,
 }
 
 
 def hinge_problem():
     X, y = load_breast_cancer(return_X_y=True)
-    X, y = StandardScaler().fit_transform(X), 2.0 * y - 1
-    w, b = cp.Variable(30, name="w"), cp.Variable(name="b")
+    X = StandardScaler().fit_transform(X)
+    y = 2.0 * y - 1
+    w = cp.Variable(30, name="w")
+    b = cp.Variable(name="b")
     return minimise(cp.sum_squares(w) / 2 + cp.sum(cp.pos(1 - cp.multiply(y, X @ w + b))))
 
 
@@ -145,7 +156,8 @@ def test_attributes_and_matrices(name):
 
 
 def test_hidden_multipliers_are_those_of_the_explicit_problem():
-    x, plain = cp.Variable(5, nonneg=True, name="x"), vector()
+    x = cp.Variable(5, nonneg=True, name="x")
+    plain = vector()
     hidden = minimise(cp.sum_squares(A @ x - B))
     explicit = minimise(cp.sum_squares(A @ plain - B), plain >= 0)
     hidden.solve(**TIGHT)
@@ -186,19 +198,23 @@ def test_zero_is_not_taken_for_a_small_optimum(scale):
 
 
 def test_large_terms_that_cancel_hide_no_violation():
-    w, b = cp.Variable(value=1.0), cp.Variable(value=-2 - 1e8)
+    w = cp.Variable(value=1.0)
+    b = cp.Variable(value=-2 - 1e8)
     problem = minimise(w**2, cp.multiply([-1, 1], w * (np.array([1, 3]) + 1e8) + b) >= 1)
     assert svmqp.check_kkt(problem).ok
-    w.value, b.value = 0.5, -1 - 0.5e8
+    w.value = 0.5
+    b.value = -1 - 0.5e8
     assert not svmqp.check_kkt(problem, tol=1e-3).ok
 
 
 @given(seed=st.integers(0, 10**6), quadratic=st.booleans(), spread=st.sampled_from([0, 3, 6]))
 def test_a_planted_optimum_passes_at_any_scaling(seed, quadratic, spread):
     rng = np.random.default_rng(seed)
-    G, best = rng.normal(size=(9, 4)), rng.normal(size=4)
+    G = rng.normal(size=(9, 4))
+    best = rng.normal(size=4)
     active = np.arange(9) < (2 if quadratic else 4)
-    prices, h = active * rng.uniform(0.5, 2, 9), G @ best + ~active * rng.uniform(0.5, 2, 9)
+    prices = active * rng.uniform(0.5, 2, 9)
+    h = G @ best + ~active * rng.uniform(0.5, 2, 9)
     cost = -prices @ G - quadratic * best
     row, column, whole = (10 ** rng.uniform(-spread, spread, size) for size in (9, 4, None))
     scaled = cp.Variable(4, value=best / column)
@@ -274,7 +290,8 @@ def test_what_is_not_supported_is_refused(build, message):
 
 def separate_scales(kind, u, scale):
     """Two parts, 1e10 apart in the objective, with the optimum x = scale·u = (1, 1)."""
-    x, weight = cp.multiply(scale, u), np.array([1e6, 1e-4])
+    x = cp.multiply(scale, u)
+    weight = np.array([1e6, 1e-4])
     Q = np.diag(weight * scale**2)
     return {
         "form": lambda: minimise(cp.quad_form(u, Q) / 2 - weight @ x, x <= 3),
@@ -289,7 +306,8 @@ def separate_scales(kind, u, scale):
 @pytest.mark.parametrize("kind", ["form", "free form", "squares", "abs", "linear", "penalised"])
 @pytest.mark.parametrize("scale", [(1, 1), (1e-9, 1), (1e9, 1), (1, 1e-9), (1, 1e9)])
 def test_one_variable_s_scale_hides_no_error_in_another(kind, scale):
-    u, scale = cp.Variable(2), np.array(scale, float)
+    u = cp.Variable(2)
+    scale = np.array(scale, float)
     problem = separate_scales(kind, u, scale)
     for x, right in ((1, 1), True), ((1, 1 + 1e-9), True), ((1, 2), False), ((1, 1.001), False):
         u.value = x / scale
@@ -302,7 +320,8 @@ def test_rescaling_one_variable_changes_no_verdict(seed, entry, power, moved):
     size = 10.0 ** random.integers(-4, 5, 5)
     Q = np.diag(size**2) if seed % 2 else P * size * size[:, None]
     # The optimum has three free entries, and two that their bounds hold at zero.
-    x, force = np.array([1, 2, 0, 3, 0]) / size, np.array([0, 0, 1, 0, 2]) * size
+    x = np.array([1, 2, 0, 3, 0]) / size
+    force = np.array([0, 0, 1, 0, 2]) * size
     cost = force - Q @ x
     x += 1e-11 / size
     x[random.integers(5)] += moved * 0.1 / size.min()
@@ -331,7 +350,9 @@ def test_a_constraint_on_the_upper_triangle():
 
 @pytest.mark.parametrize("written_as", ["cone", "constraint", "objective"])
 def test_every_cone_at_its_apex(written_as):
-    x, t, cost = cp.Variable((3, 2)), cp.Variable(2), cp.Parameter((3, 2))
+    x = cp.Variable((3, 2))
+    t = cp.Variable(2)
+    cost = cp.Parameter((3, 2))
     lengths = cp.norm(x, axis=0)
     bound, constraints = {
         "cone": (t, [cp.SOC(t, x)]),

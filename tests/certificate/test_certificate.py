@@ -14,17 +14,22 @@ from svmqp.problems.inputs import prepare
 from svmqp.problems.problem import Point, named
 
 X, LABELS = make_moons(40, noise=0.25, random_state=0)
-Y, C = 2.0 * LABELS - 1, 2.0
+Y = 2.0 * LABELS - 1
+C = 2.0
 
 
 class Optimum:
     """A solution in parts that a test can change. Row 0 has weight zero and shifts the others."""
 
     def __init__(self, formulation, kernel):
-        rows, labels, weight = np.vstack([[9, 9], X + 2]), np.append(1, Y), np.append(0, Y**2)
+        rows = np.vstack([[9, 9], X + 2])
+        labels = np.append(1, Y)
+        weight = np.append(0, Y**2)
         self.solution = s = svmqp.solve(formulation, rows, labels, kernel, sample_weight=weight)
         self.declaration = declare(prepare(formulation, rows, labels, kernel, weight))
-        self.y, self.coef, self.w = labels, s.coef.copy(), s.w
+        self.y = labels
+        self.coef = s.coef.copy()
+        self.w = s.w
         self.variables = {name: np.array(value) for name, value in s.variables.items()}
         self.multipliers = {name: np.array(value) for name, value in s.multipliers.items()}
 
@@ -33,12 +38,14 @@ class Optimum:
 
     def set_alpha(self, row, alpha):
         """Change a multiplier, together with all that follows from it."""
-        self.multipliers["margin"][row], self.multipliers["slack"][row] = alpha, C - alpha
+        self.multipliers["margin"][row] = alpha
+        self.multipliers["slack"][row] = C - alpha
         self.coef[row] = self.y[row] * alpha
 
     def report(self):
         problem = self.declaration.problem
-        z, multipliers = np.zeros(problem.width), np.zeros(problem.terms.size)
+        z = np.zeros(problem.width)
+        multipliers = np.zeros(problem.terms.size)
         for blocks, vector, parts in (
             (problem.variables, z, self.variables),
             (problem.constraints, multipliers, self.multipliers),
@@ -188,7 +195,8 @@ def test_the_report_says_how_convexity_is_known(kernel, memory, convexity):
 
 def test_the_per_row_view():
     s = svmqp.solve(svmqp.SoftMargin(C), X, Y)
-    view, margin = s.kkt.per_row(), Y * (X @ s.w + s.b)
+    view = s.kkt.per_row()
+    margin = Y * (X @ s.w + s.b)
     np.testing.assert_allclose(
         view[["alpha", "functional margin", "geometric margin", "slack"]].T,
         [Y * s.coef, margin, margin / np.linalg.norm(s.w), np.maximum(1 - margin, 0)],

@@ -17,7 +17,8 @@ from svmqp.problems.inputs import prepare
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(30, 4))
 Y = np.sign(X[:, 0] + 0.5 * RNG.normal(size=30))
-RBF, GROUPED = svmqp.RBF(0.5), GroupLasso(((0, 1), (2, 3)), C=0.15)
+RBF = svmqp.RBF(0.5)
+GROUPED = GroupLasso(((0, 1), (2, 3)), C=0.15)
 SLOPE = "complementary slackness", "logistic"
 
 
@@ -48,9 +49,9 @@ def test_the_optimum_of_a_neighbour_fails(solved, checked, kernel, failure):
 
 
 def test_w_outside_its_ball_and_inside_it():
-    own = svmqp.DistanceWeighted()
+    dwd = svmqp.DistanceWeighted()
     for factor, name in (1 + 1e-6, "primal feasibility"), (1 - 1e-6, "complementary slackness"):
-        failures = verdict(own, own, RBF, lambda _, at, by=factor: replace(at, coef=at.coef * by))
+        failures = verdict(dwd, dwd, RBF, lambda _, at, by=factor: replace(at, coef=at.coef * by))
         assert (name, "ball") in failures
 
 
@@ -86,7 +87,8 @@ def test_a_wrong_slope_that_solver_and_checker_share_opens_the_gap(monkeypatch):
     "loss", [curves.Logistic(), curves.Exponential(), *map(curves.Power, (-2, -1, 0.5, 1.5, 3))]
 )
 def test_each_loss_agrees_with_its_differences_and_its_conjugate(loss):
-    u, h = np.array([0.3, 1.0, 2.5]), 1e-4
+    u = np.array([0.3, 1.0, 2.5])
+    h = 1e-4
     slope, second = loss.derivatives(u)
     below, at, above = (loss.value(u + step) for step in (-h, 0, h))
     np.testing.assert_allclose(slope, (above - below) / (2 * h), rtol=1e-6)

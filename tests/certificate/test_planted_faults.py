@@ -24,8 +24,10 @@ rng = np.random.default_rng(0)
 X = rng.normal(size=(14, 3))
 TARGETS = np.sin(2 * X[:, 0]) + X[:, 1] + 0.3 * rng.normal(size=14)
 LABELS = np.where(TARGETS > 0, 1.0, -1.0)
-A, A_LABELS = np.array([[0.0], [1], [3], [4]]), np.array([-1.0, -1, 1, 1])
-RBF, SLIGHTLY = svmqp.RBF(0.5), 1 + 1e-6
+A = np.array([[0.0], [1], [3], [4]])
+A_LABELS = np.array([-1.0, -1, 1, 1])
+RBF = svmqp.RBF(0.5)
+SLIGHTLY = 1 + 1e-6
 CONDITIONS = {
     "primal feasibility",
     "dual feasibility",
@@ -73,7 +75,8 @@ def on_every_route(build, plant_fault):
     """Without the fault all three pass. With it, the optimum of the misreading meets every KKT
     condition, so that only the comparison with cvxpy can object."""
     formulation = Own(build)
-    true, plain = svmqp.solve(formulation, X, TARGETS), svmqp.problem(formulation, X, TARGETS)
+    true = svmqp.solve(formulation, X, TARGETS)
+    plain = svmqp.problem(formulation, X, TARGETS)
     plain.solve("CLARABEL", tol_gap_abs=1e-11, tol_gap_rel=1e-11, tol_feas=1e-11)
     assert svmqp.check_kkt(plain).ok
     assert svmqp.audit(formulation, X, TARGETS, w=true.w, b=true.b).ok
@@ -103,8 +106,8 @@ ATOMS = {
 @pytest.mark.parametrize("name", ATOMS)
 def test_an_atom_read_with_a_small_factor(plant, name):
     def spoil(read, _, e):
-        own = type(e).__name__.removesuffix("Approx") == name and e.args[0].size != X.shape[1]
-        return read.times(SLIGHTLY) if own else read
+        is_target = type(e).__name__.removesuffix("Approx") == name and e.args[0].size != X.shape[1]
+        return read.times(SLIGHTLY) if is_target else read
 
     on_every_route(lambda f, r: [ATOMS[name](r)], lambda: plant(Reader, "_atom", spoil))
 
@@ -211,7 +214,8 @@ ATTRIBUTES = {
 @pytest.mark.parametrize("ending", ATTRIBUTES)
 @pytest.mark.parametrize("change", ["dropped", "looser", "tighter"])
 def test_an_attribute_of_a_variable(monkeypatch, ending, change):
-    V, aim = cp.Variable((2, 2), **ATTRIBUTES[ending]), np.array([[1.0, -2], [3, -4]])
+    V = cp.Variable((2, 2), **ATTRIBUTES[ending])
+    aim = np.array([[1.0, -2], [3, -4]])
     plain = cp.Problem(cp.Minimize(cp.sum_squares(V - aim)))
     plain.solve("OSQP", eps_abs=1e-10, eps_rel=1e-10)
     assert svmqp.check_kkt(plain).ok
@@ -226,9 +230,9 @@ def test_an_attribute_of_a_variable(monkeypatch, ending, change):
 )
 def test_an_attribute_that_the_reader_never_sees(monkeypatch, attribute):
     def bare(self, variable):
-        own = self._new_columns(variable.name(), variable.shape, variable.id in self._hidden)
+        columns = self._new_columns(variable.name(), variable.shape, variable.id in self._hidden)
         self._columns[variable.id] = self._variables[-1]
-        return own
+        return columns
 
     V = cp.Variable((2, 2), **attribute)
     formulation = Own(lambda f, r: [cp.norm1(r) + cp.sum_squares(V - np.array([[1, -2], [3, 4]]))])
@@ -267,7 +271,8 @@ def test_the_transposing_of_a_declared_dual(plant, formulation, part, factor):
             return cp.Problem(cp.Maximize(declared.objective.expr + 1), declared.constraints)
 
     def spoil(result, *_):
-        problem, terms = result[0], result[0].terms
+        problem = result[0]
+        terms = result[0].terms
         on_b = terms.columns == problem.functions[0].intercept[0, 0]
         where = {
             "coef": terms.columns == 0,
@@ -411,7 +416,7 @@ def test_the_cache_that_a_path_shares_with_its_checker(plant, many_rows):
     plant(
         cache.SharedKernel,
         "_whole",
-        lambda found, *_: (found[0].table.__imul__(SLIGHTLY), found)[1],
+        lambda result, *_: (result[0].table.__imul__(SLIGHTLY), result)[1],
     )
     with pytest.raises(svmqp.NotCertifiedError, match="kernel products"):
         list(svmqp.path(svmqp.SoftMargin(), *many_rows, C=np.geomspace(0.1, 10, 30)))
@@ -447,26 +452,24 @@ def test_a_finish_that_claims_too_much(monkeypatch, kernel, fault):
     assert refusal(svmqp.SoftMargin(2.0), X, LABELS, kernel) <= CONDITIONS
 
 
-def narrower(found, share):
+def narrower(true, share):
     """With ends to match, each of which is optimal."""
-    ends = [found.z + share * (end - found.z) for end in found.ends]
-    return found._replace(
+    ends = [true.z + share * (end - true.z) for end in true.ends]
+    return true._replace(
         interval=tuple(
-            np.mean(found.interval, axis=0) + share * (end - np.mean(found.interval, axis=0))
-            for end in found.interval
+            np.mean(true.interval, axis=0) + share * (end - np.mean(true.interval, axis=0))
+            for end in true.interval
         ),
         ends=ends,
     )
 
 
 INTERVALS = {
-    "too narrow": lambda found: narrower(found, 0.999),
-    "a point": lambda found: narrower(found, 0.0)._replace(ends=[]),
-    "too wide": lambda found: narrower(found, 1.001),
-    "wider than its ends": lambda found: narrower(found, 1.001)._replace(ends=found.ends),
-    "endless": lambda found: found._replace(
-        interval=(found.interval[0], found.interval[1] + np.inf)
-    ),
+    "too narrow": lambda true: narrower(true, 0.999),
+    "a point": lambda true: narrower(true, 0.0)._replace(ends=[]),
+    "too wide": lambda true: narrower(true, 1.001),
+    "wider than its ends": lambda true: narrower(true, 1.001)._replace(ends=true.ends),
+    "endless": lambda true: true._replace(interval=(true.interval[0], true.interval[1] + np.inf)),
 }
 RANGES = {
     "b alone": (svmqp.SoftMargin(0.01), A, A_LABELS),
@@ -488,5 +491,5 @@ RANGES = {
 def test_the_intercept_interval(plant, case, fault):
     low, high = svmqp.solve(*RANGES[case]).b_interval
     assert high - low > 0.01
-    plant(certifying, "intercept_range", lambda found, *_: INTERVALS[fault](found))
+    plant(certifying, "intercept_range", lambda true, *_: INTERVALS[fault](true))
     assert refusal(*RANGES[case]) == {"intercept interval"}
