@@ -1,119 +1,155 @@
-"""Which terms are tight at an optimum, and the ties that can keep it from having a derivative."""
+"""The active set at an optimum, and the ties that can keep the optimum from having a derivative.
+
+The solution is differentiable in the problem's data under three conditions:
+
+- strict complementarity: no term is `weak`, at a kink with its multiplier on a bound;
+- the multipliers are unique, but for repeated terms, which `driver.uniqueness` tests;
+- the tight terms fix the free variables, but for shifts that no term notices (`require_unique`).
+"""
 
 import numpy as np
-import scipy.linalg
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from formulations.contract import Array
+from formulations.contract import Array, Matrix
 from svmqp.derivatives.second_order import expanded
 from svmqp.derivatives.tolerances import AGREED, NEAR_ZERO, NULL, TIED
 from svmqp.driver.certifying import Outcome
+from svmqp.driver.intercepts import compensating_moves, tall_null_space
 from svmqp.driver.uniqueness import Kinks
 from svmqp.errors import NotDifferentiableError
 from svmqp.kernels.functions import RBF, Laplacian
-from svmqp.kernels.gram import dense, sum_by
+from svmqp.kernels.gram import sum_by
 from svmqp.problems.coefficient_map import Selection
-from svmqp.problems.problem import Function
-from svmqp.problems.tolerances import SAME, TINY
+from svmqp.problems.problem import Function, Problem
+from svmqp.problems.tolerances import TINY
 from svmqp.reductions.dualisation import Dualisation
 from svmqp.runtime.lazy import cached_property
 
+INVERSE_ITERATIONS = 3
+"""Each shrinks all but a vector's part in the null space by about the factor `NULL`."""
+
 
 class Ties:
-    """Of the simplified problem, which has no slack left that could be ambiguous for no reason."""
+    """Sorts the terms of an optimum into free, weak, straight and slack ones.
+
+    It works on the simplified problem, which has no slack left that could be ambiguous for no
+    reason. In `problem`, each smooth loss is replaced by its second-order expansion.
+    """
 
     def __init__(self, outcome: Outcome) -> None:
-        self.outcome, self.point, self.level = outcome, outcome.simplified, outcome.level
+        self.outcome = outcome
+        self.point = outcome.simplified
+        self.level = outcome.level
         simplified = outcome.reduction.simplified
-        self.problem = problem = expanded(simplified, self.point, outcome.norms)
-        multipliers, report = self.point.multipliers, outcome.report
-        self.excess = problem.terms(self.point.z) - problem.curvature * multipliers
+        problem = expanded(simplified, self.point, outcome.norms)
+        self.problem = problem
+        multipliers = self.point.multipliers
+
         residual = simplified.terms(self.point.z)
-        inside = simplified.in_curve & problem.between(multipliers)
-        clipped = np.where(inside, residual, simplified.tight_residuals(multipliers))
-        self.excess[simplified.in_curve] = (residual - clipped)[simplified.in_curve]
+        smooth = simplified.in_curve & problem.between(multipliers)
+        tight_residual = np.where(smooth, residual, simplified.tight_residuals(multipliers))
+        self.excess = problem.terms(self.point.z) - problem.curvature * multipliers
+        """How far each term is from being tight."""
+        self.excess[simplified.in_curve] = (residual - tight_residual)[simplified.in_curve]
         self.arguments = residual - self.excess
-        """Of the smooth losses."""
-        self.room = np.minimum(multipliers - problem.lower, problem.upper - multipliers)
-        self.upper = problem.upper - multipliers < multipliers - problem.lower
-        slope = np.where(problem.slopes > 0, problem.slopes, problem.terms.lengths())
-        size = np.abs(multipliers * slope).max() / np.maximum(slope, TINY)
-        self.free = self.room > TIED * np.minimum(size, problem.upper - problem.lower)
-        # With a tiny C, the active set turns on differences in g far below the level.
-        share = np.clip(np.ptp(self.point.z[: problem.n_values]) / self.level, NEAR_ZERO, 1)
-        width = (TIED * share + max(report.worst, report.floor)) * self.level
-        # Under a small weight, a square's multiplier is small however far the row is from its kink.
-        squares = ~self.free & ~simplified.in_curve
-        self.free |= problem.curvature * np.where(squares, self.room, 0) > width * slope
-        tight = (np.abs(self.excess) <= width * slope) | (self.room > 0)
-        self.weak = tight & ~self.free & (problem.lower < problem.upper)
-        """At a kink, with a multiplier on its bound."""
-        stiffness = inside / np.where(inside, problem.curvature, 1.0)
-        typical = stiffness.sum(where=stiffness < 1 / NULL**4) / max(inside.sum(), 1)
-        self.straight = inside & self.free & (stiffness <= NULL * typical)
-        """Losses that have no curvature to speak of, so that their slopes are given."""
-        self.free &= ~self.straight
+        """The argument u of each smooth loss."""
+
+        above_lower = multipliers - problem.lower
+        below_upper = problem.upper - multipliers
+        self.room = np.minimum(above_lower, below_upper)
+        """Each multiplier's distance from its nearer bound."""
+        self.upper = below_upper < above_lower
+        """Whether that is its upper bound."""
+
+        off_bounds, tight = _active_set(outcome, problem, self.excess, self.room)
+        self.weak = tight & ~off_bounds & (problem.lower < problem.upper)
+        """The terms at a kink whose multipliers are on a bound."""
+        self.straight = off_bounds & _straight_losses(problem, smooth)
+        """The smooth losses that have no curvature to speak of, so that their slopes are given."""
+        self.free = off_bounds & ~self.straight
+        """The terms whose multipliers move freely."""
+
         held = np.flatnonzero(self.free & (problem.curvature == 0))
-        _, first, group = np.unique(
-            outcome.reduction.merged[held], return_index=True, return_inverse=True
-        )
+        dual_variables = outcome.reduction.merged[held]
+        _, first, group = np.unique(dual_variables, return_index=True, return_inverse=True)
         self.leader = np.arange(len(multipliers))
-        """Of free terms that are repeats, the first stands for all."""
+        """For each free term, the first of its repeats, which stands for them all."""
         self.leader[held] = held[first][group]
         self.repeats = np.bincount(self.leader)[self.leader] > 1
         self.degenerate = bool(self.weak.any() or not self._independent(held[first]))
 
     def _independent(self, held: Array) -> bool:
+        """Whether the terms with these numbers have linearly independent gradients."""
         reduction, problem = self.outcome.reduction, self.problem
-        M, marked = reduction.dual.M, np.isin(np.arange(len(self.free)), held)
+        M = reduction.dual.M
         # If each has a point to itself, a definite kernel spares the general test.
-        plain = reduction.simplified.is_qp and (problem.value_terms.counts()[held] == 1).all()
-        if plain and isinstance(M, Selection) and all(map(_definite, problem.functions)):
+        on_one_value = (problem.value_terms.counts()[held] == 1).all()
+        definite = all(map(_has_definite_kernel, problem.functions))
+        if reduction.simplified.is_qp and on_one_value and definite and isinstance(M, Selection):
             return len(np.unique(M.point[reduction.merged[held]])) == len(held)
+        marked = np.isin(np.arange(len(self.free)), held)
         return not Kinks.of(problem, self.point, marked, reduction.inputs.data.rows).tradable()
 
     def shared(self, multipliers: Array) -> Array:
-        """Repeats share their total in proportion to their boxes, as they do in a solve."""
+        """The multipliers, with each total of repeats shared in proportion to their boxes.
+
+        A solve shares them in the same way.
+        """
         if not self.repeats.any():
             return multipliers
-        problem, scale = self.problem, self.outcome.reduction.dualisation.scale
-        width = np.abs((problem.upper - problem.lower) * scale)
-        share = np.where(self.repeats & np.isfinite(width), width, 1.0)
-        return np.where(
-            self.repeats, evenly(multipliers * scale, self.leader, share) / scale, multipliers
-        )
+        scale = self.outcome.reduction.dualisation.scale
+        width = np.abs((self.problem.upper - self.problem.lower) * scale)
+        shares = np.where(self.repeats & np.isfinite(width), width, 1.0)
+        shared = evenly(multipliers * scale, self.leader, shares) / scale
+        return np.where(self.repeats, shared, multipliers)
 
     def trade(self) -> Array:
         """A random change of the repeats' multipliers that leaves their totals as they are."""
-        own = np.random.default_rng(0).normal(size=len(self.free)) * self.repeats
-        return np.asarray(own - self.shared(own))
+        random = np.random.default_rng(0).normal(size=len(self.free))
+        change = np.where(self.repeats, random, 0.0)
+        return np.asarray(change - self.shared(change))
 
     def rows(self, terms: Array) -> Array:
         """The caller's numbers of the rows that the marked terms are about."""
-        own = self.problem.value_terms
-        rows = np.unique(self.problem.value_rows[own.columns[terms[own.rows]]])
+        on_values = self.problem.value_terms
+        values = on_values.columns[terms[on_values.rows]]
+        rows = np.unique(self.problem.value_rows[values])
         return np.asarray(self.outcome.reduction.inputs.data.rows[rows[rows >= 0]])
 
     def named(self, terms: Array) -> str:
-        problem, rows = self.problem, self.rows(terms)
-        others = np.zeros(problem.constraints[-1].span.stop, bool)
-        others[problem.origin[terms & (problem.slopes == 0)]] = True
-        names = [f"terms of {own.name!r}" for own in problem.constraints if others[own.span].any()]
-        listed = np.array2string(rows, 1000, separator=", ", threshold=12)
-        return " and ".join([f"rows {listed}"] * bool(len(rows)) + names) or "no rows"
+        """The marked terms in words: by their rows, or else by the labels of their constraints."""
+        problem = self.problem
+        names = []
+        rows = self.rows(terms)
+        if len(rows):
+            listed = np.array2string(rows, max_line_width=1000, separator=", ", threshold=12)
+            names.append(f"rows {listed}")
+        on_no_row = np.zeros(problem.constraints[-1].span.stop, bool)
+        on_no_row[problem.origin[terms & (problem.slopes == 0)]] = True
+        for block in problem.constraints:
+            if on_no_row[block.span].any():
+                names.append(f"terms of {block.name!r}")
+        return " and ".join(names) or "no rows"
 
     def refusal(self, name: str, moved: Array | None = None) -> NotDifferentiableError:
-        """For the repeats; or for the weak terms, of which some may be known to have `moved`."""
-        terms, why = self.repeats, "no unique multipliers"
-        if moved is not None and self.weak.any():
-            terms, why = moved if moved.any() else self.weak, "a multiplier on its bound"
-        elif moved is not None:
+        """The error for a derivative in `name` that a tie prevents.
+
+        Without `moved` it names the repeats. With it, it names the weak terms that are known to
+        have moved, or all of them if none is.
+        """
+        reason = "no unique multipliers"
+        if moved is None:
+            terms = self.repeats
+        elif self.weak.any():
+            terms = moved if moved.any() else self.weak
+            reason = "a multiplier on its bound"
+        else:
             terms = self.problem.held(self.point.multipliers)
         return NotDifferentiableError(
             f"There is no derivative in {name}, because {self.named(terms)} are on the margin with "
-            f"{why}, so that the solution moves differently to either side. Change a parameter a "
-            "little, or break the tie in the data.",
+            f"{reason}, so that the solution moves differently to either side. Change a parameter "
+            "a little, or break the tie in the data.",
             rows=self.rows(terms),
         )
 
@@ -123,59 +159,62 @@ class Ties:
 
         A solve takes the shortest such b. An atom's variable may follow it, as a softmax's does.
         """
-        problem, b = self.problem, self.problem.functions[0].intercept.ravel()
+        problem = self.problem
+        b = problem.functions[0].intercept.ravel()
         if len(b) < 2:
             return np.zeros((problem.width, 0)), np.zeros((problem.width, 0))
-        A, shifts = problem.terms.matrix(problem.width), np.zeros((problem.width, len(b)))
-        hidden, shifts[b] = np.zeros(problem.width, bool), np.eye(len(b))
+        in_b = np.zeros((problem.width, len(b)))
+        in_b[b] = np.eye(len(b))
+
+        of_atom = np.zeros(problem.width, bool)
         for block in problem.variables:
-            hidden[block.span] = block.hidden
-        in_b, others = shifts.copy(), problem.free_columns[hidden[problem.free_columns]]
-        if len(others):
-            normal = A[:, others].T @ A[:, others]
-            normal += SAME * sparse.diags_array(normal.diagonal())
-            shifts[others] = -splu(normal.tocsc()).solve(dense(A[:, others].T @ A[:, b]))
-        basis = scipy.linalg.null_space(np.linalg.qr(A @ shifts, mode="r"), TIED)
-        return shifts @ basis, in_b @ basis
+            of_atom[block.span] = block.hidden
+        followers = problem.free_columns[of_atom[problem.free_columns]]
+        A = problem.terms.matrix(problem.width)
+        shifts = in_b.copy()
+        if len(followers):
+            shifts[followers] = compensating_moves(A[:, followers], A[:, b])
+        unnoticed = tall_null_space(A @ shifts, TIED)
+        return shifts @ unnoticed, in_b @ unnoticed
 
     def gauged(self, z: Array) -> Array:
-        return np.asarray(z - self.gauge[0] @ (z @ self.gauge[1]))
+        """z, shifted along the `gauge` to the shortest b."""
+        shifts, in_b = self.gauge
+        return np.asarray(z - shifts @ (z @ in_b))
 
     @cached_property
     def _dualisation(self) -> Dualisation:
         return Dualisation(self.problem)
 
     def require_unique(self, tight: Array, columns: Array | None = None, name: str = "b") -> None:
-        """That the tight terms fix these entries of z, or else b, and any w that has no ridge."""
-        problem, (rows, entries, _, _) = self.problem, self.problem.terms
-        free, ridges = problem.free_columns, all(f.ridge for f in problem.functions)
-        if ridges and len(free) <= 1 and all(tight[rows[entries == own]].any() for own in free):
-            return
+        """Raise an error unless the tight terms fix these entries of z, and any w with no ridge.
+
+        By default the entries are those of b. Each such unknown is the multiplier of one of the
+        dual's equations Ex = e. They are fixed unless yᵀE vanishes on the tight terms for a y ≠ 0.
+        """
+        problem = self.problem
+        free = problem.free_columns
+        if len(free) <= 1 and all(function.ridge for function in problem.functions):
+            terms = problem.terms
+            if not len(free) or tight[terms.rows[terms.columns == free[0]]].any():
+                return
+
         dual = self._dualisation.reduced
-        unit = dual.equation_sizes
-        E = dual.E / unit[:, None]
-        normal = sparse.csc_array((E * tight) @ E.T)
-        shift = NULL * max(normal.diagonal().max(), 1.0)
-        factor = splu(sparse.csc_array(normal + shift * sparse.eye_array(len(unit))))
-        y = np.random.default_rng(0).uniform(1, 2, len(unit))
-        for _ in range(3):  # Inverse iteration leaves the part in the null space.
-            y = shift * factor.solve(y)
-        z = np.zeros(problem.width)
-        z[free] = (y / unit)[: len(free)]
-        y[: len(free)] = self.gauged(z)[free] * unit[: len(free)]
-        columns = problem.functions[0].intercept if columns is None else columns
-        loose = np.abs(y) > AGREED
-        if loose[len(free) :].any():
+        sizes = dual.equation_sizes
+        E = dual.E / sizes[:, None]
+        y = _null_part_of_random_vector(sparse.csc_array((E * tight) @ E.T))
+        move = np.zeros(problem.width)
+        move[free] = (y / sizes)[: len(free)]
+        y[: len(free)] = self.gauged(move)[free] * sizes[: len(free)]
+
+        if columns is None:
+            columns = problem.functions[0].intercept
+        variable_is_loose, weight_is_loose = np.split(np.abs(y) > AGREED, [len(free)])
+        if weight_is_loose.any():
             name = "w"
-        elif not np.isin(free[loose[: len(free)]], columns).any():
+        elif not np.isin(free[variable_is_loose], columns).any():
             return
-        rate, ends = y @ E * self._dualisation.scale * (1 - 2 * self.upper), np.zeros_like(tight)
-        limits = (
-            ~(tight | self.straight) & (np.abs(y @ E) > AGREED) & (problem.lower < problem.upper)
-        )
-        for side in (limits & (rate > 0), limits & (rate < 0)):
-            reach = np.abs(self.excess[side] / rate[side])
-            ends[side] = reach <= reach.min(initial=np.inf) * (1 + TIED) + TIED * self.level
+        ends = self._limiting_terms(y @ E, tight)
         raise NotDifferentiableError(
             f"There is no derivative, because {name} is not unique: no row on the margin has a "
             f"free multiplier that fixes it, and {self.named(ends)} limit its range. Other "
@@ -183,13 +222,68 @@ class Ties:
             rows=self.rows(ends),
         )
 
+    def _limiting_terms(self, slopes: Array, tight: Array) -> Array:
+        """The slack terms that first become tight, to either side, along a move with these slopes.
 
-def _definite(f: Function) -> bool:
-    kernel = f.embedding.kernel
+        The slopes are in the units of the dual's variables.
+        """
+        problem = self.problem
+        rates = slopes * self._dualisation.scale * np.where(self.upper, -1, 1)
+        slack = ~(tight | self.straight) & (problem.lower < problem.upper)
+        moving = slack & (np.abs(slopes) > AGREED)
+        limiting = np.zeros_like(tight)
+        for side in (moving & (rates > 0), moving & (rates < 0)):
+            steps = np.abs(self.excess[side] / rates[side])
+            limiting[side] = steps <= steps.min(initial=np.inf) * (1 + TIED) + TIED * self.level
+        return limiting
+
+
+def _active_set(
+    outcome: Outcome, problem: Problem, excess: Array, room: Array
+) -> tuple[Array, Array]:
+    """Which multipliers are clearly off their bounds, and which terms are tight or nearly so."""
+    point = outcome.simplified
+    slopes = np.where(problem.slopes > 0, problem.slopes, problem.terms.lengths())
+    multiplier_unit = np.abs(point.multipliers * slopes).max() / np.maximum(slopes, TINY)
+    off_bounds = room > TIED * np.minimum(multiplier_unit, problem.upper - problem.lower)
+
+    # With a tiny C, the active set turns on differences in g far below the level.
+    spread = np.clip(np.ptp(point.z[: problem.n_values]) / outcome.level, NEAR_ZERO, 1)
+    error = max(outcome.report.worst, outcome.report.floor)
+    close = (TIED * spread + error) * outcome.level * slopes
+    # Under a small weight, a square's multiplier is small however far the row is from its kink.
+    undecided = ~off_bounds & ~outcome.reduction.simplified.in_curve
+    off_bounds |= problem.curvature * np.where(undecided, room, 0) > close
+    return off_bounds, (np.abs(excess) <= close) | (room > 0)
+
+
+def _straight_losses(problem: Problem, smooth: Array) -> Array:
+    """Which of the `smooth` terms have a second derivative that is negligible beside the mean."""
+    second = np.divide(1.0, problem.curvature, out=np.zeros(len(smooth)), where=smooth)
+    # One that is all but infinite, as at the pole of a power's, is left out of the mean.
+    mean = second.sum(where=second < 1 / NULL**4) / max(smooth.sum(), 1)
+    return np.asarray(smooth & (second <= NULL * mean))
+
+
+def _null_part_of_random_vector(normal: Matrix) -> Array:
+    """Project a random vector on the null space of a semidefinite matrix, by inverse iteration."""
+    order = normal.shape[0]
+    shift = NULL * max(normal.diagonal().max(), 1.0)
+    factor = splu(sparse.csc_array(normal + shift * sparse.eye_array(order)))
+    y = np.random.default_rng(0).uniform(1, 2, order)
+    for _ in range(INVERSE_ITERATIONS):
+        y = shift * factor.solve(y)
+    return np.asarray(y)
+
+
+def _has_definite_kernel(function: Function) -> bool:
+    """Whether the kernel matrix of any distinct points is positive definite."""
+    kernel = function.embedding.kernel
     return type(kernel) in (RBF, Laplacian) and bool(np.all(getattr(kernel, "gamma", 0)))
 
 
 def evenly(values: Array, copies: Array, weight: Array) -> Array:
-    """Each group's total, shared among its members by their weights."""
-    totals, weights = (sum_by(copies, own, len(copies))[copies] for own in (values, weight))
-    return np.asarray((totals.T * (weight / weights)).T)
+    """Each group's total, shared among its members by their weights. `copies` names the groups."""
+    totals = sum_by(copies, values, len(copies))[copies]
+    total_weights = sum_by(copies, weight, len(copies))[copies]
+    return np.asarray((totals.T * (weight / total_weights)).T)

@@ -1,9 +1,17 @@
-"""Whether other multipliers are optimal too. Only those of terms at a kink could differ."""
+"""Whether other multipliers are optimal too: the dual side of the optimal face.
+
+Only the multipliers of terms at a kink could differ. They are not unique if some change d ≠ 0 in
+them leaves every w and every equality as it is, and moves none out of its box:
+
+    Σ dⱼ·(term j's gradient in w and in the free variables) = 0,   sideⱼ·dⱼ ≥ 0.
+
+A rank test finds the d that meet the equations, and a linear programme tries their signs.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -14,21 +22,37 @@ from svmqp.kernels.functions import Kernel, Linear
 from svmqp.kernels.gram import EPS, dense
 from svmqp.kernels.points import Points
 from svmqp.problems.affine import Affine
-from svmqp.problems.problem import Point, Problem
+from svmqp.problems.problem import Function, Point, Problem
 from svmqp.problems.tolerances import PROPORTIONAL
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory
 from svmqp.runtime.threads import computing
 
 LARGEST_SVD = 1500
-"""About a second. One of 13,000 rows runs for many minutes, deaf to Ctrl-C."""
+"""An SVD of this size takes about a second. One of 13,000 takes minutes, deaf to Ctrl-C."""
 QUICK_SVD = 64
 """Beyond this a Cholesky test comes first, since `save` asks every problem of a model."""
 DEPENDENT = 64 * EPS
 """A relative singular value that rounding could explain, per root of the size."""
 
-Effect: TypeAlias = tuple[Matrix, Callable[[], Array] | None]
-"""What each multiplier adds to one w or to the equalities; for a kernel, as a factor of its K."""
+
+class _Effect(NamedTuple):
+    """What each multiplier adds to one w, or to the equalities."""
+
+    matrix: Matrix
+    """A row for each multiplier. With a kernel, its entries are coefficients of points."""
+    K: Callable[[], Array] | None = None
+    """Computes the kernel matrix of those points."""
+
+    def equations(self) -> Array:
+        """A matrix whose null space has the changes of the multipliers that have no effect."""
+        return dense(self.matrix if self.K is None else self.matrix @ self.K()).T
+
+    def inner_products(self) -> Array:
+        """The Gram matrix of the multipliers' effects."""
+        if self.K is None:
+            return dense(self.matrix @ self.matrix.T)
+        return np.asarray(self.matrix @ (self.matrix @ self.K()).T)
 
 
 class Touched(NamedTuple):
@@ -38,11 +62,26 @@ class Touched(NamedTuple):
     points: Points | Array
     """Or their block of K, if the kernel cannot give it later."""
     values: Array
+    """The entries of z that are the function's values at these points."""
     weights: Array
+    """The entries of z that are its w, if the declaration uses that."""
+
+
+def _touched(function: Function, used_columns: Array, rows: Array) -> Touched:
+    embedding = function.embedding
+    used = np.flatnonzero(used_columns[function.values].any(axis=1))
+    points: Points | Array
+    if embedding.precomputed or embedding.repaired:
+        points = embedding.gram.block(used, used)
+    else:
+        points = Points.of(embedding.points, used, function.numbered(rows), function.on)
+    return Touched(embedding.kernel, points, function.values[used], function.weights)
 
 
 @dataclass(frozen=True)
 class Kinks:
+    """The terms at a kink, with all that the test needs. A solution keeps this to test later."""
+
     terms: Affine
     side: Array
     """+1 for a multiplier on its lower bound, −1 on its upper, 0 between."""
@@ -51,20 +90,19 @@ class Kinks:
 
     @classmethod
     def of(cls, problem: Problem, point: Point, at_kink: Array, rows: Array) -> "Kinks":
-        """`rows` has the caller's number of each training row."""
+        """The terms marked `at_kink` whose multipliers have a choice.
+
+        `rows` has the caller's number of each training row.
+        """
         chosen = at_kink & (problem.curvature == 0) & (problem.lower < problem.upper)
-        terms, multipliers = problem.terms.only(chosen), point.multipliers[chosen]
-        side = 1.0 * (multipliers == problem.lower[chosen]) - (multipliers == problem.upper[chosen])
-        used, functions = np.bincount(terms.columns, minlength=problem.width) > 0, []
-        for f in problem.functions:
-            own, embedding = np.flatnonzero(used[f.values].any(axis=1)), f.embedding
-            points: Points | Array
-            if embedding.precomputed or embedding.repaired:
-                points = embedding.gram.block(own, own)
-            else:
-                points = Points.of(embedding.points, own, f.numbered(rows), f.on)
-            functions.append(Touched(embedding.kernel, points, f.values[own], f.weights))
-        return cls(terms, side, tuple(functions), problem.n_values)
+        terms = problem.terms.only(chosen)
+        multipliers = point.multipliers[chosen]
+        side = np.zeros(terms.size)
+        side[multipliers == problem.lower[chosen]] = 1
+        side[multipliers == problem.upper[chosen]] = -1
+        used_columns = np.bincount(terms.columns, minlength=problem.width) > 0
+        functions = tuple(_touched(function, used_columns, rows) for function in problem.functions)
+        return cls(terms, side, functions, problem.n_values)
 
     def with_points(self, change: Callable[[Points], Points]) -> "Kinks":
         functions = [
@@ -84,60 +122,73 @@ class Kinks:
         absorbs = (self.terms.counts() == 1) & (self.side == 0)
         for f in self.functions:
             absorbs[rows[np.isin(columns, f.values)]] = False
-        absorbing = np.bincount(columns, absorbs[rows], width)
-        A, side = self.terms.only(~absorbs).matrix(width), self.side[~absorbs]
-        if absorbing.max() > 1 or not len(side):
-            return bool(absorbing.max() > 1)
-        with computing():
-            effects = list(self._effects(A, absorbing == 0))
-            length = sum(effect.shape[1] for effect, _ in effects)
-            if min(len(side), length) > LARGEST_SVD or not fits_memory(len(side), length):
-                return not _clearly_independent(effects, len(side))
-            if len(side) > QUICK_SVD and _clearly_independent(effects, len(side)):
-                return False
-            equations = [dense(effect if K is None else effect @ K()).T for effect, K in effects]
-            return _has_feasible_null_direction(np.vstack(equations), side)
+        absorbers = np.bincount(columns, absorbs[rows], width)
+        if absorbers.max() > 1:  # Two on one variable can trade with each other.
+            return True
+        side = self.side[~absorbs]
+        count = len(side)
+        if not count:
+            return False
 
-    def _effects(self, A: Matrix, binding: Array) -> Iterator[Effect]:
+        A = self.terms.only(~absorbs).matrix(width)
+        with computing():
+            effects = list(self._effects(A, binding=absorbers == 0))
+            n_equations = sum(effect.matrix.shape[1] for effect in effects)
+            if min(count, n_equations) > LARGEST_SVD or not fits_memory(count, n_equations):
+                return not _clearly_independent(effects, count)
+            if count > QUICK_SVD and _clearly_independent(effects, count):
+                return False
+            equations = np.vstack([effect.equations() for effect in effects])
+            return _has_feasible_null_direction(equations, side)
+
+    def _effects(self, A: Matrix, binding: Array) -> Iterator[_Effect]:
+        """The effects of the terms A on each output's w, and on the free variables' equations.
+
+        `binding` marks the entries of z whose equations no multiplier absorbs.
+        """
         for kernel, points, values, weights in self.functions:
             X = points.matrix() if isinstance(points, Points) else None
-            for own, direct in zip(values.T, weights.T, strict=True):
+            for of_values, of_weights in zip(values.T, weights.T, strict=True):
                 if isinstance(kernel, Linear) and X is not None:
-                    effect = sparse.csr_array(A[:, own] @ X)
-                    if len(direct):
-                        effect = (effect + A[:, direct])[:, binding[direct]]
-                    yield effect, None
-                elif len(own):
+                    on_w = sparse.csr_array(A[:, of_values] @ X)
+                    if len(of_weights):
+                        on_w = (on_w + A[:, of_weights])[:, binding[of_weights]]
+                    yield _Effect(on_w)
+                elif len(of_values):
                     K = partial(np.asarray, points) if X is None else partial(kernel, X, X)
-                    yield A[:, own], K
+                    yield _Effect(A[:, of_values], K)
         free = np.unique(A.indices[A.indices >= self.n_values])
-        yield A[:, free[binding[free]]], None
+        yield _Effect(A[:, free[binding[free]]])
 
 
-def _clearly_independent(effects: list[Effect], size: int) -> bool:
-    if not fits_memory(size, size) or size > sum(effect.shape[1] for effect, _ in effects):
+def _clearly_independent(effects: list[_Effect], count: int) -> bool:
+    """Whether the Gram matrix of all effects has a Cholesky factor, with a margin for rounding."""
+    if not fits_memory(count, count) or count > sum(effect.matrix.shape[1] for effect in effects):
         return False
-    total = np.zeros((size, size))
-    for effect, K in effects:
-        part = dense(effect @ effect.T) if K is None else effect @ (effect @ K()).T
+    total = np.zeros((count, count))
+    for effect in effects:
+        part = effect.inner_products()
         total += part / (part.diagonal().mean() or 1.0)
-    total[np.diag_indices(size)] *= 1 - DEPENDENT * size**0.5
-    return factorise(total, Clock()) == size
+    total[np.diag_indices(count)] *= 1 - DEPENDENT * count**0.5
+    return factorise(total, Clock()) == count
 
 
 def _has_feasible_null_direction(A: Array, side: Array) -> bool:
+    """Whether Ad = 0 for some d ≠ 0 with side·d ≥ 0 in each entry."""
     largest = np.abs(A).max(axis=1)
     A = A[largest > 0] / largest[largest > 0, None]
-    _, values, basis = np.linalg.svd(A, full_matrices=False)
-    basis = basis[values > DEPENDENT * max(A.shape) ** 0.5 * values.max(initial=0)]
-    if len(basis) == len(side):
+    _, values, directions = np.linalg.svd(A, full_matrices=False)
+    row_space = directions[values > DEPENDENT * max(A.shape) ** 0.5 * values.max(initial=0)]
+    if len(row_space) == len(side):
         return False
-    between = side == 0
-    if between.any() and np.linalg.matrix_rank(basis[:, between], PROPORTIONAL) < between.sum():
+    free = side == 0
+    if free.any() and np.linalg.matrix_rank(row_space[:, free], PROPORTIONAL) < free.sum():
         return True
     from scipy.optimize import linprog
 
-    signed = basis * np.where(between, 1, side)
-    bounds = [(None, None) if inside else (0, 1) for inside in between]
-    result = linprog(-np.abs(side), A_eq=signed, b_eq=np.zeros(len(basis)), bounds=bounds)
+    # Any such d now moves a multiplier off its bound. With each of those moves at most 1, their
+    # largest sum is therefore either 0 or at least 1.
+    signed = row_space * np.where(free, 1, side)
+    bounds = [(None, None) if is_free else (0, 1) for is_free in free]
+    result = linprog(-np.abs(side), A_eq=signed, b_eq=np.zeros(len(signed)), bounds=bounds)
     return bool(result.success and -result.fun > 0.5)
