@@ -1,4 +1,12 @@
-"""The structured SVM: models, learners that know nothing of them, and a certificate."""
+"""The structured SVM, which learns to predict argmax over y of ⟨w, Ψ(x, y)⟩.
+
+    minimise    ½‖w‖² + C Σᵢ ξᵢ
+    subject to  ⟨w, Ψ(xᵢ, yᵢ) − Ψ(xᵢ, y)⟩ ≥ Δ(yᵢ, y) − ξᵢ  for every i and y.
+
+A model (`model`, `labelling`, `enumerated`) declares Ψ, Δ and inference. A learner
+(`cutting_planes`, `block_coordinate`) uses inference to find the constraints that matter.
+`certificate` checks the result against all outputs, and `estimator` joins the three.
+"""
 
 from formulations import Structured, StructuredMargin
 from svmqp.structured.certificate import StructuredReport, Support, Violation

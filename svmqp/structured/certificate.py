@@ -1,4 +1,12 @@
-"""Checks a structured model against all outputs, listed or not, through inference."""
+"""Checks a structured model against all outputs, listed or not, through inference.
+
+For the objective ½‖w‖² + CΣξ, inference gives the true slacks of w, and so an upper bound on the
+optimum. Any α ≥ 0 with Σᵧ αᵢᵧ ≤ C·weightᵢ gives the lower bound
+
+    Σ αᵢᵧΔᵢᵧ − ½‖Σ αᵢᵧ(Ψ(xᵢ, yᵢ) − Ψ(xᵢ, y))‖².
+
+For any other objective, an optimum over some constraints that meets all of them is the optimum.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,7 +21,7 @@ from svmqp.certificate.report import Condition, KKTReport
 from svmqp.certificate.tolerances import MARGIN
 from svmqp.kernels.gram import EPS
 from svmqp.problems.tolerances import TINY
-from svmqp.structured.training import Point, Training
+from svmqp.structured.training import LearnedPoint, Training
 from svmqp.tabular import Tabular
 
 ZERO_SLACK = 64
@@ -40,7 +48,7 @@ class Support(Tabular):
         return [f"{'Exact' if self.exact else 'Approximate'} support of {len(self):,} pairs"]
 
     def records(self) -> list[dict[str, Any]]:
-        return [dict(zip(("example", "output", "multiplier"), p, strict=True)) for p in self]
+        return [{"example": i, "output": y, "multiplier": alpha} for i, y, alpha in self]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +63,7 @@ class Violation:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class StructuredReport(KKTReport):
-    """Its rows are examples."""
+    """The certificate of a structured SVM. Its rows are examples."""
 
     support: Support = field(kw_only=True)
     worst_constraint: Violation = field(kw_only=True)
@@ -70,113 +78,134 @@ class StructuredReport(KKTReport):
         ]
 
 
-class _Verdict(NamedTuple):
+class _Findings(NamedTuple):
     conditions: list[Condition]
     primal: float
     dual: float
-    allowed: Array
-    """The slack that the point grants each example."""
+    claimed_slack: Array
+    """Each example's ξ according to the learner's constraints and multipliers alone."""
 
 
-def certify(training: Training, point: Point, tol: float) -> StructuredReport:
-    """Takes w, the pairs and their multipliers from a learner, and computes all else afresh."""
-    return _Checker(training, point, tol).report()
+def certify(training: Training, point: LearnedPoint, tol: float) -> StructuredReport:
+    """Check a point. Only w, the pairs and α are taken from the learner; the rest is recomputed."""
+    return _StructuredChecker(training, point, tol).report()
 
 
-class _Checker:
-    def __init__(self, training: Training, point: Point, tol: float) -> None:
-        self.training, self.point, self.tol, self.n = training, point, tol, training.examples.n
-        used = np.flatnonzero(point.alpha)
-        used = used[np.argsort(point.owner[used], kind="stable")]
-        self.alpha = point.alpha[used]
-        self.rows = training.examples.constraints(point.owner[used], point.outputs[used])
+class _StructuredChecker:
+    def __init__(self, training: Training, point: LearnedPoint, tol: float) -> None:
+        self.training = training
+        self.point = point
+        self.tol = tol
+        self.n = training.examples.n
+
+        support = np.flatnonzero(point.alpha)
+        support = support[np.argsort(point.owner[support], kind="stable")]
+        self.alpha = point.alpha[support]
+        self.rows = training.examples.constraints(point.owner[support], point.outputs[support])
         self.violations = self.rows.violations(training.formulation, point.w)
-        self.known = self.rows.largest(self.violations, self.n)
+        self.support_slack = self.rows.largest(self.violations, self.n)
+
         training.check_predictions(point.w, self.rows)
-        self.worst, self.slack = training.separate(point.w, self.known)
-        self.level = max(self.rows.loss.max(initial=0), self.worst.loss.max()) or 1.0
+        self.worst, self.slack = training.separate(point.w, self.support_slack)
+        self.loss_unit = max(self.rows.loss.max(initial=0), self.worst.loss.max()) or 1.0
         self.rounding = np.zeros(self.n)
+        """A bound on the rounding error in each example's violations."""
         for rows in (self.rows, self.worst):
-            terms = rows.term_sizes(training.formulation, point.w)
-            self.rounding = np.maximum(self.rounding, MARGIN * EPS * rows.largest(terms, self.n))
+            sizes = rows.largest(rows.term_sizes(training.formulation, point.w), self.n)
+            self.rounding = np.maximum(self.rounding, MARGIN * EPS * sizes)
 
     def report(self) -> StructuredReport:
         training, point = self.training, self.point
-        verdict = self._of_restricted() if training.C is None else self._of_hinge()
-        excess = np.where(training.weight > 0, np.maximum(self.slack - verdict.allowed, 0), 0)
-        conditions = verdict.conditions
-        # With no rescaling, every constraint was listed, and a violation has no meaning here.
+        findings = self._from_restricted() if training.C is None else self._from_duality()
+        conditions = findings.conditions
+        excess = np.maximum(self.slack - findings.claimed_slack, 0)
+        excess[training.weight <= 0] = 0
         if training.formulation.rescaling is None:
+            # Every constraint was listed, and `violations` need not be this formulation's.
             excess[:] = 0
         elif point.exact or training.C is None:
-            floor = self.rounding / self.level
-            name = "primal feasibility"
-            conditions.insert(0, self._condition(name, "all outputs", excess / self.level, floor))
-        i = int(excess.argmax())
-        view = {
+            residuals = excess / self.loss_unit
+            floor = self.rounding / self.loss_unit
+            feasibility = self._condition("primal feasibility", "all outputs", residuals, floor)
+            conditions = [feasibility, *conditions]
+        row_view = {
             "row": np.arange(self.n),
             "slack": self.slack,
-            "multiplier": self._by_example(self.alpha),
+            "multiplier": self._sum_by_example(self.alpha),
             "support size": np.bincount(self.rows.owner, minlength=self.n),
             "excess": excess,
         }
+        i = int(excess.argmax())
         return StructuredReport(
             tuple(conditions),
             self.tol,
-            verdict.primal,
-            verdict.dual,
+            findings.primal,
+            findings.dual,
             "by construction",
-            view,
+            row_view,
             support=Support(self.rows.owner, tuple(self.rows.outputs), self.alpha, point.exact),
             worst_constraint=Violation(i, self.worst.outputs[i], float(excess[i])),
         )
 
     def _condition(self, name: str, subject: str, residuals: Array, floor: Any) -> Condition:
-        """One with a residual for each example."""
+        """Return a condition that has a residual for each example."""
         return condition(name, subject, residuals, floor, np.arange(self.n), self.tol)
 
-    def _by_example(self, values: Array) -> Array:
+    def _sum_by_example(self, values: Array) -> Array:
         return np.bincount(self.rows.owner, values, self.n)
 
-    def _of_restricted(self) -> _Verdict:
-        """Any other objective: the optimum over some constraints that meets all is the optimum."""
-        report = self.point.restricted
+    def _from_restricted(self) -> _Findings:
+        """Take the conditions of the restricted problem, whose rows are not examples."""
+        report = self.point.restricted_report
         if report is None:
             raise InputError(
                 "No example has a wrong output with a loss, so there is nothing to learn; check "
                 "the model's outputs and loss."
             )
-        conditions = [c._replace(rows=(), violators=()) for c in report.conditions]
-        return _Verdict(conditions, report.primal_objective, report.dual_objective, self.known)
+        conditions = [each._replace(rows=(), violators=()) for each in report.conditions]
+        return _Findings(
+            conditions, report.primal_objective, report.dual_objective, self.support_slack
+        )
 
-    def _of_hinge(self) -> _Verdict:
-        """For ½‖w‖² + CΣξ, where w gives an upper bound on the optimum and α a lower one."""
-        rows, alpha, w, owner = self.rows, self.alpha, self.point.w, self.rows.owner
-        caps, spent = self.training.caps, self._by_example(alpha)
-        safe_caps = np.where(caps > 0, caps, TINY)
-        outside = np.maximum(spent - caps, rows.largest(-alpha, self.n)) / safe_caps
+    def _from_duality(self) -> _Findings:
+        """Check the KKT conditions and the duality gap of ½‖w‖² + CΣξ."""
+        rows, alpha, w = self.rows, self.alpha, self.point.w
+        caps = self.training.caps
+        positive_caps = np.where(caps > 0, caps, TINY)
+        alpha_sums = self._sum_by_example(alpha)
+
+        infeasibility = np.maximum(alpha_sums - caps, rows.largest(-alpha, self.n)) / positive_caps
+        summation_error = MARGIN * EPS * np.sqrt(1 + len(rows))
         coef = alpha * self.training.formulation.scale(rows.loss)
-        net, gross = coef @ rows.X, np.abs(coef) @ abs(rows.X)
-        summing = MARGIN * EPS * np.sqrt(1 + len(rows))
+        w_of_alpha = coef @ rows.X
+        term_sizes = np.abs(coef) @ abs(rows.X)
         conditions = [
-            self._condition("dual feasibility", "margin", outside, summing),
-            weights_condition(w, net, gross, len(rows))[0],
+            self._condition("dual feasibility", "margin", infeasibility, summation_error),
+            weights_condition(w, w_of_alpha, term_sizes, len(rows))[0],
         ]
 
-        allowed = np.maximum(self._by_example(alpha * self.violations) / safe_caps, 0)
+        # At an optimum, Σᵧ αᵢᵧ·violationᵢᵧ = C·weightᵢ·ξᵢ.
+        claimed_slack = np.maximum(self._sum_by_example(alpha * self.violations) / positive_caps, 0)
         if self.point.exact:
-            # The true output takes what is left of C, and its violation is zero.
-            apart = rows.largest(np.abs(allowed[owner] - self.violations), self.n)
-            unspent = np.minimum(1 - spent / safe_caps, allowed / self.level)
-            residuals, floor = np.maximum(apart / self.level, unspent), self.rounding / self.level
-            conditions.append(
-                self._condition("complementary slackness", "margin", residuals, floor)
-            )
+            conditions.append(self._complementarity(claimed_slack, 1 - alpha_sums / positive_caps))
 
         slack = np.where(self.slack > ZERO_SLACK * self.rounding, self.slack, 0.0)
         primal = float(w @ w / 2 + caps @ slack)
-        dual = float(alpha @ rows.loss - net @ net / 2)
+        dual = float(alpha @ rows.loss - w_of_alpha @ w_of_alpha / 2)
         size = max(abs(primal), abs(dual), TINY)
-        floor = np.maximum(spent, caps * (slack > 0)) @ self.rounding / size
-        gap = condition("gap", "objective", np.array([abs(primal - dual) / size]), floor, None)
-        return _Verdict([*conditions, gap], primal, dual, allowed)
+        gap = np.array([abs(primal - dual) / size])
+        floor = np.maximum(alpha_sums, np.where(slack > 0, caps, 0.0)) @ self.rounding / size
+        conditions.append(condition("gap", "objective", gap, floor, None))
+        return _Findings(conditions, primal, dual, claimed_slack)
+
+    def _complementarity(self, slack: Array, unused_share: Array) -> Condition:
+        """Check that each output with a multiplier has a violation equal to its example's slack.
+
+        The true output has the `unused_share` of C as its multiplier, and a violation of zero.
+        """
+        deviations = np.abs(slack[self.rows.owner] - self.violations)
+        of_wrong_outputs = self.rows.largest(deviations, self.n) / self.loss_unit
+        of_true_output = np.minimum(unused_share, slack / self.loss_unit)
+        residuals = np.maximum(of_wrong_outputs, of_true_output)
+        floor = self.rounding / self.loss_unit
+        return self._condition("complementary slackness", "margin", residuals, floor)

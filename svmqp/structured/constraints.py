@@ -13,19 +13,23 @@ from svmqp.problems.affine import scatter_max
 
 
 def objects(items: Iterable[Any]) -> Array:
-    """A one-dimensional array, whatever the items are."""
+    """Return a one-dimensional array of the items, even if they are themselves arrays."""
     return np.fromiter(items, object)
 
 
 @dataclass(frozen=True, eq=False)
 class Constraints:
-    """`X` and `extras` are what `svmqp.solve` takes with a `Structured` formulation."""
+    """The constraints ⟨w, Ψ(xᵢ, yᵢ) − Ψ(xᵢ, y)⟩ ≥ Δ(yᵢ, y) − ξᵢ of some pairs (i, y), one a row.
+
+    `X` and `extras` are what `svmqp.solve` takes with a `Structured` formulation.
+    """
 
     X: Matrix
     """The rows Ψ(xᵢ, yᵢ) − Ψ(xᵢ, y), as a CSR array."""
     owner: Array
     """Each row's example, i."""
     loss: Array
+    """Each row's Δ(yᵢ, y)."""
     outputs: Array
     """Each row's output, y."""
 
@@ -53,13 +57,13 @@ class Constraints:
         return np.asarray((np.diff(self.X.indptr) == 0) & (self.loss == 0))
 
     def violations(self, formulation: Structured, w: Array) -> Array:
-        """The slack that each constraint calls for."""
+        """Return the slack that each constraint needs: Δ − Xw, or Δ·(1 − Xw) if slack-rescaled."""
         return np.asarray(self.loss - formulation.scale(self.loss) * (self.X @ w))
 
     def term_sizes(self, formulation: Structured, w: Array) -> Array:
-        """The size of the terms of each violation, which sets its rounding error."""
+        """Return `violations` with each term in absolute value, which bounds its rounding."""
         return np.asarray(self.loss + formulation.scale(self.loss) * (abs(self.X) @ np.abs(w)))
 
     def largest(self, values: Array, n_examples: int) -> Array:
-        """For each example the largest of its rows' values, and at least zero."""
+        """Return the largest value among each example's rows, or zero if that is larger."""
         return scatter_max(self.owner, values, n_examples)

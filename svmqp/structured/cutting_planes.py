@@ -1,4 +1,9 @@
-"""The learners that hand the declaration itself to a backend, over all constraints or some."""
+"""Cutting-plane learners, which call `solve` on the formulation over a set of constraints.
+
+Each round adds the constraints that inference finds violated, and solves again. The restricted
+problem's dual objective is a lower bound on the optimum, and ½‖w‖² + CΣξ, with the slacks that
+inference finds, is an upper bound.
+"""
 
 import pickle
 from dataclasses import replace
@@ -12,70 +17,76 @@ from svmqp.driver.solve import solve
 from svmqp.problems.tolerances import TINY
 from svmqp.structured.constraints import Constraints, objects
 from svmqp.structured.learner import Learner
-from svmqp.structured.training import NEGLIGIBLE, Point, Training
+from svmqp.structured.training import NEGLIGIBLE, LearnedPoint, Training
 
 RESTRICTED_TOL = 1e-8
-"""That of any solve: the multipliers decide which constraints stay."""
+"""Tight whatever the tol of the fit, because the multipliers decide which constraints stay."""
 SHORTEST_LIMIT = 1e-6
 """Seconds for a solve once time is up, since a limit has to be positive."""
 IDLE_ROUNDS = 20
 """A constraint that has had no multiplier for so long is dropped."""
 
 
-class _Restricted(Learner):
-    """Holds the solution of the declaration over `rows`."""
+class _CuttingPlanes(Learner):
+    """Holds the solution of the formulation restricted to the constraints in `rows`."""
 
     def __init__(self, training: Training) -> None:
         super().__init__(training)
         self.rows = training.examples.constraints(np.empty(0, np.intp), [])
-        self.alpha, self.idle = np.empty(0), np.empty(0, int)
+        self.alpha = np.empty(0)
         self.solution: Solution | None = None
         self.complete = False
+        """Whether no constraint outside `rows` is violated."""
+        self._idle_rounds = np.empty(0, int)
 
-    def resolve(self, new: Constraints, weight: Array) -> None:
-        """Adds constraints, drops those long idle, and solves; `weight` is each owner's."""
-        training, kept = self.training, np.flatnonzero(self.idle < IDLE_ROUNDS)
-        self.rows = rows = self.rows[kept] + new
-        before, left = self.dual, training.clock.seconds_left
-        self.solution = solution = solve(
+    def solve_with(self, new_rows: Constraints, weight: Array) -> None:
+        """Add constraints, drop those long idle, and solve. `weight` is each owner's."""
+        training = self.training
+        kept = np.flatnonzero(self._idle_rounds < IDLE_ROUNDS)
+        self.rows = self.rows[kept] + new_rows
+        previous_dual = self.dual_objective
+        seconds_left = training.clock.seconds_left
+        self.solution = solve(
             training.formulation,
-            rows.X,
+            self.rows.X,
             side=training.side,
             backend=training.backend,
-            sample_weight=weight[rows.owner],
-            extras=rows.extras,
+            sample_weight=weight[self.rows.owner],
+            extras=self.rows.extras,
             tol=min(training.tol, RESTRICTED_TOL),
-            time_limit=max(left, SHORTEST_LIMIT) if left < np.inf else None,
+            time_limit=max(seconds_left, SHORTEST_LIMIT) if seconds_left < np.inf else None,
         )
-        assert solution.w is not None
-        self.w = solution.w
-        scale = training.formulation.scale(rows.loss)
-        self.alpha = solution.pull / np.where(scale > 0, scale, np.inf)
-        idle = np.append(self.idle[kept], np.zeros(len(new), int))
+        assert self.solution.w is not None
+        self.w = self.solution.w
+        scale = training.formulation.scale(self.rows.loss)
+        self.alpha = self.solution.pull / np.where(scale > 0, scale, np.inf)
+
+        idle_rounds = np.append(self._idle_rounds[kept], np.zeros(len(new_rows), int))
         # Dropping constraints while the objective stands still could go round in a circle, and
         # another objective may depend on which examples are present.
-        ageing = self.dual > before and training.C is not None
-        self.idle = np.where(self.alpha != 0, 0, idle + ageing)
+        if self.dual_objective > previous_dual and training.C is not None:
+            idle_rounds += 1
+        self._idle_rounds = np.where(self.alpha != 0, 0, idle_rounds)
 
     @property
-    def dual(self) -> float:
+    def dual_objective(self) -> float:
         return self.solution.dual_objective if self.solution else 0.0
 
-    def point(self) -> Point:
-        point = Point(self.w, self.rows.owner, self.rows.outputs, self.alpha, self.complete)
-        if (solution := self.solution) is None:
+    def point(self) -> LearnedPoint:
+        point = LearnedPoint(self.w, self.rows.owner, self.rows.outputs, self.alpha, self.complete)
+        if self.solution is None:
             return point
         return replace(
             point,
-            exact=self.complete and solution.finished,
-            restricted=solution.kkt,
-            side=solution.side,
-            backend=solution.backend,
+            exact=self.complete and self.solution.finished,
+            restricted_report=self.solution.kkt,
+            side=self.solution.side,
+            backend=self.solution.backend,
         )
 
 
-class Enumeration(_Restricted):
-    """Every constraint at once."""
+class Enumeration(_CuttingPlanes):
+    """Adds every constraint in the first round."""
 
     def measure(self) -> float:
         return 0.0 if self.complete else np.inf
@@ -84,64 +95,81 @@ class Enumeration(_Restricted):
         if self.complete:
             return False
         rows = self.training.examples.enumerate()
-        counted = self.training.weight[rows.owner] > 0
-        # Where no wrong output has a loss, w = 0 meets every margin constraint.
-        if (counted & ((rows.loss > 0) | (self.training.C is None))).any():
-            self.resolve(rows, self.training.weight)
+        matters = self.training.weight[rows.owner] > 0
+        if self.training.C is not None:
+            # Where no wrong output has a loss, w = 0 meets every margin constraint.
+            matters &= rows.loss > 0
+        if matters.any():
+            self.solve_with(rows, self.training.weight)
         self.complete = True
         return True
 
 
-class NSlack(_Restricted):
+class NSlack(_CuttingPlanes):
     """Adds each example's most violated constraint in every round (Tsochantaridis et al., 2005)."""
 
     def measure(self) -> float:
-        self.new, slack = self.training.new_constraints(self.rows, self.w)
-        self.complete = not len(self.new)
+        self._new_rows, slack = self.training.new_constraints(self.rows, self.w)
+        self.complete = len(self._new_rows) == 0
         if self.complete:
             return 0.0
-        return np.inf if self.training.C is None else self.gap(slack, self.dual)
+        if self.training.C is None:
+            return np.inf
+        return self.record_gap(slack, self.dual_objective)
 
     def improve(self) -> bool:
-        if not self.complete:
-            self.resolve(self.new, self.training.weight)
-        return not self.complete
+        if self.complete:
+            return False
+        self.solve_with(self._new_rows, self.training.weight)
+        return True
 
 
-class OneSlack(_Restricted):
-    """Treats the training set as one example, whose output is an output for each of its own, and
-    whose constraint is their mean (Joachims, Finley and Yu, 2009)."""
+class OneSlack(_CuttingPlanes):
+    """Adds the mean of the most violated constraints in each round (Joachims, Finley and Yu, 2009).
+
+    The restricted problem has a single example, the whole training set. A plane's "output" is
+    the output of every example, and a mask of those that are wrong.
+    """
 
     def measure(self) -> float:
-        training, formulation = self.training, self.training.formulation
+        training = self.training
         worst, slack = training.separate(self.w, np.zeros(training.examples.n))
         share = training.weight / training.weight.sum()
-        loss = np.array([share @ worst.loss])
-        row = (share * formulation.scale(worst.loss)) @ worst.X / (formulation.scale(loss) + TINY)
-        outputs = objects([(worst.outputs, ~worst.trivial & (share > 0))])
-        self.new = Constraints(sparse.csr_array(row[None]), np.zeros(1, np.intp), loss, outputs)
-        known = self.rows.violations(formulation, self.w).max(initial=0)
-        self.violated = share @ slack - known > NEGLIGIBLE * loss[0]
-        return self.gap(slack, self.dual)
+        self._new_plane = self._mean(worst, share)
+        known_slack = self.rows.violations(training.formulation, self.w).max(initial=0)
+        self._violated = share @ slack - known_slack > NEGLIGIBLE * self._new_plane.loss[0]
+        return self.record_gap(slack, self.dual_objective)
+
+    def _mean(self, rows: Constraints, share: Array) -> Constraints:
+        """Return the one constraint whose violation is Σᵢ shareᵢ·violationᵢ."""
+        scale = self.training.formulation.scale
+        loss = np.array([share @ rows.loss])
+        row = (share * scale(rows.loss)) @ rows.X / (scale(loss) + TINY)
+        is_wrong = ~rows.trivial & (share > 0)
+        outputs = objects([(rows.outputs, is_wrong)])
+        return Constraints(sparse.csr_array(row[None]), np.zeros(1, np.intp), loss, outputs)
 
     def improve(self) -> bool:
-        if self.violated:
-            self.resolve(self.new, np.array([self.training.weight.sum()]))
-        return bool(self.violated)
+        if not self._violated:
+            return False
+        self.solve_with(self._new_plane, np.array([self.training.weight.sum()]))
+        return True
 
-    def point(self) -> Point:
-        """Shares each mean constraint's multiplier out among the pairs that made it."""
+    def point(self) -> LearnedPoint:
+        """Share each plane's multiplier out among the pairs whose mean it is."""
         share = self.training.weight / self.training.weight.sum()
-        pairs: dict[tuple[int, bytes], list[object]] = {}
+        output_of: dict[tuple[int, bytes], object] = {}
+        alpha_of: dict[tuple[int, bytes], float] = {}
         for plane in np.flatnonzero(self.alpha):
-            outputs, wrong = self.rows.outputs[plane]
-            for i in np.flatnonzero(wrong).tolist():
+            outputs, is_wrong = self.rows.outputs[plane]
+            for i in np.flatnonzero(is_wrong).tolist():
                 # Outputs need not be hashable, nor comparable with ==.
-                pair = pairs.setdefault((i, pickle.dumps(outputs[i])), [outputs[i], 0.0])
-                pair[1] += self.alpha[plane] * share[i]
+                pair = (i, pickle.dumps(outputs[i]))
+                output_of.setdefault(pair, outputs[i])
+                alpha_of[pair] = alpha_of.get(pair, 0.0) + self.alpha[plane] * share[i]
         return replace(
             super().point(),
-            owner=np.array([i for i, _ in pairs], np.intp),
-            outputs=objects(output for output, _ in pairs.values()),
-            alpha=np.array([alpha for _, alpha in pairs.values()], np.float64),
+            owner=np.array([i for i, _ in output_of], np.intp),
+            outputs=objects(output_of.values()),
+            alpha=np.array(list(alpha_of.values()), np.float64),
         )

@@ -12,14 +12,16 @@ from svmqp.kernels.tuning import CACHE_SHARE
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import settings
 from svmqp.structured.constraints import Constraints
-from svmqp.structured.examples import Examples
-from svmqp.structured.model import StructuredModel
+from svmqp.structured.model import Examples, StructuredModel
 
 
 @dataclass(frozen=True)
 class Enumerated(StructuredModel):
-    """Ψ as `psi(x, y)`, Δ as `delta(truth, y)`, and the candidate outputs: a list, or a function
-    of x."""
+    """A model that finds the best output by trying every candidate.
+
+    `psi(x, y)` is Ψ, `delta(truth, y)` is Δ, and `candidates` is a list of outputs or a function
+    of x that gives one.
+    """
 
     psi: Callable[[Any, Any], Any]
     delta: Callable[[Any, Any], float]
@@ -27,10 +29,12 @@ class Enumerated(StructuredModel):
 
     def __post_init__(self) -> None:
         for name in ("psi", "delta"):
-            if not callable(function := getattr(self, name)):
+            function = getattr(self, name)
+            if not callable(function):
                 raise InputError(f"{name} is {function!r}; give a function of two arguments.")
         candidates: object = self.candidates
-        if not (callable(candidates) or (isinstance(candidates, Collection) and len(candidates))):
+        is_list = isinstance(candidates, Collection) and len(candidates) > 0
+        if not (is_list or callable(candidates)):
             raise InputError(
                 f"candidates is {candidates!r}; give a list of outputs, or a function of x."
             )
@@ -53,6 +57,7 @@ class _ListedExamples(Examples):
 
     @cached_property
     def _listed(self) -> Constraints | None:
+        """The constraint of every pair, or None if they would take too much memory."""
         limit = int(CACHE_SHARE * settings.memory_limit / self.bytes_for(1))
         return super().listing() if (self.count(limit) or 0) <= limit else None
 
@@ -60,8 +65,12 @@ class _ListedExamples(Examples):
         return super().listing() if self._listed is None else self._listed
 
     def most_violating(self, w: Array, rescaling: str) -> Iterable[Any]:
-        if (listed := self._listed) is None:
+        listed = self._listed
+        if listed is None:
             return super().most_violating(w, rescaling)
-        violations = listed.loss - (listed.loss if rescaling == "slack" else 1) * (listed.X @ w)
-        best = np.flatnonzero(violations == listed.largest(violations, self.n)[listed.owner])
-        return list(listed.outputs[best[np.unique(listed.owner[best], return_index=True)[1]]])
+        scale = listed.loss if rescaling == "slack" else 1
+        violations = listed.loss - scale * (listed.X @ w)
+        largest = listed.largest(violations, self.n)
+        best_rows = np.flatnonzero(violations == largest[listed.owner])
+        _, first_of_each = np.unique(listed.owner[best_rows], return_index=True)
+        return list(listed.outputs[best_rows[first_of_each]])

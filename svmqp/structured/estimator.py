@@ -18,9 +18,8 @@ from svmqp.runtime.threads import computing
 from svmqp.structured.block_coordinate import BlockCoordinate
 from svmqp.structured.certificate import Support
 from svmqp.structured.cutting_planes import Enumeration, NSlack, OneSlack
-from svmqp.structured.examples import Examples
 from svmqp.structured.learner import Learner, learn
-from svmqp.structured.model import StructuredModel, checked_model
+from svmqp.structured.model import Examples, StructuredModel, checked_model
 from svmqp.structured.training import Training
 
 LEARNERS: dict[str, type[Learner]] = {
@@ -29,7 +28,9 @@ LEARNERS: dict[str, type[Learner]] = {
     "1-slack": OneSlack,
     "block-coordinate": BlockCoordinate,
 }
-FEW_EXAMPLES, FEW_PAIRS, FEW_WEIGHTS = 100, 800, 100
+FEW_EXAMPLES = 100
+FEW_PAIRS = 800
+FEW_WEIGHTS = 100
 """Within all of these the exact solution takes a second or two at worst."""
 
 
@@ -68,19 +69,27 @@ class StructuredSVM(BaseEstimator):  # type: ignore[misc]
     time_limit: float | None = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """A weight counts as that many repeats of its example."""
+        """Learn w from inputs X and their true outputs y.
+
+        A weight counts as that many repeats of its example.
+        """
         options = Options(self.side, self.backend, self.tol, True, self.time_limit, self.max_iter)
-        formulation, clock = self._formulation(), Clock(self.time_limit)
+        formulation = self._formulation()
+        clock = Clock(self.time_limit)
         with computing():
             examples = checked_model(self.model).examples(X, y)
             weight = checked_weights(sample_weight, examples.n)
-            name = self._choose(formulation, examples, options)
+            name = self._choose_learner(formulation, examples, options)
             training = Training(
                 formulation, examples, weight, options.side, options.backend, self.tol, clock
             )
             result = learn(LEARNERS[name](training), self.max_iter)
-        self.w_, self.kkt_, self.n_iter_ = result.w, result.kkt, result.rounds
-        self.learner_, self.side_, self.backend_ = name, result.side, result.backend
+        self.w_ = result.w
+        self.kkt_ = result.kkt
+        self.n_iter_ = result.rounds
+        self.learner_ = name
+        self.side_ = result.side
+        self.backend_ = result.backend
         if not self.kkt_.ok:
             warnings.warn(
                 f"StructuredSVM stopped at its limit (max_iter={self.max_iter}, time_limit="
@@ -124,28 +133,39 @@ class StructuredSVM(BaseEstimator):  # type: ignore[misc]
             )
         return given
 
-    def _choose(self, formulation: Structured, examples: Examples, options: Options) -> str:
-        """The learner's name, after a check that it can do what was asked."""
-        obstacles = {}
-        kind = type(formulation).__name__
-        if options.side == "primal" or options.backend not in ("auto", "native"):
-            obstacles["block-coordinate"] = (
-                "it is a native dual method, with no other side or backend"
-            )
-        if formulation.slack_price() is None:
-            reason = f"it needs the objective ½‖w‖² + CΣξ, and {kind}.slack_price() is None"
-            obstacles |= dict.fromkeys(("1-slack", "block-coordinate"), reason)
-        if formulation.rescaling is None:
-            reason = f"{kind} sets no `rescaling`, so inference cannot find its constraints"
-            obstacles |= dict.fromkeys(("n-slack", "1-slack", "block-coordinate"), reason)
+    def _choose_learner(self, formulation: Structured, examples: Examples, options: Options) -> str:
+        """Return the learner's name, after a check that it can do what was asked."""
+        obstacles = _obstacles(formulation, options)
         usable = [name for name in LEARNERS if name not in obstacles]
-
         if self.learner == "auto":
-            small = examples.n <= FEW_EXAMPLES and examples.size <= FEW_WEIGHTS
-            if small and (examples.count(FEW_PAIRS) or np.inf) <= FEW_PAIRS:
+            if _is_small(examples):
                 return "enumerated"
-            return next(n for n in ("block-coordinate", "n-slack", "enumerated") if n in usable)
+            preferred = ("block-coordinate", "n-slack", "enumerated")
+            return next(name for name in preferred if name in usable)
         if self.learner not in usable:
             reason = obstacles.get(str(self.learner), "there is no such learner")
             raise InputError(f"learner is {self.learner!r}, but {reason}; give one of {usable}.")
         return self.learner
+
+
+def _obstacles(formulation: Structured, options: Options) -> dict[str, str]:
+    """Return the learners that cannot be used, each with the reason."""
+    obstacles = {}
+    kind = type(formulation).__name__
+    if options.side == "primal" or options.backend not in ("auto", "native"):
+        obstacles["block-coordinate"] = "it is a native dual method, with no other side or backend"
+    if formulation.slack_price() is None:
+        reason = f"it needs the objective ½‖w‖² + CΣξ, and {kind}.slack_price() is None"
+        obstacles |= dict.fromkeys(("1-slack", "block-coordinate"), reason)
+    if formulation.rescaling is None:
+        reason = f"{kind} sets no `rescaling`, so inference cannot find its constraints"
+        obstacles |= dict.fromkeys(("n-slack", "1-slack", "block-coordinate"), reason)
+    return obstacles
+
+
+def _is_small(examples: Examples) -> bool:
+    """Return whether the constraints can be listed, and are few enough to solve at once."""
+    if examples.n > FEW_EXAMPLES or examples.n_weights > FEW_WEIGHTS:
+        return False
+    n_pairs = examples.count(FEW_PAIRS)
+    return n_pairs is not None and 0 < n_pairs <= FEW_PAIRS

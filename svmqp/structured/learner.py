@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
+from dataclasses import dataclass
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -9,67 +10,83 @@ from tqdm.auto import tqdm
 from formulations.contract import Array
 from svmqp.errors import NotCertifiedError
 from svmqp.runtime.clock import QUIET_SECONDS
-from svmqp.structured.certificate import certify
-from svmqp.structured.training import Point, Training
+from svmqp.structured.certificate import StructuredReport, certify
+from svmqp.structured.training import LearnedPoint, Training
 
-PATIENCE = 200
-STALLED_SHARE = 0.9
-"""A fit has stalled if so many rounds leave this share of its smallest gap."""
+STALL_ROUNDS = 200
+STALL_SHARE = 0.9
+"""A fit has stalled if STALL_ROUNDS rounds leave this share of its smallest gap, or more."""
 
 
 class Learner(ABC):
     """Starts at w = 0. `measure` and `improve` alternate until the gap is small enough."""
 
     def __init__(self, training: Training) -> None:
-        self.training, self.w = training, np.zeros(training.examples.size)
+        self.training = training
+        self.w = np.zeros(training.examples.n_weights)
         self.absolute_gap = np.inf
 
     @abstractmethod
     def measure(self) -> float:
-        """Runs inference at w, and returns the relative gap by the learner's own books."""
+        """Run inference at w, and return the learner's estimate of the relative duality gap."""
 
     @abstractmethod
     def improve(self) -> bool:
-        """Moves w, and says whether there was anything left to try."""
+        """Move w, and return whether there was anything left to try."""
 
     @abstractmethod
-    def point(self) -> Point: ...
+    def point(self) -> LearnedPoint:
+        """Return w and the multipliers, for the certificate."""
 
-    def gap(self, slack: Array, dual: float) -> float:
+    def record_gap(self, slack: Array, dual: float) -> float:
+        """Set `absolute_gap` to ½‖w‖² + CΣξ − dual, and return it relative to the primal."""
         primal = float(self.w @ self.w / 2 + self.training.caps @ slack)
         self.absolute_gap = primal - dual
         return self.absolute_gap / primal if primal else 0.0
 
 
-class Result:
-    """Where a learner has come to, with its certificate."""
+@dataclass(frozen=True, eq=False)
+class StructuredFit:
+    """The weights that a learner has reached, with their certificate."""
 
-    def __init__(self, learner: Learner, rounds: int) -> None:
-        point, training = learner.point(), learner.training
-        self.w, self.side, self.backend = point.w, point.side, point.backend
-        self.kkt, self.rounds = certify(training, point, training.tol), rounds
+    w: Array
+    kkt: StructuredReport
+    rounds: int
+    side: str
+    backend: str
 
 
-def learn(learner: Learner, max_iter: int | None) -> Result:
-    """Certified, or stopped by one of the caller's limits, or an error."""
-    training, rounds = learner.training, 0
-    smallest = deque([np.inf], maxlen=PATIENCE)
+def _checked(learner: Learner, rounds: int) -> StructuredFit:
+    point = learner.point()
+    kkt = certify(learner.training, point, learner.training.tol)
+    return StructuredFit(point.w, kkt, rounds, point.side, point.backend)
+
+
+def learn(learner: Learner, max_iter: int | None) -> StructuredFit:
+    """Run a learner until its point is certified or a limit is reached. Raise if it stalls."""
+    training = learner.training
+    rounds = 0
+    smallest_gaps = deque([np.inf], maxlen=STALL_ROUNDS)
     # disable=None draws the bar only on a terminal or in a notebook.
     with tqdm(desc="svmqp", unit=" rounds", disable=None, delay=QUIET_SECONDS, leave=False) as bar:
         while True:
             gap = learner.measure()
-            if gap <= training.tol and (result := Result(learner, rounds)).kkt.ok:
-                return result
-            if rounds == max_iter or (rounds and training.clock.seconds_left <= 0):
-                return Result(learner, rounds)
-            smallest.append(min(smallest[-1], learner.absolute_gap))
-            stalled = np.inf > smallest[-1] >= STALLED_SHARE * smallest[0]
+            if gap <= training.tol:
+                result = _checked(learner, rounds)
+                if result.kkt.ok:
+                    return result
+            out_of_time = rounds > 0 and training.clock.seconds_left <= 0
+            if rounds == max_iter or out_of_time:
+                return _checked(learner, rounds)
+            smallest_gaps.append(min(smallest_gaps[-1], learner.absolute_gap))
+            stalled = STALL_SHARE * smallest_gaps[0] <= smallest_gaps[-1] < np.inf
             if stalled or not learner.improve():
                 break
             rounds += 1
             bar.set_postfix_str(f"gap {gap:.1e}, to reach {training.tol:.1e}", refresh=False)
             bar.update()
-    if (result := Result(learner, rounds)).kkt.ok:
+    result = _checked(learner, rounds)
+    if result.kkt.ok:
         return result
     worst = result.kkt.worst_condition
     error = NotCertifiedError(

@@ -27,7 +27,7 @@ from svmqp.structured import (
 )
 from svmqp.structured.certificate import certify
 from svmqp.structured.constraints import objects
-from svmqp.structured.training import Point, Training
+from svmqp.structured.training import LearnedPoint, Training
 
 LEARNERS = ["enumerated", "n-slack", "1-slack", "block-coordinate"]
 TOY_OPTIMUM = 27.3889994
@@ -71,7 +71,8 @@ def test_every_learner_reaches_the_toy_optimum(toy, learner, tol):
     assert fitted.kkt_.gap <= tol
     assert fitted.kkt_.dual_objective - 5e-8 <= TOY_OPTIMUM <= fitted.objective_ + 5e-8
     assert fitted.support_.exact == (fitted.learner_ in ("enumerated", "n-slack"))
-    chain, (X, y) = Chain(2), toy
+    chain = Chain(2)
+    X, y = toy
     w = sum(
         alpha * (chain.joint_feature(X[i], y[i]) - chain.joint_feature(X[i], output))
         for i, output, alpha in fitted.support_
@@ -94,11 +95,14 @@ def test_side_and_backend_reach_the_restricted_problems(toy, learner, side):
 )
 def test_learners_match_a_problem_written_by_hand(seed, C, rescaling):
     """Whole-number features give ties, repeated rows and rows of zeros."""
-    random, chain = np.random.default_rng(seed), Chain(2)
+    random = np.random.default_rng(seed)
+    chain = Chain(2)
     X = [random.integers(-1, 2, size=(t, 2)) for t in random.integers(1, 4, size=6)]
     y = [random.integers(2, size=len(x)) for x in X]
     weight = np.append(1.0, random.integers(3, size=5))
-    w, xi, constraints = cp.Variable(8), cp.Variable(6), []
+    w = cp.Variable(8)
+    xi = cp.Variable(6)
+    constraints = []
     for i, (x, truth) in enumerate(zip(X, y, strict=True)):
         outputs = list(chain.outputs(x))
         loss = np.array([chain.loss(truth, output) for output in outputs])
@@ -128,7 +132,9 @@ def test_multiclass_agrees_with_liblinear(learner):
 @pytest.mark.parametrize("load", [load_wine, load_breast_cancer])
 def test_block_coordinate_survives_unscaled_features(load, C):
     X, y = load(return_X_y=True)
-    X, y, model = X[::2], y[::2], Multiclass(y.max() + 1)
+    model = Multiclass(y.max() + 1)
+    X = X[::2]
+    y = y[::2]
     exact = StructuredSVM(model, C, learner="enumerated").fit(X, y)
     fitted = StructuredSVM(model, C, learner="block-coordinate").fit(X, y)
     assert fitted.objective_ == pytest.approx(exact.objective_, rel=1e-4)
@@ -148,7 +154,8 @@ def test_with_no_loss_the_weights_are_zero(learner):
 
 def test_ocr_letters(data_file):
     with np.load(data_file("ocr_letters.npz")) as file:
-        cuts, first = file["offsets"][1:-1], file["folds"] == 1
+        cuts = file["offsets"][1:-1]
+        first = file["folds"] == 1
         X, y = (objects(np.split(file[name], cuts)) for name in ("pixels", "labels"))
     fitted = StructuredSVM(Chain(26), C=0.1).fit(X[first], y[first])
     assert fitted.learner_ == "block-coordinate"
@@ -178,7 +185,9 @@ def test_a_limit_gives_a_truthful_report_over_all_outputs(toy, rows, learner):
 def test_the_certificate_fails_a_spoilt_point(toy):
     fitted = StructuredSVM(Chain(2)).fit(*toy)
     support = fitted.support_
-    point = Point(fitted.w_, support.examples, objects(support.outputs), support.multipliers, True)
+    point = LearnedPoint(
+        fitted.w_, support.examples, objects(support.outputs), support.multipliers, True
+    )
 
     def failures(C=1.0, **changes):
         examples = Chain(2).examples(*toy)

@@ -22,7 +22,8 @@ seeds = st.integers(0, 2**32 - 1)
 
 
 def chain_features(x, y, n_labels):
-    emission, transition = np.zeros((n_labels, x.shape[1])), np.zeros((n_labels, n_labels))
+    emission = np.zeros((n_labels, x.shape[1]))
+    transition = np.zeros((n_labels, n_labels))
     for t, label in enumerate(y):
         emission[label] += x[t]
         if t:
@@ -58,10 +59,13 @@ class PlainChain(StructuredModel):
 @given(seeds, st.integers(0, 5), st.integers(2, 4), st.booleans())
 def test_viterbi_equals_brute_force(seed, length, n_labels, tied):
     random = np.random.default_rng(seed)
-    x, w = random.normal(size=(length, 3)), random.normal(size=n_labels * (3 + n_labels))
+    x = random.normal(size=(length, 3))
+    w = random.normal(size=n_labels * (3 + n_labels))
     if tied:
-        x, w = x.round(), w.round()
-    truth, chain = random.integers(n_labels, size=length), Chain(n_labels)
+        x = x.round()
+        w = w.round()
+    truth = random.integers(n_labels, size=length)
+    chain = Chain(n_labels)
 
     def score(y):
         return w @ chain_features(x, y, n_labels)
@@ -69,7 +73,7 @@ def test_viterbi_equals_brute_force(seed, length, n_labels, tied):
     def errors(y):
         return np.sum(truth != np.array(y))
 
-    for found, objective in [
+    for answer, objective in [
         (chain.inference(x, w), score),
         (chain.loss_augmented_inference(x, truth, w), lambda y: errors(y) + score(y)),
         (
@@ -78,7 +82,7 @@ def test_viterbi_equals_brute_force(seed, length, n_labels, tied):
         ),
     ]:
         best = max(map(objective, product(range(n_labels), repeat=length)))
-        assert objective(found) == pytest.approx(best, abs=1e-12)
+        assert objective(answer) == pytest.approx(best, abs=1e-12)
 
 
 @given(seeds, st.booleans())
@@ -110,8 +114,10 @@ def test_a_model_in_plain_python_works_with_inference_alone(learner):
 @pytest.mark.parametrize("learner", LEARNERS)
 def test_enumerated_model_equals_multiclass_with_costs(learner, rescaling):
     random = np.random.default_rng(1)
-    X, y = random.normal(size=(30, 3)), random.integers(3, size=30)
-    cost, names = np.array([[0, 1, 4], [0, 0, 0.5], [2, 3, 0]]), ["ant", "bee", "cat"]
+    X = random.normal(size=(30, 3))
+    y = random.integers(3, size=30)
+    cost = np.array([[0, 1, 4], [0, 0, 0.5], [2, 3, 0]])
+    names = ["ant", "bee", "cat"]
     model = Enumerated(
         lambda x, name: np.outer(np.equal(names, name), x),
         lambda truth, name: cost[names.index(truth), names.index(name)],
