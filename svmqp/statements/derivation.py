@@ -1,141 +1,194 @@
-"""A formulation's primal and dual on some data, and the numbers in them that have names."""
+"""Derives the dual of a declared primal, in the form that a textbook gives.
+
+The dual is the one in the docstring of `Problem`, after four changes that keep its optimum:
+
+- Each row's slack variables are eliminated, which turns α + β = C and β ≥ 0 into α ≤ C.
+- The multipliers of a decreasing loss are negated, so that they are positive.
+- The multipliers of an atom, such as |r|, are scaled and shifted to be the coefficients of w.
+- Multipliers that only take up the slack of an equality are dropped, which leaves an inequality.
+"""
 
 import re
-from copy import copy
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-import cvxpy as cp
 import numpy as np
-from scipy import sparse
 
-from formulations import Data, Function
 from formulations.contract import Array
-from svmqp.kernels.functions import Precomputed
-from svmqp.problems.declaration import declare
+from svmqp.problems.affine import scatter
+from svmqp.problems.declaration import Declaration, declare
 from svmqp.problems.inputs import Inputs
+from svmqp.problems.problem import Problem
+from svmqp.problems.tolerances import SAME
+from svmqp.reductions.chain import simplification
 from svmqp.runtime.lazy import cached_property
-from svmqp.statements.lagrangian import DualForm, Lagrangian
-from svmqp.statements.notation import HOLE, either, sub, symbol, words
-
-
-def _named_constants(expression: Any) -> list[tuple[str, Any]]:
-    leaves = [*expression.constants(), *expression.parameters()]
-    # cvxpy has no other way to tell a constant's name from its printed value.
-    return [(c._name, c) for c in leaves if c._name and not re.fullmatch(r"param\d+", c._name)]
+from svmqp.statements.lagrangian import Group, Lagrangian, is_penalised
 
 
 class Derivation:
+    """A formulation's primal and dual on some data.
+
+    Attributes:
+        fields: The values of the formulation's dataclass fields.
+        named: Those, and the cvxpy constants and parameters to which the user gave a name.
+    """
+
     def __init__(self, inputs: Inputs) -> None:
-        self.inputs, self.data, self.declaration = inputs, inputs.data, declare(inputs, "primal")
+        self.inputs = inputs
+        self.data = inputs.data
+        self.declaration = declare(inputs, "primal")
         self.dual = DualForm(self.declaration)
-        formulation: Any = inputs.formulation
-        own = fields(formulation) if is_dataclass(formulation) else ()
-        self._fields = {f.name: getattr(formulation, f.name) for f in own if f.init}
-        constants = _named_constants(self.declaration.reading.declared)
-        self.named = {name: leaf.value for name, leaf in constants} | self._fields
+        self.fields = _field_values(inputs.formulation)
+        constants = named_constants(self.declaration.reading.declared)
+        self.named = {name: leaf.value for name, leaf in constants} | self.fields
 
     @cached_property
     def primal(self) -> Lagrangian:
         return Lagrangian(self.declaration.problem)
 
-    @cached_property
-    def parameters(self) -> dict[str, float]:
-        scalars = {name: _numbers(value, 0) for name, value in self.named.items()}
-        return {
-            name: float(value)
-            for name, value in scalars.items()
-            if value and not isinstance(self.named[name], bool | str)
-        }
 
-    @cached_property
-    def arrays(self) -> dict[str, Any]:
-        """By how they are written. The user's own names come first."""
-        data, found = self.data, {}
-        features = {} if isinstance(self.inputs.kernel, Precomputed) else {"x": data.X}
-        for name, value in {**self.named, **data.extras, "y": data.y, **features}.items():
-            if sparse.issparse(value):
-                found[sub(symbol(name), HOLE)] = sparse.csr_array(value)
-            elif (array := _numbers(value, 1, 2)) is not None:
-                found[entry := sub(symbol(str(name)), HOLE)] = array
-                if name in data.extras and array.shape == (data.n,):
-                    mean = either("mean(", r"\overline{") + symbol(str(name)) + either(")", "}")
-                    centred = array - np.average(array, weights=data.weight)
-                    found[f"({entry} − {mean})"] = centred
-        if self.declaration.placeholders[0].reads_diag:
-            x = sub("x", HOLE)
-            found[f"k({x}, {x})"] = self.inputs.gram.diag
-        return found
-
-    @cached_property
-    def stacked_points(self) -> list[tuple[int, int, int]]:
-        """For functions with `at`: where each group of points starts, its size, and the total."""
-        found = []
-        for function in self.primal.problem.functions:
-            sizes = [group.block.shape[0] for group in self.primal.points_of(function)]
-            found += [
-                (sum(sizes[:k]), size, sum(sizes)) for k, size in enumerate(sizes) if sizes[1:]
-            ]
-        return found
-
-    @staticmethod
-    def name_of(matrix: Any) -> str:
-        if len(names := _named_constants(matrix)) == 1:
-            name, leaf = names[0]
-            if leaf.shape == matrix.shape and not abs(leaf.value - matrix.value).max():
-                return symbol(name)
-        return words("the matrix of a quad_form")
-
-    def moved(self, steps: dict[str, float], weight: Array | None = None) -> "Derivation | None":
-        """With each of these parameters times its step; None if that changes more than numbers."""
-        formulation: Any = self.inputs.formulation
-        changes = {name: self.parameters[name] * step for name, step in steps.items()}
-        own = {name: changes.pop(name) for name in steps if name in self._fields}
-        try:
-            formulation = replace(formulation, **own) if own else formulation
-            data = self.data if weight is None else replace(self.data, weight=weight)
-            inputs = replace(
-                self.inputs, formulation=_with_constants(formulation, changes), data=data
-            )
-            if self.declaration.placeholders[0].reads_diag:
-                inputs = inputs.with_gram(self.inputs.gram)
-            other = Derivation(inputs)
-        except Exception:  # The user's code may need a whole number; it then stays a number.
-            return None
-        return other if other._layout() == self._layout() else None
-
-    def _layout(self) -> list[object]:
-        dual, declared = self.dual, self.declaration.problem
-        groups = (*dual.multipliers, *dual.values, *dual.variables)
-        return [declared.terms.size, declared.width, *(group.members.tobytes() for group in groups)]
+def _field_values(formulation: Any) -> dict[str, Any]:
+    if not is_dataclass(formulation):
+        return {}
+    names = [field.name for field in fields(formulation) if field.init]
+    return {name: getattr(formulation, name) for name in names}
 
 
-def _numbers(value: Any, *dimensions: int) -> Array | None:
-    """An array of finite numbers, if it is one."""
-    try:
-        array = np.asarray(value, np.float64)
-    except (TypeError, ValueError):
+def named_constants(expression: Any) -> list[tuple[str, Any]]:
+    """Return the constants and parameters of a cvxpy expression that the user has named."""
+    leaves = [*expression.constants(), *expression.parameters()]
+    # cvxpy has no other way to tell a constant's name from its printed value.
+    return [(c._name, c) for c in leaves if c._name and not re.fullmatch(r"param\d+", c._name)]
+
+
+class DualForm(Lagrangian):
+    """The simplified dual. `sign` is −1 for each term whose multiplier was negated, else 1."""
+
+    def __init__(self, declaration: Declaration) -> None:
+        problem = simplification(declaration.problem).reduced
+        self.sign = np.ones(problem.terms.size)
+        for curve in problem.curves:
+            if curve.loss and curve.loss.slopes[1] <= 0:
+                self.sign[curve.terms] = -1
+        problem = with_signs(problem, self.sign)
+
+        rescaled_blocks = set()
+        for group in Lagrangian(problem).multipliers:
+            if problem.in_curve[group.members[0]]:
+                if self.sign[group.members[0]] < 0:
+                    rescaled_blocks.add(group.block.start)
+            elif group.block.hidden:
+                rescaled = _as_coefficients(problem, group.members, declaration.inputs.data.y)
+                if rescaled is not None:
+                    problem = rescaled
+                    rescaled_blocks.add(group.block.start)
+        super().__init__(problem)
+
+        kept = []
+        for group in self.multipliers:
+            if self._is_slack(group):
+                self._eliminate(group)
+            else:
+                kept.append(group._replace(rescaled=group.block.start in rescaled_blocks))
+        self.multipliers = kept
+        constrained = np.isfinite(self.least) | np.isfinite(self.most)
+        self.variables = [group for group in self.variables if constrained[group.members].any()]
+
+    def _is_slack(self, group: Group) -> bool:
+        """Return whether these multipliers appear only in one group of equalities, one in each."""
+        problem = self.problem
+        if problem.terms.offset[group.members].any() or problem.curvature[group.members].any():
+            return False
+        rows = self.matrix[group.members]
+        if (np.diff(rows.indptr) != 1).any():
+            return False
+        weights = [self.weights_of(f) for f in problem.functions if not is_penalised(f)]
+        with_equalities = [*self.free_variables, *filter(None, weights)]
+        columns = np.sort(rows.indices)
+        return any(np.array_equal(columns, other.members) for other in with_equalities)
+
+    def _eliminate(self, slack: Group) -> None:
+        """Widen the bounds on −Aᵀλ by the range of what these multipliers added to it."""
+        rows = self.matrix[slack.members]
+        at_lower = rows.data * self.problem.lower[slack.members]
+        at_upper = rows.data * self.problem.upper[slack.members]
+        self.least = _shifted(self.least, rows.indices, np.minimum(at_lower, at_upper))
+        self.most = _shifted(self.most, rows.indices, np.maximum(at_lower, at_upper))
+
+
+def _shifted(bounds: Array, places: Array, shifts: Array) -> Array:
+    """Return a copy of the bounds with these shifts, which may be infinite, added at `places`."""
+    bounds = bounds.copy()
+    bounds[places] = np.where(np.isinf(shifts), shifts, _cancelling_sum(bounds[places], shifts))
+    return bounds
+
+
+def with_signs(problem: Problem, sign: Array) -> Problem:
+    """Return the problem in the multipliers sign·λ."""
+    # Adding zero turns −0 into 0.
+    first = problem.lower * sign + 0.0
+    second = problem.upper * sign + 0.0
+    return replace(
+        problem,
+        terms=problem.terms.times(sign),
+        lower=np.minimum(first, second),
+        upper=np.maximum(first, second),
+    )
+
+
+def _as_coefficients(problem: Problem, members: Array, y: Array) -> Problem | None:
+    """Substitute λ = scale·λ′ + shift, so that each λ′ is its value's coefficient, up to a sign.
+
+    For C·|r|, this turns coef = 2λ − C into coef = λ′. The user has not labelled an atom's
+    multipliers, so they may be changed. Returns None if the terms and the values are not paired
+    one to one, or if there is nothing to change.
+    """
+    on_values = problem.value_terms.entries(np.isin(problem.value_terms.rows, members))
+    rows, columns, entries, _ = on_values
+    if not len(members) == len(rows) == len(np.unique(rows)) == len(np.unique(columns)):
         return None
-    return array if array.ndim in dimensions and np.isfinite(array).all() else None
+    scale = np.ones(problem.terms.size)
+    scale[rows] = 1 / np.abs(entries)
+    shift = np.zeros(problem.terms.size)
+    shift[rows] = -problem.cost[columns] / entries
+    lower = _cancelling_sum(problem.lower, -shift) / scale
+    upper = _cancelling_sum(problem.upper, -shift) / scale
+
+    # Prefer λ′ ≥ 0 to λ′ ≤ 0. Where λ′ takes both signs, prefer coef = λ′ or yλ′ to its negative.
+    signs = np.sign(entries)
+    negate = upper[rows] == 0
+    if (signs > 0).all() or np.array_equal(signs, y):
+        negate |= lower[rows] < 0
+    negated = rows[negate]
+    scale[negated] *= -1
+    old_lower = lower[negated]
+    lower[negated] = -upper[negated]
+    upper[negated] = -old_lower
+
+    if (scale == 1).all() and not shift.any():
+        return None
+    return replace(_substituted(problem, scale, shift), lower=lower + 0.0, upper=upper + 0.0)
 
 
-def _with_constants(formulation: Any, values: dict[str, float]) -> Any:
-    """A formulation whose primal has other values in these named constants."""
+def _substituted(problem: Problem, scale: Array, shift: Array) -> Problem:
+    """Return the problem in λ′, where λ = scale·λ′ + shift, except for the bounds on λ′."""
+    terms = problem.terms
+    to_cost = terms.values * shift[terms.rows]
+    cost = problem.cost + scatter(terms.columns, to_cost, problem.width)
+    cost_size = np.abs(problem.cost) + scatter(terms.columns, np.abs(to_cost), problem.width)
+    to_constant = shift * (terms.offset - problem.curvature * shift / 2)
+    constant = problem.constant + float(to_constant.sum())
+    offset = _cancelling_sum(terms.offset, -problem.curvature * shift)
+    return replace(
+        problem,
+        terms=terms._replace(offset=offset).times(scale),
+        curvature=problem.curvature * scale**2,
+        cost=np.where(np.abs(cost) > SAME * cost_size, cost, 0.0),
+        constant=constant if abs(constant) > SAME * np.abs(to_constant).sum() else 0.0,
+    )
 
-    def primal(f: Function, data: Data) -> cp.Problem:
-        declared = formulation.primal(f, data)
-        leaves = [(name, leaf) for name, leaf in _named_constants(declared) if name in values]
-        new = {id(leaf): cp.Constant(values[name]) for name, leaf in leaves}
 
-        def rebuilt(e: Any) -> Any:
-            if id(e) not in new:
-                new[id(e)] = e.copy([rebuilt(part) for part in e.args]) if e.args else e
-            return new[id(e)]
-
-        return cp.Problem(rebuilt(declared.objective), list(map(rebuilt, declared.constraints)))
-
-    if not values:
-        return formulation
-    other = copy(formulation)
-    object.__setattr__(other, "primal", primal)
-    return other
+def _cancelling_sum(first: Array, second: Array) -> Array:
+    """Return first + second, and exactly zero where they cancel to within rounding."""
+    total = first + second
+    return np.where(np.abs(total) > SAME * np.abs(second), total, 0.0)

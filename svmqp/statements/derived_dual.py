@@ -1,4 +1,4 @@
-"""The dual of a formulation that declares a primal."""
+"""`derive_dual`, and the printable statements that it returns."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -12,18 +12,20 @@ from svmqp.problems.inputs import Inputs, prepare
 from svmqp.runtime.threads import computing
 from svmqp.statements.derivation import Derivation
 from svmqp.statements.dual import DualWriter
+from svmqp.statements.explicit_dual import explicit_dual
 from svmqp.statements.notation import as_latex, as_text
 from svmqp.statements.primal import PrimalWriter
-from svmqp.statements.statement import Line
 from svmqp.statements.sums import Vocabulary
+from svmqp.statements.writer import Line
 from svmqp.tabular import for_console, printable
 
 
 class Statement:
-    """Prints as math and renders in a notebook."""
+    """A problem or a set of conditions, which prints as text and renders in a notebook."""
 
     def __init__(self, title: str, write: Callable[[], list[Line]]) -> None:
-        self._title, self._write = printable(title), write
+        self._title = printable(title)
+        self._write = write
 
     @cached_property
     def _lines(self) -> list[Line]:
@@ -34,23 +36,27 @@ class Statement:
         rows = [list(map(as_text, line)) for line in self._lines]
         indent = max(len(keyword) for keyword, _, _ in rows) + 2
         width = max((len(math) for _, math, label in rows if label), default=0)
-        lines = [
-            f"{keyword:{indent}}{math:{width}}   {label and f'[{label}]'}".rstrip()
-            for keyword, math, label in rows
-        ]
-        return "\n".join([self._title, *lines])
+        lines = [self._title]
+        for keyword, math, label in rows:
+            line = f"{keyword:{indent}}{math:{width}}"
+            if label:
+                line += f"   [{label}]"
+            lines.append(line.rstrip())
+        return "\n".join(lines)
 
     def __str__(self) -> str:
         return for_console(repr(self))
 
     def latex(self) -> str:
-        """An `aligned` environment, for math mode with amsmath."""
-        lines = [
-            (rf"\text{{{keyword}}} \quad " if keyword else "")
-            + f"& {as_latex(math)}"
-            + (rf" \qquad [{as_latex(label)}]" if label else "")
-            for keyword, math, label in self._lines
-        ]
+        """Return an `aligned` environment, for math mode with amsmath."""
+        lines = []
+        for keyword, math, label in self._lines:
+            line = f"& {as_latex(math)}"
+            if keyword:
+                line = rf"\text{{{keyword}}} \quad {line}"
+            if label:
+                line += rf" \qquad [{as_latex(label)}]"
+            lines.append(line)
         return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"
 
     def _repr_latex_(self) -> str:
@@ -58,7 +64,10 @@ class Statement:
 
 
 class DerivedDual(Statement):
-    """Only `problem` forms the kernel matrix."""
+    """The dual of a formulation, with its primal and its KKT conditions in the same letters.
+
+    Only `problem` forms the kernel matrix.
+    """
 
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(f"Dual of {inputs.formulation}", self._dual_lines)
@@ -66,37 +75,41 @@ class DerivedDual(Statement):
 
     @property
     def sizes(self) -> dict[str, int]:
-        """How many variables go by each name."""
-        return {group.name: len(group.members) for group in self._derivation.dual.multipliers}
+        """The number of multipliers that go by each name."""
+        return {group.name: group.size for group in self._derivation.dual.multipliers}
 
     @cached_property
     def problem(self) -> cp.Problem:
-        """Its variables are named after the primal's constraints, and its equalities are labelled
-        with the primal's variables, whose values are their multipliers."""
+        """The dual as a cvxpy problem.
+
+        Its variables are named after the primal's constraints. Its equalities are labelled with
+        the primal's variables, whose values are their multipliers.
+        """
         with computing():
-            return self._derivation.dual.explicit(convex_grams(self._derivation.declaration))
+            grams = convex_grams(self._derivation.declaration)
+            return explicit_dual(self._derivation.dual, grams)
 
     @property
     def primal(self) -> Statement:
         """The declaration, with a variable and its constraints in the place of each atom."""
-        return self._beside("Primal", lambda: self._declared.primal())
+        title = f"Primal of {self._derivation.inputs.formulation}"
+        return Statement(title, lambda: self._primal_writer.primal())
 
     @property
     def kkt(self) -> Statement:
         """The optimality conditions of `primal`. The dual's multipliers keep their letters."""
-        return self._beside("KKT conditions", lambda: self._declared.kkt())
-
-    def _beside(self, title: str, write: Callable[[], list[Line]]) -> Statement:
-        return Statement(f"{title} of {self._derivation.inputs.formulation}", write)
+        title = f"KKT conditions of {self._derivation.inputs.formulation}"
+        return Statement(title, lambda: self._primal_writer.kkt())
 
     def _dual_lines(self) -> list[Line]:
         self._vocabulary = Vocabulary(self._derivation)
-        return DualWriter(self._vocabulary, "dual").dual()
+        return DualWriter(self._vocabulary).dual()
 
     @cached_property
-    def _declared(self) -> PrimalWriter:
-        repr(self)  # The dual has the first choice of letters, whichever is printed first.
-        return PrimalWriter(self._vocabulary, "primal")
+    def _primal_writer(self) -> PrimalWriter:
+        # The dual is written first, so that it has the first choice of letters.
+        _ = self._lines
+        return PrimalWriter(self._vocabulary)
 
 
 def derive_dual(
@@ -107,7 +120,7 @@ def derive_dual(
     sample_weight: Any = None,
     extras: Mapping[str, Any] | None = None,
 ) -> DerivedDual:
-    """The Lagrangian dual of the formulation's primal, with slack multipliers eliminated.
+    """Return the Lagrangian dual of the formulation's primal, with slack multipliers eliminated.
 
     A hand-written dual is ignored, so that the two can be compared.
     """

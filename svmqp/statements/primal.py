@@ -1,126 +1,173 @@
-"""States the primal and its KKT conditions as a textbook would."""
+"""States the primal and its KKT conditions as a textbook would.
+
+The primal is written as it was declared, before any simplification. So each of its terms is a
+constraint r ≤ 0 or r = 0, a square r²/(2·curvature), or the argument of a smooth loss or a norm.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from formulations.contract import Array
+from svmqp.problems.problem import Function
 from svmqp.statements import notation
-from svmqp.statements.lagrangian import Group, Lagrangian
+from svmqp.statements.lagrangian import Group, Lagrangian, is_penalised
 from svmqp.statements.notation import THIN, raised, sub
-from svmqp.statements.statement import (
+from svmqp.statements.sums import Indexed, Vocabulary, scaled, summed, written
+from svmqp.statements.writer import (
     Entry,
     Line,
-    Writer,
+    StatementWriter,
     as_factor,
     label_of,
     of_group,
-    product,
-    ranged,
+    times,
+    with_domain,
 )
-from svmqp.statements.sums import Indexed, summed, written
 
 
-class PrimalWriter(Writer):
+class PrimalWriter(StatementWriter):
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary, "primal")
+        self._curves: list[tuple[Group, Indexed]] = []
+        self._squares: list[tuple[Group, Indexed]] = []
+        self._constraints: list[tuple[Group, Indexed]] = []
+        for group, multiplier in self.multipliers:
+            if self.form.in_curve(group):
+                self._curves.append((group, multiplier))
+            elif self.form.problem.curvature[group.members].any():
+                self._squares.append((group, multiplier))
+            else:
+                self._constraints.append((group, multiplier))
+
     def primal(self) -> list[Line]:
-        form, terms = self.form, []
+        form = self.form
+        terms = []
         for place, function in enumerate(form.problem.functions):
             if function.ridge:
-                outputs = self._outputs(function)
-                w = sub(self.vocabulary.of(function, "w"), *outputs)
-                terms.append(self._penalty(place, summed(f"‖{w}‖²", *outputs)))
+                norm_squared = summed(f"‖{self.w(function)}‖²", *self.outputs(function))
+                terms.append(self.half_ridge_times(place, norm_squared))
         for group in (*form.values, *form.variables):
             terms += self.total(self.unknown(group), of_group(lambda f: f.problem.cost, group))
-        for group, own in self._of_kind(squares=True):
-            square = own._replace(math=raised(self._factor(group, own), 2))
-            terms += self.total(square, of_group(lambda f: 0.5 / _curvature(f), group))
-        objective = self._objective(terms)
-        return self._lines(
-            {"minimise": objective, "subject to": self._constraints()}, [*self._curves(False)]
-        )
+        for group, multiplier in self._squares:
+            square = multiplier._replace(math=raised(self._residual_factor(group, multiplier), 2))
+            terms += self.total(square, of_group(lambda f: _inverse_curvature(f) / 2, group))
+        sections = {"minimise": self.objective(terms), "subject to": self._feasibility()}
+        return self.lines(sections, list(self._stand_in_definitions()))
 
     def kkt(self) -> list[Line]:
-        stationary: list[Entry] = []
-        for function in self.form.problem.functions:
-            w = sub(self.vocabulary.of(function, "w"), *self._outputs(function))
-            if function.norms:
-                ball, ridge = self._on_norms(function)
-                parts = [written(ridge)] * bool(ridge) + [f"{as_factor(ball)}/‖{w}‖"] * bool(ball)
-                w = notation.bracketed(" + ".join(parts)) + THIN + w
-            expansion = f"{w} = {written(self._expansion(function))}", ""
-            penalised = function.ridge or function.norms
-            stationary.append(expansion if penalised else self._balance(function))
-        stationary += [*self._coefficients(), *map(self._stationarity, self.form.free)]
-        stationary += self._curves(slopes=True)
-        for group, own in self._of_kind(squares=True):
-            factor = self._factor(group, own)
-            slopes = self.constants(own, of_group(lambda f: 1 / _curvature(f), group))
-            slope = written(term._replace(unknown=factor) for term in slopes)
-            stationary.append((ranged(f"{own.math} = {slope}", own), label_of(group)))
-        signed = [(g, own) for g, own in self._of_kind(False) if not self._is_equality(g)]
+        stationarity = [self._stationarity_in_w(f) for f in self.form.problem.functions]
+        stationarity += self.coefficients()
+        stationarity += map(self.stationarity, self.form.free_variables)
+        for group, multiplier in self._curves:
+            stationarity += self._multiplier_of_curve(group, multiplier)
+        for group, multiplier in self._squares:
+            stationarity.append(self._multiplier_of_square(group, multiplier))
+
+        feasibility = self._feasibility()
+        signs = []
+        complementarity = []
+        for group, multiplier in self._constraints:
+            if not self._is_equality(group):
+                residual = self._residual_factor(group, multiplier)
+                signs.append((f"{multiplier.math} ≥ 0", label_of(group)))
+                complementarity.append((f"{multiplier.math}{THIN}{residual} = 0", label_of(group)))
         sections = {
-            "stationarity": stationary,
-            "primal feasibility": self._constraints(),
-            "dual feasibility": [(f"{own.math} ≥ 0", label_of(g)) for g, own in signed],
-            "complementarity": [
-                (f"{own.math}{THIN}{self._factor(g, own)} = 0", label_of(g)) for g, own in signed
-            ],
+            "stationarity": stationarity,
+            "primal feasibility": feasibility,
+            "dual feasibility": signs,
+            "complementarity": complementarity,
         }
-        return self._lines(sections, list(self._curves(slopes=False)))
-
-    def _curves(self, slopes: bool) -> Iterator[Entry]:
-        """What each stand-in is, or what the multipliers inside it are."""
-        for group, own in self.multipliers:
-            if not self.form.in_curve(group):
-                continue
-            columns, loss = self.form.stand_in[group.members], self.form.loss_of(group)
-            home = next(v for v in self.form.variables if columns[0] in v.members)
-            u, t = written(self._terms(group, own)), self.unknown(home).math
-            if loss:
-                math = notation.formula(loss.printed[slopes], u)
-                t = sub(notation.stem(t), *own.indices)
-                weight = as_factor(self._weight(own, columns))
-                math = notation.bracketed(math) if slopes and math[0] == "−" else math
-                math = f"{own.math} = {product(weight, math)}" if slopes else f"{t} = {math}"
-                yield ranged(math, own), label_of(group)
-                continue
-            on, columns, length = self._length(group, own, self._factor(group, own))
-            t = on.math
-            if slopes:
-                weight = as_factor(self._weight(on, columns))
-                pull = product(weight, self._factor(group, own))
-                yield f"{own.math}{THIN}{t} = {pull}", label_of(group)
-                yield self._domain(group, own)[0], label_of(group)
-            else:
-                yield f"{t} = {length}", label_of(group)
-
-    def _of_kind(self, squares: bool) -> list[tuple[Group, Indexed]]:
-        curvature = self.form.problem.curvature
-        plain = [(g, own) for g, own in self.multipliers if not self.form.in_curve(g)]
-        return [(g, own) for g, own in plain if curvature[g.members].any() == squares]
+        return self.lines(sections, list(self._stand_in_definitions()))
 
     def _is_equality(self, group: Group) -> bool:
         return bool(np.isinf(self.form.problem.lower[group.members[0]]))
 
-    def _factor(self, group: Group, own: Indexed) -> str:
-        """The residual, as one factor of a product."""
-        terms = self._terms(group, own)
+    def _residual_factor(self, group: Group, multiplier: Indexed) -> str:
+        """Write the residual r as a factor or, for an inequality r ≤ 0, its slack −r."""
+        terms = self.residual(group, multiplier)
         if not self._is_equality(group):
-            terms = [term.times(-1) for term in terms]
-        return math if (math := written(terms)) == terms[0].unknown else notation.bracketed(math)
+            terms = scaled(terms, -1)
+        math = written(terms)
+        return math if math == terms[0].unknown else notation.bracketed(math)
 
-    def _constraints(self) -> list[Entry]:
-        found: list[Entry] = []
-        for group, own in self._of_kind(squares=False):
-            left, right = self._residual(group, own)
-            factors = [term.factors for term in left if term.factors]
-            alike = [term for term in right if term.unknown and term.factors in factors]
-            left, right = left + alike, [term for term in right if term not in alike]
-            sign = -1.0 if any(term.constant.size < 0 for term in left) else 1.0
-            left, right = [t.times(sign) for t in left], [t.times(-sign) for t in right]
-            relation = " = " if self._is_equality(group) else " ≤ " if sign > 0 else " ≥ "
-            found.append((ranged(written(left) + relation + written(right), own), label_of(group)))
-        return found
+    def _feasibility(self) -> list[Entry]:
+        return [
+            (self._constraint(group, multiplier), label_of(group))
+            for group, multiplier in self._constraints
+        ]
+
+    def _constraint(self, group: Group, multiplier: Indexed) -> str:
+        """Write a constraint with the functions on the left, as in yᵢ(f(xᵢ) + b) ≥ 1 − ξᵢ."""
+        left, right = self.residual_parts(group, multiplier)
+        # A variable that shares a factor such as yᵢ with the functions joins their bracket.
+        left_factors = [term.factors for term in left if term.factors]
+        joining = [term for term in right if term.unknown and term.factors in left_factors]
+        left = left + joining
+        right = [term for term in right if term not in joining]
+
+        sign = -1.0 if any(term.coefficient < 0 for term in left) else 1.0
+        inequality = "≤" if sign > 0 else "≥"
+        relation = "=" if self._is_equality(group) else inequality
+        math = f"{written(scaled(left, sign))} {relation} {written(scaled(right, -sign))}"
+        return with_domain(math, multiplier)
+
+    def _stationarity_in_w(self, function: Function) -> Entry:
+        """Write w = Σ cᵢφ(xᵢ). Under the penalty μ‖w‖ + ½ρ‖w‖², the left side is (ρ + μ/‖w‖)w."""
+        w = self.w(function)
+        if function.norms:
+            mu, rho = self.norm_weights(function)
+            summands = []
+            if rho:
+                summands.append(written(rho))
+            if mu:
+                summands.append(f"{as_factor(mu)}/‖{w}‖")
+            w = notation.bracketed(" + ".join(summands)) + THIN + w
+        expansion = written(self.expansion(function))
+        if not is_penalised(function):
+            return self.unpenalised_stationarity(function)
+        return f"{w} = {expansion}", ""
+
+    def _multiplier_of_square(self, group: Group, multiplier: Indexed) -> Entry:
+        """Write λ = r/curvature."""
+        residual = self._residual_factor(group, multiplier)
+        constants = self.constants(multiplier, of_group(_inverse_curvature, group))
+        slope = written(term._replace(unknown=residual) for term in constants)
+        return with_domain(f"{multiplier.math} = {slope}", multiplier), label_of(group)
+
+    def _multiplier_of_curve(self, group: Group, multiplier: Indexed) -> list[Entry]:
+        """Write λ = μ·h′(r) for a loss h, or λt = μr and ‖λ‖ ≤ μ for a norm t = ‖r‖."""
+        label = label_of(group)
+        loss = self.form.loss_of(group)
+        if loss is None:
+            residual = self._residual_factor(group, multiplier)
+            norm = self.norm(group, multiplier, residual)
+            weight = as_factor(self.stand_in_weight(norm.stand_in, norm.columns))
+            parallel = f"{multiplier.math}{THIN}{norm.stand_in.math} = {times(weight, residual)}"
+            return [(parallel, label), (self.conjugate_domain(group, multiplier), label)]
+        _, derivative, _ = loss.printed
+        slope = notation.formula(derivative, written(self.residual(group, multiplier)))
+        if slope.startswith("−"):
+            slope = notation.bracketed(slope)
+        weight = as_factor(self.loss_weight(group, multiplier))
+        return [(with_domain(f"{multiplier.math} = {times(weight, slope)}", multiplier), label)]
+
+    def _stand_in_definitions(self) -> Iterator[Entry]:
+        """Yield t = h(r) for each loss h, and t = ‖r‖ for each norm."""
+        for group, multiplier in self._curves:
+            loss = self.form.loss_of(group)
+            if loss is None:
+                norm = self.norm(group, multiplier, self._residual_factor(group, multiplier))
+                yield f"{norm.stand_in.math} = {norm.math}", label_of(group)
+                continue
+            variable = self.form.variable_at(self.form.stand_in[group.members[0]])
+            t = sub(notation.stem(self.unknown(variable).math), *multiplier.indices)
+            value, _, _ = loss.printed
+            math = notation.formula(value, written(self.residual(group, multiplier)))
+            yield with_domain(f"{t} = {math}", multiplier), label_of(group)
 
 
-def _curvature(form: Lagrangian) -> np.ndarray:
-    return np.where(form.problem.curvature > 0, form.problem.curvature, np.inf)
+def _inverse_curvature(form: Lagrangian) -> Array:
+    """Return 1/curvature for each square, and zero for the other terms."""
+    curvature = form.problem.curvature
+    return 1 / np.where(curvature > 0, curvature, np.inf)

@@ -1,8 +1,8 @@
-"""Writes the linear maps of a `Lagrangian` as sums over indices."""
+"""Writes the linear maps of a `Lagrangian` as sums over indices, such as Σᵢ yᵢαᵢ."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -11,12 +11,15 @@ from formulations.contract import Array
 from svmqp.problems.problem import Function
 from svmqp.statements import notation
 from svmqp.statements.derivation import Derivation
-from svmqp.statements.indices import Grid, Indices
+from svmqp.statements.indices import Grid, Indices, Summand, names_of
 from svmqp.statements.lagrangian import Group, Lagrangian
-from svmqp.statements.notation import Product, Symbols, either, replaced, sub, symbol
-from svmqp.statements.recognition import Factors, Part, Recogniser
+from svmqp.statements.notation import Factors, Monomial, Symbols, either, replaced, sub, symbol
+from svmqp.statements.recognition import Getter, Recogniser
 
-Numbers = Callable[[Lagrangian], Any]
+Numbers: TypeAlias = Callable[[Lagrangian], Any]
+"""Reads numbers from a problem. A function, so that they can be read at other parameters too."""
+
+MULTIPLIER_LETTERS = "αβγλμηθκπψχω"
 
 
 class Indexed(NamedTuple):
@@ -25,21 +28,37 @@ class Indexed(NamedTuple):
     math: str
     grid: Grid = ()
     domain: tuple[str, ...] = ()
+    """The conditions on its indices."""
 
     @property
     def indices(self) -> list[str]:
-        return [axis.name for axis in self.grid]
+        return names_of(self.grid)
+
+
+SCALAR = Indexed("")
+"""Stands for a formula that has no free index."""
 
 
 class Term(NamedTuple):
-    constant: Product
+    """Σ[over] constant·factors·unknown, such as Σᵢ 2C·yᵢ·αᵢ. Any but the constant may be empty."""
+
+    constant: Monomial
     factors: Factors = ()
+    """The entries of known arrays."""
     unknown: str = ""
     over: str = ""
     """What stands under its Σ."""
 
-    def times(self, size: float) -> "Term":
-        return self._replace(constant=self.constant.times(size=size))
+    @property
+    def coefficient(self) -> float:
+        return self.constant.coefficient
+
+    def scaled(self, factor: float) -> "Term":
+        return self._replace(constant=self.constant._replace(coefficient=self.coefficient * factor))
+
+
+def scaled(terms: Iterable[Term], factor: float) -> list[Term]:
+    return [term.scaled(factor) for term in terms]
 
 
 def summed(body: str, *indices: str) -> str:
@@ -47,197 +66,264 @@ def summed(body: str, *indices: str) -> str:
 
 
 def written(terms: Iterable[Term], gap: str = " ") -> str:
-    """With common factors taken out, as in Σᵢ yᵢ(αᵢ − βᵢ)."""
-
-    def constant(term: Term) -> tuple[str, Factors, bool]:
-        return f"{abs(term.constant.size):.9g}", term.constant.factors, not term.unknown
-
+    """Write a sum of terms with common factors taken out, as in Σᵢ yᵢ(αᵢ − βᵢ)."""
     alike: dict[tuple[str, Factors, object], list[Term]] = defaultdict(list)
     for place, term in enumerate(terms):
+        key: object
         if term.over or (not term.factors and term.constant.unsigned() != "1"):
-            kind: object = constant(term)
+            key = _constant_up_to_sign(term)
+        elif term.factors:
+            key = None  # Outside a Σ, terms with the same arrays join whatever their constants.
         else:
-            kind = None if term.factors else place
-        alike[term.over, term.factors, kind].append(term)
-    found = []
-    for (over, factors, _), members in alike.items():
-        members.sort(key=lambda term: term.constant.size < 0)
-        outer, inner = members[0].constant, members[0].unknown
-        if len(members) > 1:
-            common = len(set(map(constant, members))) == 1
-            outer = outer if common else Product(1.0)
-            inside = (
-                (Product(t.constant.size / outer.size) if common else t.constant).times(t.unknown)
-                for t in members
-            )
-            inner = notation.bracketed(notation.polynomial(inside))
-        whole = Product(outer.size, (*outer.factors, *factors)).times(inner)
-        found.append((outer.size, summed(whole.unsigned(), over)))
-    return notation.added(found, gap)
+            key = place  # There is nothing to take out, so the term stands alone.
+        alike[term.over, term.factors, key].append(term)
+    return notation.added([_factored(members) for members in alike.values()], gap)
+
+
+def _constant_up_to_sign(term: Term) -> tuple[str, Factors, bool]:
+    return f"{abs(term.coefficient):.9g}", term.constant.factors, not term.unknown
+
+
+def _factored(terms: list[Term]) -> tuple[float, str]:
+    """Return the sign and the unsigned formula of terms that share their Σ and their arrays."""
+    terms = sorted(terms, key=lambda term: term.coefficient < 0)
+    first = terms[0]
+    outer = first.constant
+    inner = first.unknown
+    if len(terms) > 1:
+        if len(set(map(_constant_up_to_sign, terms))) == 1:
+            inside = [Monomial(t.coefficient / outer.coefficient).times(t.unknown) for t in terms]
+        else:
+            outer = Monomial(1.0)
+            inside = [term.constant.times(term.unknown) for term in terms]
+        inner = notation.bracketed(notation.polynomial(inside))
+    whole = Monomial(outer.coefficient, (*outer.factors, *first.factors)).times(inner)
+    return outer.coefficient, summed(whole.unsigned(), first.over)
 
 
 class Vocabulary:
     """The symbols that the primal, the dual and the KKT conditions share."""
 
     def __init__(self, derivation: Derivation) -> None:
-        self.derivation, problem = derivation, derivation.primal.problem
-        own = [block.name for block in problem.variables]
-        self.symbols = Symbols(
-            [*"fwbxykφ", *derivation.named, *map(str, derivation.data.extras), *own]
-        )
+        self.derivation = derivation
+        variables = [block.name for block in derivation.primal.problem.variables]
+        extras = map(str, derivation.data.extras)
+        self.symbols = Symbols([*"fwbxykφ", *derivation.named, *extras, *variables])
         self.indices = Indices(derivation.data, self.symbols)
-        self.known = Recogniser(derivation, self.symbols, self.indices)
+        self.recogniser = Recogniser(derivation, self.symbols, self.indices)
         self._letters: dict[object, str] = {}
 
-    def letter(self, key: object, letters: str) -> str:
+    def letter(self, key: object, choices: str) -> str:
+        """Return the letter of `key`. A new key gets the first of the choices that is free."""
         if key not in self._letters:
-            self._letters[key] = self.symbols.fresh(letters)
+            self._letters[key] = self.symbols.fresh(choices)
         return self._letters[key]
 
     def of(self, function: Function, name: str) -> str:
-        """A further function's symbols have primes, unless it shares that with the first."""
-        first, *_ = functions = self.derivation.primal.problem.functions
-        same_kernel = function.embedding.kernel is first.embedding.kernel and not function.on
-        shared = {"k": same_kernel, "φ": same_kernel, "x": not function.on}.get(name)
-        primes = 0 if shared else [f.name for f in functions].index(function.name)
-        return name + "′" * primes
+        """Return a function's f, w, b, k, φ or x: primed, unless it is the first function's too."""
+        functions = self.derivation.primal.problem.functions
+        same_points = not function.on
+        same_kernel = same_points and function.embedding.kernel is functions[0].embedding.kernel
+        if (name == "x" and same_points) or (name in ("k", "φ") and same_kernel):
+            return name
+        place = [other.name for other in functions].index(function.name)
+        return name + "′" * place
 
     def point(self, function: Function, group: Group) -> str:
+        """Return the letter of the points at which these values are taken: x, or z for an `at`."""
         if group.block.start == function.values[0, 0]:
             return self.of(function, "x")
         return self.letter(("point", group.block.start), "zZ")
 
 
-class Side:
-    """The primal as it was declared, or the dual."""
+class SumWriter:
+    """Gives letters and indices to the groups of the primal or the dual, and writes sums of them.
 
-    def __init__(self, vocabulary: Vocabulary, name: str) -> None:
-        self.vocabulary, self._name, self._indices = vocabulary, name, vocabulary.indices
-        self.form: Lagrangian = getattr(vocabulary.derivation, name)
+    Attributes:
+        multipliers: Each group of multipliers, with its typical member.
+        padded: The unknowns that have been written at indices that they do not have, as βᵢ₊₁ is
+            for the last i.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, side: Literal["primal", "dual"]) -> None:
+        self.vocabulary = vocabulary
+        self.side = side
+        self._indices = vocabulary.indices
+        self.form: Lagrangian = getattr(vocabulary.derivation, side)
         self.padded: list[str] = []
-        """The unknowns that have been written at indices that they do not have."""
         self._unknowns: dict[int, Indexed] = {}
+
         form = self.form
         for function in form.problem.functions:
             self._index_function(function)
         # A vector of pairs, or of some rows, takes its indices from the values in its terms.
-        functions = [group for group in form.values if len(group.members) > 1]
-        grids = [self._inferred(group, functions) for group in form.multipliers]
+        values = [group for group in form.values if group.size > 1]
+        grids = [self._inferred_grid(group, values) for group in form.multipliers]
         for group in form.variables:
-            self._index_variable(group, grids)
+            grid = self._variable_grid(group, grids)
+            name = self._variable_name(group, grid)
+            self._unknowns[group.block.start] = self.indexed(name, grid)
         self.multipliers = []
-        for group, grid in zip(form.multipliers, grids, strict=True):
-            grid = grid or self._inferred(group, form.variables) or self._own(group)
-            letter = vocabulary.letter((group.block.start, group.rescaled), "αβγλμηθκπψχω")
-            self.multipliers.append((group, self._indexed(letter, grid)))
+        for group, inferred in zip(form.multipliers, grids, strict=True):
+            grid = inferred or self._inferred_grid(group, form.variables) or self.shape_grid(group)
+            letter = vocabulary.letter((group.block.start, group.rescaled), MULTIPLIER_LETTERS)
+            self.multipliers.append((group, self.indexed(letter, grid)))
 
     def unknown(self, group: Group) -> Indexed:
+        """Return the typical member of a group of values or of variables."""
         return self._unknowns[group.block.start]
 
-    def _indexed(self, name: str, grid: Grid) -> Indexed:
-        return Indexed(sub(name, *(axis.name for axis in grid)), grid, self._indices.domain(grid))
+    def indexed(self, name: str, grid: Grid) -> Indexed:
+        return Indexed(sub(name, *names_of(grid)), grid, self._indices.domain(grid))
 
-    def _own(self, group: Group) -> Grid:
-        if len(group.members) == 1:
+    def shape_grid(self, group: Group) -> Grid:
+        """Return the indices that the group's declared shape gives it."""
+        if group.size == 1:
             return ()
         sizes = [size for size in group.block.shape if size > 1]
         return self._indices.lettered(sizes, np.unravel_index(group.places, sizes, order="F"))
 
-    def _inferred(self, group: Group, others: Sequence[Group]) -> Grid | None:
-        roots = [root.shape[:1] for root, _ in self.vocabulary.derivation.declaration.reading.roots]
-        if len(group.members) == 1 or len(group.block.shape) > 1 or group.block.shape in roots:
+    def _inferred_grid(self, terms: Group, unknowns: Sequence[Group]) -> Grid | None:
+        """Return indices for a vector of terms, from the first unknown that tells them apart."""
+        roots = self.vocabulary.derivation.declaration.reading.roots
+        may_be_quad_form = any(terms.block.shape == root.shape[:1] for root, _ in roots)
+        if terms.size == 1 or len(terms.block.shape) > 1 or may_be_quad_form:
             return None
-        own = self.form.matrix[group.members]
-        grids = (self._indices.inferred(own[:, g.members], self.unknown(g).grid) for g in others)
-        return next(filter(None, grids), None)
+        rows = self.form.matrix[terms.members]
+        for group in unknowns:
+            grid = self._indices.inferred(rows[:, group.members], self.unknown(group).grid)
+            if grid:
+                return grid
+        return None
 
     def _index_function(self, function: Function) -> None:
-        of, weights = self.vocabulary.of, self.form.weights_of(function)
-        for group in (*self.form.points_of(function), *filter(None, [weights])):
-            shape = group.block.shape  # The outputs choose first, so that they keep one letter.
+        """Write a function's values as fₘ(xᵢ), and its weights as wₘₗ."""
+        vocabulary = self.vocabulary
+        for group in self.form.values_of(function):
+            shape = group.block.shape
             at = np.unravel_index(group.places, shape, order="F")
+            # The outputs choose their letter first, so that it is the same in every group.
             grid = self._indices.lettered(shape[::-1], at[::-1])[::-1]
-            point, *output = (axis.name for axis in grid)
-            if group is weights:
-                math = sub(of(function, "w"), *output, point)
+            point, *output = names_of(grid)
+            if group is self.form.weights_of(function):
+                math = sub(vocabulary.of(function, "w"), *output, point)
             else:
-                x = sub(self.vocabulary.point(function, group), point)
-                math = sub(of(function, "f"), *output) + f"({x})"
+                x = sub(vocabulary.point(function, group), point)
+                math = sub(vocabulary.of(function, "f"), *output) + f"({x})"
             self._unknowns[group.block.start] = Indexed(math, grid)
 
-    def _index_variable(self, group: Group, grids: Sequence[Grid | None]) -> None:
-        block, grid, name = group.block, self._own(group), symbol(group.name)
-        for terms, known in zip(self.form.multipliers, grids, strict=True):
-            if known and len(grid) == 1 and len(terms.members) == len(group.members):
-                own = self.form.pull(group.members, terms)
-                if own.nnz == len(group.members) and (found := self._indices.inferred(own, known)):
-                    grid = found
-                    break
-        if owners := [f for f in self.form.problem.functions if block.start in f.intercept]:
-            name = self.vocabulary.of(owners[0], "b")
-        elif norms := [
-            f"‖{self.vocabulary.of(f, 'w')}‖" + "²" * (power - 1)
-            for f in self.form.problem.functions
-            for column, power in f.norms
-            if column == block.start
-        ]:
-            name = norms[0]
-        elif group.anonymous:
-            name = self.vocabulary.letter(("variable", block.start), "ξζρστδ" if grid else "ρστδ")
-        self._unknowns[block.start] = self._indexed(name, grid)
+    def _variable_grid(self, group: Group, multiplier_grids: Sequence[Grid | None]) -> Grid:
+        """Return a variable's indices. A vector of slacks takes those of its constraints."""
+        grid = self.shape_grid(group)
+        if len(grid) != 1:
+            return grid
+        for terms, terms_grid in zip(self.form.multipliers, multiplier_grids, strict=True):
+            if terms_grid and terms.size == group.size:
+                block = self.form.minus_adjoint(group.members, terms)
+                if block.nnz == group.size:
+                    inferred = self._indices.inferred(block, terms_grid)
+                    if inferred:
+                        return inferred
+        return grid
 
-    def number(self, get: Numbers) -> Product:
-        return self.vocabulary.known.constant(lambda other: get(getattr(other, self._name)))
+    def _variable_name(self, group: Group, grid: Grid) -> str:
+        start = group.block.start
+        for function in self.form.problem.functions:
+            if start in function.intercept:
+                return self.vocabulary.of(function, "b")
+            for column, power in function.norms:
+                if column == start:
+                    norm = f"‖{self.vocabulary.of(function, 'w')}‖"
+                    return norm if power == 1 else f"{norm}²"
+        if group.anonymous:
+            return self.vocabulary.letter(("variable", start), "ξζρστδ" if grid else "ρστδ")
+        return symbol(group.name)
+
+    def _on_this_side(self, get: Numbers) -> Getter:
+        return lambda derivation: get(getattr(derivation, self.side))
+
+    def number(self, get: Numbers) -> Monomial:
+        """Write one number."""
+        return self.vocabulary.recogniser.constant(self._on_this_side(get))
 
     def constants(self, on: Indexed, get: Numbers) -> list[Term]:
-        """`get` gives an entry for each member."""
-        parts = self.vocabulary.known.array(lambda other: get(getattr(other, self._name)), on.grid)
-        return [self._term(part, Indexed(""), {}) for part in parts]
+        """Write the typical entry of a vector that has one for each member of `on`."""
+        summands = self.vocabulary.recogniser.array(self._on_this_side(get), on.grid)
+        return [_term(summand, SCALAR, {}) for summand in summands]
 
-    def total(self, by: Indexed, get: Numbers) -> list[Term]:
-        """The sum over the members, each times its entry."""
-        return self.linear(Indexed(by.math), by, lambda form: sparse.csr_array(get(form)[None]))
+    def total(self, x: Indexed, get: Numbers) -> list[Term]:
+        """Write cᵀx, where `get` gives the vector c."""
+        return self.linear(SCALAR, x, lambda form: sparse.csr_array(get(form)[None]))
 
-    def linear(self, on: Indexed, by: Indexed, get: Numbers) -> list[Term]:
-        """`get` gives a matrix with a row for each member of `on` and a column for each of `by`."""
-        if not (matrix := get(self.form)).nnz:
+    def linear(self, on: Indexed, x: Indexed, get: Numbers) -> list[Term]:
+        """Write the typical entry of Mx. `get` gives M, with a row for each member of `on`."""
+        matrix = get(self.form)
+        if not matrix.nnz:
             return []
-        rows, columns, grid, names = self._indices.joint(matrix, on.grid, by.grid)
-        over = {axis.name: axis.size for axis in grid[len(on.grid) :]}
-        renamed = Indexed(
-            replaced(by.math, names), (), tuple(replaced(c, names) for c in by.domain)
-        )
+        rows, columns, grid, renaming = self._indices.entries(matrix, on.grid, x.grid)
+        summed_sizes = {axis.name: axis.size for axis in grid[len(on.grid) :]}
+        domain = tuple(replaced(condition, renaming) for condition in x.domain)
+        renamed = Indexed(replaced(x.math, renaming), (), domain)
 
-        def entries(other: Derivation) -> Array:
-            return np.asarray(get(getattr(other, self._name))[rows, columns])
+        def entries(form: Lagrangian) -> Array:
+            return np.asarray(get(form)[rows, columns])
 
-        terms, uneven = [], by.domain or set(over.values()) - {axis.size for axis in on.grid}
-        for part in self.vocabulary.known.array(entries, grid, len(over)):
-            terms.append(self._term(part, renamed, over))
-            if uneven and not terms[-1].over and by.math not in self.padded:
-                holds = part.relation.holds if over and part.relation else np.ones(len(rows))
-                self.padded += [by.math] * int(np.count_nonzero(holds) < matrix.shape[0])
+        recogniser = self.vocabulary.recogniser
+        summands = recogniser.array(self._on_this_side(entries), grid, len(summed_sizes))
+        terms = [_term(summand, renamed, summed_sizes) for summand in summands]
+
+        # Where x has another range than the rows, a term without a Σ may reach outside it.
+        other_range = x.domain or set(summed_sizes.values()) - {axis.size for axis in on.grid}
+        for summand, term in zip(summands, terms, strict=True):
+            if other_range and not term.over and x.math not in self.padded:
+                n_rows_covered = len(rows)
+                if summed_sizes and summand.relation:
+                    n_rows_covered = int(np.count_nonzero(summand.relation.holds))
+                if n_rows_covered < matrix.shape[0]:
+                    self.padded.append(x.math)
         return terms
 
-    @staticmethod
-    def _term(part: Part, by: Indexed, sizes: dict[str, int]) -> Term:
-        constant, factors, relation = part
-        names, over, conditions = {}, list(sizes), list(by.domain)
-        if relation and relation.sign == "=" and relation.left in over:
-            over.remove(solved := relation.left)
-            # The letter that is set free may be a more familiar one than another that is left.
-            if later := [i for i in over if i > solved and sizes[i] == sizes[solved]]:
-                names[later[0]] = over[over.index(later[0])] = solved
-            names[solved] = replaced(relation.right, names)
-        elif relation and set(relation.math) & set(over):
-            conditions.append(relation.math)
-        elif relation:
-            factors = ((f"[{relation.math}]", 1), *factors)
-        conditions = [c for own in conditions if set(c := replaced(own, names)) & set(over)]
-        if not (under := either(", ", r",\,").join(conditions)):
-            under = notation.NEXT.join(over)
-        # Σ over (i, j) ∈ P, or over m ≠ yᵢ, needs no list of its indices.
-        elif not under.startswith(f"{notation.tupled(over)} "):
-            under = ", ".join(over) + either(": ", r"\,:\,") + under
-        factors = tuple((replaced(factor, names), power) for factor, power in factors)
-        return Term(constant, factors, replaced(by.math, names), under)
+
+def _term(summand: Summand, x: Indexed, summed_sizes: dict[str, int]) -> Term:
+    """Return the sum of summand·x over the indices in `summed_sizes`.
+
+    An equation for one of them removes its sum: Σⱼ [j = i + 1]βⱼ is βᵢ₊₁. Any other relation on
+    them goes under the Σ.
+    """
+    constant, factors, relation = summand
+    over = list(summed_sizes)
+    conditions = list(x.domain)
+    renaming: dict[str, str] = {}
+    if relation and relation.sign == "=" and relation.left in over:
+        solved = relation.left
+        over.remove(solved)
+        # Letters sort in the order in which they were given out, the most familiar first. The one
+        # that is set free replaces a later one of the same range.
+        later = [i for i in over if i > solved and summed_sizes[i] == summed_sizes[solved]]
+        if later:
+            renaming[later[0]] = solved
+            over[over.index(later[0])] = solved
+        renaming[solved] = replaced(relation.right, renaming)
+    elif relation and _mentions(relation.math, over):
+        conditions.append(relation.math)
+    elif relation:
+        factors = ((f"[{relation.math}]", 1), *factors)
+    conditions = [replaced(condition, renaming) for condition in conditions]
+    factors = tuple((replaced(factor, renaming), power) for factor, power in factors)
+    return Term(constant, factors, replaced(x.math, renaming), _under_sigma(over, conditions))
+
+
+def _mentions(math: str, indices: list[str]) -> bool:
+    return any(index in math for index in indices)
+
+
+def _under_sigma(indices: list[str], conditions: list[str]) -> str:
+    """Return the range of a sum: its indices, and those of the conditions that concern them."""
+    relevant = [condition for condition in conditions if _mentions(condition, indices)]
+    if not relevant:
+        return notation.NEXT.join(indices)
+    rule = either(", ", r",\,").join(relevant)
+    # A sum over (i, j) ∈ P, or over m ≠ yᵢ, needs no list of its indices.
+    if rule.startswith(f"{notation.tupled(indices)} "):
+        return rule
+    return ", ".join(indices) + either(": ", r"\,:\,") + rule

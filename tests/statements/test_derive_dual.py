@@ -70,11 +70,11 @@ def test_derived_and_hand_written_duals_agree(formulation):
     by_hand = svmqp.problem(*given, side="dual", sample_weight=WEIGHT)
     assert optimum(derived.problem) == pytest.approx(optimum(by_hand), rel=1e-7)
 
-    found = {variable.name(): variable for variable in derived.problem.variables()}
-    assert derived.sizes == {name: variable.size for name, variable in found.items()}
+    by_name = {variable.name(): variable for variable in derived.problem.variables()}
+    assert derived.sizes == {name: variable.size for name, variable in by_name.items()}
     for variable in by_hand.variables():
-        assert found.pop(variable.name()).value == pytest.approx(variable.value, abs=1e-3)
-    assert not found
+        assert by_name.pop(variable.name()).value == pytest.approx(variable.value, abs=1e-3)
+    assert not by_name
 
     (equality,) = (c for c in derived.problem.constraints if c.label == "b")
     b = svmqp.solve(*given, sample_weight=WEIGHT).b
@@ -188,7 +188,8 @@ def test_the_largest_of_any_losses(pieces, k, tube):
         return cp.multiply(WEIGHT, cp.maximum(*inner, 0, *(a * r + h for a, h in pieces)))
 
     formulation = with_loss(lambda s, r: cp.sum_largest(loss(r), k))
-    w, b = cp.Variable(3), cp.Variable()
+    w = cp.Variable(3)
+    b = cp.Variable()
     cost = cp.sum_squares(w) / 2 + 2 * cp.sum_largest(loss(TARGET - X @ w - b), k)
     best = pytest.approx(optimum(cp.Problem(cp.Minimize(cost))), rel=1e-6)
     assert optimum(svmqp.derive_dual(formulation, X, TARGET).problem) == best

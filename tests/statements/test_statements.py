@@ -16,8 +16,10 @@ import svmqp
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(24, 4)) + 1
 TARGET = np.sin(X[:, 0]) + X[:, 1]
-SIGNS, CLASSES = np.where(TARGET > 1.5, 1, -1), np.argsort(np.argsort(TARGET)) // 8
-Z, M = RNG.normal(size=(7, 4)), RNG.normal(size=(5, 24))
+SIGNS = np.where(TARGET > 1.5, 1, -1)
+CLASSES = np.argsort(np.argsort(TARGET)) // 8
+Z = RNG.normal(size=(7, 4))
+M = RNG.normal(size=(5, 24))
 EXTRAS = {"privileged": X[:, :2] ** 2, "group": np.arange(24) % 2, "task": np.arange(24) % 3}
 NEEDED = {"groups": ((0, 1), (2, 3)), "kernels": (svmqp.RBF(0.5),)}
 QUAD = "½ Σᵢⱼ cᵢcⱼ k(xᵢ, xⱼ)"
@@ -40,7 +42,7 @@ def lines(statement):
     return [" ".join(line[indent:].split()) for line in (first, *others)]
 
 
-def own(loss, constraints=lambda f, data: [], base=svmqp.Classification):
+def with_loss(loss, constraints=lambda f, data: [], base=svmqp.Classification):
     @dataclass(frozen=True)
     class Own(base):
         C: float = 2.0
@@ -69,10 +71,12 @@ def catalogue():
         if is_one and kind.primal is not svmqp.Formulation.primal:
             needed = [field for field in fields(kind) if field.default is MISSING]
             if not issubclass(kind, formulations.Structured):
-                yield kind(*(3 if own.type is int else NEEDED.get(own.name, Z) for own in needed))
+                yield kind(
+                    *(3 if field.type is int else NEEDED.get(field.name, Z) for field in needed)
+                )
 
 
-CATALOGUE = [own for own in catalogue() if not isinstance(own, svmqp.HardMargin)]
+CATALOGUE = [each for each in catalogue() if not isinstance(each, svmqp.HardMargin)]
 
 
 @pytest.mark.parametrize("formulation", CATALOGUE, ids=lambda f: type(f).__name__)
@@ -90,7 +94,7 @@ def test_every_dual_reaches_the_primal_and_names_its_constants(formulation):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
 def test_latex_compiles_and_fits_the_page(tmp_path):
     label = "\\input{x} $a_b^2$ 5% & # é α ~"
-    odd = own(total_hinge, lambda f, data: [(M @ f.values <= M[:, 0] ** 2).set_label(label)])
+    odd = with_loss(total_hinge, lambda f, data: [(M @ f.values <= M[:, 0] ** 2).set_label(label)])
     pages = [
         rf"\section*{{{type(formulation).__name__}}}"
         + "".join(rf"\[{part.latex()}\]" for part in (dual, dual.primal, dual.kkt))
@@ -145,7 +149,7 @@ def test_sums_over_pairs():
     by_query = derived(svmqp.RankMargin(), extras={"query": np.array(["p", "q", "r"] * 8)})
     assert lines(by_query)[1] == "0 ≤ αᵢⱼ ≤ C, queryᵢ = queryⱼ, yᵢ > yⱼ [margin]"
     i, j = np.nonzero(np.triu(M.T @ M > 2, 1))
-    any_pairs = own(lambda f, data: cp.sum(cp.pos(1 - f.values[i] + f.values[j])))
+    any_pairs = with_loss(lambda f, data: cp.sum(cp.pos(1 - f.values[i] + f.values[j])))
     assert lines(derived(any_pairs))[2:] == [
         "cᵢ = Σ[j: (i, j) ∈ P] αᵢⱼ − Σ[j: (j, i) ∈ P] αⱼᵢ",
         f"P = a set of {len(i)} pairs",
@@ -154,11 +158,11 @@ def test_sums_over_pairs():
 
 def test_sums_over_subsets_and_neighbours():
     def some(rows):
-        return lines(derived(own(lambda f, data: cp.sum(cp.pos(1 - f.values[rows])))))
+        return lines(derived(with_loss(lambda f, data: cp.sum(cp.pos(1 - f.values[rows])))))
 
     assert some(SIGNS == 1)[0] == f"Σ[i: yᵢ = 1] αᵢ − {QUAD}"
     assert some(M[0] > 0)[0] == f"Σ[i ∈ S] αᵢ − {QUAD}"
-    rising = lines(derived(own(total_hinge, lambda f, data: [cp.diff(f.values) >= 0])))
+    rising = lines(derived(with_loss(total_hinge, lambda f, data: [cp.diff(f.values) >= 0])))
     assert rising[-2:] == ["cᵢ = yᵢαᵢ + βᵢ − βᵢ₊₁", "βᵢ = 0 out of range"]
 
 
@@ -167,7 +171,7 @@ def test_one_odd_entry_of_a_large_sparse_matrix_is_not_overlooked():
     mask = np.arange(2999) != 1234
 
     def text(mask):
-        rising = own(
+        rising = with_loss(
             total_hinge, lambda f, data: [f.values[1:] >= cp.multiply(mask, f.values[:-1])]
         )
         return lines(svmqp.derive_dual(rising, many, many[:, 0] > 0))
@@ -181,15 +185,15 @@ def test_named_constants():
         limit = cp.Parameter(name="delta", value=0.3)
         return [(cp.Constant(M, name="M") @ f.values <= 2 * limit).set_label("cap")]
 
-    found = lines(derived(own(total_hinge, constraints)))
-    assert found[0] == f"Σᵢ αᵢ − Σₘ 2δβₘ − {QUAD}"
-    assert "cᵢ = yᵢαᵢ − Σₘ Mₘᵢβₘ" in found
+    printed = lines(derived(with_loss(total_hinge, constraints)))
+    assert printed[0] == f"Σᵢ αᵢ − Σₘ 2δβₘ − {QUAD}"
+    assert "cᵢ = yᵢαᵢ − Σₘ Mₘᵢβₘ" in printed
 
     def smooth(f, data):
         L = cp.Constant(M.T @ M, name="L")
         return total_hinge(f, data) + cp.quad_form(f.values, L, assume_PSD=True)
 
-    assert {"cᵢ = yᵢαᵢ − Σₘ Rₘᵢβₘ", "RᵀR = L"} < set(lines(derived(own(smooth))))
+    assert {"cᵢ = yᵢαᵢ − Σₘ Rₘᵢβₘ", "RᵀR = L"} < set(lines(derived(with_loss(smooth))))
 
 
 def test_further_functions_and_other_points():
@@ -199,13 +203,15 @@ def test_further_functions_and_other_points():
         "βᵢ ≥ 0 [slack]",
         "Σᵢ (αᵢ + βᵢ) = Cn [xi.b]",
     ]
-    found = lines(derived(own(total_hinge, lambda f, data: [(f.at(Z) >= 0).set_label("sign")])))
-    assert found[0] == "Σᵢ αᵢ − ½ ‖Σᵢ cᵢφ(xᵢ) + Σₘ aₘφ(zₘ)‖²"
-    assert "aₘ = βₘ" in found
+    printed = lines(
+        derived(with_loss(total_hinge, lambda f, data: [(f.at(Z) >= 0).set_label("sign")]))
+    )
+    assert printed[0] == "Σᵢ αᵢ − ½ ‖Σᵢ cᵢφ(xᵢ) + Σₘ aₘφ(zₘ)‖²"
+    assert "aₘ = βₘ" in printed
 
 
 def test_the_largest_losses_give_a_box_and_one_inequality():
-    worst = own(lambda f, data: cp.sum_largest(hinge(f, data), 5))
+    worst = with_loss(lambda f, data: cp.sum_largest(hinge(f, data), 5))
     assert lines(derived(worst))[1:4] == [
         "0 ≤ αᵢ ≤ C [sum_largest: 1 − yᵢ(f(xᵢ) + b) − ρ]",
         "Σᵢ yᵢαᵢ = 0 [b]",
@@ -219,7 +225,7 @@ def test_a_variable_that_rows_share_leaves_their_losses_boxes():
         trend = data.X @ cp.Variable(4, name="beta")
         return cp.sum(cp.pos(cp.abs(data.y - f.values - trend) - 0.1))
 
-    assert derived(own(tube, base=svmqp.Regression)).sizes == {"piece 1": 24, "piece 2": 24}
+    assert derived(with_loss(tube, base=svmqp.Regression)).sizes == {"piece 1": 24, "piece 2": 24}
 
 
 @pytest.mark.parametrize("n", [3, 24])
@@ -237,5 +243,5 @@ def test_a_cost_for_each_class(n):
 
 
 def test_a_one_norm_gives_a_bound_on_each_feature():
-    found = lines(derived(svmqp.PenalisedIntercept(squared=False, l1=True)))
-    assert "−1 ≤ Σᵢ cᵢxᵢₘ ≤ 1 [w]" in found
+    printed = lines(derived(svmqp.PenalisedIntercept(squared=False, l1=True)))
+    assert "−1 ≤ Σᵢ cᵢxᵢₘ ≤ 1 [w]" in printed
