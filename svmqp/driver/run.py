@@ -137,10 +137,9 @@ class Run:
 
         if self._zero:
             self.iterate = self._zero
-        elif collapsed(self.iterate) and (why := failures.own_explanation(self.reduction, None)):
-            why.best = self._assemble(self._unfinished())
-            raise why
-        elif approximation.interior:
+        elif collapsed(self.iterate):
+            self._ask_formulation_why()
+        if approximation.interior and not self._zero:
             with self._timing("finish"):
                 round_to_bounds(self.iterate)
         try:
@@ -157,6 +156,13 @@ class Run:
             error.best = replace(solution, backend="none")
             raise error
         return solution
+
+    def _ask_formulation_why(self) -> None:
+        """Raise its own error for w = 0, if it has one."""
+        error = failures.own_explanation(self.reduction, None)
+        if error:
+            error.best = self._assemble(self._unfinished())
+            raise error
 
     # The finish
 
@@ -193,11 +199,13 @@ class Run:
 
     def _finish(self, accuracy: float) -> bool:
         """Whether the accuracy was met on all variables, with rounding too small to matter."""
-        if proof := self.approximation.proof:
+        proof = self.approximation.proof
+        if proof:
             self.approximation = replace(self.approximation, proof=None)
             raise proof
         with self._timing("finish"):
-            if method := self.approximation.method:
+            method = self.approximation.method
+            if method:
                 before = method.steps
                 method.refine(accuracy, self.clock)
                 self.clock.tick()
@@ -245,7 +253,8 @@ class Run:
             self.iterate = cold_start(self.reduction.dual)
         self.solved = self.reduction
         outcome = self._optimum()
-        if error := mismatch(outcome, dual.simplified, of_dual):
+        error = mismatch(outcome, dual.simplified, of_dual)
+        if error:
             error.best = self._assemble(outcome)
             raise error
         return outcome

@@ -43,10 +43,10 @@ class Level(NamedTuple):
 
     @classmethod
     def of(cls, target: Array, E: Matrix, in_kernel: Array) -> "Level":
-        own = in_kernel if in_kernel.any() else slice(None)
-        table = target[None, own]
+        rows = in_kernel if in_kernel.any() else slice(None)
+        table = target[None, rows]
         if table.std() <= NEGLIGIBLE * abs(table[0, 0]) and E.shape[0] <= FEW_EQUALITIES:
-            table = np.vstack([table, -E[:, own]])
+            table = np.vstack([table, -E[:, rows]])
         mean = table.mean(axis=1)
         table = table - mean[:, None]
         return cls(mean, table @ table.T / table.shape[1])
@@ -92,18 +92,19 @@ class Dual:
 
     @classmethod
     def of(
-        cls, gram: Gram, M: CoefficientMap, m: Array, E: Matrix, e: Array, **own: Array
+        cls, gram: Gram, M: CoefficientMap, m: Array, E: Matrix, e: Array, **terms: Array
     ) -> "Dual":
-        """`own` has each variable's target, curvature and bounds."""
-        E, diagonal = compact(E), np.abs(M.diagonal(gram))
-        level = Level.of(own["target"], E, M.in_kernel)
+        """`terms` has each variable's target, curvature and bounds."""
+        E = compact(E)
+        diagonal = np.abs(M.diagonal(gram))
+        level = Level.of(terms["target"], E, M.in_kernel)
         return cls(
             gram,
             M,
             m,
             E,
             e,
-            **own,
+            **terms,
             kernel_diagonal=diagonal,
             level=level,
             simplices=Simplices.of(E),
@@ -154,7 +155,8 @@ class Dual:
         if x is not None:
             others = x.copy()
             others[variables] = 0
-            e, m = e - self.E @ others, self.coefficients(others)
+            e = e - self.E @ others
+            m = self.coefficients(others)
         return Dual(
             gram=self.gram,
             M=self.M.take(variables),
@@ -181,6 +183,13 @@ class Dual:
             count -= int(np.count_nonzero(np.bincount(self.simplices.row[chosen] + 1)[1:]))
         return count
 
+    def movable(self, chosen: Array) -> Array:
+        """The marked variables, without any that is the only one of its simplex."""
+        if not self.simplices:
+            return chosen
+        place = self.simplices.row + 1
+        return np.asarray(chosen & ((place == 0) | (np.bincount(place, chosen)[place] > 1)))
+
     def kinks(self, variables: Array) -> int:
         """How many of these variables have neither curvature nor a smooth loss."""
         flat = self.curvature[variables] == 0
@@ -195,8 +204,8 @@ class Dual:
         self, variables: Array, dtype: Any = np.float64, others: Array | None = None
     ) -> Array:
         """MᵀKM for these variables against `others`, or against themselves."""
-        own = self.M.take(variables)
-        return own.block(self.gram, own if others is None else self.M.take(others), dtype)
+        rows = self.M.take(variables)
+        return rows.block(self.gram, rows if others is None else self.M.take(others), dtype)
 
     def features(self) -> Matrix:
         """MᵀΦ; linear kernel only."""
@@ -204,6 +213,7 @@ class Dual:
 
     def values(self, coef: Array, dtype: Any = np.float64) -> Array:
         """MᵀK·coef."""
-        if not len(used := np.flatnonzero(coef != 0)):
+        used = np.flatnonzero(coef != 0)
+        if not len(used):
             return np.zeros(self.size)
         return self.M.adjoint(lambda sites: self.gram.product(sites, used, coef[used], dtype))

@@ -5,6 +5,7 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.kernels.gram import EPS
 from svmqp.problems.dual import Dual
+from svmqp.problems.tolerances import TINY
 
 FLOAT32_EPS = float(np.finfo(np.float32).eps)
 SUMMING_ERROR = 64 * EPS
@@ -27,8 +28,9 @@ class Iterate:
         self.known_values: Array | None = None
         self.coef: Array | None = None
         """For a kernel, c itself, if it is known to more digits than Mx + m has."""
-        self.travel = 0.0
-        """Σ|Δc| since the values were last computed afresh, which their rounding grows with."""
+        self.travel = 0.0 if w is None else TINY
+        """Σ|Δc| since the values were last computed afresh, which their rounding grows with. It is
+        zero only if a w is known to be Φᵀc."""
         self.undecided: Array | None = None
         """If a method has estimated it: the variables that are not held firmly on a bound."""
         if w is None and dual.gram.features is not None:
@@ -72,7 +74,9 @@ class Iterate:
 
     def gap(self) -> Array:
         """w − Φᵀc, where rounding does not explain it; linear kernel only."""
-        return np.zeros(0) if self.w is None else np.asarray(self.w - self._summed_weights())
+        if self.w is None:
+            return np.zeros(0)
+        return np.asarray(self.w - self._summed_weights() if self.travel else 0 * self.w)
 
     def _summed_weights(self) -> Array:
         coef = self.dual.coefficients(self.x)
@@ -130,16 +134,18 @@ class Iterate:
             self.known_values = None
         self.x = x
         self.undecided = None
-        self.travel += float(travel)
+        self.travel += float(travel) + TINY
 
     def meet_simplices(self) -> None:
         """Free variables move first, and among them slacks, which leave w as it is."""
-        if simplices := (dual := self.dual).simplices:
-            x, order = self.x.copy(), np.lexsort((dual.M.in_kernel, ~self.free()))
+        dual = self.dual
+        if dual.simplices:
+            x = self.x.copy()
+            order = np.lexsort((dual.M.in_kernel, ~self.free()))
             residual = dual.E @ x - dual.e
             residual[np.abs(residual) <= SUMMING_ERROR * (abs(dual.E) @ np.abs(x))] = 0
-            if residual[simplices.rows].any():
-                simplices.fill(residual, x, dual.lower, dual.upper, order)
+            if residual[dual.simplices.rows].any():
+                dual.simplices.fill(residual, x, dual.lower, dual.upper, order)
                 self.move(x)
 
     def gradient(self) -> Array:

@@ -63,7 +63,8 @@ class SmoothLosses:
         """The x that belongs to residual − proximal·x, and its derivative in the residual."""
         x, derivative = np.zeros((2, len(residual)))
         for loss, members in self._by_kind():
-            scale, weight = self.scale[members], self.weight[members]
+            scale = self.scale[members]
+            weight = self.weight[members]
             gain = scale * weight
             slope, curvature = loss.proximal_derivatives(
                 scale * residual[members], gain * proximal[members]

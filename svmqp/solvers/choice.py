@@ -33,29 +33,34 @@ def fallbacks(reduction: Reduction, first: Solver) -> list[Solver]:
 def choose_solver(
     reduction: Reduction, backend: str | Backend, side: str, convex: bool
 ) -> tuple[Solver, str]:
-    """Also a note, if what runs is not quite what the caller might think."""
-    declaration, is_qp, note = reduction.declaration, reduction.simplified.is_qp, ""
-    why = obstacle(reduction.dual) if is_qp else smooth_obstacle(reduction)
+    """The solver, and a note if it is not quite what the caller might think."""
+    is_qp = reduction.simplified.is_qp
     if not (convex or is_qp):
         raise InputError('Smooth losses and cones need a convex problem; use indefinite="clip".')
-    if backend == "auto" and why:
-        backend = Cvxpy("CLARABEL", **({} if is_qp else QUICK))
+    if not isinstance(backend, str):
+        return _general(reduction, backend, side, convex), ""
+
+    why = obstacle(reduction.dual) if is_qp else smooth_obstacle(reduction)
+    if why and backend == "auto":
+        clarabel = Cvxpy("CLARABEL") if is_qp else Cvxpy("CLARABEL", **QUICK)
         note = f"Solved by a general backend because {why}."
-    if isinstance(backend, str):
-        if why:
-            raise InputError(f'native cannot solve this problem: {why}. Use backend="auto".')
-        note = "native solved the dual derived from this primal." * (side == "primal")
-        return Native() if is_qp else Smooth(), note
-    if not is_qp:
+        return _general(reduction, clarabel, side, convex), note
+    if why:
+        raise InputError(f'native cannot solve this problem: {why}. Use backend="auto".')
+    note = "native solved the dual derived from this primal." if side == "primal" else ""
+    return Native() if is_qp else Smooth(), note
+
+
+def _general(reduction: Reduction, backend: Backend, side: str, convex: bool) -> Solver:
+    if not reduction.simplified.is_qp:
         if not isinstance(backend, Cvxpy):
             raise BackendError(f"{backend.name} {NO_CONES}")
-        return Conic(backend, "dual" if side == "dual" else "primal"), note
+        return Conic(backend, "dual" if side == "dual" else "primal")
     if not convex:
         raise InputError(f'{backend.name} needs a convex problem; use backend="native".')
     if side == "auto":
-        small = all(
-            f.embedding.linear and f.embedding.points.shape[0] >= f.embedding.points.shape[1]
-            for f in declaration.problem.functions
-        )
-        side = "primal" if small and declaration.side == "primal" else "dual"
-    return General(backend, side), note
+        declaration = reduction.declaration
+        embeddings = [f.embedding for f in declaration.problem.functions]
+        tall = all(e.linear and e.points.shape[0] >= e.points.shape[1] for e in embeddings)
+        side = "primal" if tall and declaration.side == "primal" else "dual"
+    return General(backend, side)

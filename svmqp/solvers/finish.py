@@ -28,7 +28,8 @@ def finish(iterate: Iterate, accuracy: float, clock: Clock) -> Finished:
 
     Raises `Unbounded` or `Infeasible` if there is no optimum.
     """
-    if _is_wide(iterate) and len(columns := dominant_columns(iterate.dual)):
+    columns = dominant_columns(iterate.dual) if _is_wide(iterate) else np.zeros(0, int)
+    if len(columns):
         split = DominantColumns(iterate, columns)
         try:
             return _exactly(split.inner, accuracy, clock)
@@ -64,7 +65,7 @@ def _on_undecided(iterate: Iterate, accuracy: float, clock: Clock) -> Finished:
 def _exactly(iterate: Iterate, accuracy: float, clock: Clock) -> Finished:
     dual = iterate.dual
     few_unknowns = iterate.w is not None and not _is_wide(iterate) and len(dual.e) <= FEW_FEATURES
-    if dual.bounded and not (few_unknowns or obstacle(dual)):
+    if dual.bounded and dual.M.in_kernel.any() and not (few_unknowns or obstacle(dual)):
         for _ in range(6):
             if not _descend_again(iterate, accuracy, clock):
                 break
@@ -78,7 +79,8 @@ def _descend_again(iterate: Iterate, accuracy: float, clock: Clock) -> bool:
 
     Where thousands of variables are free and K is well conditioned, that leaves Newton nothing.
     """
-    dual, free = iterate.dual, iterate.free()
+    dual = iterate.dual
+    free = iterate.free()
     dimension = dual.dimension(free)
     step_cost = costs.factorisation(dimension, dual.gram.entry_cost)
     if step_cost < costs.NOTICEABLE / 2:

@@ -90,7 +90,8 @@ def _convex_root(Q: Array, E: Array, free: Array) -> Array:
     basis[np.ix_(free, free)] = np.linalg.svd(constraints)[2].T
     on_face = np.zeros(len(Q), bool)
     on_face[np.flatnonzero(free)[rank:]] = True
-    along, across = basis[:, on_face], basis[:, ~on_face]
+    along = basis[:, on_face]
+    across = basis[:, ~on_face]
 
     roots, vectors = raised(along.T @ Q @ along)
     coupling = across.T @ Q @ along @ vectors / roots

@@ -48,7 +48,8 @@ class Native:
         except (Unbounded, Infeasible) as failure:
             proof = failure
         iterate = stages.iterate
-        x, y = iterate.x.copy(), iterate.y.copy()
+        x = iterate.x.copy()
+        y = iterate.y.copy()
         if near or not clock.expired:
             raw = RawPoint(x, y, "solved" if near else "inaccurate", clock.iterations)
         else:
@@ -58,7 +59,8 @@ class Native:
 
 def obstacle(dual: Dual) -> str | None:
     """Why the native solver does not suit this dual, if it does not."""
-    if dual.M.in_kernel.any() and (count := len(dual.coupling)) > MOST_COUPLING:
+    count = len(dual.coupling)
+    if dual.M.in_kernel.any() and count > MOST_COUPLING:
         return f"{count:,} equalities of its dual share variables, which suits a factorisation"
     return None
 
@@ -129,17 +131,31 @@ class Stages:
         working = working_sets.working_set(dual, iterate.x, gradient)
         everything = np.ones(dual.size, bool)
         order = dual.dimension(working) + len(dual.coupling)
-        budget = 2 * cost_on_kernel(min(order, working_sets.LARGEST))
+        part = dual.subset(np.flatnonzero(working))
+        on_working_set = min(cost_on_kernel(order), cost_on_features(part))
+        by_newton = self._cost_by_newton()
+        budget = min(2 * on_working_set, by_newton)
         on_kernel = cost_on_kernel(dual.dimension(everything) + len(dual.coupling))
         if on_kernel < budget or self._model.fits(iterate.x, iterate.y, budget):
             working = everything
-        elif order > 1.2 * working_sets.LARGEST:
+        elif 2 * on_working_set > by_newton:
             return False
         return self._take(working_sets.on_few_variables(iterate, working, self._model))
 
+    def _cost_by_newton(self) -> float:
+        """From afar it takes some hundreds of steps. Only on sparse features are those cheap."""
+        dual = self.dual
+        features = dual.gram.features
+        if features is None or not sparse.issparse(features) or dual.gram.dense_blocks:
+            return 2 * cost_on_kernel(working_sets.LARGEST * 6 // 5)
+        free = dual.dimension(self.iterate.free())
+        product = 2 * free * features.nnz / features.shape[0]
+        return 100 * min(costs.factorisation(free), 100 * costs.iteration(product, free))
+
     def _interior_point(self) -> bool:
         dual, iterate = self.dual, self.iterate
-        if guess := first_look(dual, self.clock):
+        guess = first_look(dual, self.clock)
+        if guess:
             start = Iterate(dual, guess.x, iterate.y, iterate.w)
             if self._take(working_sets.on_few_variables(start, guess.undecided, self._model)):
                 return True
@@ -163,7 +179,8 @@ class Stages:
 
 def _has_few_features(dual: Dual) -> bool:
     """Whether the normal equations are small, or far fewer than the variables."""
-    if (features := dual.gram.features) is None:
+    features = dual.gram.features
+    if features is None:
         return False
     # With simplices, descent soon drops most variables of a large problem.
     if dual.simplices and cost_on_features(dual) > 300 * costs.NOTICEABLE:

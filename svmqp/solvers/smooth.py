@@ -12,6 +12,7 @@ import numpy as np
 from scipy.sparse.linalg import lsqr
 
 from formulations.contract import Array
+from svmqp.kernels.gram import EPS
 from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate
 from svmqp.problems.problem import Point, Problem
@@ -24,11 +25,15 @@ from svmqp.solvers.attainment import require_no_free_ray
 from svmqp.solvers.backend import Limits, RawPoint, Status
 from svmqp.solvers.native import obstacle
 from svmqp.solvers.newton.optimality import ACCURACY
+from svmqp.solvers.newton.projection import Projection
 from svmqp.solvers.newton.rays import Infeasible, Unbounded
 from svmqp.solvers.newton.working_sets import newton
 from svmqp.solvers.solver import Approximation
 
+ROUGH = 1e-3
+"""The accuracy of the first solves, while the gain is still far off."""
 GAIN_STEPS = 60
+"""A slack ball takes about ten, and any other fewer."""
 GAIN_CHANGE = 30.0
 """The largest factor by which a step changes the gain."""
 IDLE_RIDGE = 1e-12
@@ -99,7 +104,8 @@ def with_losses(dualisation: Dualisation, gain: float) -> Dual:
     kinds = tuple(curve.loss for curve in problem.curves if curve.loss)
     kind = np.full(dual.size, -1)
     weight = np.zeros(dual.size)
-    lower, upper = gain * dual.lower, gain * dual.upper
+    lower = gain * dual.lower
+    upper = gain * dual.upper
     for place, (_, terms, columns) in enumerate(problem.curves):
         kind[terms] = place
         weight[terms] = -gain * problem.cost[columns] * dualisation.scale[terms] / dualisation.ridge
@@ -115,19 +121,32 @@ def with_losses(dualisation: Dualisation, gain: float) -> Dual:
 
 
 class SmoothProblem:
+    """The `Method` that holds a point of the dual with its losses, and refines it."""
+
     def __init__(self, reduction: Reduction, start: Iterate | None) -> None:
         self.reduction = reduction
         self.ball = Ball.of(reduction.simplified)
         self.steps = 0
         self.gain = 1.0
         self._most_gain = 1.0 if reduction.simplified.functions[0].ridge else np.inf
+        if self.ball:
+            self.gain = min(self._first_gain(self.ball.radius), self._most_gain)
         dual = self._dual()
         if start is None or self.ball:  # A start does not tell its gain.
             x = np.zeros(dual.size)
             if dual.m.any():  # A cost on the values would put w far from zero.
-                x = lsqr(dual.M.transposed().T, -dual.m, iter_lim=GAIN_STEPS)[0]
+                x = lsqr(dual.M.transposed().T, -dual.m, iter_lim=60)[0]
             start = Iterate(dual, x, np.zeros(len(dual.e)))
         self.iterate = Iterate(dual, np.clip(start.x, dual.lower, dual.upper), start.y, start.w)
+
+    def _first_gain(self, radius: float) -> float:
+        """That at which the losses' slopes at g = 0 would put w on the sphere."""
+        dual = self._dual()
+        y = np.zeros(len(dual.e))
+        origin = np.zeros(dual.size)
+        project = Projection(dual, origin, y, np.where(dual.curvature > 0, 0.0, 1.0), origin)
+        length = _norm(Iterate(dual, project(dual.target).step, y))
+        return radius / length if length > math.sqrt(TINY) else 1.0
 
     def _dual(self) -> Dual:
         dual = with_losses(self.reduction.dualisation, self.gain)
@@ -147,65 +166,77 @@ class SmoothProblem:
             require_no_free_ray(self.reduction.dualisation, self.iterate.y)
         return finished.solved
 
-    def _norm(self) -> float:
-        iterate = self.iterate
-        norm2 = iterate.x @ iterate.values if iterate.w is None else iterate.w @ iterate.w
-        return math.sqrt(max(float(norm2), TINY))
-
     def _fit_ball(self, radius: float, accuracy: float, clock: Clock) -> bool:
-        aim = 1e-3 if not self.steps else accuracy
-        elasticity, change, previous = 0.5, 0.0, np.nan
+        """Solve for one gain after another, each only as exactly as the next secant step needs."""
+        aim = accuracy if self.steps else ROUGH
+        secant = Secant()
         for _ in range(GAIN_STEPS):
             solved = self._solve(aim, clock)
-            stretch = np.log(radius / self._norm())
-            iterate = self.iterate
-            work = np.abs(iterate.x) @ np.abs(iterate.gradient())
-            if stretch > 0 and (self.gain >= self._most_gain or radius**2 < IDLE_RIDGE * work):
+            stretch = math.log(radius / _norm(self.iterate))
+            if stretch > 0 and self._is_ball_slack(radius):
                 stretch = 0.0
             if abs(stretch) <= accuracy and aim <= accuracy:
                 return solved
-            if change and (previous - stretch) / change > 0:
-                elasticity = min((previous - stretch) / change, 1.0)
-            elif change:
-                elasticity /= 4
-            limit = np.log(GAIN_CHANGE)
-            if previous * stretch < 0:  # It has overshot, so the root is within the last step.
-                limit = min(limit, abs(change))
-            gain = min(
-                self.gain * np.exp(np.clip(stretch / elasticity, -limit, limit)), self._most_gain
-            )
-            change, previous = np.log(gain / self.gain), stretch
-            self.gain = gain
+            change = secant.step(stretch, most=math.log(self._most_gain / self.gain))
+            self.gain = min(self.gain * math.exp(change), self._most_gain)
             dual = self._dual()
-            x = np.clip(iterate.x * np.exp(elasticity * change), dual.lower, dual.upper)
-            self.iterate = Iterate(dual, x, iterate.y)
-            aim = max(min(aim, min(abs(stretch), 1) ** 2 / 1000), accuracy)
+            x = self.iterate.x * math.exp(secant.slope * change)
+            self.iterate = Iterate(dual, np.clip(x, dual.lower, dual.upper), self.iterate.y)
+            aim = max(min(aim, ROUGH * stretch**2), accuracy)
         return False
 
+    def _is_ball_slack(self, radius: float) -> bool:
+        """Whether it adds nothing to the ridge, or nothing that the objective could show."""
+        losses = np.abs(self.iterate.x) @ np.abs(self.iterate.gradient())
+        return bool(self.gain >= self._most_gain or radius**2 < IDLE_RIDGE * losses)
+
+    @np.errstate(all="ignore")  # A point that is far off may be outside a loss's domain.
     def point(self) -> Point:
         """Of the simplified problem."""
-        iterate, problem = self.iterate, self.reduction.simplified
-        x = _with_exact_slopes(iterate)
-        exact = Iterate(self.reduction.dual, x, iterate.y, iterate.w)
+        iterate = self.iterate
+        exact = Iterate(self.reduction.dual, _with_exact_slopes(iterate), iterate.y, iterate.w)
         exact.coef = iterate.coef
         exact.refresh()
         point = self.reduction.simplified_point(exact)
-        if not self.ball:
-            return point
-        dualisation, model = self.reduction.dualisation, problem.functions[0]
-        per_multiplier = -dualisation.scale / dualisation.ridge * self.gain
-        multipliers = x / per_multiplier + 0.0
+        return self._without_gain(point, self.ball) if self.ball else point
+
+    def _without_gain(self, point: Point, ball: Ball) -> Point:
+        """The multipliers of the problem as declared, in which the ball's stands for the gain."""
+        problem = self.reduction.simplified
+        model = problem.functions[0]
+        multipliers = point.multipliers / self.gain
         for bound in problem.lower, problem.upper:
-            on_bound = np.isclose(multipliers, bound, rtol=4 * np.finfo(float).eps, atol=0)
+            on_bound = np.isclose(multipliers, bound, rtol=8 * EPS, atol=0)
             multipliers = np.where(on_bound, bound, multipliers)
-        tight = self._norm() > (1 - 1e-6) * self.ball.radius
-        ridge = dualisation.ridge / self.gain - model.ridge
-        multipliers[self.ball.term] = ridge * self.ball.per_ridge if tight else 0.0
+        tight = _norm(self.iterate) > (1 - ROUGH**2) * ball.radius
+        ridge = self.reduction.dualisation.ridge / self.gain - model.ridge
+        multipliers[ball.term] = ridge * ball.per_ridge if tight else 0.0
         if not (tight or model.ridge or point.w[0] is None):
             # With no ridge the multipliers cancel, and say nothing of coef.
             for values, w in zip(model.values.T, point.w[0].T, strict=True):
                 point.coef[values] = lsqr(model.embedding.points.T, w, atol=0, btol=0)[0]
         return replace(point, multipliers=multipliers)
+
+
+class Secant:
+    """Seeks the zero of log(radius/‖w‖), which falls with log(gain) at a `slope` of at most 1."""
+
+    def __init__(self) -> None:
+        self.slope = 0.5
+        self._value = math.nan
+        self._step = 0.0
+
+    def step(self, value: float, most: float) -> float:
+        """The next change in log(gain), given the value after the last."""
+        if self._step:
+            slope = (self._value - value) / self._step
+            self.slope = min(slope, 1.0) if slope > 0 else self.slope / 4
+        limit = math.log(GAIN_CHANGE)
+        if self._value * value < 0:  # It has overshot, so the root is within the last step.
+            limit = min(limit, abs(self._step))
+        self._value = value
+        self._step = min(max(value / self.slope, -limit), limit, most)
+        return self._step
 
 
 def _with_exact_slopes(iterate: Iterate) -> Array:
@@ -218,3 +249,9 @@ def _with_exact_slopes(iterate: Iterate) -> Array:
     weak = dual.losses.smooth & (derivative * dual.kernel_diagonal.sum() <= 1)
     near = np.abs(slopes - x) <= ACCURACY * np.abs(x).max()
     return np.where(weak & near, slopes, x)
+
+
+def _norm(iterate: Iterate) -> float:
+    """‖w‖, for a dual with no cost on its values."""
+    norm2 = iterate.x @ iterate.values if iterate.w is None else iterate.w @ iterate.w
+    return math.sqrt(max(float(norm2), TINY))

@@ -15,7 +15,7 @@ from svmqp.kernels.gram import dense
 from svmqp.problems.curves import Exponential, Logistic, Power
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.feasible_start import cold_start
-from svmqp.solvers.newton.iterative import ConjugateGradients, Preconditioner
+from svmqp.solvers.newton.iterative import Aim, ConjugateGradients, Preconditioner
 from svmqp.solvers.newton.low_rank import LowRankFactor
 from svmqp.solvers.newton.projection import Face, Projection
 from svmqp.solvers.newton.rays import Infeasible, Unbounded
@@ -87,7 +87,7 @@ def by_iteration(space, face, delta, right):
     preconditioner = Preconditioner(space.dual, Clock())
     preconditioner.prepare(face, delta, product_cost=1e6)
     iteration = ConjugateGradients(space, face, delta, right)
-    assert iteration.iterate(preconditioner, 500, 1e-11, Clock()) < 500
+    assert iteration.iterate(preconditioner, 500, Aim(1e-11, 0.0), Clock()) < 500
     return iteration.direction()
 
 

@@ -10,6 +10,7 @@ from svmqp.problems.dual import FEW_EQUALITIES, Dual
 from svmqp.problems.tolerances import NEGLIGIBLE
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.descent.rounds import survey
+from svmqp.solvers.newton.iterative import Aim
 from svmqp.solvers.newton.linear_solver import LinearSolver
 from svmqp.solvers.newton.projection import Projection
 from svmqp.solvers.newton.spaces import FeatureSpace
@@ -63,7 +64,7 @@ def _by_smoothing(dual: Dual, clock: Clock) -> Guess | None:
         proximal = kinks * zone / width
         delta = NEGLIGIBLE * dual.equation_sizes**2 / (proximal + dual.curvature).max()
         project = Projection(dual, origin, -dual.e, proximal, middle)
-        subproblem = Subproblem(solver, project, delta, force, gap)
+        subproblem = Subproblem(solver, project, delta, force, gap, Aim(0.01, 0.0))
         subproblem.minimise(2, on_face=False)
         y = y + subproblem.y
         gap = subproblem.w

@@ -48,9 +48,11 @@ class InteriorPoint:
         self.space, self.base, self.clock = space, base, clock
         self.dual = dual = space.dual
         self._first_level = dual.level(np.zeros(len(dual.e))) or 1.0
+        self._unit = self._first_level / dual.typical_diagonal
+        """The x that changes g by about the level."""
         self._pinned = dual.lower == dual.upper
         bounded = np.isfinite([dual.lower, dual.upper]) & ~self._pinned
-        self.x, distance = _centre(dual, bounded, self._first_level)
+        self.x, distance = _centre(dual, bounded, self._unit)
         self.y = np.zeros(len(dual.e))
         self.w = self.x + base if isinstance(space, KernelSpace) else np.zeros(space.width)
         # A row for the lower bounds and one for the upper. A missing bound keeps s = 1 and z = 0.
@@ -65,35 +67,40 @@ class InteriorPoint:
     @np.errstate(all="ignore")
     def run(self) -> float:
         """Returns the larger of the relative gap and infeasibility at its end."""
-        least_gap, stalled = np.inf, 0
+        least_gap = np.inf
+        stalled = 0
         with suppress(np.linalg.LinAlgError, LimitReached):
             for _ in range(MOST_STEPS):
                 gap = float(np.vdot(self._slacks, self._multipliers))
                 feasible = self._infeasibility <= 100 * GAP
-                stalled += feasible
                 if gap < least_gap / 2:
-                    least_gap, stalled = gap, 0
+                    least_gap = gap
+                    stalled = 0
+                elif feasible:
+                    stalled += 1
                 if (feasible and self._relative_gap() <= GAP) or stalled > STALLED_STEPS:
                     break
                 if not self._step(gap) or self.clock.expired_after(1):
                     break
+        if not self._meets_equalities():
+            return 1.0
+        return float(np.maximum(self._relative_gap(), self._infeasibility))
+
+    def _meets_equalities(self) -> bool:
+        """Even roughly. Where they cannot be met, y runs off and the steps are still full."""
         dual = self.dual
         reach = abs(dual.E) @ np.abs(self.x) + np.abs(dual.e)
-        reach = np.maximum(
-            reach, self._first_level / dual.typical_diagonal * GAP * dual.equation_sizes
-        )
-        unmet = (np.abs(dual.E @ self.x - dual.e) / reach).max(initial=0)
-        return float(np.max([self._relative_gap(), self._infeasibility, unmet * (unmet > 0.01)]))
+        reach = np.maximum(reach, GAP * self._unit * dual.equation_sizes)
+        return bool((np.abs(dual.E @ self.x - dual.e) <= reach / 100).all())
 
     def _relative_gap(self) -> float:
         gap = float(np.vdot(self._slacks, self._multipliers))
         size = float(np.abs(self.x).sum())
         # Where x or the level tends to zero, the gap only ever keeps pace with them.
-        if gap < EPS**2 * self._first_level * max(
-            size, self._first_level / self.dual.typical_diagonal
-        ):
+        if gap < EPS**2 * self._first_level * max(size, self._unit):
             return 0.0
-        return gap / ((self.dual.level(self.y) or self._first_level) * size + TINY)
+        level = self.dual.level(self.y) or self._first_level
+        return gap / (level * size + TINY)
 
     def _step(self, gap: float) -> bool:
         """False if no step could be taken."""
@@ -131,7 +138,8 @@ class InteriorPoint:
         self.x = self.x + length * step.x
         self.w = self.w + length * step.w
         self.y[dual.coupling] += length * step.y
-        if simplices := dual.simplices:
+        simplices = dual.simplices
+        if simplices:
             left = barrier[0] - barrier[1] - gradient - step.values - step.y @ space.E
             reach = simplices.sums(derivative * simplices.slope)
             self.y += length * simplices.sums(derivative * left + given) / (reach + TINY)
@@ -160,11 +168,12 @@ class InteriorPoint:
         return on_bounds(self.dual, self.x, self.gradient(), self.y)
 
 
-def _centre(dual: Dual, bounded: Array, level: float) -> tuple[Array, Array]:
+def _centre(dual: Dual, bounded: Array, unit: float) -> tuple[Array, Array]:
     """A first x well inside the box, and its distance to each bound."""
     boxed = bounded.all(axis=0)
-    distance = np.where(boxed, (dual.upper - dual.lower) / 2, level / dual.typical_diagonal)
-    if simplices := dual.simplices:
+    distance = np.where(boxed, (dual.upper - dual.lower) / 2, unit)
+    simplices = dual.simplices
+    if simplices:
         equal_shares = np.abs(dual.e) / (abs(dual.E) @ np.ones(dual.size) + TINY)
         share = equal_shares[simplices.row] * ((simplices.row >= 0) & ~boxed)
         distance = np.where(share > 0, share, distance)
@@ -191,7 +200,8 @@ def _bound_steps(
     dz = np.empty(slacks.shape)
     steepest = TINY
     for side in range(2):
-        s, z = slacks[side], multipliers[side]
+        s = slacks[side]
+        z = multipliers[side]
         sign = 1.0 - 2 * side
         for j in range(len(dx)):
             ds[side, j] = sign * dx[j] * bounded[side, j]

@@ -51,14 +51,16 @@ def cost_on_kernel(order: int) -> float:
 
 def cost_on_features(dual: Dual) -> float:
     """Of the method on the features of a linear kernel."""
-    if (features := dual.gram.features) is None:
+    features = dual.gram.features
+    if features is None:
         return math.inf
     order = features.shape[1] + len(dual.coupling)
     if not fits_memory(3 * order, order):
         return math.inf
-    if blocks := dual.gram.dense_blocks:
+    blocks = dual.gram.dense_blocks
+    if blocks:
         rows = 2 * len(dual.M.sites) // len(blocks)
-        sparse_work = 500 * dual.size
+        sparse_work = 500 * dual.size + 100 * dual.size**2 / rows * 2
         return USUAL_STEPS * (costs.normal_equations(order, rows, order) + sparse_work)
     points_per_variable = dual.M.transposed().nnz / dual.size
     row_length = features.size / len(dual.m) * points_per_variable + dual.E.size / dual.size
@@ -87,7 +89,8 @@ class Model:
         width = dual.upper - dual.lower
         reach = np.where(np.isfinite(width), width, largest)
         reach = np.minimum(reach, level / (dual.curvature + TINY))
-        factor, allowed = self._factor, FACTOR_ERROR * level
+        factor = self._factor
+        allowed = FACTOR_ERROR * level
         factor.grow(reach, factor.rank_for(budget / USUAL_STEPS), allowed, self.clock)
         return bool(reach @ factor.remainder() <= allowed)
 
@@ -125,7 +128,8 @@ class Model:
 
 
 def _on_features(dual: Dual) -> ExplicitSpace:
-    if not (blocks := dual.gram.dense_blocks):
+    blocks = dual.gram.dense_blocks
+    if not blocks:
         return FeatureSpace(dual, dual.features())
     starts = np.cumsum([0, *map(len, blocks[:-1])])
     used = np.split(dual.M.sites, np.searchsorted(dual.M.sites, starts[1:]))

@@ -7,13 +7,11 @@ from svmqp.problems.dual import Dual
 from svmqp.problems.iterate import Iterate, violation
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.interior.models import NEAR_ENOUGH, Model
-from svmqp.solvers.interior.slacks import Slacks
 from svmqp.solvers.newton.rays import Unbounded
+from svmqp.solvers.newton.slacks import FEWEST_ADDED, Slacks, take_in
 
 FEW_MISSED = 10
 """Newton's method takes in so many that were left out wrongly sooner than another run would."""
-FEWEST_ADDED = 128
-"""A run costs about the same with fewer equalities, or variables on their bounds."""
 LARGEST = 3000
 """The order of a system that takes some seconds to factorise thirty times."""
 MOST_ROUNDS = 30
@@ -27,7 +25,9 @@ def working_set(dual: Dual, x: Array, gradient: Array) -> Array:
     violated = violation(gradient, x, dual.lower, dual.upper) > 0
     wrong = int(np.count_nonzero(violated & ~free))
     wanted = 2 * wrong + dimension // 4 + FEWEST_ADDED
-    room = min(max(2 * dimension, 4 * FEWEST_ADDED), max(LARGEST - dimension, FEWEST_ADDED))
+    room = max(2 * dimension, 4 * FEWEST_ADDED)
+    if dual.gram.features is None:
+        room = min(room, max(LARGEST - dimension, FEWEST_ADDED))
     count = min(wanted, room)
 
     chosen = np.asarray(free | dual.essential)
@@ -50,7 +50,9 @@ def on_few_variables(iterate: Iterate, working: Array, model: Model) -> Iterate 
         if working.all():
             solution = model.solve(iterate)
             return Iterate(dual, solution.rounded, solution.y, solution.w) if solution else result
-        variables = np.flatnonzero(working)
+        variables = np.flatnonzero(dual.movable(working))
+        if not len(variables):
+            break
         part = iterate.subset(variables)
         try:
             solution = Model(part.dual, clock).solve(part)
@@ -59,10 +61,13 @@ def on_few_variables(iterate: Iterate, working: Array, model: Model) -> Iterate 
         if solution is None:
             break
 
-        inside, x = iterate.x.copy(), iterate.x.copy()
+        inside = iterate.x.copy()
+        x = iterate.x.copy()
         inside[variables] = solution.x
         x[variables] = solution.rounded
         result = iterate = Iterate(dual, x, solution.y, solution.w)
+        iterate.meet_simplices()
+        x = iterate.x
         # Under a large C, rounding x would disturb the gradient that the next choice rests on.
         unrounded = iterate if iterate.w is not None else Iterate(dual, inside, solution.y)
         gradient = unrounded.gradient()
@@ -88,14 +93,13 @@ def on_few_equalities(dual: Dual, clock: Clock) -> Iterate | None:
         solution = Model(part, clock).solve(origin)
         if solution is None:
             break
-        x, y = np.zeros(dual.size), np.zeros(len(dual.e))
+        x = np.zeros(dual.size)
+        y = np.zeros(len(dual.e))
         x[variables] = solution.x
         y[equalities] = solution.y
-        broken = np.where(aside, slacks.complete(x, y, aside), -np.inf)
+        broken = slacks.complete(x, y, aside)
         if not (broken > 0).any() or clock.expired:
             x[variables] = solution.rounded
             return Iterate(dual, x, y, solution.w)
-        doubling = max(np.count_nonzero(~aside), FEWEST_ADDED)
-        count = min(doubling, 2 * np.count_nonzero(broken > 0) + FEW_MISSED)
-        aside[np.argsort(-broken)[:count]] = False
+        take_in(aside, broken)
     return None

@@ -5,6 +5,7 @@ has the equalities exactly, so every iterate meets them (Gould, Hribar and Noced
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,15 @@ SURE_PRODUCTS = 4
 """Any solve takes so many, so they pay for the preconditioner in advance."""
 
 
+class Aim(NamedTuple):
+    """Bounds on what an iteration leaves of the force."""
+
+    relative: float
+    """‖force‖_J ≤ relative·‖dx‖_D."""
+    absolute: Array | float
+    """On each free variable."""
+
+
 class Preconditioner:
     def __init__(self, dual: Dual, clock: Clock) -> None:
         self._dual = dual
@@ -30,6 +40,7 @@ class Preconditioner:
         self._space = self._factor.space(dual)
         self._savings = 0.0
         """The cost of the products since the factor last grew."""
+        self._factorised_for: tuple[Array, Array] | None = None
 
     def pay(self, cost: float) -> None:
         self._savings += cost
@@ -44,15 +55,25 @@ class Preconditioner:
             factor.grow(face.derivative, rank, 1.0, self._clock)
             self._space = factor.space(self._dual)
             self._savings = 0.0
+            self._factorised_for = None
             can_grow = 4 * factor.rank > 3 * rank
             rank = 2 * factor.rank
-        derivative = face.derivative / (1 + face.derivative * factor.remainder())
-        self._system = NormalEquations(
-            self._space, Face(self._dual, derivative), delta, self._clock
-        )
+        if not self._still_serves(face, delta):
+            derivative = face.derivative / (1 + face.derivative * factor.remainder())
+            damped = Face(self._dual, derivative)
+            self._system = NormalEquations(self._space, damped, delta, self._clock)
+            self._factorised_for = face.derivative, delta
         if not can_grow:
             return math.inf
         return max((self._price(rank) - self._savings) / product_cost, SURE_PRODUCTS)
+
+    def _still_serves(self, face: Face, delta: Array) -> bool:
+        """Whether the face is the same, and no variable's curvature has doubled or halved."""
+        if self._factorised_for is None:
+            return False
+        derivative, last_delta = self._factorised_for
+        similar = (derivative <= 2 * face.derivative) & (face.derivative <= 2 * derivative)
+        return bool(similar.all() and np.array_equal(last_delta, delta))
 
     def _price(self, rank: int) -> float:
         """Of a factor of this rank and its uses. Wide features gain less from one."""
@@ -79,12 +100,13 @@ class ConjugateGradients:
         self._D = np.divide(1, face.derivative, out=np.zeros(len(free)), where=free)
         self._dx = np.zeros(len(free))
         self._dy = np.zeros(len(delta))
+        self._error: Array | float = 0.0
         self._values = space.values(right.shift)
         self._force = right.force - self._values
         """What is left of the first equation."""
 
-    def iterate(self, precondition: Preconditioner, steps: int, aim: float, clock: Clock) -> int:
-        """Take at most so many steps, until ‖force‖_J ≤ aim·‖dx‖_D. Returns the steps taken."""
+    def iterate(self, precondition: Preconditioner, steps: int, aim: Aim, clock: Clock) -> int:
+        """Take at most so many steps, until it meets either aim. Returns the steps taken."""
         E = self.space.E
         unmet = self._right.residual + E @ self._dx - self.delta * self._dy
         dx, dy = precondition(self._force, unmet)
@@ -92,15 +114,20 @@ class ConjugateGradients:
             self._move(1.0, dx, dy, self._times(dx))
             dx, dy = precondition(self._force, 0 * unmet)
 
-        search_x, search_y = np.zeros(len(dx)), np.zeros(len(dy))
+        search_x = np.zeros(len(dx))
+        search_y = np.zeros(len(dy))
         previous = math.inf
         for taken in range(steps):
             clock.tick()
             # As δ vanishes, so does the weight of y's error. The preconditioner's dy mends it.
             force = self._force - dy @ E
-            error = force @ self.face.jacobian_times(force)
+            step = self.face.jacobian_times(force)
+            within = (np.abs(self._D * step) <= aim.absolute).all()
+            if within:
+                self._error = self._D * step
             size = force @ dx + dy @ (self.delta * dy)
-            if not (error > aim**2 * (self._dx @ (self._D * self._dx)) and size > 0):
+            enough = aim.relative**2 * (self._dx @ (self._D * self._dx))
+            if within or not (force @ step > enough and size > 0):
                 self._dy += dy
                 self._force = force
                 return taken
@@ -127,4 +154,4 @@ class ConjugateGradients:
 
     def direction(self) -> Direction:
         dw = self._right.shift + self.space.combine(self._dx)
-        return Direction(self._dx, self._dy, dw, self._values)
+        return Direction(self._dx, self._dy, dw, self._values, self._error)

@@ -10,7 +10,7 @@ from svmqp.runtime.clock import Clock
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import fits_memory
 from svmqp.solvers import costs
-from svmqp.solvers.newton.iterative import ConjugateGradients, Preconditioner
+from svmqp.solvers.newton.iterative import Aim, ConjugateGradients, Preconditioner
 from svmqp.solvers.newton.projection import Face
 from svmqp.solvers.newton.spaces import FeatureSpace, KernelSpace
 from svmqp.solvers.newton.systems import (
@@ -21,7 +21,7 @@ from svmqp.solvers.newton.systems import (
     System,
 )
 
-USUAL_PRODUCTS = 30
+USUAL_PRODUCTS = 10
 """What conjugate gradients are expected to need, until they have run."""
 MOST_PRODUCTS = 2000
 """In one solve. Newton's method then goes on from an inexact step."""
@@ -41,8 +41,7 @@ class LinearSolver:
     def has_factorisation(self) -> bool:
         return self._factorised is not None
 
-    def solve(self, face: Face, delta: Array, right: RightSide, aim: float) -> Direction:
-        """An iteration stops at the relative error `aim`."""
+    def solve(self, face: Face, delta: Array, right: RightSide, aim: Aim) -> Direction:
         if self._factorised:
             derivative, last_delta, system = self._factorised
             if np.array_equal(derivative, face.derivative) and np.array_equal(last_delta, delta):
@@ -90,7 +89,9 @@ class LinearSolver:
         if isinstance(space, KernelSpace) and 2 * space.dual.kinks(face.variables) > len(
             face.variables
         ):
-            products *= 10
+            products *= 30
+        elif isinstance(space, FeatureSpace):
+            products *= 3
         equalities = space.E.shape[0]
         setup = costs.NOTICEABLE + costs.normal_equations(equalities, face.dimension, equalities)
         return setup + products * self._product_cost(face)
@@ -110,7 +111,7 @@ class LinearSolver:
     def _preconditioner(self) -> Preconditioner:
         return Preconditioner(self.space.dual, self.clock)
 
-    def _iterate(self, iteration: ConjugateGradients, aim: float, budget: float) -> bool:
+    def _iterate(self, iteration: ConjugateGradients, aim: Aim, budget: float) -> bool:
         """False if it has cost as much as a factorisation would, which is the `budget`."""
         preconditioner = self._preconditioner
         product_cost = self._product_cost(iteration.face)

@@ -77,8 +77,11 @@ class LowRankFactor:
     def _eliminate(self, place: int, pivots: Array) -> None:
         if not len(pivots):
             return
-        span, factor = self._spans[place], self._factors[place]
-        points, left, rounding = self.points[span], self._left[span], self._rounding[span]
+        span = self._spans[place]
+        factor = self._factors[place]
+        points = self.points[span]
+        left = self._left[span]
+        rounding = self._rounding[span]
         rows = self.dual.gram.block(points[pivots], points) - factor[:, pivots].T @ factor
         # Among themselves, the pivots are taken greedily, and those that add nothing are dropped.
         scale = np.sqrt(rounding[pivots])

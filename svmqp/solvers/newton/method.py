@@ -21,6 +21,7 @@ from svmqp.kernels.gram import EPS, dense
 from svmqp.problems.tolerances import TINY
 from svmqp.solvers import costs
 from svmqp.solvers.newton import rays
+from svmqp.solvers.newton.iterative import Aim
 from svmqp.solvers.newton.linear_solver import LinearSolver
 from svmqp.solvers.newton.optimality import HOPELESS, imbalance, violations
 from svmqp.solvers.newton.projection import Projection
@@ -29,15 +30,17 @@ from svmqp.solvers.newton.subproblem import Subproblem
 
 COLD_WEIGHT = 1e-2
 """Far from the optimum, a first subproblem with this weight takes a few Newton steps."""
-WARM_WEIGHT = 1e-8
-"""Near it, two rounds with this weight reach rounding."""
+WARM_WEIGHT = 1e-11
+"""Near it, one round with this weight comes close to rounding."""
 TRIAL_STEPS = 6
 """A warm start that has not settled by then starts again with a larger weight."""
-MOST_STEPS = 40
+MOST_STEPS = 30
 """In any other subproblem."""
 STALLED_ROUNDS = 6
 """So many rounds that neither halve the error nor change a weight end the method."""
-POLISH = 1e-4
+FORCING = 1e-4
+"""The relative error of an iterative solve, where the model is exact."""
+POLISH = 1e-3
 """Where rounds are cheap they go this far beyond the aim, so that exact zeros can be told."""
 
 
@@ -81,9 +84,12 @@ class Weights:
         """The θ at which a force as large as g moves x by its own size."""
         # A smaller θ is lost in the rounding of Q or, with features at hand, in that of its root.
         self.least = 1e-24 if isinstance(space, FeatureSpace) else 1e-14
-        share = WARM_WEIGHT if warm else COLD_WEIGHT
-        well_conditioned = min(1e-10, 1e-4 * self.unit)
+        # Squares need no smoothing, so there the weights only keep the system definite.
+        share = WARM_WEIGHT if warm or dual.curvature.all() else COLD_WEIGHT
+        well_conditioned = min(WARM_WEIGHT, 1e-4 * self.unit)
         self.theta = max(share * self.unit, well_conditioned, self.least)
+        if dual.losses and not dual.kinks(np.flatnonzero(dual.lower < dual.upper)):
+            share = min(share, COLD_WEIGHT**4)
         self.eta = share / max(self.unit, 1)
 
     @property
@@ -133,7 +139,7 @@ class ProximalMultipliers:
             if subproblem is None:
                 continue
             if self._is_done(subproblem, previous):
-                return
+                break
             changed = self._lower_weights(subproblem, previous)
             if self._excess < least_excess / 2:
                 least_excess = self._excess
@@ -153,8 +159,8 @@ class ProximalMultipliers:
             return None
         finally:
             self.steps += subproblem.steps
-        if not subproblem.solved:
-            factor = 300 if trial else 10
+        if not subproblem.close:
+            factor = 1000 if trial else 10
             weights.theta *= factor
             weights.eta *= factor
             if self._on_face:  # Its first step had no line search, and may have gone far astray.
@@ -168,7 +174,7 @@ class ProximalMultipliers:
         if self._excess > max(previous / 2, 1):
             rays.require_bounded(self.space, self.x)
             if self._imbalance > 1:
-                rays.require_feasible(self.dual, dy)
+                rays.require_feasible(self.dual, dy, self.x)
         return subproblem
 
     def _subproblem(self) -> Subproblem:
@@ -181,7 +187,10 @@ class ProximalMultipliers:
         # A variable whose violation is within the tolerance stays exactly on its bound.
         outwards = (x >= dual.upper).astype(float) - (x <= dual.lower)
         force = outwards * self.start.allowed / 4 - self._gradient
-        return Subproblem(self.solver, project, delta, force, self._gap)
+        # The model of a smooth loss is only as good as the point is near.
+        error = self._excess * self.start.accuracy if dual.losses else 0.0
+        aim = Aim(float(np.clip(error**0.5 / 3, FORCING, 0.3)), self._allowed / 4)
+        return Subproblem(self.solver, project, delta, force, self._gap, aim)
 
     def _accept(self, subproblem: Subproblem) -> Array:
         """Move to the subproblem's point, and return the change in y."""
@@ -240,17 +249,23 @@ class ProximalMultipliers:
 
     def _lower_weights(self, subproblem: Subproblem, previous: float) -> bool:
         """Lower each weight whose term keeps the point from being optimal. Whether one changed."""
-        if not subproblem.solved:
+        if not subproblem.close:
             return True
         # With the same weights the factorisation serves again, which is worth a slower rate.
         dimension = int(np.count_nonzero(subproblem.projected.derivative))
         costly = costs.factorisation(dimension) > costs.NOTICEABLE
         fast = self._excess < previous / (10 if costly else 1000) or (costly and self._excess <= 1)
-        if fast and self.solver.has_factorisation and not self.dual.losses:
+        if fast and subproblem.solved and self.solver.has_factorisation and not self.dual.losses:
             return False
         weights = self.weights
         before = weights.theta, weights.eta
-        factor = 100 if subproblem.steps <= 2 else 10 if subproblem.steps < 12 else 3
+        factor = (
+            100
+            if subproblem.solved and subproblem.steps <= 2
+            else 10
+            if subproblem.steps < 10
+            else 3
+        )
         if (subproblem.project.proximal * np.abs(subproblem.x) > self._allowed).any():
             weights.theta = max(weights.theta / factor, weights.least)
         if self._held_back > 1 and (subproblem.delta == weights.delta).any():

@@ -23,7 +23,8 @@ def violations(dual: Dual, x: Array, gradient: Array, level: float) -> Array:
     along x.
     """
     steepness = violation(gradient, x, dual.lower, dual.upper)
-    if (losses := dual.losses) is None:
+    losses = dual.losses
+    if losses is None:
         return steepness
     slopes = np.clip(losses.proximal_point(-gradient, 0 * x)[0], dual.lower, dual.upper)
     harmless = min(np.abs(x).max(), level / (dual.kernel_diagonal.sum() + TINY))

@@ -48,6 +48,7 @@ class Projection:
         self.x = x
         self.residual = residual
         self.proximal = proximal
+        self.offset = offset
         self._pull = proximal * offset
         self.lowest = dual.lower - x
         self.highest = dual.upper - x
@@ -77,7 +78,8 @@ class Projection:
         """The step and its derivative, with no regard to boxes and simplices."""
         force = force + self._pull
         step = force * self._derivative
-        if (losses := self.dual.losses) is None:
+        losses = self.dual.losses
+        if losses is None:
             return step, self._derivative
         x, derivative = losses.proximal_point(force + self.proximal * self.x, self.proximal)
         step = np.where(losses.smooth, x - self.x, step)
@@ -149,7 +151,8 @@ class Face:
 
     def meeting_simplices(self, step: Array, residual: Array) -> Array:
         """The step, corrected along G·s so that it removes each simplex's `residual`."""
-        if not (simplices := self.dual.simplices):
+        simplices = self.dual.simplices
+        if not simplices:
             return step
         direction = self.derivative * simplices.slope
         unmet = residual + simplices.sums(step)
@@ -166,7 +169,9 @@ def _orthogonal_complement(group: Array, normal: Array) -> Matrix:
     of k entries then has k·log₂k nonzeros, and none of them is a difference.
     """
     loose = np.flatnonzero(group < 0)
-    rows, columns, entries = [np.arange(len(loose))], [loose], [np.ones(len(loose))]
+    rows = [np.arange(len(loose))]
+    columns = [loose]
+    entries = [np.ones(len(loose))]
     count = len(loose)
 
     members = np.argsort(group, kind="stable")[len(loose) :]
@@ -181,7 +186,8 @@ def _orthogonal_complement(group: Array, normal: Array) -> Matrix:
         on_second = scatter(pair, normal**2 * second, pair[-1] + 1)
         complete = on_second > 0
         kept = np.flatnonzero(complete[pair])
-        a, b = on_first[pair[kept]], on_second[pair[kept]]
+        a = on_first[pair[kept]]
+        b = on_second[pair[kept]]
         factor = np.where(second[kept], -np.sqrt(a / b), np.sqrt(b / a)) / np.sqrt(a + b)
         rows.append(count + np.cumsum(complete)[pair[kept]] - 1)
         columns.append(members[kept])

@@ -54,10 +54,13 @@ def opposing(dual: Dual, y: Array) -> Array:
     return np.where(np.abs(slope) > RAY_SHARE * size, slope, 0.0)
 
 
-def require_feasible(dual: Dual, y: Array) -> None:
-    """Raise `Infeasible` if yᵀ(Ex − e) is positive on the whole box (Farkas's lemma)."""
+def require_feasible(dual: Dual, y: Array, x: Array) -> None:
+    """Raise `Infeasible` if yᵀ(Ex − e) is positive on the whole box (Farkas's lemma), by more than
+    the negligible entries of Eᵀy could make up at a point of the size of x."""
     slope = opposing(dual, y)
     moving = slope != 0
     least = slope[moving] * np.where(slope > 0, dual.lower, dual.upper)[moving]
-    if least.sum() - y @ dual.e > RAY_SHARE * (np.abs(least).sum() + np.abs(y) @ np.abs(dual.e)):
+    dropped = np.abs(y * dual.equation_sizes).max(initial=0) * np.abs(x).sum()
+    size = np.abs(least).sum() + np.abs(y) @ np.abs(dual.e) + dropped
+    if least.sum() - y @ dual.e > 2 * RAY_SHARE * size:
         raise Infeasible(y)

@@ -17,14 +17,15 @@ from scipy.optimize import brentq
 from formulations.contract import Array
 from svmqp.kernels.gram import EPS
 from svmqp.problems.tolerances import TINY
+from svmqp.solvers.newton.iterative import Aim
 from svmqp.solvers.newton.linear_solver import LinearSolver
 from svmqp.solvers.newton.projection import Face, Projected, Projection
 from svmqp.solvers.newton.systems import Direction, RightSide
 
 FLAT_ENOUGH = 0.01
 """The line search ends where the slope is this share of the first."""
-SMOOTH_FORCING = 0.01
-"""The relative error of an iterative solve. Where the model is exact, the square pays."""
+INEXACTNESS = 0.1
+"""The share of a round's gain that its subproblem may leave."""
 SATURATED = 1e-10
 """A smooth loss whose curvature is this far below the others' is taken as linear for a step."""
 
@@ -33,7 +34,13 @@ class Subproblem:
     """`x` is the step that w stands for, so that w = Zᵀx + gap. It tends to x̂, and gap to zero."""
 
     def __init__(
-        self, solver: LinearSolver, project: Projection, delta: Array, force: Array, gap: Array
+        self,
+        solver: LinearSolver,
+        project: Projection,
+        delta: Array,
+        force: Array,
+        gap: Array,
+        aim: Aim,
     ) -> None:
         """`force` is that at the start, and `gap` is w₀ less the w that x₀ gives."""
         self.solver, self.project, self.delta = solver, project, delta
@@ -41,6 +48,7 @@ class Subproblem:
         self.dual = dual = solver.space.dual
         self.residual = project.residual[dual.coupling]
         self.force = force
+        self.aim = aim
         self.x = np.zeros(dual.size)
         self.y = np.zeros(len(delta))
         self.w = gap
@@ -48,20 +56,27 @@ class Subproblem:
         """The change in the values."""
         self.steps = 0
         self.solved = False
+        """Whether x is x̂, so that the free variables are known."""
+        self.close = False
+        """Whether it is solved, or as nearly as the outer method needs."""
+        self._decrement = np.inf
 
     def minimise(self, most_steps: int, on_face: bool) -> None:
-        """Take Newton steps until it is `solved`.
+        """Take Newton steps until it is `close`.
 
         With `on_face`, the first step keeps the variables that are on their bounds at x₀ there, and
         frees the others. That is what lets a start near the optimum use a small proximal weight.
         """
         self.projected = self.project.on_face(self.force) if on_face else self.project(self.force)
-        while self.steps < most_steps and not self.solved:
+        while self.steps < most_steps and not self.close:
             self.solver.clock.tick()
             self.solver.clock.iterations += 1
             self.steps += 1
             before = self.projected
             direction = self._direction()
+            # An error within the tolerance is forgiven, since a small proximal weight would
+            # magnify it into a step to a bound.
+            self.force = self.force - direction.error
             change = direction.values + direction.y @ self.space.E
             if on_face and self.steps == 1:
                 length = 1.0
@@ -74,6 +89,7 @@ class Subproblem:
             self.values = self.values + length * direction.values
             self.force = self.force - length * change
             self.solved = length == 1 and self._is_solved(before)
+            self.close = self.solved or self._is_close()
             if not length > 0:
                 return
 
@@ -97,10 +113,9 @@ class Subproblem:
             unmet = self.project.residual + dual.simplices.sums(self.x)
             given = face.meeting_simplices(given, unmet)
 
-        shift = space.combine(given) - self.gap()
+        shift = space.combine(self.x + given) - self.w
         residual = self.residual + space.E @ (self.x + given) - self.delta * self.y
-        aim = SMOOTH_FORCING if dual.losses else SMOOTH_FORCING**2
-        direction = self.solver.solve(face, self.delta, RightSide(force, shift, residual), aim)
+        direction = self.solver.solve(face, self.delta, RightSide(force, shift, residual), self.aim)
         return direction._replace(x=given + direction.x)
 
     def _line_search(self, direction: Direction, change: Array) -> tuple[float, Projected]:
@@ -114,6 +129,7 @@ class Subproblem:
         curvature = max(space.inner(direction.w, direction.w, direction.values), 0.0)
         curvature += float(self.delta @ dy**2)
         first_slope = steady - float(change @ self.projected.step)
+        self._decrement = -first_slope
         tried = {0.0: self.projected}
 
         def slope(length: float) -> float:
@@ -132,6 +148,12 @@ class Subproblem:
         length = brentq(slope, 0.0, 1.0, xtol=TINY, rtol=4 * EPS, disp=False)
         slope(length)
         return length, tried[length]
+
+    def _is_close(self) -> bool:
+        """Whether the last step had little to gain, beside the round's own move. With thousands of
+        kinks, waiting for all to settle would take many steps."""
+        moved = self.project.proximal @ (self.projected.step - self.project.offset) ** 2
+        return bool(0 <= self._decrement <= INEXACTNESS * moved)
 
     def _is_solved(self, before: Projected) -> bool:
         """After a full step: whether it has stayed on its piece, and x̂ of the smooth losses is

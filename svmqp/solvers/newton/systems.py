@@ -42,6 +42,8 @@ class Direction(NamedTuple):
     w: Array
     values: Array
     """Z·dw."""
+    error: Array | float = 0.0
+    """What an iteration has left of the force, if that is within the tolerance."""
 
 
 class System(Protocol):
@@ -133,7 +135,8 @@ class NormalEquations:
         step = face.jacobian_times(force)
         total = np.concatenate([shift + space.combine(step), residual + space.E @ step])
         solved = cholesky.solve_both(self._factor, total)
-        dw, dy = solved[: space.width], solved[space.width :]
+        dw = solved[: space.width]
+        dy = solved[space.width :]
         values = space.values(dw)
         dx = face.jacobian_times(force - values - dy @ space.E)
         return Direction(dx, dy, dw, values)

@@ -1,9 +1,11 @@
 """Newton's method on the variables that matter, with the others checked afterwards.
 
 A working set holds the free variables, the violated ones, and some that are near their kinks. It
-only grows, so the rounds cannot cycle. Each ends with a gradient from the kernel in float64.
+only grows, so the rounds cannot cycle. Each ends with a gradient from the kernel in float64. Where
+the equalities are many, those that have a free slack are left out in the same way.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,12 +13,13 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.problems.iterate import FLOAT32_EPS, Iterate
-from svmqp.runtime.clock import Clock
+from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.solvers import costs
 from svmqp.solvers.newton import rays
 from svmqp.solvers.newton.linear_solver import LinearSolver
 from svmqp.solvers.newton.method import POLISH, ProximalMultipliers, Start
 from svmqp.solvers.newton.optimality import HOPELESS, Optimality
+from svmqp.solvers.newton.slacks import FEWEST_ADDED, Slacks, take_in
 from svmqp.solvers.newton.spaces import FeatureSpace, KernelSpace
 
 SPARE_VARIABLES = 100
@@ -43,15 +46,45 @@ def newton(
     `warm` says that the iterate is near the optimum. Raises `Unbounded` or `Infeasible` if there is
     no optimum.
     """
+    steps = 0
+    if len(iterate.dual.coupling) > FEWEST_ADDED:
+        slacks = Slacks(iterate.dual)
+        aside = iterate.free()[slacks.variables]
+        # That fewer equalities leave the dual unbounded says nothing of all of them.
+        with suppress(rays.Unbounded):
+            while aside.any() and steps < most_steps:
+                part, variables, equalities = slacks.without(aside)
+                x = iterate.x.copy()
+                y = iterate.y.copy()
+                inner = Iterate(part, x[variables], y[equalities], iterate.w)
+                finished = _on_working_sets(inner, accuracy, clock, warm, most_steps - steps)
+                steps += finished.steps
+                x[variables] = inner.x
+                y[equalities] = inner.y
+                broken = slacks.complete(x, y, aside)
+                iterate.w = inner.w
+                iterate.jump(x, y)
+                if not (broken > 0).any():
+                    return Finished(steps, finished.solved, clear=False)
+                take_in(aside, broken)
+    finished = _on_working_sets(iterate, accuracy, clock, warm, most_steps - steps)
+    return finished._replace(steps=steps + finished.steps)
+
+
+def _on_working_sets(
+    iterate: Iterate, accuracy: float, clock: Clock, warm: bool, most_steps: int
+) -> Finished:
     iterate.meet_simplices()
     working = WorkingSet(iterate, clock)
     least_excess = np.inf
     steps = stalled = 0
     while True:
         optimality = Optimality(iterate, accuracy, afresh=steps > 0)
+        if optimality.excess <= 1 and not steps and not _is_cheap(iterate) and iterate.gap().any():
+            optimality = Optimality(iterate, accuracy, afresh=True)
         if optimality.excess <= 1 and (steps or not _is_worth_polishing(iterate, optimality)):
             break
-        grew = working.grow(optimality, everything=not warm)
+        grew = working.grow(optimality)
         if optimality.excess < least_excess / 2:
             least_excess = optimality.excess
             stalled = 0
@@ -70,12 +103,20 @@ def newton(
     return Finished(steps, optimality.excess <= 1, optimality.clear)
 
 
+def _is_cheap(iterate: Iterate) -> bool:
+    """Whether a Newton step is."""
+    dual = iterate.dual
+    order = dual.dimension(iterate.free())
+    if iterate.w is not None:
+        order = min(order, len(iterate.w) + len(dual.coupling))
+    return costs.factorisation(order, dual.gram.entry_cost) < costs.NOTICEABLE
+
+
 def _is_worth_polishing(iterate: Iterate, optimality: Optimality) -> bool:
     if iterate.gap().any():
         return True
-    dual = iterate.dual
-    cost = costs.factorisation(dual.dimension(iterate.free()), dual.gram.entry_cost)
-    return optimality.excess > POLISH and cost < costs.NOTICEABLE and not dual.losses
+    has_kinks = iterate.dual.kinks(np.flatnonzero(iterate.free())) > 0
+    return optimality.excess > POLISH and has_kinks and _is_cheap(iterate)
 
 
 class WorkingSet:
@@ -88,7 +129,7 @@ class WorkingSet:
         )
         self._solver: LinearSolver | None = None
 
-    def grow(self, optimality: Optimality, everything: bool) -> bool:
+    def grow(self, optimality: Optimality) -> bool:
         """Take in the violated variables; whether any were missing."""
         iterate, members = self.iterate, self._members
         violated = optimality.violations > optimality.allowed
@@ -99,7 +140,7 @@ class WorkingSet:
         count = np.count_nonzero(members) + np.count_nonzero(violated & ~free) + SPARE_VARIABLES
         # Products with features cost little, so a part of them saves less.
         share = 0.8 if iterate.w is None else 0.5
-        if everything or count > share * len(members):
+        if count > share * len(members) - SPARE_VARIABLES:
             members[:] = True
         else:
             distance = np.where(members, -1.0, np.abs(optimality.gradient))
@@ -110,7 +151,7 @@ class WorkingSet:
     def solve(self, optimality: Optimality, warm: bool, most_steps: int, in_float32: bool) -> int:
         """Move the iterate to the optimum in these variables. Returns the Newton steps taken."""
         iterate, dual = self.iterate, self.iterate.dual
-        variables = np.flatnonzero(self._members)
+        variables = self._variables()
         self._solver = solver = self._solver or self._new_solver(variables)
         if isinstance(solver.space, KernelSpace):
             rough = in_float32 and _suits_float32(solver.space, iterate.free()[variables])
@@ -133,17 +174,23 @@ class WorkingSet:
         except rays.Infeasible as infeasible:
             self._take_in_remedies(infeasible.ray)
             return method.steps
-        finally:
-            if self.clock.expired:
-                self._accept(method, variables, optimality.goal)
-        self._accept(method, variables, optimality.goal)
+        except LimitReached:
+            self._accept(method, variables)
+            raise
+        self._accept(method, variables)
         return method.steps
+
+    def _variables(self) -> Array:
+        dual = self.iterate.dual
+        movable = self._members if dual.losses else dual.movable(self._members)
+        return np.flatnonzero(movable if movable.any() else self._members)
 
     def _new_solver(self, variables: Array) -> LinearSolver:
         iterate, dual = self.iterate, self.iterate.dual
         part = dual
         if len(variables) < dual.size:
-            others = np.where(self._members, 0.0, iterate.x)
+            others = iterate.x.copy()
+            others[variables] = 0
             part = replace(dual.subset(variables), e=dual.e - dual.E @ others)
         space = KernelSpace(part) if iterate.w is None else FeatureSpace(part, part.features())
         return LinearSolver(space, self.clock)
@@ -151,12 +198,12 @@ class WorkingSet:
     def _take_in_remedies(self, ray: Array) -> None:
         """Of equalities that these variables cannot meet. Raises `Infeasible` if no others can."""
         dual, x = self.iterate.dual, self.iterate.x
-        rays.require_feasible(dual, ray)
+        rays.require_feasible(dual, ray, x)
         slope = rays.opposing(dual, ray)
         self._members |= ((slope > 0) & (x > dual.lower)) | ((slope < 0) & (x < dual.upper))
         self._solver = None
 
-    def _accept(self, method: ProximalMultipliers, variables: Array, goal: float) -> None:
+    def _accept(self, method: ProximalMultipliers, variables: Array) -> None:
         iterate, dual = self.iterate, self.iterate.dual
         x = iterate.x.copy()
         x[variables] = method.x

@@ -12,6 +12,17 @@ from scipy import sparse
 from formulations.contract import Array
 from svmqp.problems.dual import Dual, compact
 
+FEWEST_ADDED = 128
+"""A round costs about the same with fewer equalities, or variables on their bounds."""
+
+
+def take_in(aside: Array, broken: Array) -> None:
+    """Unmark the equalities that are most `broken`, and as many that nearly are; but no more than
+    are in already."""
+    doubling = max(np.count_nonzero(~aside), FEWEST_ADDED)
+    count = min(doubling, 2 * np.count_nonzero(broken > 0) + doubling // 10)
+    aside[np.argsort(-broken)[:count]] = False
+
 
 class Slacks:
     """The variables that stand in one equality and nowhere else, at most one for each."""
@@ -19,6 +30,8 @@ class Slacks:
     def __init__(self, dual: Dual) -> None:
         self.dual = dual
         outside = ~dual.M.in_kernel & (dual.curvature == 0) & (dual.lower < dual.upper)
+        if dual.losses:
+            outside &= ~dual.losses.smooth
         candidates = np.flatnonzero(outside)
         entries = sparse.coo_array(dual.E[:, candidates])
         alone = np.bincount(entries.col, minlength=len(candidates))[entries.col] == 1
@@ -50,12 +63,14 @@ class Slacks:
     def complete(self, x: Array, y: Array, aside: Array) -> Array:
         """Fill in the slacks that were `aside`, and their multipliers, in place.
 
-        Returns by how much each slack's equality is broken, as the slack would leave its box; or,
-        below zero, how far it is from that.
+        Returns by how much each of their equalities is broken, as the slack would leave its box;
+        or, below zero, how far it is from that.
         """
         dual, variables = self.dual, self.variables
         y[self.equalities[aside]] = self._multipliers(aside)[self.equalities[aside]]
         wanted = x[variables] - (dual.E @ x - dual.e)[self.equalities] / self._entries
-        lower, upper = dual.lower[variables], dual.upper[variables]
+        lower = dual.lower[variables]
+        upper = dual.upper[variables]
         x[variables[aside]] = np.clip(wanted, lower, upper)[aside]
-        return np.asarray(np.maximum(lower - wanted, wanted - upper) * np.abs(self._entries))
+        beyond = np.maximum(lower - wanted, wanted - upper) * np.abs(self._entries)
+        return np.where(aside, beyond, -np.inf)
