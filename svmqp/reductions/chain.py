@@ -14,11 +14,12 @@ from svmqp.problems.problem import Point, Problem
 from svmqp.reductions.centring import Centring
 from svmqp.reductions.dualisation import Dualisation
 from svmqp.reductions.losses import LossConjugation
+from svmqp.reductions.narrowing import Narrowing
 from svmqp.reductions.repeats import RepeatMerge
 from svmqp.reductions.slacks import IdleSigns, SlackElimination
 
 
-class Step(Protocol):
+class ReductionStep(Protocol):
     """Gives a problem with the same optimum. A point is a `Point` or, of a dual, an `Iterate`."""
 
     @classmethod
@@ -38,11 +39,12 @@ class Step(Protocol):
 class Chain:
     """Steps in a row, which together are one."""
 
-    def __init__(self, kinds: Sequence[type[Step]], problem: Any) -> None:
-        self.steps: list[Step] = []
+    def __init__(self, kinds: Sequence[type[ReductionStep]], problem: Any) -> None:
+        self.steps: list[ReductionStep] = []
         for kind in kinds:
             self.steps += kind.apply(problem)
-            problem = self.steps[-1].reduced if self.steps else problem
+            if self.steps:
+                problem = self.steps[-1].reduced
         self.reduced = problem
 
     def invert(self, point: Any) -> Point:
@@ -65,24 +67,31 @@ def centring(problem: Problem) -> Chain:
     return Chain([Centring], problem)
 
 
+def _with_ridges_for_norms(problem: Problem) -> Problem:
+    """The problem with a ridge of 1 on each function that only a norm of w holds."""
+    functions = [replace(f, ridge=1.0) if f.norms and not f.ridge else f for f in problem.functions]
+    return replace(problem, functions=tuple(functions))
+
+
 class Reduction:
-    """declared → simplified → centred → dual.
+    """declared → simplified → centred → narrowed → dual.
 
     The way back pauses at `simplified`, because a slack follows from the values, and those are for
     the checker to compute.
     """
 
     def __init__(self, declaration: Declaration) -> None:
-        self.declaration, self.inputs = declaration, declaration.inputs
+        self.declaration = declaration
+        self.inputs = declaration.inputs
         self._simplification = simplification(declaration.problem)
         self.simplified: Problem = self._simplification.reduced
+
         problem = self.simplified
-        steps: list[type[Step]] = [Dualisation, RepeatMerge]
-        if not problem.is_qp:  # Its dual is then a frame, in which a solver puts the curves.
-            functions = (
-                replace(f, ridge=f.ridge or 1.0 * bool(f.norms)) for f in problem.functions
-            )
-            problem, steps = replace(problem, functions=tuple(functions)), steps[:1]
+        steps: list[type[ReductionStep]] = [Narrowing, Dualisation]
+        if problem.is_qp:
+            steps.append(RepeatMerge)
+        else:  # Its dual is only a frame, in which a solver puts the curves.
+            problem = _with_ridges_for_norms(problem)
         self._centring = centring(problem)
         self.centred: Problem = self._centring.reduced
         self._dualisation = Chain(steps, self.centred)
@@ -90,7 +99,7 @@ class Reduction:
 
     @property
     def dualisation(self) -> Dualisation:
-        return cast(Dualisation, self._dualisation.steps[0])
+        return next(step for step in self._dualisation.steps if isinstance(step, Dualisation))
 
     @property
     def merged(self) -> Array:
@@ -99,23 +108,27 @@ class Reduction:
         return last.group if isinstance(last, RepeatMerge) else np.arange(self.dual.size)
 
     def uncentred(self, point: Point) -> Point:
+        """A point of `centred` as one of `simplified`."""
         return self._centring.invert(point)
 
     def simplified_point(self, iterate: Iterate) -> Point:
-        """With the values in z left at zero."""
+        """A point of `dual` as one of `simplified`, with the values in z left at zero."""
         return self.uncentred(self._dualisation.invert(iterate))
 
     def declared_point(self, point: Point, exact: bool) -> Point:
-        """From a point of `simplified` that has its values."""
+        """A point of `simplified`, which has its values, as one of the declared problem."""
         declared = self._simplification.invert(point)
         if exact:
             return declared
         # Inexact multipliers do not say which constraints are tight, but the values do.
         best = self.simplified.best_response(self.simplified.terms(point.z), point.multipliers)
-        return replace(declared, z=self._simplification.invert(replace(point, multipliers=best)).z)
+        responding = self._simplification.invert(replace(point, multipliers=best))
+        return replace(declared, z=responding.z)
 
     def simplify(self, declared: Point) -> Point:
+        """A point of the declared problem as one of `simplified`."""
         return cast(Point, self._simplification.restrict(declared))
 
     def iterate_at(self, simplified: Point) -> Iterate:
+        """A point of `simplified` as one of `dual`."""
         return cast(Iterate, self._dualisation.restrict(self._centring.restrict(simplified)))

@@ -1,0 +1,175 @@
+"""Gives a wide linear function fewer features with the same Gram matrix.
+
+If w is used only through the values Xw and through ‖w‖, then its optimum lies in the span of X's
+rows. For any Q whose orthonormal columns cover that span,
+
+    w = Qu,     Xw = (XQ)·u,     ‖w‖ = ‖u‖,
+
+so the problem in u, with the features XQ, is the same problem.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg, sparse
+
+from formulations.contract import Array, Matrix
+from svmqp.kernels.fused import LinearGram
+from svmqp.kernels.gram import dense, distinct_points
+from svmqp.problems.problem import Function, Point, Problem
+from svmqp.problems.tolerances import SAME
+from svmqp.runtime.clock import Clock
+from svmqp.runtime.settings import fits_memory
+from svmqp.runtime.waiting import interruptibly
+
+FEW_FEATURES = 64
+"""Up to here, finding a basis takes longer than it saves."""
+MOST_PRODUCTS = 3e10
+"""The multiplications that XXᵀ may take: under a second, since no time limit stops them."""
+LEAST_PIVOT = 1e-4
+"""A Cholesky pivot under this share of its diagonal entry would cost the values four digits."""
+
+
+class RowSpace(NamedTuple):
+    """An orthonormal basis Q that covers the rows of X."""
+
+    features: Matrix
+    """XQ."""
+    expand: Callable[[Array], Array]
+    """u ↦ Qu, for a column of weights per output."""
+    project: Callable[[Array], Array]
+    """w ↦ Qᵀw."""
+
+
+class Narrowing:
+    """The function at `place` gets the features XQ."""
+
+    @classmethod
+    def apply(cls, problem: Problem) -> list["Narrowing"]:
+        steps: list[Narrowing] = []
+        for place in range(len(problem.functions)):
+            for find in _used_columns, _span_of_rows:
+                X = _wide_features(problem.functions[place])
+                space = None if X is None else find(X)
+                if space is not None:
+                    steps.append(cls(problem, place, space))
+                    problem = steps[-1].reduced
+        return steps
+
+    def __init__(self, problem: Problem, place: int, space: RowSpace) -> None:
+        self.place = place
+        self.space = space
+        functions = list(problem.functions)
+        gram = LinearGram(space.features)
+        embedding = replace(functions[place].embedding, points=space.features, known=gram)
+        functions[place] = replace(functions[place], embedding=embedding)
+        self.reduced = replace(problem, functions=tuple(functions))
+
+    def invert(self, point: Point) -> Point:
+        return self._with_weights(point, self.space.expand)
+
+    def restrict(self, point: Point) -> Point:
+        return self._with_weights(point, self.space.project)
+
+    def _with_weights(self, point: Point, convert: Callable[[Array], Array]) -> Point:
+        w = list(point.w)
+        weights = w[self.place]
+        if weights is not None:
+            w[self.place] = convert(weights)
+        return replace(point, w=tuple(w))
+
+
+def _wide_features(function: Function) -> Matrix | None:
+    """X, if it has more columns than rows and the declaration uses no single weight."""
+    if not (function.embedding.linear and function.ridge) or len(function.weights):
+        return None
+    X = function.embedding.gram.features
+    if X is None or X.shape[1] <= max(X.shape[0], FEW_FEATURES):
+        return None
+    return X
+
+
+def _used_columns(X: Matrix) -> RowSpace | None:
+    """The unit vectors of a sparse X's nonempty columns, if those are at most half."""
+    if not sparse.issparse(X):
+        return None
+    rows, width = X.shape
+    X = sparse.csr_array(X)
+    used, places = distinct_points(X.indices, width)
+    if not 0 < len(used) <= width / 2:
+        return None
+    places = places.astype(X.indices.dtype)
+    features = sparse.csr_array((X.data, places, X.indptr), (rows, len(used)))
+    return RowSpace(features, partial(_placed, used, width), partial(np.take, indices=used, axis=0))
+
+
+def _placed(places: Array, width: int, u: Array) -> Array:
+    w = np.zeros((width, u.shape[1]))
+    w[places] = u
+    return w
+
+
+def _span_of_rows(X: Matrix) -> RowSpace | None:
+    """A basis of at most n vectors, if the n × n features have at most half of X's entries."""
+    rows, width = X.shape
+    products = rows * X.size
+    if 2 * rows**2 > X.size or products > MOST_PRODUCTS or not fits_memory(3 * rows, rows):
+        return None
+    space: RowSpace | None = interruptibly(partial(_by_cholesky, X), Clock(), products)
+    if space is None and 10 * rows**2 * width <= MOST_PRODUCTS and fits_memory(3 * rows, width):
+        # A pivoted QR factorisation takes about ten times as long.
+        space = interruptibly(partial(_by_householder, dense(X)), Clock(), 10 * products)
+    return space
+
+
+def _by_cholesky(X: Matrix) -> RowSpace | None:
+    """Q = BᵀL⁻ᵀ, where B holds independent rows of X and BBᵀ = LLᵀ.
+
+    None unless each other row is a combination of those, as a repeat or the last centred row is.
+    XXᵀ alone cannot tell, because it rounds away columns that are far smaller than the rest.
+    """
+    K = dense(X @ X.T)
+    lengths = np.sqrt(K.diagonal())
+    lengths[lengths == 0] = 1
+    cosines = K / lengths / lengths[:, None]
+    factor, pivots, rank, _ = linalg.lapack.dpstrf(cosines.T, tol=LEAST_PIVOT, lower=True)
+    if not rank:
+        return None
+    order = pivots - 1
+    factor = np.tril(factor[:, :rank]) * lengths[order, None]
+    L = factor[:rank]
+    basic = order[:rank]
+    features = factor[np.argsort(order)]
+    space = RowSpace(features, partial(_combined, X, basic, L), partial(_solved, X, basic, L))
+    if rank < len(order):
+        if not fits_memory(3 * (len(order) - rank), X.shape[1]):
+            return None
+        error = dense(X[order[rank:]]) - space.expand(factor[rank:].T).T
+        column_sizes = np.ones(len(order)) @ abs(X)
+        if (np.abs(error) > SAME * column_sizes).any():
+            return None
+    return space
+
+
+def _combined(X: Matrix, basic: Array, L: Array, u: Array) -> Array:
+    """BᵀL⁻ᵀu, for B = X[basic]."""
+    coef = np.zeros((X.shape[0], u.shape[1]))
+    coef[basic] = linalg.solve_triangular(L, u, lower=True, trans="T", check_finite=False)
+    return np.asarray((coef.T @ X).T)
+
+
+def _solved(X: Matrix, basic: Array, L: Array, w: Array) -> Array:
+    """L⁻¹Bw, for B = X[basic]."""
+    return np.asarray(linalg.solve_triangular(L, (X @ w)[basic], lower=True, check_finite=False))
+
+
+def _by_householder(X: Array) -> RowSpace:
+    """From Xᵀ = QR. With pivoting, and the largest features first, small ones keep their digits."""
+    by_size = np.argsort(-np.abs(X).max(axis=0))
+    Q, R, order = linalg.qr(X[:, by_size].T, mode="economic", pivoting=True, check_finite=False)
+    Q = Q[np.argsort(by_size)]
+    features = R.T[np.argsort(order)]
+    return RowSpace(features, partial(np.matmul, Q), partial(np.matmul, Q.T))
