@@ -4,29 +4,44 @@ Shifted features then keep their digits, and a kernel need be positive only wher
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from formulations.contract import Array
 from svmqp.kernels.gram import Gram
 from svmqp.problems.affine import scatter
-from svmqp.problems.problem import Point, Problem
+from svmqp.problems.problem import Function, Point, Problem
 from svmqp.problems.tolerances import SAME
 
 MOST_INTERCEPTS = 256
 """With no b, up to this many free variables are tried in its place, as thresholds are."""
 
 
+class Intercepts(NamedTuple):
+    """Adding 1 to all values of output j has the effect of adding rates[:, j] to z[columns]."""
+
+    columns: Array
+    rates: Array
+    totals: Array
+    """Each output's Σcoef, which stationarity in these variables fixes."""
+
+
 class Centring:
-    """w = w′ + total·μ, where the equalities fix total = Σcoef. The optimum moves by a constant."""
+    """w = w′ + Σcoef·μ. The optimal value moves by a constant."""
 
     @classmethod
     def apply(cls, problem: Problem) -> list["Centring"]:
         steps: list[Centring] = []
         for place, function in enumerate(problem.functions):
-            centred = not _has_term_on_b(problem) and function.embedding.gram.centred()
-            if centred and (absorbing := _absorbing(problem, place)):
-                steps.append(cls(problem, place, *absorbing, centred))
+            if _has_term_on_b(problem):
+                continue
+            centred = function.embedding.gram.centred()
+            if centred is None:
+                continue
+            intercepts = _intercepts(problem, function)
+            if intercepts is not None:
+                steps.append(cls(problem, place, intercepts, centred))
                 problem = steps[-1].reduced
         return steps
 
@@ -34,69 +49,87 @@ class Centring:
         self,
         problem: Problem,
         place: int,
-        columns: Array,
-        rates: Array,
-        totals: Array,
+        intercepts: Intercepts,
         centred: tuple[Gram, Array, Array],
     ) -> None:
-        """Adding 1 to output j's values has the effect of adding rates[:, j] to z[columns]."""
-        gram, overlap, mean = centred
-        self.place, self.function = place, problem.functions[place]
-        self.columns, self.rates, self.totals, self.mean = columns, rates, totals, mean
+        """Centre the function at `place`, whose `Gram.centred()` is given."""
+        self.place = place
+        self.function = function = problem.functions[place]
+        self.intercepts = intercepts
+        gram, overlap, self.mean = centred
+
+        # Σcoef·μ adds a constant to the value at each centred point, and to each weight.
         shift = np.zeros(problem.n_values)
-        own = self.function.columns
-        shift[own] = np.outer(np.concatenate([overlap, mean])[: len(own)], totals)
-        embedding = replace(self.function.embedding, treatment="plain", known=gram)
-        functions = list(problem.functions)
-        functions[place] = replace(self.function, embedding=embedding)
+        per_total = np.concatenate([overlap, self.mean])[: len(function.columns)]
+        shift[function.columns] = np.outer(per_total, intercepts.totals)
         terms = problem.terms._replace(offset=problem.value_terms(shift))
+
+        embedding = replace(function.embedding, treatment="plain", known=gram)
+        functions = list(problem.functions)
+        functions[place] = replace(function, embedding=embedding)
         self.reduced = replace(problem, terms=terms, functions=tuple(functions))
 
     def invert(self, point: Point) -> Point:
         point = self._with_w_moved(point, 1.0)
-        return replace(point, z=self._z_moved(point, -1.0))
+        return self._with_intercepts_moved(point, -1.0)
 
     def restrict(self, point: Point) -> Point:
-        return self._with_w_moved(replace(point, z=self._z_moved(point, 1.0)), -1.0)
+        point = self._with_intercepts_moved(point, 1.0)
+        return self._with_w_moved(point, -1.0)
 
     def _with_w_moved(self, point: Point, sign: float) -> Point:
+        """The point with sign·Σcoef·μ added to w."""
         w = list(point.w)
-        if (own := w[self.place]) is not None:
-            w[self.place] = own + sign * np.outer(self.mean, self.totals)
+        weights = w[self.place]
+        if weights is not None:
+            w[self.place] = weights + sign * np.outer(self.mean, self.intercepts.totals)
         return replace(point, w=tuple(w))
 
-    def _z_moved(self, point: Point, sign: float) -> Array:
-        z, w = point.z.copy(), point.w[self.place]
+    def _with_intercepts_moved(self, point: Point, sign: float) -> Point:
+        """The point with sign·⟨μ, w⟩ added to b, or to the variables that act as b."""
+        w = point.w[self.place]
         overlap = self.mean @ (point.coef[self.function.values] if w is None else w)
-        z[self.columns] += sign * self.rates @ overlap
-        return z
+        z = point.z.copy()
+        z[self.intercepts.columns] += sign * self.intercepts.rates @ overlap
+        return replace(point, z=z)
 
 
 def _has_term_on_b(problem: Problem) -> bool:
-    """As where b is penalised. It then takes up no shift, which spares a pass over the points."""
-    (model, *others), (rows, columns, _, _) = problem.functions, problem.terms
+    """Whether b is in a term without values, as a penalty is.
+
+    It then takes up no shift, and knowing so spares a pass over the points.
+    """
+    model, *others = problem.functions
     if others or model.intercept.size != 1 or not len(problem.lone_terms.rows):
         return False
-    return not problem.slopes[rows[columns == model.intercept.item()]].all()
+    with_b = problem.terms.rows[problem.terms.columns == model.intercept.item()]
+    return not problem.slopes[with_b].all()
 
 
-def _absorbing(problem: Problem, place: int) -> tuple[Array, Array, Array] | None:
-    """The free variables that can undo a shift in each output, their rates, and each Σcoef."""
-    function, terms = problem.functions[place], problem.terms
+def _intercepts(problem: Problem, function: Function) -> Intercepts | None:
+    """The free variables that can undo a shift in each of the function's outputs, if any can."""
+    terms = problem.terms
     columns = function.intercept.ravel() if len(function.intercept) else problem.free_columns
     if len(columns) > max(MOST_INTERCEPTS, function.intercept.size):
         return None
+
+    # By least squares, A·rate must match the terms' response to a shift of 1 in the values.
     A = terms.matrix(problem.width)[:, columns]
-    normal, rates = (A.T @ A).toarray(), []
-    for values in function.values.T:
-        rows, _, entries, _ = terms.entries(np.isin(terms.columns, values, kind="table"))
-        response, size = (scatter(rows, part, terms.size) for part in (entries, np.abs(entries)))
-        rates.append(np.linalg.lstsq(normal, response @ A)[0])
-        size += abs(A) @ np.abs(rates[-1])
-        if (np.abs(response - A @ rates[-1]) > SAME * size).any():
+    normal = (A.T @ A).toarray()
+    rates = np.empty((function.values.shape[1], len(columns)))
+    for output, values in enumerate(function.values.T):
+        on_values = terms.entries(np.isin(terms.columns, values, kind="table"))
+        response = scatter(on_values.rows, on_values.values, terms.size)
+        rate = np.linalg.lstsq(normal, response @ A)[0]
+        size = on_values.lengths() + abs(A) @ np.abs(rate)
+        if (np.abs(response - A @ rate) > SAME * size).any():
             return None
-    drift = np.array(rates) @ problem.cost[columns] - problem.cost[function.values].sum(axis=0)
-    drift[np.abs(drift) <= SAME * np.abs(problem.cost[function.values]).sum(axis=0)] = 0
-    if (function.norms or not function.ridge) and drift.any():
+        rates[output] = rate
+
+    # What such a shift and its undoing gain in the objective is ridge·Σcoef.
+    value_costs = problem.cost[function.values]
+    gain = rates @ problem.cost[columns] - value_costs.sum(axis=0)
+    gain[np.abs(gain) <= SAME * np.abs(value_costs).sum(axis=0)] = 0
+    if (function.norms or not function.ridge) and gain.any():
         return None
-    return columns, np.array(rates).T, drift / (function.ridge or 1.0)
+    return Intercepts(columns, rates.T, gain / (function.ridge or 1.0))

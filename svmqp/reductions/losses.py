@@ -1,7 +1,8 @@
 """Gathers a row's own variables and terms into one loss, and conjugates it.
 
 However a convex piecewise linear-quadratic loss of one argument is spelt, its conjugate is a sum
-of box variables: one for each kink and one for each quadratic stretch.
+of box variables: one for each kink and one for each quadratic stretch. `subgradients` finds those
+pieces, and has the notation: the argument s, its slope π, the variables u, and θ = s + π.
 """
 
 from collections.abc import Iterator
@@ -16,14 +17,14 @@ from formulations.contract import Array
 from svmqp.problems.affine import Affine
 from svmqp.problems.problem import Block, Point, Problem
 from svmqp.problems.tolerances import NEGLIGIBLE, SAME, TINY
-from svmqp.reductions.subgradients import Losses, Path, trace
+from svmqp.reductions.subgradients import ParametricLosses, SubgradientPath, trace
 
 MAX_TERMS, MAX_VARIABLES = 64, 16
 """Anything larger ties many rows together, and is no loss of one row."""
 
 
-class _Gathered(NamedTuple):
-    """Where the losses stand in the problem, and the units in which `Losses` holds them."""
+class Placement(NamedTuple):
+    """Where the losses stand in the problem, and the units in which they are traced."""
 
     terms: Array
     columns: Array
@@ -35,19 +36,58 @@ class _Gathered(NamedTuple):
     multiplier_unit: Array
 
 
+class Pieces:
+    """The pieces of a path, in arrays of losses × pieces.
+
+    Each is anchored at its point nearest to π = 0, so that its variable is exactly zero while the
+    loss has not reached it.
+    """
+
+    def __init__(self, path: SubgradientPath) -> None:
+        self.rate = path.rate
+        self.run = path.rate[..., 0]
+        """ds/dθ."""
+        rise = np.where(self.run < 1 - NEGLIGIBLE, 1 - self.run, 0.0)
+        self.rises = rise > 0
+        """Whether π changes along it. Only such a piece gets a variable."""
+        self.per_rise = 1 / np.where(self.rises, rise, np.inf)
+        """dθ/dπ, or 0 where π is constant."""
+
+        first, last = path.breaks[:, :-1], path.breaks[:, 1:]
+        flat = path.start[..., 0] * self.per_rise  # π = θ − s is zero at this θ.
+        theta = np.clip(flat, first, last)
+        self.anchor = _without_noise(path.start + theta[..., None] * path.rate)
+        """(s, u, λ) there."""
+        self.span = _without_noise(first - theta), _without_noise(last - theta)
+        """The range of θ, from the anchor."""
+        self.box = [np.where(self.rises, end, 0) * rise for end in self.span]
+        """The range of π, from the anchor."""
+
+        slopes = _without_noise(theta - self.anchor[..., 0])
+        self.home = np.arange(len(slopes)), np.abs(slopes).argmin(axis=1)
+        """The index of each loss's anchor with the least |π|."""
+        self.base = slopes[self.home]
+        """π there."""
+        self.slopes = slopes - self.base[:, None]
+        """π at each anchor, from the base."""
+
+
+def _without_noise(values: Array) -> Array:
+    return np.where(np.abs(values) < NEGLIGIBLE, 0.0, values)
+
+
 class LossConjugation:
-    """Piece k of a loss is anchored at the end nearest to slope zero, so that a variable is exactly
-    zero while the loss has not reached its piece."""
+    """A loss becomes base·s, and a term for each rising piece whose multiplier is its part of π."""
 
     @classmethod
     def apply(cls, problem: Problem) -> list["LossConjugation"]:
         steps: list[LossConjugation] = []
-        place = np.arange(problem.terms.size)
-        for where, losses in _gather(problem):
+        place = np.arange(problem.terms.size)  # Of each of the first terms, after the steps so far.
+        for placement, losses in _gather(problem):
             for path in trace(losses):
-                some = _Gathered(*(part[path.which] for part in where))
-                some = some._replace(terms=place[some.terms], leader=place[some.leader])
-                step = cls(problem, some, losses.at(path.which), path)
+                where = Placement(*(part[path.which] for part in placement))
+                where = where._replace(terms=place[where.terms], leader=place[where.leader])
+                step = cls(problem, where, losses.at(path.which), Pieces(path))
                 # A loss with no kink and no curvature leaves no term, and a dual needs a variable.
                 if step.reduced.terms.size:
                     steps.append(step)
@@ -55,154 +95,184 @@ class LossConjugation:
                     place = np.maximum(np.cumsum(step.survives) - 1, 0)[place]
         return steps
 
-    def __init__(self, problem: Problem, where: _Gathered, losses: Losses, path: Path) -> None:
-        self.where, self.losses = where, losses
+    def __init__(
+        self, problem: Problem, where: Placement, losses: ParametricLosses, pieces: Pieces
+    ) -> None:
+        self.where = where
+        self.losses = losses
+        self.pieces = pieces
         self.bounds = problem.lower[where.terms], problem.upper[where.terms]
-        count, _, k = losses.B.shape
-        self.rate, self.run = path.rate, path.rate[..., 0]
-        self.rise = np.where(self.run < 1 - NEGLIGIBLE, 1 - self.run, 0.0)
-        self.boxed = self.rise > 0
-        self._per_rise = 1 / np.where(self.boxed, self.rise, np.inf)
-        # π = θ − s is zero at this θ.
-        flat = path.start[..., 0] * self._per_rise
-        anchor = np.clip(flat, path.breaks[:, :-1], path.breaks[:, 1:])
-        self.at = path.start + anchor[..., None] * path.rate
-        slopes = anchor - self.at[..., 0]
-        self.span = path.breaks[:, :-1] - anchor, path.breaks[:, 1:] - anchor
-        for values in (self.at, slopes, *self.span):
-            values[np.abs(values) < NEGLIGIBLE] = 0
-        self.box = [np.where(self.boxed, end, 0) * self.rise for end in self.span]
-        home = np.arange(count), np.abs(slopes).argmin(axis=1)
-        self.slopes = slopes - slopes[home][:, None]
-
-        terms = problem.terms
-        own = np.zeros(problem.width, bool)
-        own[where.columns] = True
-        self.argument = terms.entries(~own[terms.columns]).take(where.leader)
-        self.survives = np.ones(terms.size, bool)
+        self.survives = np.ones(problem.terms.size, bool)
         self.survives[where.terms] = False
-        piece, loss = np.nonzero(self.boxed.T)
-        self.pieces = loss, piece
-        pieces = self.argument.take(loss)
-        s_unit, unit = where.argument_unit, where.slope_unit
-        pieces = pieces._replace(offset=pieces.offset - s_unit[loss] * self.at[loss, piece, 0])
+        piece, loss = np.nonzero(pieces.rises.T)
+        self.added = loss, piece
+        """The index of each new term's piece."""
 
-        self.base = base = slopes[home] * unit
-        cost = np.where(own, 0.0, problem.cost) + self.argument.adjoint(base, problem.width)
-        multipliers = self.at[home][:, 1 + k :]
-        value = (multipliers * (losses.h - losses.curvature * multipliers / 2)).sum(axis=1)
-        first = start = problem.constraints[-1].span.stop
-        blocks: list[Block] = []
-        for size in self.boxed.sum(axis=0)[self.boxed.any(axis=0)]:
-            name = f"piece {len(blocks) + 1}"
-            blocks.append(Block(name, start, (int(size),), hidden=True))
-            start += int(size)
+        variables = losses.B.shape[2]
+        self._u = slice(1, 1 + variables)
+        self._lambda = slice(1 + variables, None)
 
-        def extended(kept: Array, added: Array) -> Array:
-            return np.concatenate([kept[self.survives], added])
+        eliminated = np.zeros(problem.width, bool)
+        eliminated[where.columns] = True
+        terms = problem.terms
+        self.argument = terms.entries(~eliminated[terms.columns]).take(where.leader)
+        base = pieces.base * where.slope_unit
+        cost = np.where(eliminated, 0.0, problem.cost) + self.argument.adjoint(base, problem.width)
+        constant = problem.constant + float(self._constant() + base @ self.argument.offset)
+        self.reduced = self._with_piece_terms(replace(problem, cost=cost, constant=constant))
 
-        curvature = self.run * self._per_rise * (s_unit / unit)[:, None]
-        self.reduced = replace(
+    def _constant(self) -> float:
+        """The sum of φ(s) − base·s at the home anchors, which is hᵀλ − ½Σ curvature·λ²."""
+        losses = self.losses
+        multipliers = self.pieces.anchor[self.pieces.home][:, self._lambda]
+        values = (multipliers * (losses.h - losses.curvature * multipliers / 2)).sum(axis=1)
+        return float(values @ (self.where.argument_unit * self.where.slope_unit))
+
+    def _with_piece_terms(self, problem: Problem) -> Problem:
+        """The problem with the terms s − anchor in the place of the losses' own."""
+        pieces, added = self.pieces, self.added
+        loss = added[0]
+        argument_unit = self.where.argument_unit[loss]
+        slope_unit = self.where.slope_unit[loss]
+        terms = self.argument.take(loss)
+        terms = terms._replace(offset=terms.offset - argument_unit * pieces.anchor[added][:, 0])
+        lower, upper = (end[added] * slope_unit for end in pieces.box)
+        curvature = pieces.run[added] * pieces.per_rise[added] * (argument_unit / slope_unit)
+
+        first = stop = problem.constraints[-1].span.stop
+        blocks = []
+        sizes = pieces.rises.sum(axis=0)
+        for number, size in enumerate(sizes[sizes > 0].tolist(), 1):
+            blocks.append(Block(f"piece {number}", stop, (size,), hidden=True))
+            stop += size
+
+        return replace(
             problem,
-            terms=Affine.stack([terms.only(self.survives), pieces]).canonical(),
-            lower=extended(problem.lower, self.box[0][self.pieces] * unit[loss]),
-            upper=extended(problem.upper, self.box[1][self.pieces] * unit[loss]),
-            curvature=extended(problem.curvature, curvature[self.pieces]),
-            cost=cost,
-            constant=problem.constant
-            + float(value @ (s_unit * unit) + base @ self.argument.offset),
+            terms=Affine.stack([problem.terms.only(self.survives), terms]).canonical(),
+            lower=self._extended(problem.lower, lower),
+            upper=self._extended(problem.upper, upper),
+            curvature=self._extended(problem.curvature, curvature),
             constraints=(*problem.constraints, *blocks),
-            origin=extended(problem.origin, np.arange(first, start)),
+            origin=self._extended(problem.origin, np.arange(first, stop)),
         )
 
-    def _locate(self, reduced: Array) -> tuple[Array, Array, Array]:
-        """On each piece: θ at the loss's slope, from the anchor; how far that slope lies outside
-        the piece; and the size of the numbers that gave it."""
-        loss = self.pieces[0]
-        added = reduced[len(reduced) - len(loss) :] / self.where.slope_unit[loss]
-        total = np.bincount(loss, added, len(self.at))[:, None]
-        position, size = total - self.slopes, np.abs(total) + np.abs(self.slopes)
-        outside = np.abs(position - np.clip(position, *self.box))
-        return position * self._per_rise, outside, size
+    def _extended(self, of_old_terms: Array, of_new_terms: Array) -> Array:
+        return np.concatenate([of_old_terms[self.survives], of_new_terms])
 
     def invert(self, point: Point) -> Point:
-        multipliers, z = self._multipliers(point.multipliers), point.z.copy()
+        z = point.z.copy()
         z[self.where.columns] = self._variables(point.z, point.multipliers)
-        return replace(point, z=z, multipliers=multipliers)
+        return replace(point, z=z, multipliers=self._multipliers(point.multipliers))
 
     def restrict(self, point: Point) -> Point:
-        """The pieces take up the loss's slope in turn."""
-        where = self.where
-        slope = (self.losses.a * point.multipliers[where.terms] / where.multiplier_unit).sum(axis=1)
-        pieces = np.clip((slope - self.base / where.slope_unit)[:, None] - self.slopes, *self.box)
-        added = pieces[self.pieces] * where.slope_unit[self.pieces[0]]
-        return replace(point, multipliers=np.append(point.multipliers[self.survives], added))
+        """The reduced point, in which the pieces take up each loss's slope in turn."""
+        where, pieces = self.where, self.pieces
+        multipliers = point.multipliers[where.terms] / where.multiplier_unit
+        slope = (self.losses.a * multipliers).sum(axis=1) - pieces.base
+        parts = np.clip(slope[:, None] - pieces.slopes, *pieces.box)
+        added = parts[self.added] * where.slope_unit[self.added[0]]
+        return replace(point, multipliers=self._extended(point.multipliers, added))
+
+    def _locate(self, reduced: Array) -> tuple[Array, Array, Array]:
+        """Where the slope that the `reduced` multipliers give each loss lies on each piece.
+
+        Returns θ from the anchor, how far the slope is outside the piece, and the scale of the
+        rounding in that.
+        """
+        pieces = self.pieces
+        loss = self.added[0]
+        parts = reduced[len(reduced) - len(loss) :] / self.where.slope_unit[loss]
+        slope = np.bincount(loss, parts, len(pieces.base))[:, None]
+        position = slope - pieces.slopes
+        outside = np.abs(position - np.clip(position, *pieces.box))
+        size = np.abs(slope) + np.abs(pieces.slopes)
+        return position * pieces.per_rise, outside, size
 
     def _multipliers(self, reduced: Array) -> Array:
+        """The multipliers of all old terms. A loss's own are λ on the piece that has its slope."""
+        pieces = self.pieces
         theta, outside, size = self._locate(reduced)
-        # Past the ends of the path, a box piece extrapolates, so that a wrong multiplier shows.
-        preference = outside + ~self.boxed * (outside + TINY)
-        on = np.arange(len(theta)), preference.argmin(axis=1)
-        first = 1 + self.losses.B.shape[2]
-        at, rate = self.at[on][:, first:], self.rate[on][:, first:]
-        scaled = at + theta[on][:, None] * rate
-        rounding = SAME * (np.abs(at) + np.abs(rate) * (size * self._per_rise)[on][:, None])
-        values = scaled * self.where.multiplier_unit
+        # Past the ends of the path, a rising piece extrapolates, so that a wrong multiplier shows.
+        distance = np.where(pieces.rises, outside, 2 * outside + TINY)
+        nearest = np.arange(len(theta)), distance.argmin(axis=1)
+        anchor = pieces.anchor[nearest][:, self._lambda]
+        rate = pieces.rate[nearest][:, self._lambda]
+        scaled = anchor + theta[nearest][:, None] * rate
+
+        theta_size = (size * pieces.per_rise)[nearest][:, None]
+        rounding = SAME * (np.abs(anchor) + np.abs(rate) * theta_size)
+        of_losses = scaled * self.where.multiplier_unit
         for bound, exact in zip((self.losses.lower, self.losses.upper), self.bounds, strict=True):
-            values = np.where(np.abs(scaled - bound) <= rounding, exact, values)
-        full = np.zeros(len(self.survives))
-        full[self.survives] = reduced[: np.count_nonzero(self.survives)]
-        full[self.where.terms] = values
-        return full
+            of_losses = np.where(np.abs(scaled - bound) <= rounding, exact, of_losses)
+
+        multipliers = np.zeros(len(self.survives))
+        multipliers[self.survives] = reduced[: np.count_nonzero(self.survives)]
+        multipliers[self.where.terms] = of_losses
+        return multipliers
 
     def _variables(self, z: Array, reduced: Array) -> Array:
-        """Of the points on the path that have the loss's slope, take the nearest in s."""
+        """Each loss's u at the point of its path that has its slope and is nearest in s."""
+        pieces = self.pieces
         theta, outside, size = self._locate(reduced)
-        ahead = (self.argument(z) / self.where.argument_unit)[:, None] - self.at[..., 0]
-        theta = np.clip(np.where(self.boxed, theta, ahead), *self.span)
-        consistent = outside <= outside.min(axis=1, keepdims=True) + SAME * size
-        miss = np.where(consistent, np.abs(ahead - theta * self.run), np.inf)
-        on = np.arange(len(theta)), miss.argmin(axis=1)
-        own = slice(1, 1 + self.losses.B.shape[2])
-        scaled = self.at[on][:, own] + theta[on][:, None] * self.rate[on][:, own]
-        return np.asarray(scaled * self.where.variable_unit)
+        s = self.argument(z) / self.where.argument_unit
+        past_anchor = s[:, None] - pieces.anchor[..., 0]
+        theta = np.clip(np.where(pieces.rises, theta, past_anchor), *pieces.span)
+        has_slope = outside <= outside.min(axis=1, keepdims=True) + SAME * size
+        distance = np.where(has_slope, np.abs(past_anchor - theta * pieces.run), np.inf)
+        nearest = np.arange(len(theta)), distance.argmin(axis=1)
+        anchor = pieces.anchor[nearest][:, self._u]
+        rate = pieces.rate[nearest][:, self._u]
+        return np.asarray((anchor + theta[nearest][:, None] * rate) * self.where.variable_unit)
 
 
-def _gather(problem: Problem) -> Iterator[tuple[_Gathered, Losses]]:
+def _gather(problem: Problem) -> Iterator[tuple[Placement, ParametricLosses]]:
     """The groups of terms that share variables of their own and have one argument between them."""
-    terms, degree = problem.terms, problem.degrees
-    own = problem.slacks() & (degree > 0) & (degree <= MAX_TERMS)
-    if not own.any():
+    terms = problem.terms
+    local = problem.slacks() & (problem.degrees > 0) & (problem.degrees <= MAX_TERMS)
+    if not local.any():
         return
     # A variable in the terms of several rows, as a threshold is, belongs to their arguments.
     on_rows = terms.entries(problem.term_rows[terms.rows] >= 0)
-    own &= ~on_rows.shared(problem.term_rows, problem.width)
-    inner, outer = terms.entries(own[terms.columns]), terms.entries(~own[terms.columns])
-    nodes = terms.size + problem.width
-    links = (np.ones(len(inner.rows)), (inner.rows, terms.size + inner.columns))
-    count, component = connected_components(sparse.csr_array(links, (nodes, nodes)), directed=False)
-    of_term, of_column = component[: terms.size], component[terms.size :]
-    m, k = np.bincount(of_term, minlength=count), np.bincount(of_column, minlength=count)
-    small = (m > 0) & (m <= MAX_TERMS) & (k > 0) & (k <= MAX_VARIABLES)
-    small[of_term[problem.in_curve]] = False
+    local &= ~on_rows.shared(problem.term_rows, problem.width)
+    inner = terms.entries(local[terms.columns])
+    outer = terms.entries(~local[terms.columns])._replace(offset=np.zeros(terms.size))
 
     # Terms have the same argument if their outer parts are proportional at two random points.
-    outer = outer._replace(offset=np.zeros(terms.size))
-    probes = np.array([outer(z) for z in np.random.default_rng(0).normal(size=(2, problem.width))])
-    size, B = outer.lengths(), inner.matrix(problem.width)
-    for shape in np.unique(np.column_stack([m, k])[small], axis=0):
-        alike = (m == shape[0]) & (k == shape[1])
-        rows, columns = _members(of_term, alike, shape[0]), _members(of_column, alike, shape[1])
-        leader = rows[np.arange(len(rows)), (size[rows] > 0).argmax(axis=1)]
-        lead = probes[:, leader, None]
-        a = (probes[:, rows] * lead).sum(axis=0) / np.maximum((lead**2).sum(axis=0), TINY)
-        single = (np.abs(probes[:, rows] - a * lead) <= SAME * size[rows]).all(axis=(0, 2))
-        single &= size[leader] > 0
-        if single.any():
-            rows, columns = rows[single], columns[single]
-            grid = np.broadcast_arrays(rows[:, :, None], columns[:, None, :])
-            entries = B[grid[0].ravel(), grid[1].ravel()].reshape(grid[0].shape)
-            yield _in_units(problem, rows, columns, leader[single], a[single], entries)
+    points = np.random.default_rng(0).normal(size=(2, problem.width))
+    probes = np.array([outer(z) for z in points])
+    sizes = outer.lengths()
+    slopes = inner.matrix(problem.width)
+    for rows, columns in _small_components(problem, inner):
+        leader = rows[np.arange(len(rows)), (sizes[rows] > 0).argmax(axis=1)]
+        argument = probes[:, leader, None]
+        a = (probes[:, rows] * argument).sum(axis=0) / np.maximum((argument**2).sum(axis=0), TINY)
+        proportional = np.abs(probes[:, rows] - a * argument) <= SAME * sizes[rows]
+        is_loss = proportional.all(axis=(0, 2)) & (sizes[leader] > 0)
+        if not is_loss.any():
+            continue
+        down, across = np.broadcast_arrays(rows[is_loss, :, None], columns[is_loss, None, :])
+        B = slopes[down.ravel(), across.ravel()].reshape(down.shape)
+        yield _in_units(problem, rows[is_loss], columns[is_loss], leader[is_loss], a[is_loss], B)
+
+
+def _small_components(problem: Problem, inner: Affine) -> Iterator[tuple[Array, Array]]:
+    """The terms and the variables that the `inner` entries connect, with a row for each component.
+
+    Those with equal numbers of both come together.
+    """
+    nodes = inner.size + problem.width
+    links = np.ones(len(inner.rows)), (inner.rows, inner.size + inner.columns)
+    graph = sparse.csr_array(links, (nodes, nodes))
+    count, component = connected_components(graph, directed=False)
+    of_term = component[: inner.size]
+    of_column = component[inner.size :]
+    terms = np.bincount(of_term, minlength=count)
+    variables = np.bincount(of_column, minlength=count)
+    small = (terms > 0) & (terms <= MAX_TERMS) & (variables > 0) & (variables <= MAX_VARIABLES)
+    small[of_term[problem.in_curve]] = False
+    for m, k in np.unique(np.column_stack([terms, variables])[small], axis=0):
+        alike = (terms == m) & (variables == k)
+        yield _members(of_term, alike, m), _members(of_column, alike, k)
 
 
 def _members(groups: Array, chosen: Array, size: int) -> Array:
@@ -213,22 +283,54 @@ def _members(groups: Array, chosen: Array, size: int) -> Array:
 
 def _in_units(
     problem: Problem, rows: Array, columns: Array, leader: Array, a: Array, B: Array
-) -> tuple[_Gathered, Losses]:
+) -> tuple[Placement, ParametricLosses]:
     """Scale each loss so that its numbers are near 1, whatever C and the targets are."""
     h = problem.terms.offset[rows] - a * problem.terms.offset[leader, None]
-    length = np.maximum(np.abs(a), np.abs(B).max(axis=2))
-    a, B, h = a / length, B / length[..., None], h / length
-    height = np.abs(B).max(axis=1)
-    B, cost = B / height[:, None], problem.cost[columns] / height
-    lower, upper = problem.lower[rows] * length, problem.upper[rows] * length
-    curvature = problem.curvature[rows] / length**2
 
-    sizes = np.abs(np.concatenate([cost, lower, upper], axis=1))
-    unit = sizes.max(axis=1, where=np.isfinite(sizes), initial=0, keepdims=True)
-    curved = curvature.max(axis=1, keepdims=True)
+    # Each term gets a largest entry of 1, and then each variable does.
+    length = np.maximum(np.abs(a), np.abs(B).max(axis=2))
+    a = a / length
+    B = B / length[..., None]
+    h = h / length
+    lower = problem.lower[rows] * length
+    upper = problem.upper[rows] * length
+    curvature = problem.curvature[rows] / length**2
+    height = np.abs(B).max(axis=1)
+    B = B / height[:, None]
+    cost = problem.cost[columns] / height
+
+    s_unit, slope_unit = _units(h, np.concatenate([cost, lower, upper], axis=1), curvature)
+    placement = Placement(
+        rows,
+        columns,
+        leader,
+        argument_unit=s_unit[:, 0],
+        slope_unit=slope_unit[:, 0],
+        variable_unit=s_unit / height,
+        multiplier_unit=slope_unit / length,
+    )
+    losses = ParametricLosses(
+        a,
+        B,
+        h=h / s_unit,
+        lower=lower / slope_unit,
+        upper=upper / slope_unit,
+        curvature=curvature * slope_unit / s_unit,
+        cost=cost / slope_unit,
+    )
+    return placement, losses
+
+
+def _units(h: Array, slopes: Array, curvature: Array) -> tuple[Array, Array]:
+    """Columns of each loss's units of s and of π: its largest offset and largest finite slope.
+
+    If either is zero, it follows from the other through the curvature, which is ds/dπ.
+    """
     s_unit = np.abs(h).max(axis=1, keepdims=True)
-    s_unit = np.where(s_unit > 0, s_unit, np.where(curved * unit > 0, curved * unit, 1.0))
-    unit = np.where(unit > 0, unit, s_unit / np.where(curved > 0, curved, s_unit))
-    units = s_unit[:, 0], unit[:, 0], s_unit / height, unit / length
-    scaled = h / s_unit, lower / unit, upper / unit, curvature * unit / s_unit, cost / unit
-    return _Gathered(rows, columns, leader, *units), Losses(a, B, *scaled)
+    slope_unit = np.abs(slopes).max(axis=1, where=np.isfinite(slopes), initial=0, keepdims=True)
+    curvature = curvature.max(axis=1, keepdims=True)
+
+    by_slope = curvature * slope_unit
+    s_unit = np.where(s_unit > 0, s_unit, np.where(by_slope > 0, by_slope, 1.0))
+    by_argument = s_unit / np.where(curvature > 0, curvature, s_unit)
+    return s_unit, np.where(slope_unit > 0, slope_unit, by_argument)

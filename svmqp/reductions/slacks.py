@@ -1,4 +1,7 @@
-"""Eliminates a variable that stands in just two terms: αᵢ + μᵢ = C becomes αᵢ ≤ C."""
+"""Removes slacks: their idle signs, and those that stand in just two terms.
+
+For the hinge, the second turns αᵢ + μᵢ = C with μᵢ ≥ 0 into αᵢ ≤ C.
+"""
 
 from dataclasses import replace
 
@@ -21,23 +24,31 @@ class IdleSigns:
         powers = [c.terms for c in problem.curves if isinstance(c.loss, Power) and c.loss.p > 1]
         if not (powers and problem.only_losses):
             return []
-        rows, columns, entries, offset = problem.terms
-        alone = ((problem.terms.counts() == 1) & (offset == 0))[rows]
-        power = alone & np.isin(rows, np.concatenate(powers))
-        eases = (entries < 0) & ((problem.lower == 0) & (problem.upper == np.inf))[rows]
-        slack = problem.slacks() & (problem.cost == 0)
-        slack &= np.bincount(columns, power, problem.width) > 0
-        slack[columns[~(power | eases)]] = False
-        idle = rows[alone & eases & slack[columns]]
-        return [cls(problem, ~np.isin(np.arange(problem.terms.size), idle))] if len(idle) else []
+
+        # These masks are over the entries of the terms.
+        terms, columns, slopes, offset = problem.terms
+        alone = ((problem.terms.counts() == 1) & (offset == 0))[terms]
+        in_power = alone & np.isin(terms, np.concatenate(powers))
+        inequality = (problem.lower == 0) & (problem.upper == np.inf)
+        eases = (slopes < 0) & inequality[terms]
+
+        never_negative = problem.slacks() & (problem.cost == 0)
+        never_negative &= np.bincount(columns, in_power, problem.width) > 0
+        never_negative[columns[~(in_power | eases)]] = False
+        survives = np.ones(problem.terms.size, bool)
+        survives[terms[alone & eases & never_negative[columns]]] = False
+        return [] if survives.all() else [cls(problem, survives)]
 
     def __init__(self, problem: Problem, survives: Array) -> None:
         self.survives = survives
-        own = {
-            name: getattr(problem, name)[survives]
-            for name in ("lower", "upper", "curvature", "origin")
-        }
-        self.reduced = replace(problem, terms=problem.terms.only(survives), **own)
+        self.reduced = replace(
+            problem,
+            terms=problem.terms.only(survives),
+            lower=problem.lower[survives],
+            upper=problem.upper[survives],
+            curvature=problem.curvature[survives],
+            origin=problem.origin[survives],
+        )
 
     def invert(self, point: Point) -> Point:
         multipliers = np.zeros(len(self.survives))
@@ -49,7 +60,11 @@ class IdleSigns:
 
 
 class SlackElimination:
-    """Stationarity in the variable gives the dropped multiplier as shift + slope × the kept one."""
+    """Eliminates variables that each stand in a `kept` and a `dropped` term.
+
+    Stationarity in such a variable gives λ_dropped = shift + slope·λ_kept. So the dropped term's
+    box and curvature pass to the kept one, and its residual to that and to the objective.
+    """
 
     @classmethod
     def apply(cls, problem: Problem) -> list["SlackElimination"]:
@@ -57,26 +72,15 @@ class SlackElimination:
         slacks = problem.slacks()
         waiting = [block for block in problem.variables if block.size and slacks[block.start]]
         while True:
-            twice = problem.degrees == 2
-            # Later variables first: an atom's own comes after those of its argument.
-            block = next((b for b in reversed(waiting) if twice[b.span].any()), None)
-            if block is None:
+            in_two_terms = problem.degrees == 2
+            ready = [block for block in waiting if in_two_terms[block.span].any()]
+            if not ready:
                 return steps
+            block = ready[-1]  # An atom's own variable comes after those of its argument.
             waiting.remove(block)
-            rows, columns = problem.terms.rows, problem.terms.columns
-            twice[: block.start] = twice[block.span.stop :] = False
-            places = twice.take(columns).nonzero()[0]
-            pairs = places[columns[places].argsort(kind="stable")].reshape(-1, 2).T.copy()
-            # Variables that share a term would have to be eliminated one after another.
-            usable = (np.bincount((own := rows[pairs]).ravel()) == 1)[own].all(axis=0)
-            length = problem.terms.counts()[own]
-            if problem.curves:  # A smooth loss is kept, and can take only a box from the other.
-                one_flat = (problem.curvature[own] == 0).any(axis=0) & problem.only_losses
-                usable &= ~problem.in_curve[own].any(axis=0) | one_flat
-                length = np.where(problem.in_curve[own], np.inf, length)
-            if usable.any():
-                kept, dropped = np.where(length[0] >= length[1], pairs, pairs[::-1])
-                steps.append(cls(problem, block, kept[usable], dropped[usable]))
+            kept, dropped = _entry_pairs(problem, block)
+            if len(kept):
+                steps.append(cls(problem, block, kept, dropped))
                 problem = steps[-1].reduced
 
     def __init__(self, problem: Problem, block: Block, kept: Array, dropped: Array) -> None:
@@ -84,16 +88,47 @@ class SlackElimination:
         terms = problem.terms
         self.problem = problem
         self.columns = terms.columns[kept]
-        self.kept, self.dropped = terms.rows[kept], terms.rows[dropped]
-        self.entries = terms.values[kept], terms.values[dropped]
-        self.shift = -problem.cost[self.columns] / self.entries[1]
-        self.slope = -self.entries[0] / self.entries[1]
-        self.limits = problem.lower[self.dropped], problem.upper[self.dropped]
-        self.ends = [(limit - self.shift) / self.slope for limit in self.limits]
+        self.kept = terms.rows[kept]
+        self.dropped = terms.rows[dropped]
         self.survives = np.ones(terms.size, bool)
         self.survives[self.dropped] = False
 
-        lower, upper = problem.lower.copy(), problem.upper.copy()
+        self.kept_entry = terms.values[kept]
+        self.dropped_entry = terms.values[dropped]
+        self.shift = -problem.cost[self.columns] / self.dropped_entry
+        self.slope = -self.kept_entry / self.dropped_entry
+        self.dropped_box = problem.lower[self.dropped], problem.upper[self.dropped]
+        self.ends = [(bound - self.shift) / self.slope for bound in self.dropped_box]
+        """λ_kept where λ_dropped is on each of its bounds."""
+
+        lower, upper = self._boxes(block)
+        self.pinned = (lower == upper)[self.kept]
+        dropped_curvature = problem.curvature[self.dropped]
+        curvature = problem.curvature.copy()
+        curvature[self.kept] += dropped_curvature * self.slope**2
+
+        others = np.ones(len(terms.rows), bool)
+        others[kept] = False
+        others[dropped] = False
+        rest = terms.entries(others)
+        shifts = np.zeros(terms.size)
+        shifts[self.dropped] = self.shift
+        constant = float(shifts @ terms.offset - dropped_curvature @ self.shift**2 / 2)
+        self.reduced = replace(
+            problem,
+            terms=self._merged_terms(rest, dropped_curvature),
+            lower=lower[self.survives],
+            upper=upper[self.survives],
+            curvature=curvature[self.survives],
+            cost=self._cost(rest, shifts),
+            constant=problem.constant + constant,
+            origin=problem.origin[self.survives],
+        )
+
+    def _boxes(self, block: Block) -> tuple[Array, Array]:
+        """The bounds of all multipliers, with each kept one also held between its `ends`."""
+        lower = self.problem.lower.copy()
+        upper = self.problem.upper.copy()
         lower[self.kept] = np.maximum(lower[self.kept], np.minimum(*self.ends))
         upper[self.kept] = np.minimum(upper[self.kept], np.maximum(*self.ends))
         if (lower > upper).any():
@@ -101,57 +136,78 @@ class SlackElimination:
                 f"The primal is unbounded: its objective falls without limit along {block.name}. "
                 "Check the sign of its cost and of the constraints on it."
             )
-        self.pinned = (lower == upper)[self.kept]
-        curvature, curved = problem.curvature.copy(), problem.curvature[self.dropped]
-        curvature[self.kept] += curved * self.slope**2
+        return lower, upper
 
-        # The dropped term joins the kept one, times slope, and the objective, times shift.
-        others = np.ones(len(terms.rows), bool)
-        others[kept] = others[dropped] = False
-        rest = terms.entries(others)
-        shift, slope, into = np.zeros(terms.size), np.ones(terms.size), np.arange(terms.size)
-        shift[self.dropped], slope[self.dropped] = self.shift, self.slope
+    def _merged_terms(self, rest: Affine, dropped_curvature: Array) -> Affine:
+        """r_kept + slope·r_dropped, from the `rest` of the terms without the variables."""
+        factor = np.ones(rest.size)
+        factor[self.dropped] = self.slope
+        into = np.arange(rest.size)
         into[self.dropped] = self.kept
-        cost, shifted = problem.cost.copy(), rest.entries(shift[rest.rows] != 0)
-        if len(shifted.rows):  # Summed in pairs: a running sum would leave Σcoef = 0 unmet.
-            cost += shifted.times(shift).total().canonical().adjoint(np.ones(1), problem.width)
-        cost[self.columns] = 0
-        offset = terms.offset.copy()
-        offset[self.kept] += self.slope * (offset[self.dropped] - curved * self.shift)
-        moved = Affine(into[rest.rows], rest.columns, rest.values * slope[rest.rows], offset)
+        offset = rest.offset.copy()
+        offset[self.kept] += self.slope * (offset[self.dropped] - dropped_curvature * self.shift)
+        moved = Affine(into[rest.rows], rest.columns, rest.values * factor[rest.rows], offset)
         merged = moved.only(self.survives)
-        self.reduced = replace(
-            problem,
-            terms=merged if self.survives[rest.rows].all() else merged.canonical(),
-            lower=lower[self.survives],
-            upper=upper[self.survives],
-            curvature=curvature[self.survives],
-            cost=cost,
-            constant=problem.constant + float(shift @ terms.offset - curved @ self.shift**2 / 2),
-            origin=problem.origin[self.survives],
-        )
+        return merged if self.survives[rest.rows].all() else merged.canonical()
+
+    def _cost(self, rest: Affine, shifts: Array) -> Array:
+        """The cost with shift·r_dropped added, and without the variables."""
+        cost = self.problem.cost.copy()
+        shifted = rest.entries(shifts[rest.rows] != 0)
+        if len(shifted.rows):  # Summed in pairs: a running sum would leave Σcoef = 0 unmet.
+            total = shifted.times(shifts).total().canonical()
+            cost += total.adjoint(np.ones(1), len(cost))
+        cost[self.columns] = 0
+        return cost
 
     def invert(self, point: Point) -> Point:
-        problem, multipliers = self.problem, np.zeros(len(self.survives))
+        multipliers = np.zeros(len(self.survives))
         multipliers[self.survives] = point.multipliers
-        own = multipliers[self.kept]
-        other = self.shift + self.slope * own
-        for end, limit in zip(self.ends, self.limits, strict=True):
-            other = np.where(own == end, limit, other)  # Exactly on the bound, despite rounding.
-        multipliers[self.dropped] = other
+        kept = multipliers[self.kept]
+        dropped = self.shift + self.slope * kept
+        for end, bound in zip(self.ends, self.dropped_box, strict=True):
+            dropped = np.where(kept == end, bound, dropped)  # Exactly there, despite rounding.
+        multipliers[self.dropped] = dropped
 
         # The variable makes a term tight: the one whose multiplier is off its bounds.
         z = point.z.copy()
         z[self.columns] = 0
-        missing = problem.tight_residuals(multipliers) - problem.terms(z)
-        by_kept = missing[self.kept] / self.entries[0]
-        by_dropped = missing[self.dropped] / self.entries[1]
-        can_fall, can_rise = self.limits[0] < other, other < self.limits[1]
+        missing = self.problem.tight_residuals(multipliers) - self.problem.terms(z)
+        by_kept = missing[self.kept] / self.kept_entry
+        by_dropped = missing[self.dropped] / self.dropped_entry
+        lower, upper = self.dropped_box
+        can_fall = lower < dropped
+        can_rise = dropped < upper
         # With no cost both are on a bound, and the choice must leave the other term satisfied.
-        excess = (by_kept - by_dropped) * self.entries[1]
-        broken = self.pinned & np.where(excess > 0, can_rise, can_fall)
-        z[self.columns] = np.where((can_fall & can_rise) | broken, by_dropped, by_kept) + 0.0
+        excess = (by_kept - by_dropped) * self.dropped_entry
+        violated = self.pinned & np.where(excess > 0, can_rise, can_fall)
+        z[self.columns] = np.where((can_fall & can_rise) | violated, by_dropped, by_kept) + 0.0
         return replace(point, z=z, multipliers=multipliers)
 
     def restrict(self, point: Point) -> Point:
         return replace(point, multipliers=point.multipliers[self.survives])
+
+
+def _entry_pairs(problem: Problem, block: Block) -> tuple[Array, Array]:
+    """For the block's variables that can go at once: their entries in the kept and dropped terms.
+
+    The term with more entries is kept.
+    """
+    terms = problem.terms
+    chosen = np.zeros(problem.width, bool)
+    chosen[block.span] = problem.degrees[block.span] == 2
+    places = chosen.take(terms.columns).nonzero()[0]
+    places = places[terms.columns[places].argsort(kind="stable")]
+    pairs = places.reshape(-1, 2).T.copy()
+    rows = terms.rows[pairs]
+
+    # Variables that share a term would have to be eliminated one after another.
+    usable = (np.bincount(rows.ravel()) == 1)[rows].all(axis=0)
+    length = terms.counts()[rows]
+    if problem.curves:  # A smooth loss is kept, and can take only a box from the other.
+        in_curve = problem.in_curve[rows]
+        one_is_flat = (problem.curvature[rows] == 0).any(axis=0) & problem.only_losses
+        usable &= ~in_curve.any(axis=0) | one_is_flat
+        length = np.where(in_curve, np.inf, length)
+    kept, dropped = np.where(length[0] >= length[1], pairs, pairs[::-1])
+    return kept[usable], dropped[usable]

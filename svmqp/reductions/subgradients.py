@@ -22,7 +22,7 @@ MAX_FAILURES = 3
 """After so many losses with no path, the others of their shape are not tried."""
 
 
-class Losses(NamedTuple):
+class ParametricLosses(NamedTuple):
     """Losses with the same numbers of terms and variables; the first axis runs over them."""
 
     a: Array
@@ -33,63 +33,76 @@ class Losses(NamedTuple):
     curvature: Array
     cost: Array
 
-    def at(self, which: Array) -> "Losses":
-        return Losses(*(part[which] for part in self))
+    def at(self, which: Array) -> "ParametricLosses":
+        return ParametricLosses(*(part[which] for part in self))
 
 
-class Path(NamedTuple):
+class SubgradientPath(NamedTuple):
     """On piece k, (s, u, λ) = start[:, k] + θ·rate[:, k] for θ in breaks[:, k : k + 2]."""
 
     which: Array
+    """The losses that have this path's sequence of states."""
     start: Array
     rate: Array
     breaks: Array
 
 
-def trace(losses: Losses) -> Iterator[Path]:
+def trace(losses: ParametricLosses) -> Iterator[SubgradientPath]:
     """The paths, grouped by their sequence of states. Losses with no path found are left out.
 
     The sequence is searched for on one loss, and then verified on all the others together.
     """
-    waiting, failures = np.arange(len(losses.a)), 0
+    waiting = np.arange(len(losses.a))
+    failures = 0
     while len(waiting) and failures < MAX_FAILURES:
         states = _sequence(losses.at(waiting[:1]))
         if states is None:
-            waiting, failures = waiting[1:], failures + 1
+            waiting = waiting[1:]
+            failures += 1
             continue
         batch = losses.at(waiting)
         pieces = [_piece(batch, np.broadcast_to(state, batch.a.shape)) for state in states]
         start, rate, low, high = (np.stack(part, axis=1) for part in zip(*pieces, strict=True))
-        slack = JOINED * (1 + np.abs(np.nan_to_num(high[:, :-1], posinf=0, neginf=0)))
-        joined = (low[:, 1:] <= high[:, :-1] + slack) & (high[:, :-1] < high[:, 1:])
-        whole = joined.all(axis=1) & (low[:, 0] == -np.inf) & (high[:, -1] == np.inf)
-        breaks = np.column_stack([low[:, 0], high])
-        if whole.any():
-            yield Path(waiting[whole], start[whole], rate[whole], breaks[whole])
-        waiting = waiting[1:][~whole[1:]]
+        covered = _covers_line(low, high)
+        if covered.any():
+            breaks = np.column_stack([low[:, 0], high])
+            yield SubgradientPath(waiting[covered], start[covered], rate[covered], breaks[covered])
+        waiting = waiting[1:][~covered[1:]]
 
 
-def _states(loss: Losses) -> Iterator[list[int]]:
-    lower, upper, curvature = loss.lower[0], loss.upper[0], loss.curvature[0]
-    ends = [
-        [state for state, bound in ((LOWER, low), (UPPER, high)) if np.isfinite(bound)]
-        + [BETWEEN] * int(curved > 0)
-        for low, high, curved in zip(lower, upper, curvature, strict=True)
-    ]
+def _covers_line(low: Array, high: Array) -> Array:
+    """For each loss, whether its intervals of θ follow on each other from −∞ to ∞."""
+    reached = high[:, :-1]
+    slack = JOINED * (1 + np.abs(np.nan_to_num(reached, posinf=0, neginf=0)))
+    joined = (low[:, 1:] <= reached + slack) & (reached < high[:, 1:])
+    return np.asarray(joined.all(axis=1) & (low[:, 0] == -np.inf) & (high[:, -1] == np.inf))
+
+
+def _states(loss: ParametricLosses) -> Iterator[list[int]]:
+    """Every state that one loss may have, with those of the fewest tight terms first."""
+    curvature = loss.curvature[0]
+    loose_states = []
+    for lower, upper, curved in zip(loss.lower[0], loss.upper[0], curvature > 0, strict=True):
+        possible = {LOWER: np.isfinite(lower), UPPER: np.isfinite(upper), BETWEEN: curved}
+        loose_states.append([state for state in possible if possible[state]])
+
     # More tight hard terms than unknowns (s, u) would make the state's equations singular.
-    for count in range(loss.B.shape[2] + 2):
+    unknowns = 1 + loss.B.shape[2]
+    for count in range(unknowns + 1):
         for tight in combinations(np.flatnonzero(curvature == 0), count):
-            choices = ([BETWEEN] if j in tight else own for j, own in enumerate(ends))
+            choices = [[BETWEEN] if j in tight else loose for j, loose in enumerate(loose_states)]
             yield from map(list, product(*choices))
 
 
-def _sequence(loss: Losses) -> list[Array] | None:
+def _sequence(loss: ParametricLosses) -> list[Array] | None:
     """The fewest states whose intervals of θ cover the line."""
     states = np.array(list(islice(_states(loss), MAX_STATES)))
     if not len(states):
         return None
-    _, _, low, high = _piece(loss.at(np.zeros(len(states), np.intp)), states)
-    sequence, reached = [], -np.inf
+    copies = loss.at(np.zeros(len(states), np.intp))
+    _, _, low, high = _piece(copies, states)
+    sequence = []
+    reached = -np.inf
     while reached < np.inf:
         slack = 0 if np.isinf(reached) else JOINED * (1 + abs(reached))
         reach = np.where(low <= reached + slack, high, -np.inf)
@@ -100,38 +113,68 @@ def _sequence(loss: Losses) -> list[Array] | None:
     return sequence
 
 
-def _piece(losses: Losses, states: Array) -> tuple[Array, Array, Array, Array]:
+def _piece(losses: ParametricLosses, states: Array) -> tuple[Array, Array, Array, Array]:
     """Each loss's solution in its state, as start + θ·rate, and the interval where it holds."""
+    # A term's excess is aⱼs + Bⱼu + hⱼ − curvatureⱼ·λⱼ. These are its slopes in (s, u, λ).
+    in_multipliers = -losses.curvature[..., None] * np.eye(losses.a.shape[1])
+    excess = np.concatenate([losses.a[..., None], losses.B, in_multipliers], axis=2)
+    solution, regular = _solve_state(losses, states, excess)
+    low, high = _interval(losses, states, excess, solution)
+    holds = regular & (low < high)
+    low = np.where(holds, low, np.inf)
+    high = np.where(holds, high, -np.inf)
+    return solution[..., 0], solution[..., 1], low, high
+
+
+def _solve_state(losses: ParametricLosses, states: Array, excess: Array) -> tuple[Array, Array]:
+    """(s, u, λ), with a last axis for 1 and θ; and whether its equations are regular. They are
+
+    s + aᵀλ = θ,     Bᵀλ = −cost,     and for each term, no excess or λ on its bound.
+    """
     count, m, k = losses.B.shape
+    primal = 1 + k
+    order = primal + m
     between = states == BETWEEN
-    excess = np.concatenate(
-        [losses.a[..., None], losses.B, -losses.curvature[..., None] * np.eye(m)], axis=2
-    )
-    system, known = np.zeros((count, 1 + k + m, 1 + k + m)), np.zeros((count, 1 + k + m, 2))
-    system[:, 0, 0] = known[:, 0, 1] = 1
-    system[:, : 1 + k, 1 + k :] = excess[..., : 1 + k].transpose(0, 2, 1)
-    known[:, 1 : 1 + k, 0] = -losses.cost
-    system[:, 1 + k :] = np.where(between[..., None], excess, np.eye(m, 1 + k + m, 1 + k))
+
+    system = np.zeros((count, order, order))
+    system[:, 0, 0] = 1
+    system[:, :primal, primal:] = excess[..., :primal].transpose(0, 2, 1)
+    system[:, primal:] = np.where(between[..., None], excess, np.eye(m, order, primal))
+
+    right = np.zeros((count, order, 2))
+    right[:, 0, 1] = 1
+    right[:, 1:primal, 0] = -losses.cost
     bound = np.where(states == LOWER, losses.lower, losses.upper)
-    known[:, 1 + k :, 0] = np.where(between, -losses.h, bound)
-    usable = (np.abs(np.linalg.det(system)) > SINGULAR) & np.isfinite(known).all(axis=(1, 2))
-    system[~usable], known[~usable] = np.eye(1 + k + m), 0
-    solution = np.linalg.solve(system, known)
+    right[:, primal:, 0] = np.where(between, -losses.h, bound)
+
+    regular = (np.abs(np.linalg.det(system)) > SINGULAR) & np.isfinite(right).all(axis=(1, 2))
+    system[~regular] = np.eye(order)
+    right[~regular] = 0
+    solution = np.linalg.solve(system, right)
     solution[np.abs(solution) < NEGLIGIBLE] = 0
+    return solution, regular
+
+
+def _interval(
+    losses: ParametricLosses, states: Array, excess: Array, solution: Array
+) -> tuple[Array, Array]:
+    """The θ at which each λ is in its box, and each excess has the sign of its term's state."""
+    multipliers = solution[:, 1 + losses.B.shape[2] :]
+    over_lower = multipliers.copy()
+    over_lower[..., 0] -= losses.lower
+    under_upper = -multipliers
+    under_upper[..., 0] += losses.upper
+    excesses = excess @ solution
+    excesses[..., 0] += losses.h
+    signs = np.where(losses.lower < losses.upper, states, 0)
 
     # Each condition reads value + θ·slope ≥ 0.
-    multipliers, residuals = solution[:, 1 + k :], excess @ solution
-    residuals[..., 0] += losses.h
-    movable = (states * (losses.lower < losses.upper))[..., None]
-    conditions = np.concatenate([multipliers, -multipliers, movable * residuals], axis=1)
-    conditions[:, :m, 0] -= losses.lower
-    conditions[:, m : 2 * m, 0] += losses.upper
-    value, slope = conditions[..., 0], conditions[..., 1]
+    conditions = np.concatenate([over_lower, under_upper, signs[..., None] * excesses], axis=1)
+    value = conditions[..., 0]
+    slope = conditions[..., 1]
     constant = np.abs(slope) < NEGLIGIBLE
     crossing = -value / np.where(constant, 1, slope)
-    usable &= (value > -NEGLIGIBLE).all(axis=1, where=constant)
     low = crossing.max(axis=1, where=~constant & (slope > 0), initial=-np.inf)
     high = crossing.min(axis=1, where=~constant & (slope < 0), initial=np.inf)
-    usable &= low < high
-    low, high = np.where(usable, low, np.inf), np.where(usable, high, -np.inf)
-    return solution[..., 0], solution[..., 1], low, high
+    feasible = (value > -NEGLIGIBLE).all(axis=1, where=constant)
+    return np.where(feasible, low, np.inf), high
