@@ -14,7 +14,7 @@ CACHED_ENTRIES = 2**16
 """A temporary of this size stays in a core's own cache."""
 LARGEST_ENTRIES = 2**21
 """16 MB, which no temporary exceeds unless one row does."""
-FEWEST_ROWS = 64, 384
+FEWEST_ROWS, ENOUGH_ROWS = 64, 384
 """To repay reading the support vectors, a batch has a row for each feature, within this range."""
 MOST_ROWS = 8192
 """More would keep Ctrl-C waiting."""
@@ -23,7 +23,7 @@ UNTHREADED_PRODUCTS = 2**18
 
 
 class Cost(NamedTuple):
-    """Of one row."""
+    """What the work on one row takes."""
 
     entries: int
     """In the largest temporary that is read again."""
@@ -31,13 +31,22 @@ class Cost(NamedTuple):
     """In the row itself, which may be copied."""
     features: int
     products: int
+    """The multiplications."""
+
+
+def _batch_size(cost: Cost) -> int:
+    """As many rows as stay in the cache, or as repay the work; and no more than fit in memory."""
+    cached = CACHED_ENTRIES // cost.entries
+    repaying = min(max(cost.features, FEWEST_ROWS), ENOUGH_ROWS)
+    most_entries = int(min(LARGEST_ENTRIES, settings.memory_limit / 8))
+    fitting = most_entries // max(cost.entries, cost.stored)
+    rows = min(max(cached, repaying), MOST_ROWS, fitting)
+    return max(rows, 1)
 
 
 def in_batches(work: Callable[[slice], Array], n: int, cost: Cost) -> Array:
     """The results of `work` on consecutive batches of n rows, one below the other."""
-    fewest = min(max(cost.features, FEWEST_ROWS[0]), FEWEST_ROWS[1])
-    most = int(min(LARGEST_ENTRIES, settings.memory_limit / 8)) // max(cost.entries, cost.stored)
-    step = max(min(max(CACHED_ENTRIES // cost.entries, fewest), MOST_ROWS, most), 1)
+    step = _batch_size(cost)
     if n <= step and n * cost.products <= UNTHREADED_PRODUCTS:
         return work(slice(0, n))
     result: list[Array] = []

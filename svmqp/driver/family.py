@@ -1,9 +1,11 @@
-"""Two-class problems on subsets of the same rows, solved and checked in batches.
+"""A family: two-class problems on subsets of the same rows, solved and checked in batches.
 
-Their terms come from one `TermTable` if the formulation is `rowwise`, and otherwise from a reading
-of each. A member that is not certified here is left for `solve`.
+Its members' terms come from one `TermTable` if the formulation is `rowwise`, and otherwise from a
+reading of each. `solvers.batch` solves a batch of members side by side, and `family_residuals`
+checks them. A member that is not certified here is left for `solve`.
 """
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,11 +15,20 @@ import numpy as np
 
 from formulations import InputError
 from formulations.contract import Array
-from svmqp.certificate.family import residuals
+from svmqp.certificate.family_residuals import residuals
 from svmqp.certificate.tolerances import FOREIGN_EVALUATION, SAME_EVALUATION, SAMPLED_ROWS
 from svmqp.driver.assembly import assemble
 from svmqp.driver.certifying import certify
-from svmqp.driver.row_terms import TermTable, Unsuitable, read_terms, terms_of
+from svmqp.driver.row_terms import (
+    CURVATURE,
+    KINK,
+    LOWER,
+    UPPER,
+    TermTable,
+    Unsuitable,
+    read_terms,
+    terms_of,
+)
 from svmqp.driver.solution import Solution, Stats
 from svmqp.errors import DeclarationError
 from svmqp.kernels.functions import calls_function
@@ -32,13 +43,16 @@ from svmqp.runtime.parallel import chosen_backend, parallel_map
 from svmqp.runtime.settings import settings
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import RawPoint
-from svmqp.solvers.batch.rounds import optima
-from svmqp.solvers.descent.tuning import FIRST_ROWS, MOST_SUPPORT, ROUND_COST
+from svmqp.solvers.batch.rounds import FIRST_ROWS, MOST_SUPPORT, optima
 
 BATCH_COST = 2e6
 """Rough nanoseconds of one pass over a batch, which then repays its Python and fits the cache."""
-FEWEST_BATCHES, THREADED_COST = 2, 1.5e6
-"""A wave has at least so many, and is worth threads if a pass over it costs that much."""
+WHOLE_FAMILY_COST = 1e5
+"""Kernel matrices that cost less than the Python of one round are not worth a search."""
+THREADED_COST = 1.5e6
+"""Members are worth threads if one pass over all of them costs this much."""
+FEWEST_BATCHES = 2
+"""They then make a multiple of so many batches, which keeps two threads equally busy."""
 MOST_READINGS = 64
 """Of a batch whose members are read one by one. A time limit loses the batch that it cuts short."""
 BLOCK_BYTES = 48
@@ -84,32 +98,38 @@ class Repeats(NamedTuple):
         kept = np.flatnonzero(self.copies[members.rows])
         member = np.arange(len(members)).repeat(members.sizes)
         keys = member * len(self.leader) + self.leader[members.rows]
-        leaders = Members(
-            members.rows[kept], members.signs[kept], kept.searchsorted(members.starts)
-        )
+        starts = kept.searchsorted(members.starts)
+        leaders = Members(members.rows[kept], members.signs[kept], starts)
         return leaders, kept, keys[kept].searchsorted(keys)
 
 
-class Solved(NamedTuple):
-    """What a batch found."""
+class Optima(NamedTuple):
+    """Of some members."""
 
-    members: Array
+    coef: Array
     b: Array
     margin: Array
     steps: Array
-    entries: Array
-    """Those with a nonzero `coef`."""
-    coef: Array
+    """Negative for a member that is not certified, whose coef is zero."""
     worst: float
+    """The largest residual of those that are."""
+
+
+class SolvedBatch(NamedTuple):
+    members: Array
+    entries: Array
+    """Those with a nonzero coef. `optima.coef` has no others."""
+    optima: Optima
 
 
 def _evenly_spaced(groups: Array, eligible: Array) -> Array:
-    """Marks half of a first working set in each group."""
+    """Mark evenly spaced `eligible` rows of each group: half of a first working set."""
     rows = np.flatnonzero(eligible)
     sizes = np.bincount(groups[rows])
     rows = rows[np.argsort(groups[rows], kind="stable")]
+    starts = sizes.cumsum() - sizes
     shares = np.linspace(0, 1, FIRST_ROWS // 2, endpoint=False)
-    places = (sizes.cumsum() - sizes)[:, None] + np.outer(sizes, shares).astype(np.intp)
+    places = starts[:, None] + np.outer(sizes, shares).astype(np.intp)
     return np.bincount(rows[places.ravel()], minlength=len(groups)) > 0
 
 
@@ -148,10 +168,10 @@ class Family:
     def member(self, p: int) -> Inputs:
         """What `solve` would make of this member's rows."""
         span = self.members.span(p)
-        some = self.inputs.on_rows(self.members.rows[span])
+        inputs = self.inputs.on_rows(self.members.rows[span])
         y = self.members.signs[span].astype(float)
-        data = replace(some.data, y=y, rows=np.arange(len(y)))
-        return replace(some, data=data, shape=data.X.shape)
+        data = replace(inputs.data, y=y, rows=np.arange(len(y)))
+        return replace(inputs, data=data, shape=data.X.shape)
 
     def solve(self, ahead: Array, groups: Array, tol: float, deadline: Deadline | None) -> None:
         """Solve the members marked `ahead`, and then the others, starting from their support.
@@ -162,9 +182,12 @@ class Family:
         sizes = self.members.sizes
         likely = _evenly_spaced(groups, repeats.copies > 0)
         # Decided for the whole family, so that no result depends on how it is cut into batches.
-        likely |= sizes @ sizes * (self.inputs.gram.entry_cost + 1) <= ROUND_COST
+        if sizes @ sizes * (self.inputs.gram.entry_cost + 1) <= WHOLE_FAMILY_COST:
+            likely[:] = True
         work = partial(self._solve_batch, repeats, likely, tol, deadline)
-        for wave in filter(len, (np.flatnonzero(ahead), np.flatnonzero(~ahead))):
+        for wave in np.flatnonzero(ahead), np.flatnonzero(~ahead):
+            if not len(wave):
+                continue
             count, brief = self._batching(sizes[wave])
             batches = np.array_split(wave, count)
             for solved in filter(None, parallel_map(work, batches, "binary problems", brief)):
@@ -175,23 +198,24 @@ class Family:
         self._hold_to_formula()
         self.inputs = replace(self.inputs)  # Without the kernel operator that it has cached.
 
-    def _record(self, solved: Solved) -> None:
-        self.coef[solved.entries] = solved.coef
-        self.b[solved.members] = np.where(solved.steps < 0, 0.0, solved.b)
-        self.margin[solved.members] = solved.margin
-        self.steps[solved.members] = solved.steps
-        self.worst = max(self.worst, solved.worst)
+    def _record(self, solved: SolvedBatch) -> None:
+        coef, b, margin, steps, worst = solved.optima
+        self.coef[solved.entries] = coef
+        self.b[solved.members] = np.where(steps < 0, 0.0, b)
+        self.margin[solved.members] = margin
+        self.steps[solved.members] = steps
+        self.worst = max(self.worst, worst)
 
     def _repeats(self, groups: Array) -> Repeats:
-        """Only a table shows that equal rows have equal terms in every member."""
+        """The rows with equal points, groups and terms. Only a table shows equal terms."""
         leader = np.arange(len(groups))
         copies = self.inputs.gram.copies
         if self.table and copies is not None:
-            some = np.flatnonzero(np.bincount(copies)[copies] > 1)
-            terms = self.table.table[:, :, self.table.kind[some]]
-            keys = np.vstack([copies[some], groups[some], *terms])
+            repeated = np.flatnonzero(np.bincount(copies)[copies] > 1)
+            terms = self.table.table[:, :, self.table.kind[repeated]]
+            keys = np.vstack([copies[repeated], groups[repeated], *terms])
             _, first, which = np.unique(keys, axis=1, return_index=True, return_inverse=True)
-            leader[some] = some[first[which]]
+            leader[repeated] = repeated[first[which]]
         return Repeats(leader, np.bincount(leader, minlength=len(leader)))
 
     def _batching(self, sizes: Array) -> tuple[int, bool]:
@@ -202,26 +226,18 @@ class Family:
         count = FEWEST_BATCHES * int(cost / BATCH_COST / FEWEST_BATCHES + 1)
         if brief and not chosen_backend():
             count = 1
-        blocks = np.minimum(sizes, 1.5 * MOST_SUPPORT)
-        count = max(count, int(blocks @ blocks * BLOCK_BYTES / settings.memory_limit + 1))
+        largest_working_sets = np.minimum(sizes, 1.5 * MOST_SUPPORT)
+        memory = largest_working_sets @ largest_working_sets * BLOCK_BYTES
+        count = max(count, int(memory / settings.memory_limit + 1))
         if not self.table:
             count = max(count, len(sizes) // MOST_READINGS)
         return min(count, len(sizes)), brief
 
-    def _read_each(self, batch: Array, clock: Clock) -> dict[int, Array]:
-        """The terms of those members that have the family's shape."""
-        terms = {}
-        for p in batch.tolist():
-            if clock.expired_after(0):
-                break
-            with suppress(Unsuitable, InputError):  # `solve` will name the fault and the member.
-                terms[p] = read_terms(self.member(p)).terms
-        return terms
-
     @np.errstate(all="ignore")  # What overflows is not certified.
     def _solve_batch(
         self, repeats: Repeats, likely: Array, tol: float, deadline: Deadline | None, batch: Array
-    ) -> Solved | None:
+    ) -> SolvedBatch | None:
+        """None if there is no time, or no member has the family's shape."""
         clock = Clock(deadline.seconds_left if deadline else None)
         if clock.expired:
             return None
@@ -236,51 +252,64 @@ class Family:
                 batch = np.array(list(read))
                 members, entries = self.members.taken(batch)
                 terms = np.hstack(list(read.values()))
-            margin = np.abs(terms[0, members.starts[:-1]])
-            solve = partial(self._certified, likely, tol, clock, margin)
+
             if repeats.copies.all():
-                coef, b, steps, worst = solve(members, terms, None)
+                result = self._certified_optima(members, terms, None, likely, tol, clock)
+                coef = result.coef
             else:
                 leaders, kept, place = repeats.merged(members)
-                count = repeats.copies[leaders.rows]
-                coef, b, steps, worst = solve(leaders, terms.take(kept, axis=1), count)
-                coef = coef[place]
+                terms = terms.take(kept, axis=1)
+                copies = repeats.copies[leaders.rows]
+                result = self._certified_optima(leaders, terms, copies, likely, tol, clock)
+                coef = result.coef[place]
         used = np.flatnonzero(coef)
-        return Solved(batch, b, margin, steps, entries[used], coef[used], worst)
+        return SolvedBatch(batch, entries[used], result._replace(coef=coef[used]))
 
-    def _certified(
+    def _read_each(self, batch: Array, clock: Clock) -> dict[int, Array]:
+        """The terms of those members that have the family's shape."""
+        terms = {}
+        for p in batch.tolist():
+            if clock.expired_after(0):
+                break
+            with suppress(Unsuitable, InputError):  # `solve` will name the fault and the member.
+                terms[p] = read_terms(self.member(p)).terms
+        return terms
+
+    def _certified_optima(
         self,
+        members: Members,
+        terms: Array,
+        copies: Array | None,
         likely: Array,
         tol: float,
         clock: Clock,
-        margin: Array,
-        members: Members,
-        terms: Array,
-        count: Array | None,
-    ) -> tuple[Array, Array, Array, float]:
-        """coef, b, steps and the worst residual. Each entry stands for `count` equal rows.
+    ) -> Optima:
+        """Solve and check these members, in which each entry stands for `copies` equal rows.
 
-        The solver's variable is x = count·coef/margin, which puts every kink at ±1.
+        The solver's variable is x = copies·coef/margin, which puts every kink at ±1.
         """
         gram = self.inputs.gram
         rows, starts = members.rows, members.starts
+        margin = np.abs(terms[KINK, starts[:-1]])
         unit = margin.repeat(members.sizes)
         scaled = terms.copy()
-        scaled[:3] /= unit
-        if count is not None:
-            scaled[1:3] *= count
-            scaled[3] /= count
-            unit /= count
+        scaled[:CURVATURE] /= unit
+        if copies is not None:
+            scaled[LOWER:CURVATURE] *= copies
+            scaled[CURVATURE] /= copies
+            unit /= copies
+
         x, values, b, steps = optima(gram, rows, starts, scaled, likely[rows], clock)
         worst = residuals(starts, scaled, gram.lengths[rows], x, values, b, tol)
         steps[worst == np.inf] = -1
+        certified = steps >= 0
 
-        coef = np.where((steps >= 0).repeat(members.sizes), x * unit, 0.0)
+        coef = np.where(certified.repeat(members.sizes), x * unit, 0.0)
         used = np.flatnonzero(coef)
-        for bound in 1, 2:  # Rounding must not take a coef off its bound.
+        for bound in LOWER, UPPER:  # Rounding must not take a coef off its bound.
             reached = used[x[used] == scaled[bound, used]]
             coef[reached] = terms[bound, reached]
-        return coef, b * margin, steps, float(worst[steps >= 0].max(initial=0))
+        return Optima(coef, b * margin, margin, steps, float(worst[certified].max(initial=0)))
 
     def _hold_to_formula(self) -> None:
         """Reject every member if the compiled kernel, which solver and check share, is at fault."""
@@ -290,13 +319,14 @@ class Family:
         used = np.flatnonzero(weights)
         if not len(used):
             return
-        rows = used[:: -(-len(used) // SAMPLED_ROWS[0])]
+        rows = used[:: math.ceil(len(used) / SAMPLED_ROWS[0])]
         weights = weights[used]
         compiled = gram.products(Stretches.one(rows, used), weights)
         error = compiled - embedding.plain_entries(rows, used) @ weights
         foreign = calls_function(embedding.kernel) or embedding.rounding > EPS
+        tolerance = FOREIGN_EVALUATION if foreign else SAME_EVALUATION
         size = gram.lengths[rows] * (gram.lengths[used] @ weights)
-        if not (np.abs(error) <= (FOREIGN_EVALUATION if foreign else SAME_EVALUATION) * size).all():
+        if not (np.abs(error) <= tolerance * size).all():
             self.steps[:] = -1
 
     def solution(self, p: int, tol: float) -> Solution:
@@ -314,7 +344,7 @@ class Family:
             return assemble(outcome, side="dual", backend="native", note="", raw=raw, stats=stats)
 
     def _require_tabled(self, p: int, problem: Problem) -> None:
-        """Refute a false `rowwise`, where a member's own reading is at hand anyway."""
+        """Raise if a member's own reading differs from the table, which refutes `rowwise`."""
         if not self.table:
             return
         span = self.members.span(p)

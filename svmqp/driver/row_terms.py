@@ -20,6 +20,8 @@ from svmqp.problems.inputs import Inputs
 from svmqp.problems.problem import Problem
 from svmqp.reductions.chain import simplification
 
+KINK, LOWER, UPPER, CURVATURE = range(4)
+
 ROWS_PER_WEIGHT = 8
 """With so many rows to each distinct weight, it pays to read only one of them."""
 
@@ -36,28 +38,42 @@ class ReadTerms(NamedTuple):
 
 def terms_of(problem: Problem, y: Array) -> Array:
     """The terms of a simplified problem. Raises `Unsuitable` if it has anything but them and b."""
-    n = problem.n_rows
+    if not (_has_one_loss_per_row(problem) and _has_only_an_intercept(problem)):
+        raise Unsuitable
     losses = problem.row_losses
+    zero_is_feasible = (losses.lower <= 0) & (losses.upper >= 0)
+    if not (zero_is_feasible & (losses.lower < losses.upper)).all():
+        raise Unsuitable
+    terms = np.empty((4, problem.n_rows))
+    terms[:, losses.values] = losses.kink, losses.lower, losses.upper, losses.curvature
+    margins = y * terms[KINK]
+    if not (margins[0] > 0 and (margins == margins[0]).all()):
+        raise Unsuitable
+    return terms
+
+
+def _has_one_loss_per_row(problem: Problem) -> bool:
+    """Whether the objective is ½·ridge·‖w‖² for one output, plus one term on each row's value."""
+    n = problem.n_rows
     f = problem.functions[0]
-    on_b = problem.terms.entries(problem.terms.columns >= problem.n_values)
-    if not (
+    return bool(
         problem.is_qp
         and problem.n_values == n == problem.terms.size
         and f.ridge
         and not f.shape
         and not problem.cost[problem.in_use].any()
-        and np.array_equal(np.sort(losses.values), np.arange(n))
-        and np.array_equal(problem.free_columns, f.intercept.ravel())
-        and np.array_equal(np.bincount(on_b.rows, on_b.values, n)[losses.terms], losses.slope)
-        and ((losses.lower <= 0) & (losses.upper >= 0) & (losses.lower < losses.upper)).all()
-    ):
-        raise Unsuitable
-    terms = np.empty((4, n))
-    terms[:, losses.values] = losses.kink, losses.lower, losses.upper, losses.curvature
-    margins = y * terms[0]
-    if not (margins[0] > 0 and (margins == margins[0]).all()):
-        raise Unsuitable
-    return terms
+        and np.array_equal(np.sort(problem.row_losses.values), np.arange(n))
+    )
+
+
+def _has_only_an_intercept(problem: Problem) -> bool:
+    """Whether b is the only free variable, and every term sees it as a part of value + b."""
+    if not np.array_equal(problem.free_columns, problem.functions[0].intercept.ravel()):
+        return False
+    losses = problem.row_losses
+    on_b = problem.terms.entries(problem.terms.columns >= problem.n_values)
+    slopes_in_b = np.bincount(on_b.rows, on_b.values, problem.n_rows)
+    return np.array_equal(slopes_in_b[losses.terms], losses.slope)
 
 
 def read_terms(inputs: Inputs) -> ReadTerms:
@@ -116,7 +132,8 @@ class TermTable:
             return None
         signs = np.repeat([-1, 1], len(weights))
         terms, proof, declaration = _read_signed(inputs.on_rows(np.tile(examples, 2)), signs)
-        if declaration.reads - {"weight"} or declaration.placeholders[0].reads_diag:
+        reads_more = declaration.reads - {"weight"}
+        if reads_more or declaration.placeholders[0].reads_diag:
             return None
         return cls(terms.reshape(4, 2, -1), weights.searchsorted(data.weight), proof, weights)
 
@@ -130,7 +147,7 @@ class TermTable:
             if not serves_subsets(declaration):
                 return None
             table[:, side, rows] = terms
-        if table[0, 1, 0] != -table[0, 0, 0]:  # The two readings have different margins.
+        if table[KINK, 1, 0] != -table[KINK, 0, 0]:  # The two readings have different margins.
             return None
         return cls(table, rows, proof)
 
@@ -146,5 +163,5 @@ class TermTable:
     def of(self, rows: Array, signs: Array) -> Array:
         """The terms of these rows under these signs."""
         kinds = self.table.shape[2]
-        columns = (signs > 0) * kinds + self.kind[rows]
+        columns = np.where(signs > 0, kinds, 0) + self.kind[rows]
         return np.asarray(self.table.reshape(4, -1).take(columns, axis=1))
