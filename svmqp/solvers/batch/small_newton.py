@@ -27,6 +27,8 @@ from svmqp.runtime.compiling import compiled_in_place, subroutine
 from svmqp.solvers.newton.method import MOST_STEPS, POLISH, WARM_WEIGHT
 from svmqp.solvers.newton.optimality import ACCURACY
 
+AIM = POLISH * ACCURACY
+"""For the violations. Rounds are cheap here, so they always polish."""
 MOST_ROUNDS, MOST_WORK = 30, 1e9
 """Of one dual, which is otherwise left to a single solve. So many multiplications take 0.2 s."""
 WEIGHT_CHANGE = 100.0
@@ -173,8 +175,7 @@ def _measure(dual: SmallDual, gradient: Array) -> tuple[float, float, float]:
         total += x
         mass += abs(x)
         largest = max(largest, abs(x))
-    allowed = POLISH * ACCURACY + 8 * EPS * dual.stiffness * largest
-    excess = max(violation / allowed, abs(total) / (8 * EPS * mass))
+    excess = max(violation / AIM, abs(total) / (8 * EPS * mass))
     residual = total if abs(total) > EPS * mass else 0.0
     return excess, residual, largest
 
@@ -199,7 +200,7 @@ def _subproblem(
         work.side[i] = side
         work.step[i] = 0.0
         # A variable whose violation is within the aim stays exactly on its bound.
-        work.force[i] = side * POLISH * ACCURACY / 4 - work.gradient[i]
+        work.force[i] = side * AIM / 4 - work.gradient[i]
         on_face |= side == 0
 
     y = 0.0
@@ -336,9 +337,10 @@ def _accept(dual: SmallDual, work: Workspace, y: float, rounding: float) -> None
         x = dual.x[i] + work.step[i]
         if work.side[i] > 0 or x > dual.upper[i] - rounding:
             x = dual.upper[i]
-        if work.side[i] < 0 or x < dual.lower[i] + rounding:
+            work.step[i] = x - dual.x[i]
+        elif work.side[i] < 0 or x < dual.lower[i] + rounding:
             x = dual.lower[i]
-        work.step[i] = x - dual.x[i]
+            work.step[i] = x - dual.x[i]
         work.gradient[i] += dual.curvature[i] * work.step[i] + y
         dual.x[i] = x
     _add_product(dual.K, work.step, work.gradient, len(dual.x))
