@@ -36,7 +36,7 @@ class ReductionStep(Protocol):
         """And the other way."""
 
 
-class Chain:
+class ReductionChain:
     """Steps in a row, which together are one."""
 
     def __init__(self, kinds: Sequence[type[ReductionStep]], problem: Any) -> None:
@@ -58,13 +58,16 @@ class Chain:
         return point
 
 
-def simplification(problem: Problem) -> Chain:
+Chain = ReductionChain  # shim
+
+
+def simplification(problem: Problem) -> ReductionChain:
     """Removes each row's own variables, and with them n equalities of the dual. Needs no kernel."""
-    return Chain([IdleSigns, SlackElimination, LossConjugation], problem)
+    return ReductionChain([IdleSigns, SlackElimination, LossConjugation], problem)
 
 
-def centring(problem: Problem) -> Chain:
-    return Chain([Centring], problem)
+def centring(problem: Problem) -> ReductionChain:
+    return ReductionChain([Centring], problem)
 
 
 def _with_ridges_for_norms(problem: Problem) -> Problem:
@@ -94,7 +97,7 @@ class Reduction:
             problem = _with_ridges_for_norms(problem)
         self._centring = centring(problem)
         self.centred: Problem = self._centring.reduced
-        self._dualisation = Chain(steps, self.centred)
+        self._dualisation = ReductionChain(steps, self.centred)
         self.dual: Dual = self._dualisation.reduced
 
     @property

@@ -53,7 +53,8 @@ class Pieces:
         self.per_rise = 1 / np.where(self.rises, rise, np.inf)
         """dθ/dπ, or 0 where π is constant."""
 
-        first, last = path.breaks[:, :-1], path.breaks[:, 1:]
+        first = path.breaks[:, :-1]
+        last = path.breaks[:, 1:]
         flat = path.start[..., 0] * self.per_rise  # π = θ − s is zero at this θ.
         theta = np.clip(flat, first, last)
         self.anchor = _without_noise(path.start + theta[..., None] * path.rate)

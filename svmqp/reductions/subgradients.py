@@ -15,7 +15,7 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.problems.tolerances import JOINED, NEGLIGIBLE, SINGULAR
 
-LOWER, BETWEEN, UPPER = -1, 0, 1
+LOWER, BETWEEN, UPPER = range(-1, 2)
 MAX_STATES = 50_000
 """A loss with more is left as it is, to a general backend."""
 MAX_FAILURES = 3

@@ -13,7 +13,7 @@ from svmqp.problems.inputs import prepare
 from svmqp.problems.iterate import Iterate
 from svmqp.problems.problem import Point
 from svmqp.reductions.centring import Centring
-from svmqp.reductions.chain import Chain, simplification
+from svmqp.reductions.chain import ReductionChain, simplification
 from svmqp.reductions.dualisation import Dualisation
 from svmqp.reductions.losses import LossConjugation
 from svmqp.reductions.repeats import RepeatMerge
@@ -119,7 +119,7 @@ def assert_dual_optimal(iterate):
 )
 def test_a_simplification(kind, case):
     problem = declared(case)
-    step = Chain([kind], problem)
+    step = ReductionChain([kind], problem)
     assert len(step.reduced.free_columns) < len(problem.free_columns)
     (value, point), (reduced_value, reduced_point) = optimum(problem), optimum(step.reduced)
     assert reduced_value == pytest.approx(value, rel=1e-8)
@@ -158,7 +158,7 @@ def test_dualisation(case, simplified):
 
 @pytest.mark.parametrize("case", CASES)
 def test_merging_repeats(case):
-    dual = Chain([Dualisation], simplification(declared(case)).reduced).reduced
+    dual = ReductionChain([Dualisation], simplification(declared(case)).reduced).reduced
     (step,) = RepeatMerge.apply(dual)
     assert step.reduced.size < dual.size
     (value, iterate), (merged_value, merged) = dual_optimum(dual), dual_optimum(step.reduced)

@@ -155,7 +155,8 @@ def _review(
     for p in range(len(b)):
         if not moved[p] or state[p] == FAILED:
             continue
-        first, end = starts[p], starts[p + 1]
+        first = starts[p]
+        end = starts[p + 1]
         allowed = NEGLIGIBLE if state[p] == FINISHING else SEARCH_ACCURACY
         intercept = b[p]
         violators = support = 0

@@ -16,7 +16,7 @@ solve these equations. On the variables J that the clip leaves free, their matri
 The first step trusts the face of x. Each later one has an exact line search.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -37,6 +37,8 @@ SINGULAR = 1e-11
 """A face with a smaller pivot, relative to the diagonal, leaves its multipliers open."""
 LINE_SEARCH_STEPS = 60
 """Enough for bisection alone. Newton's steps on the slope usually end it in ten."""
+NO_ROWS = cast(int, np.int64(0))
+"""The size of a factor that has to be made anew. numba would compile twice for a literal 0."""
 
 
 class SmallDual(NamedTuple):
@@ -111,17 +113,22 @@ def _finish_blocks(
 ) -> None:
     corner = 0
     for p in range(len(b)):
-        first, end = starts[p], starts[p + 1]
-        if first == end:
+        first = starts[p]
+        end = starts[p + 1]
+        m = end - first
+        if not m:
             continue
         lower = terms[1, first:end]
         upper = terms[2, first:end]
         curvature = terms[3, first:end]
         dual = SmallDual(K[corner:], lower, upper, curvature, x[first:end], stiffness[p])
-        corner += (end - first) * (end - first)
-        for i in range(end - first):
-            work.gradient[i] = curvature[i] * dual.x[i] - terms[0, first + i] + b[p]
-        _add_product(dual.K, dual.x, work.gradient, end - first)
+        corner += m * m
+        for i in range(m):
+            row = dual.K[i * m :]
+            value = 0.0  # A dot product is summed in lanes, and rounds less than `_add_product`.
+            for j in range(m):
+                value += row[j] * dual.x[j]
+            work.gradient[i] = value + curvature[i] * dual.x[i] - terms[0, first + i] + b[p]
         solved, shift, taken = _proximal_rounds(dual, work, factor)
         failed[p] = not solved
         b[p] += shift
@@ -137,7 +144,8 @@ def _proximal_rounds(
     least = SAME * dual.stiffness  # A smaller proximal weight is lost in the rounding of K.
     weight = WARM_WEIGHT
     shift = effort = 0.0
-    steps = size = np.int64(0)
+    steps = 0
+    size = NO_ROWS
     for _ in range(MOST_ROUNDS):
         proximal = max(weight / largest, least)
         delta = weight * min(largest, 1 / dual.stiffness)
@@ -148,7 +156,7 @@ def _proximal_rounds(
             break
         if not solved:
             weight *= WEIGHT_CHANGE
-            size = 0
+            size = NO_ROWS
             continue
 
         _accept(dual, work, y, NEGLIGIBLE * largest)
@@ -159,7 +167,7 @@ def _proximal_rounds(
             return _is_unique(dual, factor, size, proximal), shift, steps
         if excess > previous / 1000:
             weight /= WEIGHT_CHANGE
-            size = 0
+            size = NO_ROWS
     return False, shift, steps
 
 
@@ -208,7 +216,7 @@ def _subproblem(
         _project(dual, work, proximal)
     for steps in range(1, MOST_STEPS + 1):
         known, size = _update_face(factor, size, work.side, len(dual.x))
-        if not _factorise(dual, factor, known, size, proximal) > 0:
+        if not _factorise(dual, factor, known, size, proximal):
             return False, y, steps, size
         dy = _newton_direction(dual, work, factor, size, proximal, delta, residual)
         length = 1.0 if on_face else _line_search(dual, work, proximal, residual * dy)
@@ -350,10 +358,18 @@ def _accept(dual: SmallDual, work: Workspace, y: float, rounding: float) -> None
 def _is_unique(dual: SmallDual, factor: FaceFactor, size: int, proximal: float) -> bool:
     """Whether the face is definite by itself. If not, a single solve chooses among the optima."""
     # On a singular face, the proximal term alone gives a pivot of ‖its null vector‖²·proximal.
-    if _factorise(dual, factor, size, size, proximal) > 1e4 * proximal:
+    if _least_pivot(factor.L, size) > 1e4 * proximal:
         return True
-    pivot = _factorise(dual, factor, np.int64(0), size, SAME * dual.stiffness)
-    return pivot > SINGULAR * dual.stiffness
+    definite = _factorise(dual, factor, NO_ROWS, size, SAME * dual.stiffness)
+    return definite and _least_pivot(factor.L, size) > SINGULAR * dual.stiffness
+
+
+@subroutine
+def _least_pivot(L: Array, size: int) -> float:
+    least = np.inf
+    for k in range(size):
+        least = min(least, L[k, k] * L[k, k])
+    return least
 
 
 @subroutine
@@ -379,10 +395,8 @@ def _update_face(factor: FaceFactor, size: int, side: Array, m: int) -> tuple[in
 
 
 @subroutine
-def _factorise(
-    dual: SmallDual, factor: FaceFactor, known: int, size: int, proximal: float
-) -> float:
-    """Cholesky's method, from L's row `known` on. Returns the least pivot; 0 if there is no L."""
+def _factorise(dual: SmallDual, factor: FaceFactor, known: int, size: int, proximal: float) -> bool:
+    """Cholesky's method, from L's row `known` on. Returns whether the matrix is definite."""
     L = factor.L
     for k in range(known, size):
         i = factor.variables[k]
@@ -391,7 +405,6 @@ def _factorise(
             L[k, j] = entries[factor.variables[j]] + dual.stiffness
         L[k, k] += max(dual.curvature[i], proximal)
 
-    least = np.inf
     for j in range(size):
         pivot_row = L[j]
         start = max(j, known)
@@ -408,14 +421,13 @@ def _factorise(
             L[i + 3, j] -= d
         if j >= known:
             if not L[j, j] > 0:
-                return 0.0
+                return False
             L[j, j] = np.sqrt(L[j, j])
             start += 1
         root = L[j, j]
         for i in range(start, size):
             L[i, j] /= root
-        least = min(least, root * root)
-    return least
+    return True
 
 
 @subroutine
