@@ -9,17 +9,54 @@ import numpy as np
 
 from formulations.contract import Array, Matrix
 from svmqp.kernels import tuning
-from svmqp.kernels.gram import Gram, distinct_points
+from svmqp.kernels.gram import Gram, PointGram, distinct_points
 
 
-class _Meeting(NamedTuple):
-    """The rows and columns of a request that fall in one part, and their places in the request."""
+class PairGram(PointGram):
+    """The sum or the product of two kernels' matrices. A number stands for a constant kernel."""
+
+    def __init__(
+        self, kernel: Any, X: Matrix, join: np.ufunc, left: Gram, right: Gram | float
+    ) -> None:
+        right_diag = right.diag if isinstance(right, Gram) else right
+        right_cost = right.entry_cost if isinstance(right, Gram) else 0
+        super().__init__(kernel, X, join(left.diag, right_diag))
+        self.join = join
+        self.left = left
+        self.right = right
+        self.entry_cost = left.entry_cost + right_cost + tuning.STREAMED
+        size = np.abs(self.diag).max(initial=0)
+        self._fits_float32 = 1 / tuning.FLOAT32_RANGE < size < tuning.FLOAT32_RANGE
+
+    def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
+        if not self._fits_float32:
+            dtype = np.float64
+        left = self.left.block(rows, columns, dtype)
+        right = self.right
+        factor = right.block(rows, columns, dtype) if isinstance(right, Gram) else right
+        return np.asarray(self.join(left, factor, out=left))
+
+    def product(
+        self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
+    ) -> Array:
+        left, right = self.left, self.right
+        request = rows, columns, weights, dtype
+        if self.join is np.add and isinstance(right, Gram):
+            return np.asarray(left.product(*request) + right.product(*request))
+        if self.join is np.multiply and not isinstance(right, Gram):
+            return right * left.product(*request)
+        return super().product(*request)
+
+
+class _PartRequest(NamedTuple):
+    """The rows and columns of a request that fall in one part, in that part's numbering."""
 
     part: Gram
-    down: Any
-    across: Any
     rows: Array
     columns: Array
+    row_places: Any
+    """Where the rows stand in the whole request: a slice, or indices."""
+    column_places: Any
 
 
 class BlockDiagonalGram(Gram):
@@ -28,110 +65,138 @@ class BlockDiagonalGram(Gram):
     def __init__(self, parts: Sequence[Gram]) -> None:
         super().__init__(np.concatenate([part.diag for part in parts]))
         sizes = [len(part.diag) for part in parts]
-        self.parts, self.starts = parts, np.cumsum([0, *sizes])
+        self.parts = parts
+        self.starts = np.cumsum([0, *sizes])
         self.part_of = np.repeat(np.arange(len(parts), dtype=np.int16), sizes)
         self.lengths = np.concatenate([part.lengths for part in parts])
         self.entry_cost = max(part.entry_cost for part in parts)
 
     def _places(self, points: Array) -> list[Any]:
-        """For each part, where its points stand among these."""
+        """For each part, where its points stand among these: a slice, if they are sorted."""
         if (points[1:] >= points[:-1]).all():
-            return [
-                slice(*ends) for ends in pairwise(np.searchsorted(points, self.starts).tolist())
-            ]
+            cuts = np.searchsorted(points, self.starts).tolist()
+            return [slice(start, end) for start, end in pairwise(cuts)]
         part = self.part_of[points]
         ends = np.cumsum(np.bincount(part, minlength=len(self.parts)))
         return np.split(np.argsort(part, kind="stable"), ends[:-1])
 
-    def _meeting(self, rows: Array, columns: Array) -> Iterator[_Meeting]:
+    def _split(self, rows: Array, columns: Array) -> Iterator[_PartRequest]:
+        """The request of each part that has some of the rows and some of the columns."""
         places = self._places(rows), self._places(columns)
         for part, start, down, across in zip(self.parts, self.starts, *places, strict=False):
-            if len(own := rows[down]) and len(others := columns[across]):
-                yield _Meeting(part, down, across, own - start, others - start)
+            part_rows = rows[down]
+            part_columns = columns[across]
+            if len(part_rows) and len(part_columns):
+                yield _PartRequest(part, part_rows - start, part_columns - start, down, across)
 
     def diagonal_blocks(self, rows: Array, columns: Array) -> list[tuple[slice, slice]]:
-        return [(meeting.down, meeting.across) for meeting in self._meeting(rows, columns)]
+        return [(each.row_places, each.column_places) for each in self._split(rows, columns)]
 
     def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
-        own = self.part_of[rows[0]] if len(rows) else 0
-        start, end = self.starts[own : own + 2]
-        if all(
-            start <= p.min(initial=start) and p.max(initial=start) < end for p in (rows, columns)
-        ):
-            return self.parts[own].block(rows - start, columns - start, dtype)
-        result, places = (
-            np.zeros((len(rows), len(columns))),
-            np.arange(max(len(rows), len(columns))),
-        )
-        for part, down, across, some, others in self._meeting(rows, columns):
-            result[np.ix_(places[down], places[across])] = part.block(some, others, dtype)
+        first_part = self.part_of[rows[0]] if len(rows) else 0
+        start, end = self.starts[first_part : first_part + 2]
+
+        def in_first_part(points: Array) -> bool:
+            return bool(start <= points.min(initial=start) and points.max(initial=start) < end)
+
+        if in_first_part(rows) and in_first_part(columns):
+            return self.parts[first_part].block(rows - start, columns - start, dtype)
+        result = np.zeros((len(rows), len(columns)))
+        indices = np.arange(max(result.shape))
+        for request in self._split(rows, columns):
+            places = np.ix_(indices[request.row_places], indices[request.column_places])
+            result[places] = request.part.block(request.rows, request.columns, dtype)
         return result
 
     def product(
         self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
     ) -> Array:
-        result, sharing = np.zeros(len(rows)), defaultdict(list)
-        for meeting in self._meeting(rows, columns):
-            sharing[meeting.part].append(meeting)
-        for part, meetings in sharing.items():
-            every = zip(*((m.rows, m.columns) for m in meetings), strict=True)
-            down, across = (distinct_points(np.concatenate(own), len(part.diag)) for own in every)
-            apart = sum(len(m.rows) * max(len(m.columns), tuning.LANES) for m in meetings)
-            apart_cost = apart * part.entry_cost + len(meetings) * tuning.CALL_COST
-            shared = part.entry_cost + tuning.STREAMED + len(meetings) * tuning.COLUMN_COST
-            if len(meetings) == 1 or apart_cost < len(down[0]) * len(across[0]) * shared:
-                for m in meetings:
-                    result[m.down] = part.product(m.rows, m.columns, weights[m.across], dtype)
-                continue
-            # Outputs on one kernel share each tile of it.
-            table = np.zeros((len(across[0]), len(meetings)))
-            outputs = np.repeat(np.arange(len(meetings)), [len(m.columns) for m in meetings])
-            table[across[1], outputs] = np.concatenate([weights[m.across] for m in meetings])
-            values = part.product(down[0], across[0], table, dtype).T.copy()
-            places = np.split(down[1], np.cumsum([len(m.rows) for m in meetings[:-1]]))
-            for own, place, m in zip(values, places, meetings, strict=True):
-                result[m.down] = own[place]
+        by_kernel = defaultdict(list)
+        for request in self._split(rows, columns):
+            by_kernel[request.part].append(request)
+        result = np.zeros(len(rows))
+        for gram, requests in by_kernel.items():
+            products = _products_on_one_kernel(gram, requests, weights, dtype)
+            for request, values in zip(requests, products, strict=True):
+                result[request.row_places] = values
         return result
 
     def entries(self, rows: Array, columns: Array) -> Array:
         result = np.zeros(len(rows))
-        pairs = np.flatnonzero(self.part_of[rows] == self.part_of[columns])
-        for part, start, own in zip(
-            self.parts, self.starts, self._places(rows[pairs]), strict=False
-        ):
-            if len(some := pairs[own]):
-                result[some] = part.entries(rows[some] - start, columns[some] - start)
+        in_one_part = np.flatnonzero(self.part_of[rows] == self.part_of[columns])
+        places = self._places(rows[in_one_part])
+        for part, start, place in zip(self.parts, self.starts, places, strict=False):
+            pairs = in_one_part[place]
+            if len(pairs):
+                result[pairs] = part.entries(rows[pairs] - start, columns[pairs] - start)
         return result
 
     def rounding(self, coef: Array, negligible: float) -> Array:
         pieces = zip(self.parts, np.split(coef, self.starts[1:-1]), strict=True)
-        return np.concatenate([part.rounding(own, negligible) for part, own in pieces])
+        return np.concatenate([part.rounding(piece, negligible) for part, piece in pieces])
+
+
+def _products_on_one_kernel(
+    gram: Gram, requests: list[_PartRequest], weights: Array, dtype: Any
+) -> list[Array]:
+    """Each request's product. Where that is cheaper, they share one pass over the kernel."""
+
+    def apart() -> list[Array]:
+        return [gram.product(r.rows, r.columns, weights[r.column_places], dtype) for r in requests]
+
+    if len(requests) == 1:
+        return apart()
+    n = len(gram.diag)
+    rows, row_of = distinct_points(np.concatenate([r.rows for r in requests]), n)
+    columns, column_of = distinct_points(np.concatenate([r.columns for r in requests]), n)
+    entries_apart = sum(len(r.rows) * max(len(r.columns), tuning.FEWEST_COLUMNS) for r in requests)
+    cost_apart = entries_apart * gram.entry_cost + len(requests) * tuning.CALL_COST
+    shared_entry_cost = gram.entry_cost + tuning.STREAMED + len(requests) * tuning.COLUMN_COST
+    if cost_apart < len(rows) * len(columns) * shared_entry_cost:
+        return apart()
+
+    # Each request is a column of weights.
+    table = np.zeros((len(columns), len(requests)))
+    request_of = np.repeat(np.arange(len(requests)), [len(r.columns) for r in requests])
+    table[column_of, request_of] = np.concatenate([weights[r.column_places] for r in requests])
+    products = gram.product(rows, columns, table, dtype).T.copy()
+    places = np.split(row_of, np.cumsum([len(r.rows) for r in requests[:-1]]))
+    return [values[place] for values, place in zip(products, places, strict=True)]
 
 
 class BorderedGram(Gram):
     """The points of `base`, followed by a few combinations of many of them."""
 
     def __init__(self, base: Gram, combinations: Matrix) -> None:
-        self.base, self.n, self.entry_cost = base, len(base.diag), base.entry_cost
+        self.base = base
+        self.n = len(base.diag)
+        self.entry_cost = base.entry_cost
         side = np.column_stack([base.times(row) for row in combinations.toarray()])
         self.border = np.vstack([side, combinations @ side])
+        """The columns of K that belong to the combinations."""
         super().__init__(np.concatenate([base.diag, self.border[self.n :].diagonal()]))
         if base.copies is not None:
             self.copies = np.append(base.copies, self.everything[self.n :])
 
+    def _in_base(self, points: Array) -> Array:
+        """The points, with point 0 standing in for each combination until that is overwritten."""
+        return np.where(points < self.n, points, 0)
+
     def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
-        result = self.base.block(rows * (rows < self.n), columns * (columns < self.n), dtype)
-        down, across = rows >= self.n, columns >= self.n
-        result[:, across] = self.border[np.ix_(rows, columns[across] - self.n)]
-        result[down] = self.border[np.ix_(columns, rows[down] - self.n)].T
+        result = self.base.block(self._in_base(rows), self._in_base(columns), dtype)
+        extra_rows = rows >= self.n
+        extra_columns = columns >= self.n
+        result[:, extra_columns] = self.border[np.ix_(rows, columns[extra_columns] - self.n)]
+        result[extra_rows] = self.border[np.ix_(columns, rows[extra_rows] - self.n)].T
         return result
 
     def product(
         self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
     ) -> Array:
-        plain, extra = columns < self.n, rows >= self.n
-        result = self.base.product(rows * ~extra, columns[plain], weights[plain], dtype)
-        result[extra] = weights[plain] @ self.border[np.ix_(columns[plain], rows[extra] - self.n)]
-        return np.asarray(
-            result + self.border[np.ix_(rows, columns[~plain] - self.n)] @ weights[~plain]
-        )
+        plain = columns < self.n
+        extra_rows = rows >= self.n
+        result = self.base.product(self._in_base(rows), columns[plain], weights[plain], dtype)
+        below = self.border[np.ix_(columns[plain], rows[extra_rows] - self.n)]
+        result[extra_rows] = weights[plain] @ below
+        beside = self.border[np.ix_(rows, columns[~plain] - self.n)]
+        return np.asarray(result + beside @ weights[~plain])

@@ -8,10 +8,12 @@ from formulations.contract import Array
 from svmqp.kernels.gram import EPS
 
 SAMPLED_ROWS = 48
+"""The order of the block that is judged, where the whole matrix is not at hand."""
 FLOAT32_EPS = float(np.finfo(np.float32).eps)
 FLOAT32_ERROR = 4e-6
 """Some tens of float32's roundings, since distances lose digits."""
 FLOAT64_ERROR = 1000 * EPS
+"""What a kernel that is computed in float64 may lose."""
 PRINTED_DIGITS = range(3, 14)
 """Entries with fewer digits are more likely exact than rounded, and more are as good as exact."""
 STRIP = 128
@@ -24,7 +26,7 @@ def entry_error(K: Array) -> float:
     Digits are lost in float32, which also shows as asymmetry, and in text.
     """
     size = float(max(K.max(), -K.min()))
-    if size <= 1 / FLOAT32_EPS and all((np.rint(K[rows]) == K[rows]).all() for rows in _strips(K)):
+    if size <= 1 / FLOAT32_EPS and _has_whole_numbers(K):  # Even float32 holds these exactly.
         return EPS
     digits = _decimal_digits(K, size)
     if digits < PRINTED_DIGITS.start:
@@ -51,6 +53,10 @@ def largest_asymmetry(K: Array) -> tuple[float, int, int]:
 
 def _strips(K: Array) -> Iterator[slice]:
     return (slice(start, start + STRIP) for start in range(0, len(K), STRIP))
+
+
+def _has_whole_numbers(K: Array) -> bool:
+    return all((np.rint(K[rows]) == K[rows]).all() for rows in _strips(K))
 
 
 def _significant_entries(K: Array, size: float) -> Iterator[Array]:

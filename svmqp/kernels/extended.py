@@ -6,9 +6,7 @@ import numpy as np
 
 from formulations.contract import Array, Matrix
 from svmqp.kernels.formulas import formula, keeps_precision
-from svmqp.kernels.functions import (
-    Kernel,
-)
+from svmqp.kernels.functions import Kernel
 from svmqp.kernels.gram import EPS, PointGram, dense
 from svmqp.runtime.threads import map_slices
 
@@ -27,10 +25,10 @@ def can_extend(kernel: Kernel, X: Matrix, support: int) -> bool:
 
 
 class ExtendedGram(PointGram):
-    """Blocks only shape the steps, and stay in float64."""
+    """Takes its exact products in long double. Blocks only shape steps, and stay in float64."""
 
     def __init__(self, kernel: Kernel, X: Matrix) -> None:
-        self._kernel, self._points = kernel, dense(X).astype(np.longdouble)
+        self._points = dense(X).astype(np.longdouble)
         diag = [formula(kernel, point[None], point[None])[0, 0] for point in self._points]
         super().__init__(kernel, X, np.array(diag, np.float64))
 
@@ -39,16 +37,18 @@ class ExtendedGram(PointGram):
     ) -> Array:
         if dtype != np.float64 or not len(rows):
             return super().product(rows, columns, weights, dtype)
-        B, long_weights = self._points[columns], weights.astype(np.longdouble)
+        B = self._points[columns]
+        long_weights = weights.astype(np.longdouble)
 
         def piece(some: slice) -> Array:
-            return np.asarray(formula(self._kernel, self._points[rows[some]], B) @ long_weights)
+            return np.asarray(formula(self.kernel, self._points[rows[some]], B) @ long_weights)
 
         return np.concatenate(map_slices(piece, len(rows), 64)).astype(np.float64)
 
     def exact_product(self, rows: Array, coef: Array) -> Array:
-        used, result = np.flatnonzero(coef.reshape(len(coef), -1).any(axis=1)), np.zeros(coef.shape)
-        result[rows] = self.product(rows, used, coef[used])
+        support = np.flatnonzero(coef.reshape(len(coef), -1).any(axis=1))
+        result = np.zeros(coef.shape)
+        result[rows] = self.product(rows, support, coef[support])
         return result
 
     def times(self, coef: Array) -> Array:

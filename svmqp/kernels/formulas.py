@@ -20,17 +20,16 @@ from svmqp.kernels.functions import (
     Sum,
 )
 from svmqp.kernels.gram import dense
-
-SMALL_TABLE = 100_000
-"""Up to this many cells, sparse points are quicker to treat as dense ones."""
+from svmqp.kernels.tuning import SMALL_MATRIX
 
 
 def _distances(A: Matrix, B: Matrix, power: int) -> Array:
     """Σ|a − b|^power, from the differences themselves."""
-    if sparse.issparse(B) and np.prod(B.shape) > SMALL_TABLE:
+    if sparse.issparse(B) and np.prod(B.shape) > SMALL_MATRIX:
         repeated = (sparse.csr_array(A)[np.full(B.shape[0], i)] for i in range(A.shape[0]))
         return np.array([(abs(B - a) ** power).sum(axis=1) for a in repeated])
-    A, B = dense(A), dense(B)
+    A = dense(A)
+    B = dense(B)
     if B.dtype == np.longdouble:
         return np.array([(np.abs(B - a) ** power).sum(axis=1) for a in A])
     return np.asarray(cdist(A, B, "cityblock" if power == 1 else "sqeuclidean"))
@@ -49,13 +48,17 @@ _FORMULAS: dict[type[Kernel], Callable[[Any, Matrix, Matrix], Any]] = {
 
 def formula(kernel: Any, A: Matrix, B: Matrix) -> Array:
     """k over the rows of A and of B. Any other kernel's own call is its formula."""
-    known = _FORMULAS.get(type(kernel))
-    if known and not isinstance(kernel, Sum | Product):
+    textbook = _FORMULAS.get(type(kernel))
+    if textbook is None:
+        return np.asarray(kernel(A, B))
+    if not isinstance(kernel, Sum | Product):
         # Beside a user's function, the rows may be integers, which would overflow here.
         A, B = (rows if rows.dtype.kind == "f" else rows.astype(np.float64) for rows in (A, B))
-    if known and isinstance(getattr(kernel, "gamma", None), tuple):
-        kernel, A, B = replace(kernel, gamma=1.0), kernel.stretched(A), kernel.stretched(B)
-    return np.asarray(known(kernel, A, B) if known else kernel(A, B))
+    if isinstance(getattr(kernel, "gamma", None), tuple):
+        A = kernel.stretched(A)
+        B = kernel.stretched(B)
+        kernel = replace(kernel, gamma=1.0)
+    return np.asarray(textbook(kernel, A, B))
 
 
 def keeps_precision(kernel: Kernel) -> bool:

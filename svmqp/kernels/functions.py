@@ -14,15 +14,8 @@ from scipy import sparse
 
 from formulations.contract import Array, Matrix
 from formulations.errors import InputError, require_positive
-from svmqp.kernels.gram import (
-    Gram,
-    MatrixGram,
-    PairGram,
-    PointGram,
-    dense,
-    first_copies,
-    row_norms2,
-)
+from svmqp.kernels.composite import PairGram
+from svmqp.kernels.gram import Gram, MatrixGram, PointGram, dense, first_copies, row_norms2
 
 if TYPE_CHECKING:
     from svmqp.kernels.fused import FusedGram
@@ -53,6 +46,7 @@ def as_matrix(X: Any, kernel: Any = None) -> Matrix:
 
 
 def _type_for_integers(kernel: "Kernel", given: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in which this kernel gets integer or boolean rows."""
     users = [part for part in _parts(kernel) if _is_users(part)]
     if not users:
         return np.dtype(np.float64)
@@ -86,13 +80,13 @@ class Kernel(ABC):
         return PointGram(self, X, self.diag(X))
 
     def __add__(self, other: Any) -> "Kernel":
-        starts_sum = isinstance(other, Real) and not other
-        return self if starts_sum else Sum(self, as_kernel(other))
+        if isinstance(other, Real) and not other:  # Python's `sum` starts from 0.
+            return self
+        return Sum(self, as_kernel(other))
 
     def __mul__(self, other: Any) -> "Kernel":
-        return Product(
-            self, Constant(float(other)) if isinstance(other, Real) else as_kernel(other)
-        )
+        factor = Constant(float(other)) if isinstance(other, Real) else as_kernel(other)
+        return Product(self, factor)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -115,16 +109,20 @@ class Linear(Kernel):
 
 
 class _WithGamma(Kernel):
-    """gamma is a number, "auto" for 1/d, "scale" for 1/(d·Var X) with weighted rows, or a number
-    for each feature, which is kept as a tuple."""
+    """A kernel with a parameter gamma.
+
+    gamma is a number, "auto" for 1/d, "scale" for 1/(d·Var X) with weighted rows, or a number for
+    each feature, which is kept as a tuple.
+    """
 
     gamma: Gamma
     _gamma_root: ClassVar[int] = 2
+    """The power of a feature that its gamma multiplies."""
 
     def __post_init__(self) -> None:
         if np.iterable(self.gamma) and not isinstance(self.gamma, str):
-            for j, own in enumerate(self.gamma):
-                require_positive(f"gamma[{j}]", own, or_zero=True)
+            for j, entry in enumerate(self.gamma):
+                require_positive(f"gamma[{j}]", entry, or_zero=True)
             object.__setattr__(self, "gamma", tuple(map(float, self.gamma)))
         elif self.gamma not in ("scale", "auto"):
             require_positive("gamma", self.gamma)  # type: ignore[arg-type]
@@ -137,21 +135,17 @@ class _WithGamma(Kernel):
     def fitted(self, X: Matrix, weight: Array) -> Self:
         if not isinstance(self.gamma, str):
             return self
-        d, share, variance = X.shape[1], weight / weight.sum(), 1.0
+        d = X.shape[1]
+        variance = 1.0
         if self.gamma == "scale":
-            mean = float((share @ X).mean())
-            if sparse.issparse(X):
-                stored = np.diff(X.indptr)
-                spread = np.repeat(share, stored) @ (X.data - mean) ** 2
-                variance = (spread + mean**2 * (share @ (d - stored))) / d
-            else:
-                variance = share @ row_norms2(X - mean) / d
+            mean, variance = _mean_and_variance(X, weight / weight.sum())
             if variance <= (1e-15 * mean) ** 2:  # Constant data: any gamma gives the same fit.
                 variance = 1 / d
         return replace(self, gamma=float(1 / (d * variance)))  # type: ignore[type-var]
 
     @property
     def _gamma(self) -> float:
+        """The one gamma that applies to the `stretched` rows."""
         if isinstance(self.gamma, str):
             raise InputError(
                 f"gamma is {self.gamma!r}, which depends on the training data. Give a number, or "
@@ -175,7 +169,21 @@ class _WithGamma(Kernel):
         return sparse.csr_array((X.data * factors[X.indices], X.indices, X.indptr), X.shape)
 
 
+def _mean_and_variance(X: Matrix, share: Array) -> tuple[float, float]:
+    """Of all the entries of X together, where each row has its share of the weight."""
+    d = X.shape[1]
+    mean = float((share @ X).mean())
+    if not sparse.issparse(X):
+        return mean, float(share @ row_norms2(X - mean) / d)
+    stored = np.diff(X.indptr)
+    of_nonzeros = np.repeat(share, stored) @ (X.data - mean) ** 2
+    of_zeros = mean**2 * (share @ (d - stored))
+    return mean, float((of_nonzeros + of_zeros) / d)
+
+
 class _Fused(_WithGamma):
+    """A kernel that is always evaluated by the compiled tiles."""
+
     @abstractmethod
     def gram(self, X: Matrix) -> "FusedGram": ...
 
@@ -249,8 +257,9 @@ class Laplacian(_WithGamma):
             indices, indptr = sparse.safely_cast_index_arrays(X)
             return sparse.csr_array((X.data, indices, indptr), X.shape, copy=True)
 
-        distances = manhattan_distances(*(compact(self.stretched(as_matrix(M))) for M in (A, B)))
-        return np.asarray(np.exp(-self._gamma * distances))
+        A = compact(self.stretched(as_matrix(A)))
+        B = compact(self.stretched(as_matrix(B)))
+        return np.asarray(np.exp(-self._gamma * manhattan_distances(A, B)))
 
     def diag(self, X: Matrix) -> Array:
         return np.ones(X.shape[0])
@@ -265,7 +274,8 @@ class Sigmoid(_WithGamma):
     positive = False
 
     def __call__(self, A: Matrix, B: Matrix) -> Array:
-        A, B = self.stretched(as_matrix(A)), self.stretched(as_matrix(B))
+        A = self.stretched(as_matrix(A))
+        B = self.stretched(as_matrix(B))
         return np.asarray(np.tanh(self._gamma * Linear()(A, B) + self.coef0))
 
 
@@ -292,7 +302,8 @@ class Custom(Kernel):
     positive = False
 
     def __call__(self, A: Matrix, B: Matrix) -> Array:
-        K = self._without_overflow(A, B) if _is_short(A) or _is_short(B) else self._on(A, B)
+        may_overflow = _has_short_integers(A) or _has_short_integers(B)
+        K = self._without_overflow(A, B) if may_overflow else self._on(A, B)
         if K.shape != (A.shape[0], B.shape[0]) or not np.isfinite(K).all():
             raise InputError(
                 f"The kernel function gave shape {K.shape}, or a value that is not finite, for "
@@ -320,7 +331,7 @@ class Custom(Kernel):
         return self._on(A, B)
 
 
-def _is_short(X: Matrix) -> bool:
+def _has_short_integers(X: Matrix) -> bool:
     return bool(X.dtype.kind in "biu" and X.dtype.itemsize < 8)
 
 
@@ -339,6 +350,8 @@ class Constant(Kernel):
 
 @dataclass(frozen=True)
 class _Pair(Kernel):
+    """Two kernels, joined entry by entry."""
+
     left: Kernel
     right: Kernel
     _join: ClassVar[np.ufunc]
@@ -405,6 +418,7 @@ def takes_nan(kernel: Kernel) -> bool:
 
 
 def as_kernel(kernel: Any) -> Kernel:
+    """The kernel itself, or a function of two matrices as a kernel."""
     if isinstance(kernel, Kernel):
         return kernel
     if callable(kernel) and not isinstance(kernel, type):

@@ -1,9 +1,12 @@
-"""The kernel matrix of a set of points, as an operator."""
+"""The kernel matrix of a set of points, as an operator: computed, cached or held whole.
+
+`cache` is imported where it is first needed, because numba is slow to import.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -14,6 +17,9 @@ from svmqp.kernels import tuning
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import require_memory
 from svmqp.runtime.threads import map_slices
+
+if TYPE_CHECKING:
+    from svmqp.kernels.cache import KernelCache
 
 EPS = float(np.finfo(np.float64).eps)
 
@@ -26,15 +32,17 @@ def stacked(blocks: Sequence[Matrix]) -> Matrix:
     """One above the other, and sparse if the first is."""
     if sparse.issparse(blocks[0]):
         return sparse.vstack([sparse.csr_array(block) for block in blocks], format="csr")
-    rows, width = sum(block.shape[0] for block in blocks), blocks[0].shape[1]
-    require_memory(rows, width, "This formulation", "Pass sparse X")
+    rows = sum(block.shape[0] for block in blocks)
+    require_memory(rows, blocks[0].shape[1], "This formulation", "Pass sparse X")
     return np.vstack([dense(block) for block in blocks])
 
 
 def row_norms2(X: Matrix) -> Array:
+    """‖x‖² for each row."""
     if sparse.issparse(X):
         X = X.tocsr()
-        return np.asarray(type(X)((X.data**2, X.indices, X.indptr), X.shape) @ np.ones(X.shape[1]))
+        squares = type(X)((X.data**2, X.indices, X.indptr), X.shape)
+        return np.asarray(squares @ np.ones(X.shape[1]))
     return np.asarray(np.einsum("ij,ij->i", X, X))
 
 
@@ -47,37 +55,43 @@ def sum_by(groups: Array, weights: Array, length: int) -> Array:
 
 def distinct_points(points: Array, limit: int) -> tuple[Array, Array]:
     """`np.unique` with its inverse, without a sort, for numbers under `limit`."""
-    present, place = np.zeros(limit, bool), np.empty(limit, np.intp)
+    present = np.zeros(limit, bool)
     present[points] = True
     distinct = present.nonzero()[0]
+    place = np.empty(limit, np.intp)
     place[distinct] = np.arange(len(distinct))
     return distinct, place[points]
 
 
 def first_copies(X: Matrix) -> Array | None:
     """For each row, the first row equal to it; None if all rows differ."""
+    # Rows are grouped by a hash, their product with an irregular vector. It is not left to BLAS,
+    # which may round equal rows differently, depending on where they stand.
     probe = np.cos(np.arange(1.0, X.shape[1] + 1) ** 2)
-    # BLAS may round equal rows differently, depending on where they stand.
     key = X @ probe if sparse.issparse(X) else np.einsum("ij,j->i", X, probe)
-    fresh = np.append(True, np.diff(np.sort(key)) != 0)
-    if fresh.all():
+    starts_group = np.append(True, np.diff(np.sort(key)) != 0)
+    if starts_group.all():
         return None
     order = np.argsort(key)
+    first_of_group = np.minimum.reduceat(order, starts_group.nonzero()[0])
     copies = np.empty(len(key), np.intp)
-    copies[order] = np.minimum.reduceat(order, fresh.nonzero()[0])[np.cumsum(fresh) - 1]
+    copies[order] = first_of_group[np.cumsum(starts_group) - 1]
+
     later = np.flatnonzero(copies != np.arange(len(key)))
-    collided = later[np.asarray((X[later] != X[copies[later]]).sum(axis=1)) > 0]
+    differences = np.asarray((X[later] != X[copies[later]]).sum(axis=1))
+    collided = later[differences > 0]
     copies[collided] = collided
     return copies
 
 
 def low_rank_root(K: Array) -> Array:
-    """Φ with ΦΦᵀ = K and as many columns as K's numerical rank."""
+    """Φ with ΦΦᵀ = K and as many columns as K's numerical rank, by pivoted Cholesky."""
     scale = np.sqrt(np.abs(K.diagonal()))
     scale[scale == 0] = 1
     K = K / scale / scale[:, None]
     lower, pivots, rank, _ = scipy.linalg.lapack.dpstrf(K.T, lower=True, overwrite_a=True)
-    return np.asarray(np.tril(lower[:, : max(rank, 1)])[np.argsort(pivots)] * scale[:, None])
+    root = np.tril(lower[:, : max(rank, 1)])
+    return np.asarray(root[np.argsort(pivots)] * scale[:, None])
 
 
 class Stretches(NamedTuple):
@@ -98,11 +112,14 @@ class Stretches(NamedTuple):
 
     @classmethod
     def one(cls, rows: Array, columns: Array) -> "Stretches":
-        height, width = len(rows), len(columns)
+        height = len(rows)
+        width = len(columns)
         return cls(rows, columns, np.array([[0, 0, 0], [height, width, height * width]]))
 
     def spans(self) -> list[tuple[slice, slice]]:
-        return [(slice(a[0], b[0]), slice(a[1], b[1])) for a, b in pairwise(self.ends.tolist())]
+        """Each block's slice of the rows, and of the columns."""
+        corners = pairwise(self.ends.tolist())
+        return [(slice(start[0], end[0]), slice(start[1], end[1])) for start, end in corners]
 
 
 class Gram(ABC):
@@ -132,29 +149,33 @@ class Gram(ABC):
     def blocks(self, stretches: Stretches, dtype: Any = np.float64) -> Array:
         """The entries of one block after another."""
         rows, columns, _ = stretches
-        parts = [(rows[down], columns[across]) for down, across in stretches.spans()]
-        found = [self.block(*own, dtype).ravel() for own in parts if len(own[0]) and len(own[1])]
-        return np.concatenate(found or [np.empty(0, dtype)])
+        blocks = [
+            self.block(rows[down], columns[across], dtype).ravel()
+            for down, across in stretches.spans()
+            if len(rows[down]) and len(columns[across])
+        ]
+        return np.concatenate(blocks) if blocks else np.empty(0, dtype)
 
     def products(self, stretches: Stretches, weights: Array, dtype: Any = np.float64) -> Array:
         """For each row, its block's product with the weights of that block's columns."""
-        (rows, columns, _), sums = stretches, np.zeros(len(stretches.rows))
+        rows, columns, _ = stretches
+        sums = np.zeros(len(rows))
         for down, across in stretches.spans():
             if len(rows[down]) and len(columns[across]):
                 sums[down] = self.product(rows[down], columns[across], weights[across], dtype)
         return sums
 
     def entries(self, rows: Array, columns: Array) -> Array:
-        """K[i, j] for each pair of a row and a column."""
-        pieces = [
-            slice(start, start + tuning.FEWEST_ROWS * 8)
-            for start in range(0, len(rows), tuning.FEWEST_ROWS * 8)
-        ]
+        """K[i, j] for each pair of a row and a column, from the diagonals of small blocks."""
+        step = 8 * tuning.FEWEST_ROWS
+        pieces = [slice(start, start + step) for start in range(0, len(rows), step)]
         return np.concatenate([self.block(rows[s], columns[s]).diagonal() for s in pieces])
 
     def diagonal_blocks(self, rows: Array, columns: Array) -> list[tuple[slice, slice]]:
-        """The stretches of these sorted points outside which K is zero."""
-        return [(slice(0, len(rows)), slice(0, len(columns)))] * bool(len(rows) and len(columns))
+        """The slices of these sorted rows and columns outside whose blocks K is zero."""
+        if not len(rows) or not len(columns):
+            return []
+        return [(slice(0, len(rows)), slice(0, len(columns)))]
 
     def magnitude(self, columns: Array, weights: Array) -> Array:
         """|K[:, columns]| @ |weights|: what the rounding error of a product is proportional to."""
@@ -176,27 +197,31 @@ class Gram(ABC):
 
     def times(self, coef: Array) -> Array:
         """K·coef, with the work for a repeated point done once."""
-        if (copies := self.copies) is None:
+        copies = self.copies
+        if copies is None:
             return self.exact_product(self.everything, coef)
-        coef, distinct = sum_by(copies, coef, len(coef)), copies == self.everything
-        return self.exact_product(np.flatnonzero(distinct), coef)[copies]
+        distinct = np.flatnonzero(copies == self.everything)
+        return self.exact_product(distinct, sum_by(copies, coef, len(coef)))[copies]
 
     def exact_product(self, rows: Array, coef: Array) -> Array:
         """An array like coef that holds K·coef at these rows."""
-        nonzero = np.asarray(coef.reshape(len(coef), -1).any(axis=1))
-        used, result = np.flatnonzero(nonzero), np.zeros(coef.shape)
+        in_support = np.asarray(coef.reshape(len(coef), -1).any(axis=1))
+        support = np.flatnonzero(in_support)
+        result = np.zeros(coef.shape)
         fewest = max(tuning.MIRRORED_SUPPORT, tuning.MIRRORED_SHARE * len(rows))
-        if self.entry_cost < tuning.COSTLY or not fewest <= len(used) <= len(rows):
-            result[rows] = self.product(rows, used, coef[used])
+        if self.entry_cost < tuning.COSTLY or not fewest <= len(support) <= len(rows):
+            result[rows] = self.product(rows, support, coef[support])
             return result
-        # Among the support, each entry serves for its mirror image too.
-        others = rows[~nonzero[rows]]
-        result[others] = self.product(others, used, coef[used])
-        for start in range(0, len(used), tuning.STRIP):
-            some, rest = used[start : start + tuning.STRIP], used[start:]
-            strip = self.block(rest, some)
-            result[rest] += strip @ coef[some]
-            result[some] += strip[len(some) :].T @ coef[rest[len(some) :]]
+
+        others = rows[~in_support[rows]]
+        result[others] = self.product(others, support, coef[support])
+        # Among the support, each entry of the lower triangle serves for its mirror image too.
+        for start in range(0, len(support), tuning.STRIP):
+            columns = support[start : start + tuning.STRIP]
+            below = support[start + tuning.STRIP :]
+            strip = self.block(support[start:], columns)
+            result[support[start:]] += strip @ coef[columns]
+            result[columns] += strip[len(columns) :].T @ coef[below]
         return result
 
     def remembering(self) -> "Gram":
@@ -212,23 +237,27 @@ class Gram(ABC):
         return None
 
     def matrix(self, purpose: str = "An explicit kernel QP") -> Array:
+        """All of K, if the memory limit allows. `purpose` starts the message if it does not."""
         n = len(self.diag)
         require_memory(n, n, purpose, 'Use backend="native", which never forms it')
         return self.block(self.everything, self.everything)
 
     def factor(self) -> Matrix:
+        """Φ with K = ΦΦᵀ."""
         return low_rank_root(self.matrix()) if self.features is None else self.features
 
     @cached_property
     def lengths(self) -> Array:
+        """A bound ℓ with |K[i, j]| ≤ ℓᵢℓⱼ: ‖φᵢ‖, if K is positive semidefinite."""
         return np.asarray(np.sqrt(np.abs(self.diag)))
 
     def _tiled(
         self, reduce: Callable[[Array], Array], rows: Array, columns: Array, dtype: Any
     ) -> Array:
+        """`reduce` of each tile of rows of K[rows][:, columns], one result after another."""
         if not len(rows) or not len(columns):
             return reduce(np.zeros((len(rows), len(columns))))
-        step = max(tuning.TILE // len(columns), tuning.FEWEST_ROWS)
+        step = tuning.tile_rows(len(columns))
         pieces = map_slices(lambda s: reduce(self.block(rows[s], columns, dtype)), len(rows), step)
         return np.concatenate(pieces)
 
@@ -250,7 +279,7 @@ class PointGram(Gram):
     def remembering(self) -> Gram:
         if self.entry_cost < tuning.COSTLY or len(self.diag) <= tuning.STRIP:
             return self
-        from svmqp.kernels.cache import CachedGram, KernelCache
+        from svmqp.kernels.cache import KernelCache
 
         return CachedGram(self, KernelCache(self, np.float32), self.everything)
 
@@ -260,39 +289,66 @@ class PointGram(Gram):
 
     def at(self, new: Matrix, weights: Array) -> Array:
         """k(new, X) @ weights, for one column of weights or several."""
-        step = max(tuning.TILE // max(len(weights), 1), tuning.FEWEST_ROWS)
+        step = tuning.tile_rows(len(weights))
         return np.concatenate(
             map_slices(lambda s: self.kernel(new[s], self.X) @ weights, new.shape[0], step)
         )
 
 
-class PairGram(PointGram):
-    """The sum or the product of two kernels' matrices. A number stands for a constant kernel."""
+class CachedGram(PointGram):
+    """Reads `base` from a cache wherever that is cheaper. `place` finds its points there."""
 
-    def __init__(
-        self, kernel: Any, X: Matrix, join: np.ufunc, left: Gram, right: Gram | float
-    ) -> None:
-        super().__init__(kernel, X, join(left.diag, getattr(right, "diag", right)))
-        self.join, self.left, self.right = join, left, right
-        self.entry_cost = left.entry_cost + getattr(right, "entry_cost", 0) + tuning.STREAMED
-        size = np.abs(self.diag).max(initial=0)
-        self._narrow = 1 / tuning.FLOAT32_RANGE < size < tuning.FLOAT32_RANGE
+    def __init__(self, base: PointGram, cache: "KernelCache", place: Array) -> None:
+        super().__init__(base.kernel, base.X, base.diag)
+        self.base = base
+        self.cache = cache
+        self.place = place
+        self.copies = base.copies
+        self.entry_cost = base.entry_cost
+        capacity, n = cache.table.shape
+        if 2 * capacity >= n:
+            cached_cost = tuning.GATHERED if len(cache.held) == n else tuning.CACHED
+            self.entry_cost = min(cached_cost, base.entry_cost)
+
+    def _worth_gathering(self, dtype: Any) -> bool:
+        precise = np.can_cast(dtype, self.cache.dtype)
+        return precise and tuning.cost_in(dtype, self.base.entry_cost) >= tuning.CACHED
 
     def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
-        dtype, right = dtype if self._narrow else np.float64, self.right
-        own = self.left.block(rows, columns, dtype)
-        other = right.block(rows, columns, dtype) if isinstance(right, Gram) else right
-        return np.asarray(self.join(own, other, out=own))
+        from svmqp.kernels.cache import gather
+
+        slots = self.cache.slot[self.place[rows]]
+        absent = slots < 0
+        if not self._worth_gathering(dtype) or 2 * np.count_nonzero(absent) > len(rows):
+            return self.base.block(rows, columns, dtype)
+        result = gather(self.cache.table, np.maximum(slots, 0), self.place[columns])
+        if absent.any():
+            result[absent] = self.base.block(rows[absent], columns, dtype)
+        return result
 
     def product(
         self, rows: Array, columns: Array, weights: Array, dtype: Any = np.float64
     ) -> Array:
-        left, right = self.left, self.right
-        if self.join is np.add and isinstance(right, Gram):
-            return np.add(*(own.product(rows, columns, weights, dtype) for own in (left, right)))
-        if self.join is np.multiply and not isinstance(right, Gram):
-            return right * left.product(rows, columns, weights, dtype)
-        return super().product(rows, columns, weights, dtype)
+        from svmqp.kernels.cache import combine
+
+        cache, base = self.cache, self.base
+        # The cache reads a whole row for each column, however few entries of it are wanted.
+        if tuning.cost_in(dtype, base.entry_cost) * len(rows) < tuning.STREAMED * len(cache.slot):
+            return base.product(rows, columns, weights, dtype)
+        if not np.can_cast(dtype, cache.dtype):
+            return base.exact_product(rows, sum_by(columns, weights, len(self.diag)))[rows]
+        cache.fetch(self.place[columns])
+        slots = cache.slot[self.place[columns]]
+        absent = slots < 0
+        result = combine(cache.table, slots[~absent], self.place[rows], weights[~absent])
+        if absent.any():
+            result += base.product(rows, columns[absent], weights[absent], dtype)
+        return result
+
+    def magnitude(self, columns: Array, weights: Array) -> Array:
+        if self._worth_gathering(np.float64):
+            return super().magnitude(columns, weights)
+        return self.base.magnitude(columns, weights)
 
 
 class MatrixGram(Gram):
@@ -302,7 +358,8 @@ class MatrixGram(Gram):
 
     def __init__(self, K: Array, copies: Array | None = None) -> None:
         super().__init__(K.diagonal().copy())
-        self.K, self.copies = np.ascontiguousarray(K, np.float64), copies
+        self.K = np.ascontiguousarray(K, np.float64)
+        self.copies = copies
 
     def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
         from svmqp.kernels.cache import gather
@@ -331,7 +388,7 @@ class MatrixGram(Gram):
     @cached_property
     def lengths(self) -> Array:
         # An indefinite matrix is not bounded by its diagonal.
-        own = np.sqrt(np.abs(self.diag))
+        lengths = np.sqrt(np.abs(self.diag))
         largest = np.maximum(self.K.max(axis=1), -self.K.min(axis=1))
-        bounded = (largest <= tuning.DIAGONAL_SLACK * own * own.max()).all()
-        return np.asarray(own if bounded else np.sqrt(largest))
+        bounded = (largest <= tuning.DIAGONAL_SLACK * lengths * lengths.max()).all()
+        return np.asarray(lengths if bounded else np.sqrt(largest))

@@ -18,6 +18,7 @@ from numba.core import cgutils
 from numba.extending import models, register_model
 
 BYTES = 256
+"""In one vector of lanes."""
 ROWS = 6
 """Of a dense tile. Their sums then take three quarters of the vector registers."""
 INDEX_MASK = (1 << 13) - 1
@@ -32,24 +33,32 @@ def intrinsic(plain: Callable[..., Any]) -> Callable[[Callable[..., Any]], Calla
 
 
 def _window(array: Any, offset: Any) -> Any:
+    """The entries that lanes at this flat offset cover."""
     return array.reshape(-1)[int(offset) : int(offset) + BYTES // array.itemsize]
 
 
 class Lanes(types.Type):  # type: ignore[misc]
+    """numba's type for a vector of `count` numbers."""
+
     def __init__(self, dtype: Any) -> None:
-        self.dtype, self.count = dtype, 8 * BYTES // dtype.bitwidth
+        self.dtype = dtype
+        self.count = 8 * BYTES // dtype.bitwidth
         super().__init__(f"Lanes({dtype})")
 
 
 @register_model(Lanes)
-class _Model(models.PrimitiveModel):  # type: ignore[misc]
+class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, lanes: Lanes) -> None:
         element = manager.lookup(lanes.dtype).get_value_type()
         super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
 
 
 def _operation(result: Any, kinds: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
-    """An intrinsic whose scalar floating-point arguments reach `emit` spread over the lanes."""
+    """The signature and the code generator of an intrinsic with these types.
+
+    `emit` gets LLVM's builder, the vector type and the arguments. An array arrives as its address,
+    and a floating-point scalar spread over the lanes.
+    """
     lanes = result if isinstance(result, Lanes) else next(k for k in kinds if isinstance(k, Lanes))
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -68,11 +77,13 @@ def _operation(result: Any, kinds: tuple[Any, ...], emit: Callable[..., Any]) ->
 
 
 def _spread(builder: Any, vector: Any, scalar: Any) -> Any:
+    """A vector with this scalar in every lane."""
     first = builder.insert_element(vector(ir.Undefined), scalar, _INDEX(0))
     return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, vector.count)(None))
 
 
 def _call(builder: Any, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
+    """Call LLVM's own function of this name, for the vector type of the last argument."""
     vector = arguments[-1].type
     suffix = f"v{vector.count}{vector.element.intrinsic_name}"
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -115,7 +126,7 @@ def store(context: Any, array: Any, offset: Any, value: Any) -> Any:
 
 @intrinsic(lambda array, offset, value, n: np.copyto(_window(array, offset)[:n], value[:n]))
 def store_first(context: Any, array: Any, offset: Any, value: Any, n: Any) -> Any:
-    """No more than n of the lanes."""
+    """Store the first n lanes, or all of them if n is larger."""
 
     def emit(builder: Any, vector: Any, data: Any, offset: Any, value: Any, n: Any) -> Any:
         spill = cgutils.alloca_once(builder, vector)
@@ -124,8 +135,8 @@ def store_first(context: Any, array: Any, offset: Any, value: Any, n: Any) -> An
                 builder.store(value, _address(builder, vector, data, offset), align=4)
             with part:
                 builder.store(value, spill)
-                place, size = builder.gep(data, [offset]), BYTES // vector.count
-                cgutils.raw_memcpy(builder, place, spill, n, size)
+                itemsize = BYTES // vector.count
+                cgutils.raw_memcpy(builder, builder.gep(data, [offset]), spill, n, itemsize)
         return value
 
     return _operation(value, (array, offset, value, n), emit)
@@ -144,6 +155,8 @@ def add(context: Any, a: Any, b: Any) -> Any:
 
 @intrinsic(np.sum)
 def total(context: Any, a: Any) -> Any:
+    """The sum of the lanes, in any order."""
+
     def emit(builder: Any, vector: Any, a: Any) -> Any:
         zero = vector.element(-0.0)
         return _call(builder, "vector.reduce.fadd", vector.element, zero, a, fastmath=("reassoc",))
@@ -163,8 +176,11 @@ def any_above(context: Any, a: Any, limit: Any) -> Any:
 @intrinsic(np.exp2)
 def exp2(context: Any, t: Any) -> Any:
     """2ᵗ for t up to about 0: a Taylor polynomial of t − round(t), times a power of 2."""
-    # The cut-off keeps products of the results clear of denormal numbers, which are slow.
-    degree, mantissa, cut_off = (6, 23, -50.0) if t.dtype.bitwidth == 32 else (12, 52, -500.0)
+    single = t.dtype.bitwidth == 32
+    degree = 6 if single else 12
+    mantissa = 23 if single else 52
+    # This keeps products of the results clear of denormal numbers, which are slow.
+    cut_off = -50.0 if single else -500.0
 
     def emit(builder: Any, vector: Any, t: Any) -> Any:
         def each(value: float, kind: Any = vector) -> Any:
@@ -174,9 +190,10 @@ def exp2(context: Any, t: Any) -> Any:
         fraction = builder.fsub(t, whole)
         shifted = builder.fadd(whole, each(1.5 * 2.0**mantissa))  # Its lowest bits are `whole`.
         taylor = [each(math.log(2) ** k / math.factorial(k)) for k in range(degree + 1)]
-        value = taylor.pop()
+        value = taylor.pop()  # Horner's rule.
         while taylor:
             value = _multiply_add(builder, vector, value, fraction, taylor.pop())
+        # Adding `whole` to the exponent's bits multiplies by its power of 2.
         bits = ir.VectorType(ir.IntType(8 * BYTES // vector.count), vector.count)
         exponent = builder.shl(builder.bitcast(shifted, bits), each(mantissa, bits))
         scaled = builder.bitcast(builder.add(builder.bitcast(value, bits), exponent), vector)
@@ -188,7 +205,8 @@ def exp2(context: Any, t: Any) -> Any:
 def _register_bytes() -> int:
     """The part of a vector that the sums of one row of a tile may hold."""
     features = numba.config.CPU_FEATURES
-    features = binding.get_host_cpu_features().flatten() if features is None else features
+    if features is None:
+        features = binding.get_host_cpu_features().flatten()
     return BYTES if "+avx512f" in features else BYTES // 4
 
 
@@ -207,28 +225,31 @@ def _tile_of(plain: Callable[[Any, Any], Any], step: Callable[..., Any]) -> Call
 
     def typed(context: Any, data: Any, starts: Any, d: Any, work: Any, first: Any) -> Any:
         count = 8 * BYTES // work.dtype.bitwidth
+        # The lanes are taken `held` at a time, so that the sums of all rows fit in the registers.
         held = count * _register_bytes() // BYTES
 
         def emit(builder: Any, whole: Any, *arguments: Any) -> Any:
             data, starts, d, work, first = arguments
-            vector, number = ir.VectorType(whole.element, held), d.type
+            vector = ir.VectorType(whole.element, held)
+            number = d.type
             offsets = [builder.load(builder.gep(starts, [number(r)])) for r in range(ROWS)]
             sums = [cgutils.alloca_once(builder, vector) for _ in offsets]
             with cgutils.for_range(builder, number(count // held)) as part:
                 lane = builder.mul(part.index, number(held))
-                for own in sums:
-                    builder.store(vector(None), own)
+                for row_sum in sums:
+                    builder.store(vector(None), row_sum)
                 with cgutils.for_range(builder, d) as feature:
                     at = builder.add(builder.mul(feature.index, number(count)), lane)
                     place = _address(builder, vector, work, builder.add(first, at))
                     column = builder.load(place, align=4, typ=vector)
-                    for offset, own in zip(offsets, sums, strict=True):
+                    for offset, row_sum in zip(offsets, sums, strict=True):
                         entry = builder.gep(data, [builder.add(offset, feature.index)])
                         row = _spread(builder, vector, builder.load(entry))
-                        builder.store(step(builder, vector, column, row, builder.load(own)), own)
-                for r, own in enumerate(sums):
+                        updated = step(builder, vector, column, row, builder.load(row_sum))
+                        builder.store(updated, row_sum)
+                for r, row_sum in enumerate(sums):
                     place = _address(builder, vector, work, builder.add(lane, number(r * count)))
-                    builder.store(builder.load(own), place, align=4)
+                    builder.store(builder.load(row_sum), place, align=4)
             return whole(None)
 
         return _operation(Lanes(work.dtype), (data, starts, d, work, first), emit)

@@ -27,6 +27,7 @@ class Points:
         return cls(source[chosen], np.arange(len(chosen)), rows[chosen], on)
 
     def matrix(self) -> Matrix:
+        """The points as rows: the pool itself, if they are all of it."""
         whole = np.array_equal(self.places, np.arange(self.pool.shape[0]))
         return self.pool if whole else self.pool[self.places]
 
@@ -43,27 +44,43 @@ def pooled(
 
     A member comes with the row of `source` that each row of its own problem is.
     """
-    rows = np.concatenate([leading[:0], *(own[points.rows] for points, own in members)])
-    other = np.concatenate([leading[:0], *(points.rows for points, _ in members)]) < 0
-    trailing = np.bincount(rows[~other], minlength=source.shape[0]) > 0
+    empty = leading[:0]
+    rows = np.concatenate([empty, *(source_rows[points.rows] for points, source_rows in members)])
+    foreign = np.concatenate([empty, *(points.rows for points, _ in members)]) < 0
+
+    trailing = np.bincount(rows[~foreign], minlength=source.shape[0]) > 0
     trailing[leading] = False
     order = np.append(leading, trailing.nonzero()[0])
-    place = np.empty(source.shape[0], np.intp)
-    place[order] = np.arange(len(order))
-    pool, places = source[order], place[rows]
-    if other.any():  # Points such as a Universum's recur in every problem.
-        others = sparse.vstack([sparse.csr_array(p.released().pool) for p, _ in members], "csr")
-        copies = first_copies(others)
-        distinct, which = np.unique(
-            np.arange(other.sum()) if copies is None else copies, return_inverse=True
-        )
-        places[other], others = len(order) + which, others[distinct]
+    pool = source[order]
+    place_of_row = np.empty(source.shape[0], np.intp)
+    place_of_row[order] = np.arange(len(order))
+    places = place_of_row[rows]
+
+    if foreign.any():
+        distinct, which = _distinct_foreign_points([points for points, _ in members])
+        places[foreign] = len(order) + which
         if sparse.issparse(pool):
-            pool = sparse.vstack([pool, others], "csr")
+            pool = sparse.vstack([pool, distinct], "csr")
         else:
-            pool = np.vstack([pool, dense(others)])
-    views, start = [], 0
+            pool = np.vstack([pool, dense(distinct)])
+
+    views = []
+    start = 0
     for points, _ in members:
-        views.append(Points(pool, places[start : start + len(points.rows)], points.rows, points.on))
-        start += len(points.rows)
+        end = start + len(points.rows)
+        views.append(Points(pool, places[start:end], points.rows, points.on))
+        start = end
     return pool, views
+
+
+def _distinct_foreign_points(members: Sequence[Points]) -> tuple[Matrix, Array]:
+    """The distinct points that are no training rows, and which of them each such point is.
+
+    Points such as a Universum's recur in every problem.
+    """
+    foreign = sparse.vstack([sparse.csr_array(points.released().pool) for points in members], "csr")
+    copies = first_copies(foreign)
+    if copies is None:
+        copies = np.arange(foreign.shape[0])
+    distinct, which = np.unique(copies, return_inverse=True)
+    return foreign[distinct], which

@@ -1,224 +1,334 @@
 """Compiled kernel products: inner products in cache-sized tiles, fused with the kernel's profile.
 
-Points come as (data, indices, indptr, norms, raw): CSR arrays in the working precision, each
-point's scaled squared norm, and the caller's own float64 values in the same pattern. Dense rows
-have no indices.
+The profile (gain, offset, degree) turns an inner product into an entry of K:
+
+    (gain·⟨a, b⟩ + offset)^degree,  or for degree 0,  2^(gain·⟨a, b⟩ − norm(a) − norm(b)).
+
+The columns are taken a strip at a time, and packed so that one feature of neighbouring columns
+fills a vector of `lanes`. Every row then meets the strip while that is in the processor's cache.
 """
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from formulations.contract import Array
 from svmqp.kernels import lanes
-from svmqp.kernels.tuning import EXPONENT_ROUNDINGS, SAFE_NORM, SCATTER_VECTORS, STRIP_BYTES
-from svmqp.runtime.compiling import compiled, subroutine
+from svmqp.kernels.tuning import SAFE_NORM
+from svmqp.runtime.compiling import compiled, inlined, subroutine
 
-Points: TypeAlias = tuple[Array, Array, Array, Array, Array]
+DENSE = 0
+"""The layout in which dense rows meet a dense strip of columns."""
+PANEL = 1
+"""Sparse rows meet a dense strip."""
+SCATTER = 2
+"""Sparse rows meet sparse columns, and the strip holds only the sums."""
+MANHATTAN = 3
+"""As DENSE, with 1-norm distances for inner products."""
 
-DENSE, PANEL, SCATTER, MANHATTAN = range(4)
-"""How a tile is made: of dense rows against a dense panel of columns; of sparse rows against such a
-panel; of sparse rows against sparse columns; or as the first, but of 1-norm distances."""
+DENSE_STRIP_BYTES = 131_072
+"""Dense rows meet a strip that stays in the second-level cache."""
+PANEL_STRIP_BYTES = 24_576
+"""Sparse rows jump about in theirs, so it takes half of the first-level cache."""
+SCATTER_VECTORS = 64
+"""The same for sparse columns, in vectors of sums."""
 CACHE_LINE = 64
 PACKED_FEATURES = 32
-"""A panel is written so many features at a time, whose lines then stay in the first-level cache."""
+"""A strip is written so many features at a time, whose lines then stay in the first-level cache."""
+EXPONENT_ROUNDINGS = 32
+"""A bound on the rounding errors in an exponent, so that a repair misses no entry that matters."""
 
 
-def workspace(layout: int, d: int, columns: int, real: np.dtype) -> tuple[Array, Array, int]:
-    """Room for a tile's rows; memory that starts on a cache line; and the columns it holds."""
-    count = lanes.BYTES // real.itemsize
-    most = (
-        SCATTER_VECTORS if layout == SCATTER else STRIP_BYTES[layout == PANEL] // lanes.BYTES // d
-    )
-    width = count * max(min(most, -(-columns // count)), 1)
-    size = 2 * lanes.ROWS * count + width * (3 if layout == SCATTER else 2 + d) + CACHE_LINE
-    spare = np.zeros(size, real) if layout in (PANEL, SCATTER) else np.empty(size, real)
-    start = -spare.__array_interface__["data"][0] % CACHE_LINE // real.itemsize
-    return np.empty(lanes.ROWS, np.int64), spare[start:], width
+class TilePoints(NamedTuple):
+    """Rows in CSR form, in the working precision. Dense rows have no `indices`."""
+
+    data: Array
+    indices: Array
+    indptr: Array
+    norms: Array
+    """gain·‖x‖²/2 for each point."""
+    raw: Array
+    """The caller's own float64 values, uncentred, in the pattern of `data`."""
 
 
-@compiled
-def _transpose(points: Points, chosen: Array, d: int) -> tuple[Array, Array, Array]:
-    data, indices, indptr, _, _ = points
-    starts = np.zeros(d + 2, np.uint32)
-    for j in chosen:
-        for k in range(indptr[j], indptr[j + 1]):
-            starts[indices[k] + 2] += 1
-    for k in range(2, d + 2):
-        starts[k] += starts[k - 1]
-    values, positions = np.empty(starts[-1], data.dtype), np.empty(starts[-1], np.uint32)
-    for position, j in enumerate(chosen):
-        for k in range(indptr[j], indptr[j + 1]):
-            slot = starts[indices[k] + 1]
-            values[slot], positions[slot] = data[k], position
-            starts[indices[k] + 1] += 1
-    return values, positions, starts
+class Workspace(NamedTuple):
+    """The memory of one call of an evaluator."""
+
+    row_starts: Array
+    """Where each row of a dense tile starts in the data."""
+    work: Array
+    """In turn: a tile, its rows' sums, the strip's negated norms, its weights, and the strip."""
+    width: int
+    """The columns in a strip."""
 
 
-@subroutine
-def _distance2(A: Points, i: int, B: Points, j: int) -> float:
-    p, p_end, q, q_end = A[2][i], A[2][i + 1], B[2][j], B[2][j + 1]
-    dense = len(A[1]) == 0 and len(B[1]) == 0
-    total = 0.0
-    while p < p_end or q < q_end:
-        take_a = dense or q == q_end or (p < p_end and A[1][p] <= B[1][q])
-        take_b = dense or p == p_end or (q < q_end and B[1][q] <= A[1][p])
-        difference = (A[4][p] if take_a else 0.0) - (B[4][q] if take_b else 0.0)
-        total += difference * difference
-        p, q = p + take_a, q + take_b
-    return total
-
-
-@subroutine
-def _repaired(
-    exponents: Array, A: Points, i: int, B: Points, columns: Array, gain: float, spill: Array
-) -> Any:
-    """Those that are large enough to matter are computed again, from differences."""
-    norm = A[3][i]
-    matters = -np.log2(norm) - EXPONENT_ROUNDINGS * np.finfo(spill.dtype).eps * norm
-    if not lanes.any_above(exponents, matters):
-        return exponents
-    lanes.store(spill, 0, exponents)
-    for lane in range(len(columns)):
-        if spill[lane] > matters:
-            spill[lane] = -gain / 2 * _distance2(A, i, B, columns[lane])
-    return lanes.load(spill, 0)
+def workspace(layout: int, d: int, columns: int, dtype: np.dtype) -> Workspace:
+    """Room for a product with so many columns of d features, aligned to a cache line."""
+    count = lanes.BYTES // dtype.itemsize
+    if layout == SCATTER:
+        most_vectors = SCATTER_VECTORS
+        strip_rows = 1
+    else:
+        strip_bytes = PANEL_STRIP_BYTES if layout == PANEL else DENSE_STRIP_BYTES
+        most_vectors = strip_bytes // lanes.BYTES // d
+        strip_rows = d
+    vectors = (columns + count - 1) // count
+    width = count * max(min(most_vectors, vectors), 1)
+    size = 2 * lanes.ROWS * count + width * (2 + strip_rows) + CACHE_LINE
+    memory = np.zeros(size, dtype) if layout in (PANEL, SCATTER) else np.empty(size, dtype)
+    address = memory.__array_interface__["data"][0]
+    start = -address % CACHE_LINE // dtype.itemsize
+    return Workspace(np.empty(lanes.ROWS, np.int64), memory[start:], width)
 
 
 @cache
 def evaluator(layout: int, far: bool) -> Callable[..., None]:
-    """The loop for one layout, so that a first fit compiles no more than it runs. `far` says that
-    some points are so far from the origin that their distances may need repair."""
-    # The cache is keyed on what the loop closes over, so that must be plain values.
-    dense, manhattan = layout in (DENSE, MANHATTAN), layout == MANHATTAN
-    panel, scatter = layout == PANEL, layout == SCATTER
+    """The loop for one layout, so that a first fit compiles no more than it runs.
+
+    `far` says that some points are so far from the origin that their distances may need repair.
+    """
+    # The cache is keyed on what the loop closes over, so that must be plain values. numba drops
+    # the branches that they rule out.
+    dense = layout in (DENSE, MANHATTAN)
+    manhattan = layout == MANHATTAN
+    panel = layout == PANEL
+    scatter = layout == SCATTER
+    tile_rows = lanes.ROWS if dense else 1
 
     def evaluate(
         d: int,
         profile: tuple[float, float, int],
-        A: Points,
-        B: Points,
-        rows: Array,
-        columns: Array,
-        ends: Array,
-        weights: Array,
-        sums: Array,
-        block: Array,
-        starts: Array,
-        work: Array,
-        width: int,
+        A: TilePoints,
+        B: TilePoints,
+        stretches: tuple[Array, Array, Array],
+        results: tuple[Array, Array, Array],
+        room: Workspace,
     ) -> None:
-        """Add K[rows, columns] @ weights to `sums` or, with no weights, write K to `block`.
+        """Evaluate K between rows of A and columns of B, for each of the `Stretches`.
 
-        Each row of `ends` has the first row, column and entry of a stretch, which the next ends.
-        With profile (gain, offset, degree), K is (gain⟨a, b⟩ + offset)^degree, and for degree 0 it
-        is 2^(gain⟨a, b⟩ − norm(a) − norm(b)).
+        `results` is (weights, sums, block). K @ weights is added to `sums` or, with no weights,
+        K is written to `block`.
         """
-        data, indices, indptr, norms, _ = A
         gain, offset, degree = profile
-        count = lanes.BYTES // data.itemsize
-        totals = lanes.ROWS * count  # Places in `work`, which starts with a tile.
-        minus_norms = 2 * totals
-        factors, strip = minus_norms + width, minus_norms + 2 * width
+        rows, columns, ends = stretches
+        weights, sums, block = results
+        row_starts, work, width = room
         summed = len(weights) > 0
+        count = lanes.BYTES // work.itemsize
+        totals_at = lanes.ROWS * count
+        norms_at = 2 * totals_at
+        weights_at = norms_at + width
+        strip_at = weights_at + width
 
         for part in range(len(ends) - 1):
-            top, left, corner = ends[part, 0], ends[part, 1], ends[part, 2]
-            bottom, right = ends[part + 1, 0], ends[part + 1, 1]
+            top = ends[part, 0]
+            left = ends[part, 1]
+            corner = ends[part, 2]
+            bottom = ends[part + 1, 0]
+            right = ends[part + 1, 1]
             for first in range(left, right, width):
                 m = width if first + width < right else right - first
                 for j in range((m + count - 1) // count * count):
-                    # Lanes past the last column repeat it, and count for nothing. No repair reaches
-                    # them, so they are infinitely far: rounding could make 0 · ∞ of them.
-                    column = columns[first + j if j < m else right - 1]
-                    work[minus_norms + j] = -B[3][column] if j < m else -np.inf
-                    work[factors + j] = weights[first + j] if summed and j < m else 0
-                    if panel:
-                        at = strip + j // count * count * d + j % count
-                        for k in range(B[2][column], B[2][column + (j < m)]):
-                            work[np.uint64(at + B[1][k] * count)] = B[0][k]
+                    # Lanes past the last column count for nothing. No repair reaches them, so they
+                    # are infinitely far: rounding could make 0 · ∞ of them.
+                    work[norms_at + j] = -B.norms[columns[first + j]] if j < m else -np.inf
+                    work[weights_at + j] = weights[first + j] if summed and j < m else 0
                 if dense:
-                    for k0 in range(0, d, PACKED_FEATURES):
-                        for j in range((m + count - 1) // count * count):
-                            at = strip + j // count * count * d + j % count + k0 * count
-                            begin = B[2][columns[first + j if j < m else right - 1]] + k0
-                            for k in range(min(PACKED_FEATURES, d - k0)):
-                                work[np.uint64(at + k * count)] = B[0][np.uint64(begin + k)]
+                    _pack_dense(B, columns, (first, m), d, work, strip_at)
+                if panel:
+                    _pack_sparse(B, columns, (first, m), d, work, strip_at, np.bool_(False))
                 if scatter:
-                    values, positions, heads = _transpose(B, columns[first : first + m], d)
+                    by_feature = _transpose(B, columns[first : first + m], d)
 
-                for r in range(top, bottom, lanes.ROWS if dense else 1):
+                for r in range(top, bottom, tile_rows):
+                    height = tile_rows if r + tile_rows < bottom else bottom - r
                     if dense:
                         for k in range(lanes.ROWS):
-                            starts[k] = indptr[rows[r + k if r + k < bottom else r]]
-                    height = (lanes.ROWS if r + lanes.ROWS < bottom else bottom - r) if dense else 1
-                    start, end = np.uint64(indptr[rows[r]]), np.uint64(indptr[rows[r] + 1])
+                            row_starts[k] = A.indptr[rows[r + k if k < height else r]]
                     if scatter:
-                        for e in range(start, end):
-                            for slot in range(heads[indices[e]], heads[indices[e] + 1]):
-                                work[strip + positions[slot]] += data[e] * values[slot]
+                        _scatter_row(A, rows[r], by_feature, work, strip_at)
 
                     for j in range(0, m, count):
                         if manhattan:
-                            lanes.manhattan_distances(data, starts, d, work, strip + j * d)
+                            lanes.manhattan_distances(A.data, row_starts, d, work, strip_at + j * d)
                         elif dense:
-                            lanes.inner_products(data, starts, d, work, strip + j * d)
-                        for down in range(height):
+                            lanes.inner_products(A.data, row_starts, d, work, strip_at + j * d)
+                        for down in range(height if dense else 1):
                             i = rows[r + down]
+                            # One row's inner products with a vector of columns.
                             if dense:
                                 inner = lanes.load(work, down * count)
                             if panel:
-                                # Two sums, because one would wait on each multiply-add.
-                                inner = other = lanes.zeros(data)
-                                entry, one, own = start, np.uint64(1), strip + j * d
-                                while entry + one < end:
-                                    feature = lanes.load(work, own + indices[entry] * count)
-                                    inner = lanes.multiply_add(feature, data[entry], inner)
-                                    feature = lanes.load(work, own + indices[entry + one] * count)
-                                    other = lanes.multiply_add(feature, data[entry + one], other)
-                                    entry += one + one
-                                if entry < end:
-                                    feature = lanes.load(work, own + indices[entry] * count)
-                                    inner = lanes.multiply_add(feature, data[entry], inner)
-                                inner = lanes.add(inner, other)
+                                inner = _sparse_inner_products(A, i, work, strip_at + j * d, count)
                             if scatter:
-                                inner = lanes.load(work, strip + j)
-                                lanes.store(work, strip + j, lanes.zeros(data))
+                                inner = lanes.load(work, strip_at + j)
+                                lanes.store(work, strip_at + j, lanes.zeros(work))
 
+                            # Their entries of K.
                             if degree:
                                 entries = base = lanes.multiply_add(inner, gain, offset)
                                 for _ in range(degree - 1):
                                     entries = lanes.multiply_add(entries, base, -0.0)
                             else:
-                                norm = norms[i]
-                                both = lanes.add(lanes.load(work, minus_norms + j), -norm)
-                                exponent = lanes.multiply_add(inner, gain, both)
+                                norm = A.norms[i]
+                                minus_norms = lanes.add(lanes.load(work, norms_at + j), -norm)
+                                exponent = lanes.multiply_add(inner, gain, minus_norms)
                                 if far:  # noqa: SIM102  (numba drops a branch on a constant)
                                     if norm > SAFE_NORM:
                                         some = columns[first + j : first + m][:count]
                                         exponent = _repaired(exponent, A, i, B, some, gain, work)
                                 entries = lanes.exp2(exponent)
 
-                            place = corner + (r + down - top) * (right - left) + first - left + j
+                            # Add them up, or store them.
                             if summed:
-                                own = totals + down * count
-                                total = lanes.load(work, own) if j else lanes.zeros(data)
-                                weight = lanes.load(work, factors + j)
+                                total_at = totals_at + down * count
+                                total = lanes.load(work, total_at) if j else lanes.zeros(work)
+                                weight = lanes.load(work, weights_at + j)
                                 total = lanes.multiply_add(entries, weight, total)
                                 if j + count < m:
-                                    lanes.store(work, own, total)
+                                    lanes.store(work, total_at, total)
                                 else:
                                     sums[r + down] += lanes.total(total)
                             else:
-                                lanes.store_first(block, place, entries, m - j)
+                                row_at = corner + (r + down - top) * (right - left)
+                                lanes.store_first(block, row_at + first - left + j, entries, m - j)
 
                 if panel:
-                    for j in range(m):
-                        at, column = strip + j // count * count * d + j % count, columns[first + j]
-                        for k in range(B[2][column], B[2][column + 1]):
-                            work[np.uint64(at + B[1][k] * count)] = 0
+                    _pack_sparse(B, columns, (first, m), d, work, strip_at, np.bool_(True))
 
     evaluate.__qualname__ += f"_{layout}_{far:d}"
     return compiled(evaluate, _nrt=scatter)
+
+
+@subroutine
+def _pack_dense(
+    B: TilePoints, columns: Array, span: tuple[int, int], d: int, work: Array, strip_at: int
+) -> None:
+    """Write a `span` (first, number) of the columns to the strip. Spare lanes repeat the last."""
+    first, m = span
+    count = lanes.BYTES // work.itemsize
+    for feature in range(0, d, PACKED_FEATURES):
+        features = PACKED_FEATURES if feature + PACKED_FEATURES < d else d - feature
+        for j in range((m + count - 1) // count * count):
+            target = strip_at + (j // count * d + feature) * count + j % count
+            source = B.indptr[columns[first + (j if j < m else m - 1)]] + feature
+            for k in range(features):
+                work[np.uint64(target + k * count)] = B.data[np.uint64(source + k)]
+
+
+@subroutine
+def _pack_sparse(
+    B: TilePoints,
+    columns: Array,
+    span: tuple[int, int],
+    d: int,
+    work: Array,
+    strip_at: int,
+    erase: np.bool_,
+) -> None:
+    """Write the nonzeros of a `span` of the columns to a strip of zeros, or erase them again.
+
+    `erase` is a NumPy boolean, since numba would compile once for each literal.
+    """
+    first, m = span
+    count = lanes.BYTES // work.itemsize
+    for j in range(m):
+        column = columns[first + j]
+        target = strip_at + j // count * count * d + j % count
+        for k in range(B.indptr[column], B.indptr[column + 1]):
+            work[np.uint64(target + B.indices[k] * count)] = 0 if erase else B.data[k]
+
+
+@inlined
+def _sparse_inner_products(A: TilePoints, i: int, work: Array, panel_at: int, count: int) -> Any:
+    """Lanes of the inner products of sparse row i with the columns packed at `panel_at`."""
+    entry = np.uint64(A.indptr[i])
+    end = np.uint64(A.indptr[i + 1])
+    one = np.uint64(1)
+    # Two sums, because one would wait on each multiply-add.
+    even = odd = lanes.zeros(work)
+    while entry + one < end:
+        feature = lanes.load(work, panel_at + A.indices[entry] * count)
+        even = lanes.multiply_add(feature, A.data[entry], even)
+        feature = lanes.load(work, panel_at + A.indices[entry + one] * count)
+        odd = lanes.multiply_add(feature, A.data[entry + one], odd)
+        entry += one + one
+    if entry < end:
+        feature = lanes.load(work, panel_at + A.indices[entry] * count)
+        even = lanes.multiply_add(feature, A.data[entry], even)
+    return lanes.add(even, odd)
+
+
+@compiled
+def _transpose(points: TilePoints, chosen: Array, d: int) -> tuple[Array, Array, Array]:
+    """The chosen points by feature, in CSC form: (values, positions in `chosen`, starts)."""
+    data, indices, indptr, _, _ = points
+    # A counting sort. The counts stand two places on, so that filling leaves the starts in place.
+    starts = np.zeros(d + 2, np.uint32)
+    for j in chosen:
+        for k in range(indptr[j], indptr[j + 1]):
+            starts[indices[k] + 2] += 1
+    for k in range(2, d + 2):
+        starts[k] += starts[k - 1]
+    values = np.empty(starts[-1], data.dtype)
+    positions = np.empty(starts[-1], np.uint32)
+    for position, j in enumerate(chosen):
+        for k in range(indptr[j], indptr[j + 1]):
+            slot = starts[indices[k] + 1]
+            values[slot] = data[k]
+            positions[slot] = position
+            starts[indices[k] + 1] += 1
+    return values, positions, starts
+
+
+@inlined
+def _scatter_row(
+    A: TilePoints, i: int, by_feature: tuple[Array, Array, Array], work: Array, strip_at: int
+) -> None:
+    """Add the inner products of sparse row i with the transposed columns to the strip."""
+    values, positions, starts = by_feature
+    for entry in range(np.uint64(A.indptr[i]), np.uint64(A.indptr[i + 1])):
+        feature = A.indices[entry]
+        for slot in range(starts[feature], starts[feature + 1]):
+            work[strip_at + positions[slot]] += A.data[entry] * values[slot]
+
+
+@subroutine
+def _repaired(
+    exponents: Any, A: TilePoints, i: int, B: TilePoints, columns: Array, gain: float, spill: Array
+) -> Any:
+    """These lanes, with each exponent that is large enough to matter computed from differences."""
+    norm = A.norms[i]
+    matters = -np.log2(norm) - EXPONENT_ROUNDINGS * np.finfo(spill.dtype).eps * norm
+    if not lanes.any_above(exponents, matters):
+        return exponents
+    lanes.store(spill, 0, exponents)
+    for lane in range(len(columns)):
+        if spill[lane] > matters:
+            spill[lane] = -gain / 2 * _squared_distance(A, i, B, columns[lane])
+    return lanes.load(spill, 0)
+
+
+@subroutine
+def _squared_distance(A: TilePoints, i: int, B: TilePoints, j: int) -> float:
+    """‖aᵢ − bⱼ‖² from the raw values, by merging the two rows' indices."""
+    p = A.indptr[i]
+    p_end = A.indptr[i + 1]
+    q = B.indptr[j]
+    q_end = B.indptr[j + 1]
+    dense = len(A.indices) == 0 and len(B.indices) == 0
+    total = 0.0
+    while p < p_end or q < q_end:
+        take_a = dense or q == q_end or (p < p_end and A.indices[p] <= B.indices[q])
+        take_b = dense or p == p_end or (q < q_end and B.indices[q] <= A.indices[p])
+        difference = 0.0
+        if take_a:
+            difference = A.raw[p]
+            p += 1
+        if take_b:
+            difference -= B.raw[q]
+            q += 1
+        total += difference * difference
+    return total

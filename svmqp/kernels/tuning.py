@@ -1,5 +1,9 @@
 """The kernels' tolerances and tuning constants. Costs are rough nanoseconds for a float32 entry."""
 
+from typing import Any
+
+import numpy as np
+
 # Pieces of work
 TILE = 1 << 20
 """Entries of K that one thread holds at a time, 8 MB."""
@@ -9,34 +13,38 @@ SUMMED_ROWS = 64
 """Cached rows that a thread adds up at the least, so that the partial sums stay few."""
 PIECE_ROWS = 192
 """Each piece lays out the columns anew, which so many rows repay."""
-PIECE_COST = 1.5e5, 6e7
-"""A piece is long enough to pay for its thread, and short enough for Ctrl-C."""
+SHORTEST_PIECE = 1.5e5
+"""A piece of this cost pays for its thread."""
+LONGEST_PIECE = 6e7
+"""A piece of this cost is short enough for Ctrl-C."""
 PIECES = 8
 """Between those limits, enough pieces to even out the threads."""
 ROW_COST = 20
 """Of starting on a row, whatever its length."""
-CALL_COST, COLUMN_COST, LANES = 30_000, 0.015, 64
-"""Of one product's Python; of an entry for each column of weights; and the fewest columns of K
-that a product pays for."""
-STRIP_BYTES = 131_072, 24_576
-"""Of the columns that dense rows meet at a time, in the second-level cache; and that sparse rows
-do, in half of the first."""
-SCATTER_VECTORS = 64
-"""The same for sparse columns, in vectors of sums."""
+CALL_COST = 30_000
+"""Of one product's Python."""
+COLUMN_COST = 0.015
+"""Of an entry, for each column of weights."""
+FEWEST_COLUMNS = 64
+"""A product with fewer columns of K still pays for a whole vector of them."""
 
 # The cache
 UNKNOWN_COST = 10.0
 """A kernel that runs in NumPy or in the user's code."""
 COSTLY = 3.0
 """From this cost on, an entry is worth keeping even for one solve."""
-STREAMED, GATHERED = 0.15, 1.0
-"""Reading an entry along a row in memory, and picking it out of one."""
+STREAMED = 0.15
+"""Reading an entry along a row in memory."""
+GATHERED = 1.0
+"""Picking an entry out of a row in memory."""
 CACHED = 2 * GATHERED
 """An entry that has to be stored before it is read. Cheaper ones are computed afresh."""
 MIRRORED = 4.0
 """From this cost on, copying an entry from its mirror image beats computing it."""
-MIRRORED_SUPPORT, MIRRORED_SHARE = 1024, 1 / 4
-"""Symmetry pays once this many points, and this share of all, have their mirror images at hand."""
+MIRRORED_SUPPORT = 1024
+"""Symmetry pays in a product once it has this many columns."""
+MIRRORED_SHARE = 1 / 4
+"""And only if this share of the entries have their mirror images at hand."""
 STRIP = 512
 """Rows computed together for symmetry or for the cache. A smaller matrix is never cached."""
 CACHE_SHARE = 1 / 4
@@ -50,8 +58,6 @@ SHARED_SOLVES = 10
 SAFE_NORM = 32.0
 """|a|² + |b|² − 2⟨a, b⟩ loses about log₂ of the norms in bits. Beyond this norm, the entries that
 are large enough to matter are computed again from differences."""
-EXPONENT_ROUNDINGS = 32
-"""A bound on the rounding errors in such an exponent, so that no entry that matters is missed."""
 SMALL_NORM = 4.0
 """Below this gamma·‖x‖², centring the points would save no more than two bits."""
 OFF_CENTRE = 0.9
@@ -62,11 +68,14 @@ DIAGONAL_SLACK = 1.01
 """Rounded entries may exceed the Cauchy-Schwarz bound by this factor."""
 
 # Dense or sparse storage
-SMALL_MATRIX, FEW_FEATURES = 100_000, 32
-"""Up to this many entries or columns, sparse storage costs more than it saves."""
-SPARSE_SHARE, DENSE_SHARE = 0.15, 0.3
-"""Features with fewer nonzeros than the first are compressed; with more than the second, expanded.
-Between them a conversion does not pay."""
+SMALL_MATRIX = 100_000
+"""Up to this many entries, sparse storage costs more than it saves."""
+FEW_FEATURES = 32
+"""And so it does up to this many columns."""
+SPARSE_SHARE = 0.15
+"""Features with a smaller share of nonzeros are compressed."""
+DENSE_SHARE = 2 * SPARSE_SHARE
+"""Features with a larger share are expanded. Between the two, a conversion does not pay."""
 SCATTER_SHARE = 0.05
 """Rows with more nonzeros than this never gain from meeting sparse columns."""
 COPIED_SHARE = 1 / 4
@@ -75,9 +84,26 @@ FULL_COLUMN = 0.9
 """With this share of nonzeros, a shift that fills in the rest costs little."""
 
 
-def tile_costs(d: int, nonzeros: float, shared: float) -> tuple[float, float, float]:
-    """An entry's cost in each of `tiles`' layouts, fitted to timings.
+def tile_rows(columns: int) -> int:
+    """The rows of a tile with so many columns."""
+    return max(TILE // max(columns, 1), FEWEST_ROWS)
 
-    A row has `nonzeros` of the d features, and two rows have `shared` of them in common.
-    """
-    return 0.15 + 0.009 * d, 0.2 + 0.015 * nonzeros * (1 + d / 400) + d / 2000, 0.35 + 0.8 * shared
+
+def cost_in(dtype: Any, entry_cost: float) -> float:
+    """The cost of an entry in this type, given that of one in float32."""
+    return float(entry_cost * np.dtype(dtype).itemsize / np.dtype(np.float32).itemsize)
+
+
+def dense_cost(d: int) -> float:
+    """Of an entry between dense rows of d features, fitted to timings like the next two."""
+    return 0.15 + 0.009 * d
+
+
+def panel_cost(d: int, nonzeros: float) -> float:
+    """Of an entry between a sparse row with so many nonzeros, and a dense column."""
+    return 0.2 + 0.015 * nonzeros * (1 + d / 400) + d / 2000
+
+
+def scatter_cost(shared: float) -> float:
+    """Of an entry between sparse rows that have so many nonzero features in common."""
+    return 0.35 + 0.8 * shared

@@ -62,9 +62,11 @@ compiling = _Compiling()
 
 def working_time() -> float:
     """The clock of limits and of reported durations. It stands still while loops are compiled."""
-    now = time.perf_counter()
-    seconds, since = compiling.state
-    return (now if since is None else since) - seconds
+    reading = time.perf_counter()
+    compiled_seconds, compiling_since = compiling.state
+    if compiling_since is not None:
+        reading = compiling_since
+    return reading - compiled_seconds
 
 
 @dataclass(frozen=True)
@@ -79,10 +81,11 @@ class Deadline:
 
     @property
     def seconds_left(self) -> float:
-        now = time.time()
-        overlaps = (min(end, now) - max(start, self.started) for start, end in compiling.spells)
-        compiled = sum(overlap for overlap in overlaps if overlap > 0)
-        return self.seconds - (now - self.started - compiled)
+        present = time.time()
+        spells = compiling.spells
+        overlaps = (min(end, present) - max(start, self.started) for start, end in spells)
+        compiled_seconds = sum(overlap for overlap in overlaps if overlap > 0)
+        return self.seconds - (present - self.started - compiled_seconds)
 
 
 class LimitReached(Exception):
@@ -90,6 +93,8 @@ class LimitReached(Exception):
 
 
 class _Progress:
+    """The progress line of one solve, which appears once that has run for a while."""
+
     def __init__(self) -> None:
         self.due = time.perf_counter() + QUIET_SECONDS
         self.bar: Any = None
@@ -114,9 +119,8 @@ _progress: ContextVar[_Progress | None] = ContextVar("progress", default=None)
 def showing_progress() -> Iterator[None]:
     """Let a long solve in the main thread show a progress line in a terminal or notebook."""
     progress = _Progress()
-    token = _progress.set(
-        progress if threading.current_thread() is threading.main_thread() else None
-    )
+    in_main = threading.current_thread() is threading.main_thread()
+    token = _progress.set(progress if in_main else None)
     try:
         yield
     finally:
@@ -126,6 +130,8 @@ def showing_progress() -> Iterator[None]:
 
 
 class Clock:
+    """The time and the iterations that one solve has left."""
+
     def __init__(self, time_limit: float | None = None, max_iter: int | None = None) -> None:
         self.deadline = working_time() + (math.inf if time_limit is None else time_limit)
         self.max_iter = math.inf if max_iter is None else max_iter
@@ -146,12 +152,15 @@ class Clock:
     def expired_after(self, iterations: int, violation: float | None = None) -> bool:
         """Count the iterations, and give Ctrl-C and the progress line their turn."""
         self.iterations += iterations
-        if cancelled.get()():
+        is_cancelled = cancelled.get()
+        if is_cancelled():
             raise KeyboardInterrupt
-        if progress := _progress.get():
+        progress = _progress.get()
+        if progress is not None:
             progress.show(violation)
         return self.expired
 
     def tick(self, violation: float | None = None) -> None:
+        """Give Ctrl-C and the progress line their turn, and raise `LimitReached` at a limit."""
         if self.expired_after(0, violation):
             raise LimitReached

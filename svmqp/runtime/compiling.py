@@ -32,15 +32,26 @@ def compiled(function: F, **options: Any) -> F:
 
 
 def compiled_in_place(function: F) -> F:
-    """For a loop that allocates nothing. With no references to count, it compiles sooner, and
-    threads that share an array do not contend for its count."""
+    """As `compiled`, for a loop that allocates nothing.
+
+    With no references to count, it compiles sooner, and threads that share an array do not contend
+    for its count.
+    """
     return compiled(function, _nrt=False)
 
 
-def subroutine(function: F) -> F:
-    """The same for one that only compiled code calls, and that is cached as a part of that."""
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+def subroutine(function: F, **options: Any) -> F:
+    """For a step that allocates nothing, and that only compiled code calls.
+
+    It needs no entry from Python, and is cached as a part of its caller.
+    """
+    options |= {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(F, numba.njit(fastmath=FAST_MATH, error_model="numpy", **options)(function))
+
+
+def inlined(function: F) -> F:
+    """A subroutine of an innermost loop, whose values must stay in the registers."""
+    return subroutine(function, forceinline=True)
 
 
 @contextmanager
@@ -66,6 +77,8 @@ def _announce() -> None:
 
 
 class _AtStart(event.Listener):  # type: ignore[misc]
+    """Calls `action` whenever one of the compiler's events starts."""
+
     def __init__(self, action: Callable[[], None]) -> None:
         self.action = action
 

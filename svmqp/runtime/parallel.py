@@ -27,7 +27,10 @@ _in_job: ContextVar[bool] = ContextVar("in_job", default=False)
 
 @dataclass(eq=False)
 class _Job:
-    """Unlike an event or a closure, this can be sent to another process."""
+    """`work` with the caller's settings, and a flag that cancels it once the map is `over`.
+
+    Unlike an event or a closure, this can be sent to another process.
+    """
 
     work: Callable[[Any], Any]
     over: bool = False
@@ -44,8 +47,8 @@ class _Job:
             return copy_context().run(self._watched, item)
 
     def _watched(self, item: Any) -> Any:
-        outer = cancelled.get()
-        cancelled.set(lambda: self.over or outer())
+        caller_is_cancelled = cancelled.get()
+        cancelled.set(lambda: self.over or caller_is_cancelled())
         _in_job.set(True)
         return self.work(item)
 
@@ -70,29 +73,41 @@ def parallel_map(
     """
     if len(items) == 1:
         return [work(items[0])]
-    backend, workers = get_active_backend(prefer="threads")
+    backend, _ = get_active_backend(prefer="threads")
+    nested = backend.nesting_level or _in_job.get()
     in_main = threading.current_thread() is threading.main_thread()
     job = _Job(work)
     with ExitStack() as stack:
         stack.callback(setattr, job, "over", True)
-        results: Iterable[Result]
-        if not chosen_backend():
-            # A thread of a pool already has no more than its share of the cores.
-            in_pool = (backend.nesting_level or _in_job.get()) and not in_main
-            asked = get_active_backend()[1]  # With `prefer`, joblib answers 1 whatever was asked.
-            cap = settings.threads if asked is None else backend.effective_n_jobs(asked)
-            workers = min(settings.threads, cap, most_threads or len(items), len(items))
-            if brief or in_pool or workers == 1:
-                results = map(job, items)
-            else:  # joblib polls its threads, which would add up to 10 ms.
-                threads = ThreadPoolExecutor(workers, "svmqp job")
-                stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-                results = map(awaited, [submitted(threads, job, item) for item in items])
+        if chosen_backend():
+            results = _on_chosen_backend(job, items)
+        elif brief or (nested and not in_main):  # A pool's thread has only its share of the cores.
+            results = map(job, items)
         else:
-            streamed = "generator" if backend.supports_return_generator else "list"
-            pool = joblib.Parallel(workers or settings.threads, return_as=streamed)
-            results = pool(joblib.delayed(job)(item) for item in items)
-        hidden = None if in_main and not (backend.nesting_level or _in_job.get()) else True
+            results = _on_threads(job, items, most_threads or len(items), stack)
+        hidden = True if nested or not in_main else None  # With None, tqdm looks for a screen.
         return list(
             tqdm(results, label, len(items), leave=False, delay=QUIET_SECONDS, disable=hidden)
         )
+
+
+def _on_chosen_backend(job: _Job, items: Sequence[Any]) -> Iterable[Any]:
+    backend, workers = get_active_backend(prefer="threads")
+    return_as = "generator" if backend.supports_return_generator else "list"
+    pool = joblib.Parallel(workers or settings.threads, return_as=return_as)
+    results: Iterable[Any] = pool(joblib.delayed(job)(item) for item in items)
+    return results
+
+
+def _on_threads(job: _Job, items: Sequence[Any], most: int, stack: ExitStack) -> Iterable[Any]:
+    """The results from a pool that `stack` closes. joblib's would add up to 10 ms by polling."""
+    workers = min(settings.threads, most, len(items))
+    _, asked = get_active_backend()  # With `prefer`, joblib answers 1 whatever was asked.
+    if asked is not None:
+        backend, _ = get_active_backend(prefer="threads")
+        workers = min(workers, backend.effective_n_jobs(asked))
+    if workers == 1:
+        return map(job, items)
+    pool = ThreadPoolExecutor(workers, "svmqp job")
+    stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+    return map(awaited, [submitted(pool, job, item) for item in items])

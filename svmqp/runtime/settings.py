@@ -47,6 +47,7 @@ def configure(*, threads: int | None = None, memory_limit: float | None = None) 
 
 
 def fits_memory(rows: int, columns: int) -> bool:
+    """Whether a dense float64 matrix of this shape is within the limit."""
     return FLOAT_BYTES * float(rows) * columns <= settings.memory_limit
 
 

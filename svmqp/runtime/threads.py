@@ -21,7 +21,9 @@ T = TypeVar("T")
 
 _lock = threading.Lock()
 _depth: Counter[int] = Counter()
+"""For each thread that is `computing`, how many such blocks it is inside."""
 _blocked: set[int] = set()
+"""The threads that wait for a lock in `holding`."""
 _blas_limit = ExitStack()
 
 
@@ -43,11 +45,12 @@ if hasattr(os, "register_at_fork"):
 
 def share() -> int:
     """The threads that each of the running solves may use."""
-    return max(settings.threads // max(len(_depth) - len(_blocked), 1), 1)
+    running = max(len(_depth) - len(_blocked), 1)
+    return max(settings.threads // running, 1)
 
 
 def library_share() -> int:
-    """The same for a library's pool. A forked child has the pool without its threads."""
+    """The threads for a library's own pool. A forked child has that pool without its threads."""
     return 1 if _forked.is_set() else share()
 
 
@@ -73,7 +76,8 @@ def computing() -> Iterator[None]:
 @contextmanager
 def holding(lock: threading.Lock) -> Iterator[None]:
     """Take the lock, and lend this solve's share of the threads to the others while it waits."""
-    _blocked.add(me := threading.get_ident())
+    me = threading.get_ident()
+    _blocked.add(me)
     try:
         with lock:
             _blocked.discard(me)

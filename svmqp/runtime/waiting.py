@@ -21,7 +21,7 @@ def interruptibly(
     work: Callable[[], T],
     clock: Clock,
     cost: float = float("inf"),
-    meanwhile: Callable[[], object] = bool,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> T:
     """The result of `work`, which must release the GIL. Ctrl-C and the clock are heard meanwhile.
 
@@ -46,8 +46,8 @@ def interruptibly(
     return awaited(future, poll)
 
 
-def awaited(future: Future[T], meanwhile: Callable[[], object] = bool) -> T:
-    """A wait with no timeout would not hear Ctrl-C on every system."""
+def awaited(future: Future[T], meanwhile: Callable[[], object] = lambda: None) -> T:
+    """The future's result. It polls, as a plain wait would not hear Ctrl-C on every system."""
     while not wait([future], POLL_SECONDS).done:
         meanwhile()
     return future.result()
@@ -55,7 +55,7 @@ def awaited(future: Future[T], meanwhile: Callable[[], object] = bool) -> T:
 
 @contextmanager
 def holding_ctrl_c() -> Iterator[Callable[[], None]]:
-    """Ctrl-C takes effect at the end of the block, or when the function yielded is called.
+    """Put off Ctrl-C until the end of the block, or until the function yielded is called.
 
     An exception in a callback or a library's start-up is lost, or turned into another.
     """

@@ -10,9 +10,9 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 
 import svmqp
-from svmqp.kernels import cache
-from svmqp.kernels.cache import CachedGram, SharedKernel
-from svmqp.kernels.gram import MatrixGram, PointGram
+from svmqp.kernels import shared_kernel
+from svmqp.kernels.gram import CachedGram, MatrixGram, PointGram
+from svmqp.kernels.shared_kernel import SharedKernel
 
 N, D = 1300, 420
 X = np.random.default_rng(0).normal(size=(N, D))
@@ -29,8 +29,8 @@ def assert_agrees(gram, matrix):
         for dtype, error in (np.float32, 1e-4), (np.float64, 1e-12):
             error *= np.abs(matrix).max()
             for weights in random.normal(size=count), random.normal(size=(count, 3)):
-                found = gram.product(rows, columns, weights, dtype)
-                assert_allclose(found, block @ weights, rtol=0, atol=error, strict=True)
+                product = gram.product(rows, columns, weights, dtype)
+                assert_allclose(product, block @ weights, rtol=0, atol=error, strict=True)
             assert_allclose(gram.block(rows, columns, dtype), block, rtol=0, atol=error)
     coef = random.normal(size=(len(matrix), 2))
     assert_allclose(gram.times(coef), matrix @ coef, rtol=0, atol=error)
@@ -91,13 +91,13 @@ def test_no_matrix_for_few_solves_or_little_memory(solves, memory_limit):
 def test_a_path_computes_its_matrix_once_and_frees_it(monkeypatch):
     made = []
 
-    class Watched(cache.KernelCache):
+    class Watched(shared_kernel.KernelCache):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             made.append(weakref.ref(self))
 
-    monkeypatch.setattr(cache, "KernelCache", Watched)
-    found = svmqp.path(svmqp.SoftMargin(), X[:600], X[:600, 0] > 0, RBF, C=np.linspace(1, 2, 14))
+    monkeypatch.setattr(shared_kernel, "KernelCache", Watched)
+    path = svmqp.path(svmqp.SoftMargin(), X[:600], X[:600, 0] > 0, RBF, C=np.linspace(1, 2, 14))
     gc.collect()
-    assert all(solution.kkt.ok for solution in found)
+    assert all(solution.kkt.ok for solution in path)
     assert [ref() for ref in made] == [None]

@@ -12,7 +12,8 @@ import svmqp
 X, y = make_classification(60, 4, random_state=0)
 X[np.abs(X) < 0.3] = 0
 GAMMA = np.array([0.05, 0.2, 0.0, 0.01])
-DIFFERENCES, PRODUCTS = X[:, None] - X, X[:, None] * X
+DIFFERENCES = X[:, None] - X
+PRODUCTS = X[:, None] * X
 MATRICES = {
     svmqp.RBF: np.exp(-(DIFFERENCES**2) @ GAMMA),
     svmqp.Laplacian: np.exp(-np.abs(DIFFERENCES) @ GAMMA),

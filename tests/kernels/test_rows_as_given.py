@@ -51,8 +51,8 @@ def test_every_route_agrees_with_libsvm(name, tmp_path):
         stream.partial_fit(X[9:], Y[9:]),
     ):
         svmqp.save(model, tmp_path / "model")
-        for own in model, svmqp.load(tmp_path / "model", kernel=kernel):
-            assert_allclose(own.decision_function(X), expected, atol=1e-5)
+        for fitted in model, svmqp.load(tmp_path / "model", kernel=kernel):
+            assert_allclose(fitted.decision_function(X), expected, atol=1e-5)
         assert svmqp.audit(model, X, Y).ok
     left_out = svmqp.leave_one_out(HINGE, K, Y, svmqp.Precomputed())
     assert_allclose(svmqp.leave_one_out(HINGE, X, Y, kernel).decisions, left_out.decisions)
@@ -62,7 +62,8 @@ def test_every_route_agrees_with_libsvm(name, tmp_path):
 
 @pytest.mark.parametrize("name", CASES)
 def test_three_classes(name):
-    (X, kernel), y = CASES[name], np.arange(24) % 3
+    X, kernel = CASES[name]
+    y = np.arange(24) % 3
     K = kernel(X, X)
     expected = svmqp.SVC(kernel="precomputed").fit(K, y).decision_function(K)
     assert_allclose(svmqp.SVC(kernel=kernel).fit(X, y).decision_function(X), expected, atol=1e-7)
@@ -82,13 +83,14 @@ def test_arithmetic_on_pixels_does_not_wrap_around(kernel):
 
 
 def test_the_gradient_in_integer_rows_is_that_in_floats():
-    pixels, kernel = (100 + 30 * FEATURES).astype(np.uint8), svmqp.RBF(1e-3) + on_series
-    found, expected = (
+    pixels = (100 + 30 * FEATURES).astype(np.uint8)
+    kernel = svmqp.RBF(1e-3) + on_series
+    actual, expected = (
         svmqp.sensitivity(HINGE, X, Y, 1e-3 * kernel).gradient(X[:3], np.ones(3))
         for X in (pixels, pixels / 1)
     )
-    assert_allclose(found.X, expected.X, atol=1e-9)
-    assert_allclose(found.X_new, expected.X_new, atol=1e-9)
+    assert_allclose(actual.X, expected.X, atol=1e-9)
+    assert_allclose(actual.X_new, expected.X_new, atol=1e-9)
 
 
 def test_a_stream_of_integers_takes_floats_later():

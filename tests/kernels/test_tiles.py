@@ -44,30 +44,36 @@ CASES = {
 @given(st.lists(st.tuples(st.integers(0, 14), st.integers(0, 140)), min_size=1, max_size=4))
 def test_stretches(case, shapes):
     kernel, X, K, layout = CASES[case]
-    gram, rng = kernel.gram(X), np.random.default_rng(0)
+    gram = kernel.gram(X)
+    rng = np.random.default_rng(0)
     assert getattr(gram, "layout", None) == layout
     row_ends, column_ends = np.cumsum([(0, 0), *shapes], axis=0).T
-    rows, columns = rng.integers(150, size=row_ends[-1]), rng.integers(150, size=column_ends[-1])
-    stretches, weights = Stretches.of(rows, row_ends, columns, column_ends), np.cos(columns)
+    rows = rng.integers(150, size=row_ends[-1])
+    columns = rng.integers(150, size=column_ends[-1])
+    stretches = Stretches.of(rows, row_ends, columns, column_ends)
+    weights = np.cos(columns)
     blocks = [K[np.ix_(rows[down], columns[across])] for down, across in stretches.spans()]
-    sums = [own @ weights[span[1]] for own, span in zip(blocks, stretches.spans(), strict=True)]
-    entries = np.concatenate([own.ravel() for own in blocks])
+    sums = [K[np.ix_(rows[r], columns[c])] @ weights[c] for r, c in stretches.spans()]
+    entries = np.concatenate([block.ravel() for block in blocks])
     assert_allclose(gram.blocks(stretches), entries, atol=1e-13, rtol=1e-13)
     assert_allclose(gram.products(stretches, weights), np.concatenate(sums), atol=1e-12)
 
 
 def test_threads_share_many_stretches():
-    X, rows = RNG.normal(size=(1200, 40)) / 4, np.arange(1200)
+    X = RNG.normal(size=(1200, 40)) / 4
+    rows = np.arange(1200)
     ends = np.array([0, 500, 500, 1130, 1200])
-    K, gram = rbf(X), svmqp.RBF(0.3).gram(X)
+    K = rbf(X)
+    gram = svmqp.RBF(0.3).gram(X)
     group = ends.searchsorted(rows, "right")
     with svmqp.configure(threads=3):
-        found = gram.products(Stretches.of(rows, ends, rows, ends), np.cos(rows))
-    assert_allclose(found, (K * (group == group[:, None])) @ np.cos(rows), atol=1e-12)
+        product = gram.products(Stretches.of(rows, ends, rows, ends), np.cos(rows))
+    assert_allclose(product, (K * (group == group[:, None])) @ np.cos(rows), atol=1e-12)
 
 
 def test_sparse_rows_stay_sparse_past_the_memory_limit():
-    X, rows = sparse.csr_array(FULL), np.arange(150)
+    X = sparse.csr_array(FULL)
+    rows = np.arange(150)
     with svmqp.configure(memory_limit=FULL.nbytes):
         gram = svmqp.RBF(0.3).gram(X)
     assert (gram.layout, svmqp.RBF(0.3).gram(X).layout) == (tiles.PANEL, tiles.DENSE)
@@ -76,7 +82,8 @@ def test_sparse_rows_stay_sparse_past_the_memory_limit():
 
 @pytest.mark.parametrize(("dtype", "size"), [(np.float32, 1e5), (np.float64, 1e10)])
 def test_lanes_past_the_last_column_add_nothing_for_far_points(dtype, size):
-    rows, ends = np.arange(20_000), np.arange(20_001)
+    rows = np.arange(20_000)
+    ends = np.arange(20_001)
     gram = svmqp.RBF(1.0).gram(size * np.random.default_rng(0).normal(size=(len(rows), 7)))
     diagonal = gram.products(Stretches.of(rows, ends, rows, ends), np.ones(len(rows)), dtype)
     assert_allclose(diagonal, 1)

@@ -21,11 +21,13 @@ from svmqp.runtime.compiling import _AtStart, compiled
 from svmqp.runtime.parallel import parallel_map
 from svmqp.runtime.settings import fits_memory
 
-X, Y = [[0.0], [1.0], [3.0], [4.0]], [-1, -1, 1, 1]
+X = [[0.0], [1.0], [3.0], [4.0]]
+Y = [-1, -1, 1, 1]
 
 
 def output(script, **environment):
-    command, environment = [sys.executable, "-c", script], os.environ | environment
+    command = [sys.executable, "-c", script]
+    environment = os.environ | environment
     return subprocess.check_output(command, env=environment, timeout=120).decode("latin-1")
 
 
@@ -66,7 +68,8 @@ def test_ctrl_c_is_not_lost_in_the_compiler(moment):
         except KeyboardInterrupt:
             pass  # As ctypes does.
 
-    function, previous = compiled(fresh_function()), signal.getsignal(signal.SIGINT)
+    function = compiled(fresh_function())
+    previous = signal.getsignal(signal.SIGINT)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         listener = _AtStart(interrupt_in_a_callback)
@@ -80,9 +83,11 @@ def test_ctrl_c_is_not_lost_in_the_compiler(moment):
 
 
 def test_compiling_is_no_part_of_a_limit_or_of_a_reported_time():
-    clock, before = Clock(1000), working_time()
+    clock = Clock(1000)
+    before = working_time()
     with event.install_listener("numba:compile", _AtStart(lambda: seen.append(working_time()))):
-        seen, started = [], time.perf_counter()
+        seen = []
+        started = time.perf_counter()
         assert compiled(fresh_function())(1) == 2
         wall = time.perf_counter() - started
     worked = working_time() - before

@@ -15,7 +15,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import svmqp
 
-RBF, SOFT = svmqp.RBF(1.0), svmqp.SoftMargin()
+RBF = svmqp.RBF(1.0)
+SOFT = svmqp.SoftMargin()
 X, Y = make_moons(2500, noise=0.3, random_state=0)
 
 
@@ -100,7 +101,8 @@ def test_ctrl_c_ends_a_long_solve(n, backend):
 
 def test_a_time_limit_ends_a_solve_that_would_take_hours():
     rows = np.random.default_rng(0).normal(size=(50_000, 10))
-    formulation, labels = svmqp.SoftMargin(1e4), np.arange(len(rows)) % 2
+    formulation = svmqp.SoftMargin(1e4)
+    labels = np.arange(len(rows)) % 2
     s = svmqp.solve(formulation, rows, labels, svmqp.RBF(0.05), time_limit=0.3)
     assert (s.kkt.ok, s.raw.status) == (False, "limit")
 
@@ -121,8 +123,8 @@ def test_results_do_not_depend_on_threads():
         alone = [coef(job) for job in jobs]
     with svmqp.configure(threads=4), ThreadPoolExecutor(4) as pool:
         together = [*pool.map(coef, 2 * jobs), *map(coef, jobs)]
-    for found, expected in zip(together, 3 * alone, strict=True):
-        assert_array_equal(found, expected)
+    for actual, expected in zip(together, 3 * alone, strict=True):
+        assert_array_equal(actual, expected)
 
 
 def test_process_settings_are_left_as_they_were():
@@ -153,7 +155,9 @@ def unsorted_sparse(rows):
     "kernel", [None, RBF, svmqp.Polynomial(), svmqp.Laplacian(), svmqp.Precomputed()], ids=repr
 )
 def test_the_callers_arrays_are_neither_written_nor_kept(kernel, layout, backend):
-    rows, y, weight = layout(X[:60]), X[:60, 0] ** 2, np.linspace(1, 2, 60)
+    rows = layout(X[:60])
+    y = X[:60, 0] ** 2
+    weight = np.linspace(1, 2, 60)
     if kernel == svmqp.Precomputed():
         rows = rows @ rows.T
     new = rows.copy()

@@ -296,14 +296,16 @@ def _pair_steps(block: ScaledBlock, goal: float, most_steps: int) -> int:
                 j = np.int64(best & INDEX_MASK)
                 step_j = _move_pair(block, i, j, g[j] + step_i * row_i[j], -np.float64(row_i[j]))
                 step_i = np.float32(d[i] - old_i)
-        for k in (i, j):
-            rises[k] = -one * (d[k] < upper[k])
-            falls[k] = one * (d[k] > lower[k])
+        for moved in (i, j):
+            rises[moved] = -one * (d[moved] < upper[moved])
+            falls[moved] = one * (d[moved] > lower[moved])
     return most_steps
 
 
 @subroutine
-def _move_pair(block: ScaledBlock, i: int, j: int, slope: float, follow: float) -> np.float32:
+def _move_pair(
+    block: ScaledBlock, i: np.int64, j: np.int64, slope: float, follow: float
+) -> np.float32:
     """Minimise along Δdᵢ = follow·Δdⱼ, as far as either bound allows. Returns Δdⱼ."""
     d, lower, upper = block.d, block.lower, block.upper
     old_j = d[j]
