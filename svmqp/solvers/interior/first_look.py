@@ -65,7 +65,7 @@ def _by_smoothing(dual: Dual, clock: Clock) -> Guess | None:
         delta = NEGLIGIBLE * dual.equation_sizes**2 / (proximal + dual.curvature).max()
         project = Projection(dual, origin, -dual.e, proximal, middle)
         subproblem = Subproblem(solver, project, delta, force, gap, Aim(0.01, 0.0))
-        subproblem.minimise(2, on_face=False)
+        subproblem.minimise(2)
         y = y + subproblem.y
         gap = subproblem.w
         force = subproblem.force

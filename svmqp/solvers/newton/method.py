@@ -78,7 +78,7 @@ class Weights:
 
         size = np.abs(start.x * self.diagonal).max()
         if not (warm and size):
-            width = np.median((dual.upper - dual.lower) * self.diagonal)
+            width = np.mean((dual.upper - dual.lower) * self.diagonal)
             size = max(size, min(start.level, width))
         self.unit = float(start.level / (size or start.level))
         """The θ at which a force as large as g moves x by its own size."""
@@ -152,8 +152,11 @@ class ProximalMultipliers:
         weights = self.weights
         subproblem = self._subproblem()
         trial = self._on_trial and weights.theta < weights.unit / 1000
+        face = None
+        if self._on_face:
+            face = subproblem.project.on_face(subproblem.force, self._stiffness)
         try:
-            subproblem.minimise(TRIAL_STEPS if trial else MOST_STEPS, self._on_face)
+            subproblem.minimise(TRIAL_STEPS if trial else MOST_STEPS, face)
         except np.linalg.LinAlgError:
             weights.theta = weights.least = 10 * weights.theta
             return None
@@ -226,8 +229,9 @@ class ProximalMultipliers:
         dual, start, x = self.dual, self.start, self.x
         errors = violations(dual, x, self._gradient, start.level)
         outside = np.maximum(dual.lower - x, x - dual.upper)
-        stiffness = np.maximum(self.weights.diagonal, start.level / (np.abs(x).max() + TINY))
-        errors = np.maximum(errors, outside * stiffness)
+        # What a change in x counts for in g, also where K is too small beside the box to tell.
+        self._stiffness = np.maximum(self.weights.diagonal, start.level / (np.abs(x).max() or np.inf))
+        errors = np.maximum(errors, outside * self._stiffness)
         self._allowed = start.allowed
         if isinstance(self.space, KernelSpace):
             self._allowed = start.allowed + self.space.rounding(x - start.x)

@@ -61,12 +61,12 @@ class Projection:
         step, derivative = self._unbounded(force)
         return self._clipped(step, derivative, self._no_multipliers)
 
-    def on_face(self, force: Array) -> Projected:
+    def on_face(self, force: Array, stiffness: Array) -> Projected:
         """As if each variable that is on a bound at x₀ stayed there, and no other met one.
 
-        A variable that a plain coordinate step would put on a bound counts as being there.
+        A variable that a step of force/stiffness would put on a bound counts as being there.
         """
-        trial = force / np.maximum(self.dual.diagonal, self.dual.typical_diagonal)
+        trial = force / (stiffness + self.dual.curvature)
         above = (self.highest <= 0) | ((trial >= self.highest) & (self.lowest < 0))
         below = ((self.lowest >= 0) | (trial <= self.lowest)) & ~above
         side = above.view(np.int8) - below.view(np.int8)

@@ -61,13 +61,13 @@ class Subproblem:
         """Whether it is solved, or as nearly as the outer method needs."""
         self._decrement = np.inf
 
-    def minimise(self, most_steps: int, on_face: bool) -> None:
+    def minimise(self, most_steps: int, face: Projected | None = None) -> None:
         """Take Newton steps until it is `close`.
 
-        With `on_face`, the first step keeps the variables that are on their bounds at x₀ there, and
-        frees the others. That is what lets a start near the optimum use a small proximal weight.
+        The first step takes a given `face` on trust, with no line search. That is what lets a start
+        near the optimum use a small proximal weight.
         """
-        self.projected = self.project.on_face(self.force) if on_face else self.project(self.force)
+        self.projected = face or self.project(self.force)
         while self.steps < most_steps and not self.close:
             self.solver.clock.tick()
             self.solver.clock.iterations += 1
@@ -78,7 +78,7 @@ class Subproblem:
             # magnify it into a step to a bound.
             self.force = self.force - direction.error
             change = direction.values + direction.y @ self.space.E
-            if on_face and self.steps == 1:
+            if face and self.steps == 1:
                 length = 1.0
                 self.projected = self.project(self.force - change)
             else:
