@@ -80,7 +80,7 @@ class Iterate:
 
     def _summed_weights(self) -> Array:
         coef = self.dual.coefficients(self.x)
-        used = np.flatnonzero(coef)
+        used = np.flatnonzero(coef != 0)
         assert self.dual.gram.features is not None
         rows = self.dual.gram.features[used]
         summed = coef[used] @ rows
@@ -128,7 +128,7 @@ class Iterate:
         else:
             if dw is None:
                 assert dual.gram.features is not None
-                moved = np.flatnonzero(change)
+                moved = np.flatnonzero(change != 0)
                 dw = change[moved] @ dual.gram.features[moved]
             self.w = self.w + dw
             self.known_values = None

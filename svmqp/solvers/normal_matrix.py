@@ -40,7 +40,7 @@ def normal_matrix(B: Matrix, weight: Array) -> Array:
 
 def _dense_normal(B: Array, weight: Array) -> Array:
     width = B.shape[1]
-    used = np.flatnonzero(weight)
+    used = np.flatnonzero(weight != 0)
     if 2 * len(used) < len(weight):
         B = B.T.take(used, axis=1).T if np.isfortran(B) else B[used]
         weight = weight[used]

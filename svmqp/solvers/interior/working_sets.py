@@ -10,7 +10,7 @@ from svmqp.solvers.interior.models import NEAR_ENOUGH, Model
 from svmqp.solvers.newton.rays import Unbounded
 from svmqp.solvers.newton.slacks import FEWEST_ADDED, Slacks, take_in
 
-FEW_MISSED = 10
+FEW_MISSED = 4
 """Newton's method takes in so many that were left out wrongly sooner than another run would."""
 LARGEST = 3000
 """The order of a system that takes some seconds to factorise thirty times."""
@@ -75,11 +75,13 @@ def on_few_variables(iterate: Iterate, working: Array, model: Model) -> Iterate 
             dual.simplices.balance(gradient, iterate.y, x, dual.lower, dual.upper)
         violations = violation(gradient, x, dual.lower, dual.upper)
         wrong = (violations > NEAR_ENOUGH * iterate.level()) & ~working
-        few = FEW_MISSED + dual.dimension(dual.free(x)) / 50
-        if np.count_nonzero(wrong) <= few or clock.expired:
+        if np.count_nonzero(wrong) <= FEW_MISSED or clock.expired:
             break
         still_near = working & (np.abs(gradient) < np.median(violations[wrong]))
-        working = working_set(dual, x, gradient) | still_near
+        needed = working_set(dual, x, gradient) | still_near
+        # Variables that leave may have to come back, so that must save much.
+        shrinks = np.count_nonzero(working) > 2 * np.count_nonzero(needed)
+        working = needed if shrinks or iterate.w is None else needed | working
     return result
 
 

@@ -96,7 +96,7 @@ class ConjugateGradients:
         self.face = face
         self.delta = delta
         self._right = right
-        free = face.derivative > 0
+        free = face.free
         self._D = np.divide(1, face.derivative, out=np.zeros(len(free)), where=free)
         self._dx = np.zeros(len(free))
         self._dy = np.zeros(len(delta))
@@ -120,7 +120,7 @@ class ConjugateGradients:
         for taken in range(steps):
             clock.tick()
             # As δ vanishes, so does the weight of y's error. The preconditioner's dy mends it.
-            force = self._force - dy @ E
+            force = self._force - self.space.pull(dy)
             step = self.face.jacobian_times(force)
             within = (np.abs(self._D * step) <= aim.absolute).all()
             if within:
@@ -150,7 +150,7 @@ class ConjugateGradients:
         self._dx += length * dx
         self._dy += length * dy
         self._values = self._values + length * values
-        self._force = self._force - length * (values + self._D * dx + dy @ self.space.E)
+        self._force = self._force - length * (values + self._D * dx + self.space.pull(dy))
 
     def direction(self) -> Direction:
         dw = self._right.shift + self.space.combine(self._dx)

@@ -230,7 +230,9 @@ class ProximalMultipliers:
         errors = violations(dual, x, self._gradient, start.level)
         outside = np.maximum(dual.lower - x, x - dual.upper)
         # What a change in x counts for in g, also where K is too small beside the box to tell.
-        self._stiffness = np.maximum(self.weights.diagonal, start.level / (np.abs(x).max() or np.inf))
+        self._stiffness = np.maximum(
+            self.weights.diagonal, start.level / (np.abs(x).max() or np.inf)
+        )
         errors = np.maximum(errors, outside * self._stiffness)
         self._allowed = start.allowed
         if isinstance(self.space, KernelSpace):

@@ -117,11 +117,15 @@ class Face:
     def __init__(self, dual: Dual, derivative: Array) -> None:
         self.dual = dual
         self.derivative = derivative
-        self.variables = np.flatnonzero(derivative)
+        self.free = derivative > 0
+
+    @cached_property
+    def variables(self) -> Array:
+        return np.flatnonzero(self.free)
 
     @property
     def dimension(self) -> int:
-        return int(self.root.shape[0]) if self.dual.simplices else len(self.variables)
+        return int(self.root.shape[0]) if self.dual.simplices else int(np.count_nonzero(self.free))
 
     @cached_property
     def root(self) -> Matrix:

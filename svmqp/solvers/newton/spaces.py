@@ -44,6 +44,10 @@ class Space(ABC):
     def values(self, w: Array) -> Array:
         """Zw."""
 
+    def pull(self, y: Array) -> Array:
+        """Eᵀy. With one equality, `@` takes several times as long as `dot`."""
+        return np.asarray(y @ self.E if sparse.issparse(self.E) else np.dot(y, self.E))
+
     def inner(self, other: Array, w: Array, values: Array) -> float:
         """⟨other, w⟩, given the values of w."""
         return float(other @ w)
@@ -85,7 +89,7 @@ class KernelSpace(Space):
         if not self.held:
             self._computed += self.dual.size * np.count_nonzero(w)
             return self.dual.values(self.dual.M @ w, self.dtype)
-        used = np.flatnonzero(w)
+        used = np.flatnonzero(w != 0)
         if 4 * len(used) < len(w):
             return np.asarray(w[used] @ self.Q[used])
         return np.asarray(self.Q @ w)

@@ -77,7 +77,7 @@ class Subproblem:
             # An error within the tolerance is forgiven, since a small proximal weight would
             # magnify it into a step to a bound.
             self.force = self.force - direction.error
-            change = direction.values + direction.y @ self.space.E
+            change = direction.values + self.space.pull(direction.y)
             if face and self.steps == 1:
                 length = 1.0
                 self.projected = self.project(self.force - change)
@@ -103,12 +103,12 @@ class Subproblem:
         if dual.losses:
             others = min(derivative.max(), 1 / dual.typical_diagonal)
             derivative = np.where(derivative > SATURATED * others, derivative, 0.0)
-        free = derivative > 0
         face = Face(dual, derivative)
 
         wanted = self.projected.step - self.x
-        force = np.divide(wanted, derivative, out=np.zeros(dual.size), where=free)
-        given = np.where(free, 0.0, wanted)
+        fixed = ~face.free
+        given = wanted * fixed
+        force = (wanted - given) / (derivative + fixed)
         if dual.simplices:
             unmet = self.project.residual + dual.simplices.sums(self.x)
             given = face.meeting_simplices(given, unmet)

@@ -138,5 +138,5 @@ class NormalEquations:
         dw = solved[: space.width]
         dy = solved[space.width :]
         values = space.values(dw)
-        dx = face.jacobian_times(force - values - dy @ space.E)
+        dx = face.jacobian_times(force - values - space.pull(dy))
         return Direction(dx, dy, dw, values)
