@@ -66,7 +66,7 @@ def _exactly(iterate: Iterate, accuracy: float, clock: Clock) -> Finished:
     dual = iterate.dual
     few_unknowns = iterate.w is not None and not _is_wide(iterate) and len(dual.e) <= FEW_FEATURES
     if dual.bounded and dual.M.in_kernel.any() and not (few_unknowns or obstacle(dual)):
-        for _ in range(6):
+        for _ in range(10):
             if not _descend_again(iterate, accuracy, clock):
                 break
     finished = newton(iterate, accuracy, clock)
@@ -99,7 +99,8 @@ def _descend_again(iterate: Iterate, accuracy: float, clock: Clock) -> bool:
     # Descent weighs the equalities less than `Optimality` does, and may have to go on for them.
     beyond = 4 if steep.any() else 4 / tuning.COORDINATE_PENALTY
     aim = max(optimality.violations.max() * tuning.DEPTH, optimality.goal / beyond)
-    return refine(iterate, aim / optimality.level, clock, budget)
+    reached = refine(iterate, aim / optimality.level, clock, budget)
+    return reached or Optimality(iterate, accuracy, afresh=False).excess < optimality.excess / 10
 
 
 def _settle(iterate: Iterate, negligible: float) -> None:

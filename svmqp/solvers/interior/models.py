@@ -25,7 +25,7 @@ from svmqp.solvers.newton.spaces import ExplicitSpace, FactorSpace, FeatureSpace
 
 USUAL_STEPS = 30
 """Of the method, whatever the problem."""
-FACTOR_ERROR = 0.3
+FACTOR_ERROR = 3.0
 """The bound on a factor's error in g, in levels. The error itself is far less, as signs differ."""
 FARTHEST = 1e14
 """A multiplier whose term of g is so many times the level leaves g with no digits."""
@@ -85,9 +85,12 @@ class Model:
         if dual.gram.features is not None:
             return cost_on_features(dual) < budget
         level = dual.level(y) or 1.0
-        largest = np.abs(x).max() if dual.simplices else FARTHEST * level / dual.typical_diagonal
         width = dual.upper - dual.lower
-        reach = np.where(np.isfinite(width), width, largest)
+        # A variable with no box is taken to move as far as the others, if anything bounds those.
+        largest = width.max(where=np.isfinite(width), initial=0)
+        if dual.simplices:
+            largest = np.abs(x).max()
+        reach = np.minimum(width, largest or FARTHEST * level / dual.typical_diagonal)
         reach = np.minimum(reach, level / (dual.curvature + TINY))
         factor = self._factor
         allowed = FACTOR_ERROR * level
