@@ -12,7 +12,7 @@ from svmqp.driver.options import Options
 from svmqp.driver.run import Run
 from svmqp.driver.solution import Solution
 from svmqp.errors import BackendError, DualMismatchError
-from svmqp.problems.inputs import Inputs, prepare
+from svmqp.problems.arguments.inputs import Inputs, prepare
 from svmqp.runtime.clock import working_time
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import Backend
@@ -181,7 +181,7 @@ def _attempt(inputs: Inputs, options: Options) -> Attempt:
     return replace(attempt, status="too slow", error=TimeoutError("stopped at the time limit."))
 
 
-def compare(
+def compare(  # noqa: PLR0913
     formulation: Formulation,
     X: Any,
     y: Any = None,

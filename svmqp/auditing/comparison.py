@@ -17,10 +17,10 @@ from svmqp.certificate.report import INDEFINITE, UNPROVED, KKTReport
 from svmqp.driver.options import Options
 from svmqp.driver.run import Run
 from svmqp.driver.solution import Solution
-from svmqp.problems.affine import scatter
-from svmqp.problems.declaration import Declaration
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.problem import Point, Problem, named
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.declarations.declaration import Declaration
+from svmqp.problems.general_form.affine import scatter
+from svmqp.problems.general_form.problem import Point, Problem, named
 from svmqp.problems.tolerances import SAME
 from svmqp.reductions.chain import Reduction
 

@@ -14,9 +14,9 @@ from svmqp.certificate.conditions import KernelPart, KKTConditions
 from svmqp.certificate.reading_check import misreadings
 from svmqp.certificate.report import Condition, KKTReport
 from svmqp.kernels.gram import dense
-from svmqp.problems.problem import Problem, named
-from svmqp.problems.reader import Reader
-from svmqp.problems.reading import Reading
+from svmqp.problems.declarations.convex_atoms import Reader
+from svmqp.problems.declarations.cvxpy_problem import Reading
+from svmqp.problems.general_form.problem import Problem, named
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)

@@ -16,13 +16,17 @@ from svmqp.auditing.matching import REMEDY
 from svmqp.auditing.report import AuditReport
 from svmqp.auditing.sources import from_numbers, from_solution
 from svmqp.driver.solution import Solution
-from svmqp.problems.frames import stated_order
-from svmqp.problems.inputs import prepare
-from svmqp.problems.validation import checked_matrix, checked_weights, require_same_columns
+from svmqp.problems.arguments.inputs import prepare
+from svmqp.problems.arguments.tables import stated_order
+from svmqp.problems.arguments.validation import (
+    checked_matrix,
+    checked_weights,
+    require_same_columns,
+)
 from svmqp.runtime.threads import computing
 
 
-def audit(
+def audit(  # noqa: PLR0913
     model: Any,
     X: Any,
     y: Any = None,

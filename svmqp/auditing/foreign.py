@@ -68,7 +68,7 @@ class ForeignModel:
     """The column names of the tables that it was fitted on, if known."""
 
     @classmethod
-    def from_libsvm(
+    def from_libsvm(  # noqa: PLR0913
         cls,
         formulation: Formulation,
         kernel: Kernel,

@@ -12,10 +12,10 @@ from formulations.contract import Array, Data, Matrix
 from svmqp.auditing.foreign import ForeignFunction
 from svmqp.kernels.functions import as_matrix
 from svmqp.kernels.gram import dense, first_copies
-from svmqp.problems.affine import scatter
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.problem import Function
-from svmqp.problems.validation import checked_matrix
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.arguments.validation import checked_matrix
+from svmqp.problems.general_form.affine import scatter
+from svmqp.problems.general_form.problem import UnknownFunction
 
 FILE_DIGITS = 8
 """LIBSVM's model files hold features to this many digits."""
@@ -42,7 +42,7 @@ def checked_numbers(values: Any, name: str, outputs: int) -> Array:
     return np.asarray(checked_matrix(numbers, name)) if len(numbers) else np.empty((0, outputs))
 
 
-def coef_by_point(given: ForeignFunction, function: Function, inputs: Inputs) -> Array:
+def coef_by_point(given: ForeignFunction, function: UnknownFunction, inputs: Inputs) -> Array:
     """The coefficients of the rows of `inputs.data`, followed by those of the points of `at`."""
     assert given.coef is not None
     coef = given.coef

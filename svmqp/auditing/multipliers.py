@@ -15,9 +15,9 @@ from scipy import optimize, sparse
 from formulations.contract import Array, Matrix
 from svmqp.certificate.units import LONGEST_CHAIN, ResidualUnits, UnitsFromConstants
 from svmqp.errors import BackendError
-from svmqp.problems.affine import Affine, scatter, scatter_max
-from svmqp.problems.curves import Power
-from svmqp.problems.problem import Problem
+from svmqp.problems.general_form.affine import Affine, scatter, scatter_max
+from svmqp.problems.general_form.curves import PowerLoss
+from svmqp.problems.general_form.problem import Problem
 from svmqp.solvers.backend import Limits
 from svmqp.solvers.general.cvxpy_backend import Cvxpy
 
@@ -114,7 +114,7 @@ def _with_tangents(problem: Problem, tangents: Affine, has_slope: Array) -> Prob
     curvature = problem.curvature.copy()
     for loss, terms, _ in problem.curves:
         # A power may vanish with its slope, as a square does, so it keeps a square's scale.
-        if not isinstance(loss, Power):
+        if not isinstance(loss, PowerLoss):
             curvature[terms] = 0
     unbounded = np.full(tangents.size, np.inf)
     return replace(

@@ -19,10 +19,10 @@ from svmqp.certificate.units import UnitsFromConstants
 from svmqp.driver.restating import by_name, iterate_with
 from svmqp.kernels.functions import as_matrix
 from svmqp.kernels.gram import first_copies
-from svmqp.problems.affine import scatter
-from svmqp.problems.declaration import Declaration
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.problem import Function, Point, Problem
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.declarations.declaration import Declaration
+from svmqp.problems.general_form.affine import scatter
+from svmqp.problems.general_form.problem import Point, Problem, UnknownFunction
 from svmqp.reductions.chain import Reduction
 
 
@@ -56,7 +56,7 @@ def _require_known(
 
 
 def _checked_function(
-    given: ForeignFunction, function: Function, inputs: Inputs
+    given: ForeignFunction, function: UnknownFunction, inputs: Inputs
 ) -> ForeignFunction:
     embedding = function.embedding
     k = function.values.shape[1]
@@ -84,7 +84,7 @@ def _checked_function(
     return ForeignFunction(coef, b, w, rows=given.rows, variables=given.variables)
 
 
-def _checked_intercept(given: Any, function: Function, name: str, inputs: Inputs) -> Array:
+def _checked_intercept(given: Any, function: UnknownFunction, name: str, inputs: Inputs) -> Array:
     """An entry for each output, or a single zero for them all."""
     b = checked_numbers(np.ravel(given), name, 1).ravel()
     k = function.values.shape[1]

@@ -20,8 +20,8 @@ from svmqp.certificate.report import HIGHEST_FLOOR, Condition, KKTReport
 from svmqp.certificate.tolerances import CANCELLING_SUM, MARGIN, NEGLIGIBLE_ROUNDING
 from svmqp.kernels.extended import ATTAINABLE, LONG_EPS
 from svmqp.kernels.gram import EPS
-from svmqp.problems.declaration import Declaration
-from svmqp.problems.problem import Function, Point
+from svmqp.problems.declarations.declaration import Declaration
+from svmqp.problems.general_form.problem import Point, UnknownFunction
 from svmqp.problems.tolerances import TINY
 
 
@@ -205,7 +205,7 @@ def _with_long_double_floors(conditions: list[Condition], storage_error: float) 
 
 
 def _stationarity_at_zero(
-    function: Function, weights: Array, net: Array, gross: Array, subject: str
+    function: UnknownFunction, weights: Array, net: Array, gross: Array, subject: str
 ) -> Condition:
     """The condition ‖Σ netᵢφ(xᵢ)‖ ≤ μ, under which w = 0 is stationary for the cost μ·‖w‖."""
     weight = next(float(weights[column]) for column, power in function.norms if power == 1)
@@ -225,7 +225,7 @@ def _stationarity_at_zero(
 
 
 def _stationarity_in_w(
-    function: Function, ridge: float, w: Array, net: Array, gross: Array
+    function: UnknownFunction, ridge: float, w: Array, net: Array, gross: Array
 ) -> tuple[Condition, float, bool]:
     """The condition ridge·w = Σ netᵢxᵢ, feature by feature.
 

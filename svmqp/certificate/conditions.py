@@ -22,11 +22,10 @@ from formulations.contract import Array
 from svmqp.certificate.report import HIGHEST_FLOOR, Condition
 from svmqp.certificate.tolerances import AT_KINK, MARGIN
 from svmqp.certificate.units import ResidualUnits, units_from_values
-from svmqp.certificate.units import spread_units as spread_units  # shim
 from svmqp.kernels.gram import EPS
-from svmqp.problems.affine import Affine, scatter, scatter_max
-from svmqp.problems.curves import Curve, Loss
-from svmqp.problems.problem import Block, Problem
+from svmqp.problems.general_form.affine import Affine, scatter, scatter_max
+from svmqp.problems.general_form.curves import Curve, Loss
+from svmqp.problems.general_form.problem import Block, Problem
 from svmqp.problems.tolerances import TINY
 
 NAMED_ROWS = 3

@@ -18,9 +18,9 @@ from svmqp.errors import IndefiniteKernelError
 from svmqp.kernels.cholesky import factorise
 from svmqp.kernels.digits import FLOAT64_ERROR, entry_error, largest_asymmetry
 from svmqp.kernels.gram import EPS, Gram, MatrixGram
-from svmqp.problems.embedding import VERIFIED_ROWS, Embedding
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.problem import Problem
+from svmqp.problems.arguments.embedding import VERIFIED_ROWS, Embedding
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.general_form.problem import Problem
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.runtime.settings import fits_memory
 

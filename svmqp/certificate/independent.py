@@ -20,8 +20,8 @@ from svmqp.certificate.tolerances import (
 )
 from svmqp.kernels.functions import calls_function
 from svmqp.kernels.gram import EPS
-from svmqp.problems.declaration import Declaration
-from svmqp.problems.problem import Point
+from svmqp.problems.declarations.declaration import Declaration
+from svmqp.problems.general_form.problem import Point
 from svmqp.problems.tolerances import TINY
 
 KERNEL = "kernel products"

@@ -11,8 +11,8 @@ from svmqp.certificate.checker import Checked
 from svmqp.certificate.independent import INTERVAL, faults_beyond, only_worst, outright_fault
 from svmqp.certificate.report import Condition
 from svmqp.certificate.tolerances import CONE, END_RESIDUAL, SAME_EVALUATION
-from svmqp.problems.affine import scatter_max
-from svmqp.problems.problem import Point, Problem
+from svmqp.problems.general_form.affine import scatter_max
+from svmqp.problems.general_form.problem import Point, Problem
 from svmqp.problems.tolerances import TINY
 
 

@@ -5,8 +5,8 @@ import numpy as np
 from formulations import Regression
 from formulations.contract import Array
 from svmqp.certificate.tolerances import FAR_KINK, LEAST_LEVEL, VANISHED
-from svmqp.problems.declaration import Declaration
-from svmqp.problems.problem import Point, Problem, named
+from svmqp.problems.declarations.declaration import Declaration
+from svmqp.problems.general_form.problem import Point, Problem, named
 from svmqp.problems.tolerances import NEGLIGIBLE
 
 

@@ -19,11 +19,11 @@ from svmqp.certificate.independent import READING, faults_beyond, only_worst, ou
 from svmqp.certificate.report import Condition
 from svmqp.certificate.tolerances import PROBE_STEPS, SAME_EVALUATION
 from svmqp.kernels.gram import EPS, dense
-from svmqp.problems.affine import scatter_max
-from svmqp.problems.declaration import Declaration
-from svmqp.problems.expressions import stated
-from svmqp.problems.problem import Point, Problem, by_block
-from svmqp.problems.reading import Reading
+from svmqp.problems.declarations.affine_expressions import stated
+from svmqp.problems.declarations.cvxpy_problem import Reading
+from svmqp.problems.declarations.declaration import Declaration
+from svmqp.problems.general_form.affine import scatter_max
+from svmqp.problems.general_form.problem import Point, Problem, by_block
 from svmqp.problems.tolerances import INDEFINITE, NEGLIGIBLE, PROPORTIONAL
 
 

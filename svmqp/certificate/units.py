@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.affine import Affine, scatter, scatter_max
-from svmqp.problems.problem import Problem, by_block
+from svmqp.problems.general_form.affine import Affine, scatter, scatter_max
+from svmqp.problems.general_form.problem import Problem, by_block
 from svmqp.problems.tolerances import NEGLIGIBLE, TINY
 
 LONGEST_CHAIN = 8

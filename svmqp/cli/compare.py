@@ -11,7 +11,7 @@ from formulations import Classification, InputError
 from svmqp.cli.inputs import TrainingSetup
 from svmqp.cli.output import Table, check_outputs, draw, settings_of, show
 from svmqp.comparing import Comparison, compare
-from svmqp.problems.validation import checked_matrix
+from svmqp.problems.arguments.validation import checked_matrix
 from svmqp.runtime.clock import QUIET_SECONDS
 
 

@@ -23,7 +23,7 @@ from svmqp.files.datasets.tables import read_table
 from svmqp.files.opening import ENCODING, SHOWN_ITEMS, listed, plain_suffix
 from svmqp.kernels.functions import Kernel
 from svmqp.kernels.gram import dense
-from svmqp.problems.validation import order_by_value
+from svmqp.problems.arguments.validation import order_by_value
 
 CENTRED_CELLS = 2**24
 """Up to this many cells, sparse data are made dense so that --scale can centre them."""

@@ -18,7 +18,7 @@ from svmqp.files.models.archive import read_model
 from svmqp.files.models.user_code import SuppliedCode
 from svmqp.kernels.functions import LARGEST_EXACT_INTEGER
 from svmqp.kernels.gram import dense
-from svmqp.problems.inputs import prepare
+from svmqp.problems.arguments.inputs import prepare
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import require_memory
 

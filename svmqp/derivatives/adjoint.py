@@ -43,7 +43,7 @@ from svmqp.derivatives.variation import (
 )
 from svmqp.kernels.functions import RBF
 from svmqp.kernels.gram import dense, stacked
-from svmqp.problems.problem import Function, Problem
+from svmqp.problems.general_form.problem import Problem, UnknownFunction
 from svmqp.runtime.lazy import cached_property
 
 
@@ -51,7 +51,7 @@ from svmqp.runtime.lazy import cached_property
 class KernelSum:
     """Σ left ⊙ (k(rows, points) @ coef), for one function f."""
 
-    f: Function
+    f: UnknownFunction
     new: Matrix
     left: Array
     coef: Array
@@ -116,7 +116,9 @@ class _Dependence(NamedTuple):
     norm2_weight: float
 
     @classmethod
-    def of(cls, f: Function, rule: DecisionRule, upstream: Mapping[Key, Array]) -> "_Dependence":
+    def of(
+        cls, f: UnknownFunction, rule: DecisionRule, upstream: Mapping[Key, Array]
+    ) -> "_Dependence":
         weights = upstream.get(("function", f.name), np.empty(0)).reshape(-1, f.values.shape[1])
         new = rule.argument(f.name) if len(weights) else f.embedding.points[:0]
         return cls(new, weights, float(upstream.get(("variable", f"{f.name}.norm2"), 0)))

@@ -26,7 +26,7 @@ from svmqp.driver.options import Options
 from svmqp.driver.run import Run
 from svmqp.errors import NotCertifiedError, NotDifferentiableError
 from svmqp.kernels.functions import Kernel, Linear, as_kernel
-from svmqp.problems.inputs import prepare
+from svmqp.problems.arguments.inputs import prepare
 from svmqp.runtime.clock import showing_progress
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import Backend
@@ -112,7 +112,7 @@ def _finite_array(name: str, given: Any, shape: tuple[int, ...], whose: str) -> 
     return array.astype(np.float64)
 
 
-def sensitivity(
+def sensitivity(  # noqa: PLR0913
     formulation: Formulation,
     X: Any,
     y: Any = None,

@@ -19,7 +19,7 @@ from scipy.linalg import blas, lapack
 from formulations.contract import Array
 from svmqp.derivatives.tolerances import REFINEMENTS, SPARE_SLOTS
 from svmqp.kernels.gram import EPS, dense
-from svmqp.problems.dual import Dual
+from svmqp.problems.dual_form.dual import Dual
 from svmqp.runtime.settings import require_memory
 
 

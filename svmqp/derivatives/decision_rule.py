@@ -24,9 +24,9 @@ from svmqp.derivatives.variation import far_step
 from svmqp.driver.predictor import Named, Predictor
 from svmqp.errors import DeclarationError
 from svmqp.kernels.functions import Precomputed, as_matrix
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.placeholders import MODEL
-from svmqp.problems.validation import checked_extras, require_same_columns
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.arguments.validation import checked_extras, require_same_columns
+from svmqp.problems.declarations.placeholders import MODEL
 
 Key: TypeAlias = tuple[str, str]
 """One of the vᵢ: its kind, "function" or "variable", and its name."""

@@ -30,7 +30,7 @@ from svmqp.derivatives.variation import (
 from svmqp.driver.solution import Solution
 from svmqp.kernels.functions import Kernel
 from svmqp.kernels.gram import dense
-from svmqp.problems.problem import Problem
+from svmqp.problems.general_form.problem import Problem
 from svmqp.runtime.threads import computing
 
 

@@ -22,7 +22,7 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.derivatives.basis import Basis
 from svmqp.derivatives.tolerances import PIVOT, ROUNDING, STALE, STANDSTILL, TIED, TIED_PIVOTS
-from svmqp.problems.iterate import Iterate
+from svmqp.problems.dual_form.iterate import Iterate
 from svmqp.runtime.clock import Clock
 
 _OUTWARD = np.array([[-1.0], [1.0]])

@@ -26,13 +26,13 @@ from svmqp.derivatives.second_order import norm_definitions
 from svmqp.derivatives.ties import Ties
 from svmqp.derivatives.tolerances import ACCURACY, AGREED, PROXIMAL, TIED
 from svmqp.errors import NotCertifiedError
-from svmqp.problems.affine import Affine
-from svmqp.problems.dual import Dual, Level
-from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Function, Point, Problem
+from svmqp.problems.dual_form.dual import Dual, Level
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.general_form.affine import Affine
+from svmqp.problems.general_form.problem import Point, Problem, UnknownFunction
 from svmqp.problems.tolerances import TINY
 from svmqp.reductions.centring import Centring
-from svmqp.reductions.chain import Chain
+from svmqp.reductions.chain import ReductionChain
 from svmqp.reductions.dualisation import Dualisation
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.lazy import cached_property
@@ -48,7 +48,7 @@ class Change(NamedTuple):
     """cost′ + A′ᵀλ + ridge′·coef."""
     values: Array
     """K′·coef, or X′w for the linear kernel, as a vector like z."""
-    cost_of_w: dict[Function, Array]
+    cost_of_w: dict[UnknownFunction, Array]
     """The rate of the Lagrangian's gradient in w, for each function with the linear kernel."""
     offset: Array
     """A′z + offset′ − s′λ."""
@@ -208,7 +208,7 @@ class Linearisation(Ties):
         ridges = 2 * of_definitions @ norm_slopes
         return PointRate(z, of_terms + change.slope, coef, tuple(w_rates), ridges)
 
-    def _without_costs_of_w(self, change: Change) -> tuple[Array, dict[Function, Array]]:
+    def _without_costs_of_w(self, change: Change) -> tuple[Array, dict[UnknownFunction, Array]]:
         """Each cost qᵀw of a penalised w, as a cost on the values and a known shift of w.
 
         A `Problem` has no cost on w, but ½·ridge·‖w‖² + qᵀw is a square about −q/ridge. The part
@@ -261,7 +261,7 @@ class Linearisation(Ties):
         """Solve a linearised problem through its dual. None if it has no optimum."""
         # A w that has no ridge is a free variable, so its cost goes into the dual's equalities.
         unpenalised = [cost.ravel(order="F") for f, cost in change.cost_of_w.items() if not f.ridge]
-        centring = Chain([] if unpenalised else [Centring], linearised)
+        centring = ReductionChain([] if unpenalised else [Centring], linearised)
         dualisation = Dualisation(centring.reduced)
         added_costs = np.hstack([np.zeros(len(linearised.free_columns)), *unpenalised])
         dual = dualisation.reduced
@@ -279,7 +279,7 @@ def linear_part(terms: Affine) -> Affine:
     return terms._replace(offset=np.zeros(terms.size))
 
 
-def _linear_values(f: Function, w: Array) -> Array:
+def _linear_values(f: UnknownFunction, w: Array) -> Array:
     """The entries `f.columns` of z, for a function with the linear kernel and this w."""
     return np.vstack([f.embedding.gram.features @ w, w])[: len(f.columns)]
 

@@ -27,11 +27,11 @@ from svmqp.driver.run import Run
 from svmqp.driver.solution import Solution
 from svmqp.errors import NotCertifiedError
 from svmqp.estimators.parameters import kernel_parameter, rebuilt
-from svmqp.problems.declaration import declare
-from svmqp.problems.dual import Dual
-from svmqp.problems.inputs import Inputs, prepare
-from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Function
+from svmqp.problems.arguments.inputs import Inputs, prepare
+from svmqp.problems.declarations.declaration import declare
+from svmqp.problems.dual_form.dual import Dual
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.general_form.problem import UnknownFunction
 from svmqp.problems.tolerances import NEGLIGIBLE
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import showing_progress
@@ -295,7 +295,7 @@ def _fixed_parts(dual: Dual) -> list[Any]:
     return [dual.M.transposed(), dual.E, dual.curvature, dual.kernel_diagonal, *unbounded]
 
 
-def _same_gram(f: Function, h: Function) -> bool:
+def _same_gram(f: UnknownFunction, h: UnknownFunction) -> bool:
     if not same_kernel(f, h):
         return False
     A = f.embedding.points

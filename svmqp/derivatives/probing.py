@@ -20,7 +20,7 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.derivatives.tolerances import AGREED, NEAR_ZERO
-from svmqp.problems.affine import scatter
+from svmqp.problems.general_form.affine import scatter
 from svmqp.runtime.clock import Clock
 
 

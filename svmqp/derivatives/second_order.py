@@ -13,8 +13,8 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.errors import DeclarationError
-from svmqp.problems.affine import Affine
-from svmqp.problems.problem import Point, Problem
+from svmqp.problems.general_form.affine import Affine
+from svmqp.problems.general_form.problem import Point, Problem
 
 
 def expanded(problem: Problem, point: Point, norms: list[float]) -> Problem:

@@ -20,8 +20,8 @@ from svmqp.driver.uniqueness import Kinks
 from svmqp.errors import NotDifferentiableError
 from svmqp.kernels.functions import RBF, Laplacian
 from svmqp.kernels.gram import sum_by
-from svmqp.problems.coefficient_map import Selection
-from svmqp.problems.problem import Function, Problem
+from svmqp.problems.dual_form.coefficient_map import SelectionMap
+from svmqp.problems.general_form.problem import Problem, UnknownFunction
 from svmqp.problems.tolerances import TINY
 from svmqp.reductions.dualisation import Dualisation
 from svmqp.runtime.lazy import cached_property
@@ -86,7 +86,7 @@ class Ties:
         # If each has a point to itself, a definite kernel spares the general test.
         on_one_value = (problem.value_terms.counts()[held] == 1).all()
         definite = all(map(_has_definite_kernel, problem.functions))
-        if reduction.simplified.is_qp and on_one_value and definite and isinstance(M, Selection):
+        if reduction.simplified.is_qp and on_one_value and definite and isinstance(M, SelectionMap):
             return len(np.unique(M.point[reduction.merged[held]])) == len(held)
         marked = np.isin(np.arange(len(self.free)), held)
         return not Kinks.of(problem, self.point, marked, reduction.inputs.data.rows).tradable()
@@ -276,7 +276,7 @@ def _null_part_of_random_vector(normal: Matrix) -> Array:
     return np.asarray(y)
 
 
-def _has_definite_kernel(function: Function) -> bool:
+def _has_definite_kernel(function: UnknownFunction) -> bool:
     """Whether the kernel matrix of any distinct points is positive definite."""
     kernel = function.embedding.kernel
     return type(kernel) in (RBF, Laplacian) and bool(np.all(getattr(kernel, "gamma", 0)))

@@ -28,10 +28,10 @@ from svmqp.estimators.parameters import nested_parameters, rebuilt
 from svmqp.kernels.functions import RBF, Kernel, Laplacian, calls_function
 from svmqp.kernels.gram import dense
 from svmqp.kernels.tuning import DENSE_SHARE
-from svmqp.problems.affine import Affine
-from svmqp.problems.declaration import declare
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.problem import Function, Problem
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.declarations.declaration import declare
+from svmqp.problems.general_form.affine import Affine
+from svmqp.problems.general_form.problem import Problem, UnknownFunction
 from svmqp.reductions.chain import Reduction, simplification
 
 DATA = {"X": "X", "y": "y", "sample_weight": "weight"}
@@ -304,7 +304,7 @@ def expansion_rate(
     return np.asarray(Stencil(sums, numbers, stencil.name, stencil.far)(lambda both: both[0]))
 
 
-def same_kernel(f: Function, h: Function) -> bool:
+def same_kernel(f: UnknownFunction, h: UnknownFunction) -> bool:
     """Whether two functions surely have the same kernel.
 
     A user's function that was made anew may close over anything, so equality does not prove it.

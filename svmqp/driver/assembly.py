@@ -19,13 +19,13 @@ from svmqp.driver.functions import FittedFunction
 from svmqp.driver.predictor import Predictor
 from svmqp.driver.solution import UNDEFINED, Solution
 from svmqp.driver.uniqueness import Kinks
-from svmqp.problems.affine import Affine
-from svmqp.problems.declaration import Declaration
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.model_variables import unpredicted_variable
-from svmqp.problems.prediction_rule import contradiction
-from svmqp.problems.problem import Block, Function, Problem, named
-from svmqp.problems.row_matching import has_support
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.declarations.check_model_variables import unpredicted_variable
+from svmqp.problems.declarations.check_prediction_rule import contradiction
+from svmqp.problems.declarations.declaration import Declaration
+from svmqp.problems.declarations.row_matching import has_support
+from svmqp.problems.general_form.affine import Affine
+from svmqp.problems.general_form.problem import Block, Problem, UnknownFunction, named
 
 NO_SUPPORT = (
     "Support vectors are not defined, since the terms in f.w are not multiples of training rows. "
@@ -112,7 +112,7 @@ def unread(inputs: Inputs, tol: float) -> Solution:
     return replace(solution, w=f.w, coef=f.coef, b_interval=(f.b, f.b), note=note)
 
 
-def _on_rows(vector: Array, function: Function, n: int) -> Array:
+def _on_rows(vector: Array, function: UnknownFunction, n: int) -> Array:
     """The entries of a vector like z that belong to a function at the n training rows."""
     return np.asarray(vector[function.values[:n]].reshape(n, *function.shape))
 
@@ -220,7 +220,9 @@ def _predictor(outcome: Outcome, variables: dict[str, Array]) -> Predictor:
     )
 
 
-def _fitted_function(outcome: Outcome, function: Function, w: Array | None) -> FittedFunction:
+def _fitted_function(
+    outcome: Outcome, function: UnknownFunction, w: Array | None
+) -> FittedFunction:
     inputs = outcome.reduction.declaration.inputs
     point = outcome.declared
     embedding = function.embedding
@@ -247,12 +249,12 @@ def _refusal(outcome: Outcome) -> str:
     return unpredicted or contradiction(declaration, outcome.declared.z)
 
 
-def _has_coef(function: Function) -> bool:
+def _has_coef(function: UnknownFunction) -> bool:
     """Whether w = Σ coefᵢ·φᵢ at an optimum: ‖w‖ is penalised, and no term uses a single wⱼ."""
     return bool((function.ridge or function.norms) and not len(function.weights))
 
 
-def _intercept(function: Function, entries: Array) -> Any:
+def _intercept(function: UnknownFunction, entries: Array) -> Any:
     """b as a number, or a vector for several outputs; zero if the declaration has none."""
     b = entries.ravel() + 0.0 if entries.size else np.zeros(function.values.shape[1])
     return b if function.shape else float(b[0])

@@ -14,10 +14,10 @@ from svmqp.certificate.interval import interval_faults
 from svmqp.certificate.report import KKTReport
 from svmqp.certificate.tolerances import VANISHED
 from svmqp.driver.intercepts import FEW_VARIABLES, intercept_range
-from svmqp.problems.affine import Affine
-from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Point, Problem
-from svmqp.problems.simplices import MANY
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.dual_form.simplices import MANY
+from svmqp.problems.general_form.affine import Affine
+from svmqp.problems.general_form.problem import Point, Problem
 from svmqp.problems.tolerances import CANCELLED, SAME
 from svmqp.reductions.chain import Reduction
 

@@ -9,7 +9,7 @@ from cvxpy.atoms.elementwise.power import Power
 from svmqp.certificate.convexity import convexity
 from svmqp.errors import IndefiniteKernelError
 from svmqp.kernels.gram import Gram
-from svmqp.problems.declaration import Declaration
+from svmqp.problems.declarations.declaration import Declaration
 from svmqp.reductions.chain import centring
 
 

@@ -11,9 +11,9 @@ from formulations.errors import InputError, NoSolutionError
 from svmqp.certificate.independent import INTERVAL, KERNEL, READING
 from svmqp.certificate.report import HIGHEST_FLOOR, INDEFINITE, KKTReport
 from svmqp.errors import NotCertifiedError
-from svmqp.problems.embedding import VERIFIED_ROWS
-from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Problem
+from svmqp.problems.arguments.embedding import VERIFIED_ROWS
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.general_form.problem import Problem
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.settings import fits_memory
 from svmqp.solvers.attainment import has_faded

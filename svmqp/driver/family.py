@@ -34,9 +34,9 @@ from svmqp.errors import DeclarationError
 from svmqp.kernels.functions import calls_function
 from svmqp.kernels.gram import EPS, Stretches
 from svmqp.kernels.tuning import ROW_COST
-from svmqp.problems.declaration import declare
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.problem import Point, Problem
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.declarations.declaration import declare
+from svmqp.problems.general_form.problem import Point, Problem
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock, Deadline
 from svmqp.runtime.parallel import chosen_backend, parallel_map

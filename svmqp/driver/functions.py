@@ -13,7 +13,7 @@ from svmqp.driver.batches import Cost, in_batches
 from svmqp.kernels.functions import Kernel, Precomputed, as_matrix
 from svmqp.kernels.gram import EPS, PointGram, dense
 from svmqp.kernels.points import Points
-from svmqp.problems.validation import Extras, checked_extras, checked_table
+from svmqp.problems.arguments.validation import Extras, checked_extras, checked_table
 from svmqp.runtime.lazy import cached_property
 
 SPARSE_BELOW = 1 / 8
@@ -43,7 +43,7 @@ class FittedFunction:
     """k(x, x) of a precomputed kernel, if it is the same for all training rows."""
 
     @classmethod
-    def of(
+    def of(  # noqa: PLR0913
         cls,
         kernel: Kernel,
         points: Matrix,

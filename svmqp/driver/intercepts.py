@@ -18,8 +18,8 @@ from scipy.sparse.linalg import splu
 
 from formulations.contract import Array, Matrix
 from svmqp.kernels.gram import dense
-from svmqp.problems.affine import scatter_max
-from svmqp.problems.problem import Point, Problem
+from svmqp.problems.general_form.affine import scatter_max
+from svmqp.problems.general_form.problem import Point, Problem
 from svmqp.problems.tolerances import JOINED, PROPORTIONAL, SAME
 
 FEW_VARIABLES = 64

@@ -17,9 +17,9 @@ from formulations import Formulation
 from formulations.contract import Array
 from svmqp.certificate.convexity import convexity
 from svmqp.errors import DeclarationError
-from svmqp.problems.declaration import declare
-from svmqp.problems.inputs import prepare
-from svmqp.problems.problem import Problem
+from svmqp.problems.arguments.inputs import prepare
+from svmqp.problems.declarations.declaration import declare
+from svmqp.problems.general_form.problem import Problem
 from svmqp.reductions.chain import centring, simplification
 from svmqp.runtime.settings import require_memory
 from svmqp.runtime.threads import computing

@@ -11,9 +11,9 @@ from formulations.contract import Array
 from svmqp.driver.row_terms import serves_subsets
 from svmqp.driver.warm_start import WarmStart
 from svmqp.kernels.gram import PointGram
-from svmqp.problems.declaration import declare
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.problem import Problem
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.declarations.declaration import declare
+from svmqp.problems.general_form.problem import Problem
 from svmqp.reductions.chain import Reduction, simplification
 
 

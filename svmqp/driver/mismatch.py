@@ -9,8 +9,8 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.driver.certifying import Outcome
 from svmqp.errors import DualMismatchError
-from svmqp.problems.affine import scatter, scatter_max
-from svmqp.problems.problem import Problem
+from svmqp.problems.general_form.affine import scatter, scatter_max
+from svmqp.problems.general_form.problem import Problem
 from svmqp.problems.tolerances import JOINED, PROPORTIONAL
 
 LENIENCE = 1000

@@ -7,8 +7,8 @@ from svmqp.certificate.convexity import convexity
 from svmqp.certificate.report import INDEFINITE
 from svmqp.driver.options import Options
 from svmqp.errors import DeclarationError, IndefiniteKernelError
-from svmqp.problems.declaration import declare
-from svmqp.problems.inputs import Inputs
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.declarations.declaration import declare
 from svmqp.reductions.chain import Reduction
 
 

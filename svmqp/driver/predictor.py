@@ -23,7 +23,7 @@ from svmqp.driver.functions import FittedFunction
 from svmqp.errors import DeclarationError
 from svmqp.kernels.functions import Precomputed, as_matrix
 from svmqp.kernels.points import Points
-from svmqp.problems.validation import Extras, new_extras, require_same_columns
+from svmqp.problems.arguments.validation import Extras, new_extras, require_same_columns
 from svmqp.runtime.lazy import cached_property
 
 

@@ -13,9 +13,9 @@ from scipy import sparse
 from scipy.sparse.linalg import lsqr
 
 from formulations.contract import Array, Matrix
-from svmqp.problems.dual import columns
-from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Block, Point, Problem, RowLosses, named
+from svmqp.problems.dual_form.dual import columns
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.general_form.problem import Block, Point, Problem, RowLosses, named
 from svmqp.problems.tolerances import NEGLIGIBLE, SAME, SINGULAR
 from svmqp.reductions.chain import Reduction
 

@@ -4,9 +4,9 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.driver.certifying import Outcome
-from svmqp.problems.affine import scatter
-from svmqp.problems.ownership import ownership
-from svmqp.problems.problem import Point, Problem
+from svmqp.problems.general_form.affine import scatter
+from svmqp.problems.general_form.ownership import ownership
+from svmqp.problems.general_form.problem import Point, Problem
 from svmqp.problems.tolerances import PROPORTIONAL, SAME
 
 WIDEST_KINK = 1e-4

@@ -14,10 +14,10 @@ import numpy as np
 
 from formulations.contract import Array, is_rowwise
 from svmqp.certificate.convexity import convexity
-from svmqp.certificate.evaluation import misreadings
-from svmqp.problems.declaration import Declaration, declare
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.problem import Problem
+from svmqp.certificate.reading_check import misreadings
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.declarations.declaration import Declaration, declare
+from svmqp.problems.general_form.problem import Problem
 from svmqp.reductions.chain import simplification
 
 KINK, LOWER, UPPER, CURVATURE = range(4)

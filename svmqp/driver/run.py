@@ -19,9 +19,9 @@ from svmqp.driver.solution import Solution, Stats
 from svmqp.driver.warm_start import WarmStart
 from svmqp.errors import BackendError, NotCertifiedError
 from svmqp.kernels.extended import can_extend
-from svmqp.problems.declaration import declare
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.iterate import Iterate
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.declarations.declaration import declare
+from svmqp.problems.dual_form.iterate import Iterate
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock, LimitReached, working_time
 from svmqp.runtime.lazy import cached_property

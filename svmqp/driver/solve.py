@@ -11,13 +11,13 @@ import cvxpy as cp
 from formulations import Formulation
 from svmqp.driver.options import Options
 from svmqp.driver.solution import Solution
-from svmqp.problems.inputs import prepare
+from svmqp.problems.arguments.inputs import prepare
 from svmqp.runtime.clock import Clock, LimitReached, showing_progress, working_time
 from svmqp.runtime.threads import computing
 from svmqp.solvers.backend import Backend
 
 
-def solve(
+def solve(  # noqa: PLR0913
     formulation: Formulation,
     X: Any,
     y: Any = None,
@@ -51,7 +51,7 @@ def solve(
     """
     from svmqp.driver.assembly import unread
     from svmqp.driver.run import Run
-    from svmqp.problems.expressions import reading_within
+    from svmqp.problems.declarations.affine_expressions import reading_within
 
     started = working_time()
     options = Options(side, backend, tol, polish, time_limit, max_iter, warm_start, indefinite)
@@ -79,7 +79,7 @@ def problem(
     A kernel primal is written on a factor of K. "auto" is the primal, if there is one.
     """
     from svmqp.driver.explicit import explicit_problem
-    from svmqp.problems.declaration import declare
+    from svmqp.problems.declarations.declaration import declare
 
     with computing():
         inputs = prepare(formulation, X, y, kernel, sample_weight, extras)

@@ -21,8 +21,8 @@ from svmqp.kernels.cholesky import factorise
 from svmqp.kernels.functions import Kernel, Linear
 from svmqp.kernels.gram import EPS, dense
 from svmqp.kernels.points import Points
-from svmqp.problems.affine import Affine
-from svmqp.problems.problem import Function, Point, Problem
+from svmqp.problems.general_form.affine import Affine
+from svmqp.problems.general_form.problem import Point, Problem, UnknownFunction
 from svmqp.problems.tolerances import PROPORTIONAL
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory
@@ -67,7 +67,7 @@ class Touched(NamedTuple):
     """The entries of z that are its w, if the declaration uses that."""
 
 
-def _touched(function: Function, used_columns: Array, rows: Array) -> Touched:
+def _touched(function: UnknownFunction, used_columns: Array, rows: Array) -> Touched:
     embedding = function.embedding
     used = np.flatnonzero(used_columns[function.values].any(axis=1))
     points: Points | Array

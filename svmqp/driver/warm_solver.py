@@ -14,8 +14,8 @@ from svmqp.driver.run import Run
 from svmqp.driver.solution import Solution
 from svmqp.driver.warm_start import WarmStart
 from svmqp.errors import NotCertifiedError
-from svmqp.kernels.cache import SharedKernel
-from svmqp.problems.inputs import Inputs, prepare
+from svmqp.kernels.shared_kernel import SharedKernel
+from svmqp.problems.arguments.inputs import Inputs, prepare
 from svmqp.runtime.clock import showing_progress, working_time
 from svmqp.runtime.threads import computing
 

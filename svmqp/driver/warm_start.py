@@ -14,10 +14,10 @@ from formulations.contract import Array
 from svmqp.driver.restating import by_name, iterate_with
 from svmqp.driver.solution import Solution
 from svmqp.kernels.gram import EPS
-from svmqp.problems.affine import scatter
-from svmqp.problems.coefficient_map import Selection
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.iterate import Iterate
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.dual_form.coefficient_map import SelectionMap
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.general_form.affine import scatter
 from svmqp.problems.tolerances import SAME
 from svmqp.reductions.chain import Reduction
 
@@ -147,18 +147,23 @@ def _is_overgrown(iterate: Iterate) -> bool:
     return bool(iterate.dual.target @ iterate.x < OVERGROWN * (iterate.values @ iterate.x))
 
 
-def _plain_selection(reduction: Reduction) -> Selection | None:
+def _plain_selection(reduction: Reduction) -> SelectionMap | None:
     """The dual's M, if the dual's K is the kernel on the training rows and is costly to apply."""
     dual = reduction.dual
     same_kernel = reduction.centred is reduction.simplified
     same_kernel &= reduction.inputs.treatment != "repaired"
     same_points = len(dual.m) == reduction.inputs.data.n == reduction.simplified.n_values
-    if same_kernel and same_points and dual.gram.features is None and isinstance(dual.M, Selection):
+    if (
+        same_kernel
+        and same_points
+        and dual.gram.features is None
+        and isinstance(dual.M, SelectionMap)
+    ):
         return dual.M
     return None
 
 
-def _carry_values(iterate: Iterate, M: Selection, old_coef: Array, old_values: Array) -> None:
+def _carry_values(iterate: Iterate, M: SelectionMap, old_coef: Array, old_values: Array) -> None:
     """Set the iterate's values to K·old_coef + K·(coef − old_coef), if few coefficients differ."""
     dual = iterate.dual
     coef = dual.coefficients(iterate.x)

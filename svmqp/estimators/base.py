@@ -35,7 +35,7 @@ from svmqp.estimators.parts import (
 )
 from svmqp.kernels.functions import Custom, Kernel, Precomputed
 from svmqp.kernels.points import Points
-from svmqp.problems.validation import (
+from svmqp.problems.arguments.validation import (
     checked_extras,
     checked_matrix,
     checked_table,
@@ -58,9 +58,6 @@ PARTS_PER_LOOK = 256
 def extras_keyword(extras: Extras) -> dict[str, Extras]:
     """The keyword `extras`, or none if there are none: a subclass's `predict` may take X alone."""
     return {} if extras is None else {"extras": extras}
-
-
-given = extras_keyword  # shim
 
 
 def _is_numeric_table(X: Any) -> bool:

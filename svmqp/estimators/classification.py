@@ -33,7 +33,7 @@ from svmqp.estimators.pairs import (
 )
 from svmqp.estimators.parameters import require_choice
 from svmqp.estimators.parts import PairParts, Part, Sample, pair_name
-from svmqp.problems.validation import checked_labels, grade_order, one_per_row
+from svmqp.problems.arguments.validation import checked_labels, grade_order, one_per_row
 from svmqp.runtime.settings import require_memory
 
 

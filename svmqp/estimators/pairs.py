@@ -24,8 +24,8 @@ from svmqp.errors import DeclarationError
 from svmqp.estimators.parts import PairParts, Sample, distinct_by_class, fingerprint, sharing_points
 from svmqp.kernels.gram import dense
 from svmqp.kernels.points import Points
-from svmqp.problems.embedding import VERIFIED_ROWS
-from svmqp.problems.inputs import Inputs, prepare
+from svmqp.problems.arguments.embedding import VERIFIED_ROWS
+from svmqp.problems.arguments.inputs import Inputs, prepare
 from svmqp.runtime.threads import computing
 
 LONE_ROWS = 1500
@@ -311,9 +311,6 @@ class PairSolutions(Sequence[Solution]):
 
     def __repr__(self) -> str:
         return f"<the solutions of {len(self)} class pairs>"
-
-
-Pairs = PairSolutions  # shim
 
 
 class DeferredReport(KKTReport):

@@ -14,8 +14,8 @@ from svmqp.estimators.base import Estimator, Extras, extras_keyword
 from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.parts import Part, Sample
 from svmqp.kernels.functions import calls_function
-from svmqp.problems.inputs import prepare
-from svmqp.problems.validation import checked_targets, new_extras
+from svmqp.problems.arguments.inputs import prepare
+from svmqp.problems.arguments.validation import checked_targets, new_extras
 
 
 class _Single(Estimator):

@@ -22,8 +22,8 @@ from svmqp.estimators.parts import Part, Sample, unstarted
 from svmqp.incremental.steps import StreamStep, take_step
 from svmqp.incremental.window import Held
 from svmqp.kernels.functions import Precomputed
-from svmqp.problems.frames import stated_order
-from svmqp.problems.validation import (
+from svmqp.problems.arguments.tables import stated_order
+from svmqp.problems.arguments.validation import (
     checked_extras,
     checked_matrix,
     checked_weights,

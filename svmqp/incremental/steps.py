@@ -23,7 +23,7 @@ from svmqp.driver.solution import Solution
 from svmqp.driver.warm_solver import conclude
 from svmqp.driver.warm_start import WarmStart
 from svmqp.estimators.parts import fingerprint
-from svmqp.problems.inputs import Inputs, prepare
+from svmqp.problems.arguments.inputs import Inputs, prepare
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import showing_progress, working_time
 from svmqp.runtime.threads import computing

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,17 +12,6 @@ from svmqp.runtime.clock import Clock
 from svmqp.runtime.compiling import compiled_in_place
 from svmqp.runtime.settings import settings
 from svmqp.runtime.threads import map_slices
-
-if TYPE_CHECKING:  # shim
-    from svmqp.kernels.shared_kernel import SharedKernel as SharedKernel
-else:
-
-    def __getattr__(name):
-        if name != "SharedKernel":
-            raise AttributeError(name)
-        from svmqp.kernels.shared_kernel import SharedKernel
-
-        return SharedKernel
 
 
 def capacity(n: int, dtype: Any) -> int:

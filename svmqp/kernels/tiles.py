@@ -84,7 +84,7 @@ def workspace(layout: int, d: int, columns: int, dtype: np.dtype) -> Workspace:
 
 
 @cache
-def evaluator(layout: int, far: bool) -> Callable[..., None]:
+def evaluator(layout: int, far: bool) -> Callable[..., None]:  # noqa: C901, PLR0915
     """The loop for one layout, so that a first fit compiles no more than it runs.
 
     `far` says that some points are so far from the origin that their distances may need repair.
@@ -97,7 +97,7 @@ def evaluator(layout: int, far: bool) -> Callable[..., None]:
     scatter = layout == SCATTER
     tile_rows = lanes.ROWS if dense else 1
 
-    def evaluate(
+    def evaluate(  # noqa: C901, PLR0912, PLR0915
         d: int,
         profile: tuple[float, float, int],
         A: TilePoints,

@@ -8,10 +8,10 @@ import pandas
 from formulations import InputError
 from formulations.contract import Array
 from svmqp.driver.solution import Solution
-from svmqp.estimators.base import given
+from svmqp.estimators.base import extras_keyword
 from svmqp.estimators.unwrapped import Unwrapped
 from svmqp.kernels.functions import Precomputed
-from svmqp.problems.validation import require_same_columns
+from svmqp.problems.arguments.validation import require_same_columns
 
 
 class PlottedModel(Unwrapped):
@@ -96,7 +96,7 @@ class PlottedModel(Unwrapped):
 
     def predict(self, X: Any) -> Array:
         X = _named(self.last, self._transformed(X))
-        return np.asarray(self.last.predict(X, **given(self.extras)))
+        return np.asarray(self.last.predict(X, **extras_keyword(self.extras)))
 
 
 def _length(array: Any) -> int:

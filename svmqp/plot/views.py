@@ -13,7 +13,7 @@ from formulations.contract import Array, Matrix
 from svmqp.kernels.functions import as_matrix
 from svmqp.kernels.gram import dense
 from svmqp.plot.style import literal
-from svmqp.problems.frames import names_of
+from svmqp.problems.arguments.tables import names_of
 
 PADDING = 0.08
 """How far a plot reaches beyond the rows, as a share of their range."""

@@ -10,8 +10,8 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.kernels.gram import Gram
-from svmqp.problems.affine import scatter
-from svmqp.problems.problem import Function, Point, Problem
+from svmqp.problems.general_form.affine import scatter
+from svmqp.problems.general_form.problem import Point, Problem, UnknownFunction
 from svmqp.problems.tolerances import SAME
 
 MOST_INTERCEPTS = 256
@@ -106,7 +106,7 @@ def _has_term_on_b(problem: Problem) -> bool:
     return not problem.slopes[with_b].all()
 
 
-def _intercepts(problem: Problem, function: Function) -> Intercepts | None:
+def _intercepts(problem: Problem, function: UnknownFunction) -> Intercepts | None:
     """The free variables that can undo a shift in each of the function's outputs, if any can."""
     terms = problem.terms
     columns = function.intercept.ravel() if len(function.intercept) else problem.free_columns

@@ -7,10 +7,10 @@ from typing import Any, Protocol, Self, cast
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.declaration import Declaration
-from svmqp.problems.dual import Dual
-from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Point, Problem
+from svmqp.problems.declarations.declaration import Declaration
+from svmqp.problems.dual_form.dual import Dual
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.general_form.problem import Point, Problem
 from svmqp.reductions.centring import Centring
 from svmqp.reductions.dualisation import Dualisation
 from svmqp.reductions.losses import LossConjugation
@@ -56,9 +56,6 @@ class ReductionChain:
         for step in self.steps:
             point = step.restrict(point)
         return point
-
-
-Chain = ReductionChain  # shim
 
 
 def simplification(problem: Problem) -> ReductionChain:

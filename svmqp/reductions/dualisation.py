@@ -17,11 +17,11 @@ from formulations.errors import NoSolutionError
 from svmqp.kernels.composite import BlockDiagonalGram, BorderedGram
 from svmqp.kernels.fused import LinearGram
 from svmqp.kernels.gram import Gram, dense, stacked
-from svmqp.problems.affine import Affine, scatter
-from svmqp.problems.coefficient_map import CoefficientMap
-from svmqp.problems.dual import FEW_EQUALITIES, Dual, columns
-from svmqp.problems.iterate import SUMMING_ERROR, Iterate
-from svmqp.problems.problem import Function, Point, Problem
+from svmqp.problems.dual_form.coefficient_map import CoefficientMap
+from svmqp.problems.dual_form.dual import FEW_EQUALITIES, Dual, columns
+from svmqp.problems.dual_form.iterate import SUMMING_ERROR, Iterate
+from svmqp.problems.general_form.affine import Affine, scatter
+from svmqp.problems.general_form.problem import Point, Problem, UnknownFunction
 
 LONG_COLUMN, FEW_LONG_COLUMNS = 64, 64
 """A term on so many points, such as a mean, becomes a point itself if there are few such terms."""
@@ -138,7 +138,7 @@ class Dualisation:
             return Iterate(self.reduced, x, np.concatenate(y), np.concatenate(joint))
         return Iterate(self.reduced, x, np.concatenate(y))
 
-    def _gain(self, function: Function) -> float:
+    def _gain(self, function: UnknownFunction) -> float:
         """The factor from a penalised function's w to its part of the joint one."""
         return float(np.sqrt(function.ridge / self.ridge))
 
@@ -220,7 +220,7 @@ def _equalities(problem: Problem) -> tuple[Matrix, Array]:
     return E, np.concatenate([cost for _, cost in blocks])
 
 
-def _weight_equalities(problem: Problem, function: Function) -> list[tuple[Matrix, Array]]:
+def _weight_equalities(problem: Problem, function: UnknownFunction) -> list[tuple[Matrix, Array]]:
     """(Aᵀ, cost) on each output's w, which acts through its values Xw and perhaps directly."""
     A = problem.terms.matrix(problem.width)
     X = function.embedding.gram.features

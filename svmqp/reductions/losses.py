@@ -14,8 +14,8 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from formulations.contract import Array
-from svmqp.problems.affine import Affine
-from svmqp.problems.problem import Block, Point, Problem
+from svmqp.problems.general_form.affine import Affine
+from svmqp.problems.general_form.problem import Block, Point, Problem
 from svmqp.problems.tolerances import NEGLIGIBLE, SAME, TINY
 from svmqp.reductions.subgradients import ParametricLosses, SubgradientPath, trace
 

@@ -19,7 +19,7 @@ from scipy import linalg, sparse
 from formulations.contract import Array, Matrix
 from svmqp.kernels.fused import LinearGram
 from svmqp.kernels.gram import dense, distinct_points
-from svmqp.problems.problem import Function, Point, Problem
+from svmqp.problems.general_form.problem import Point, Problem, UnknownFunction
 from svmqp.problems.tolerances import SAME
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory
@@ -82,7 +82,7 @@ class Narrowing:
         return replace(point, w=tuple(w))
 
 
-def _wide_features(function: Function) -> Matrix | None:
+def _wide_features(function: UnknownFunction) -> Matrix | None:
     """X, if it has more columns than rows and the declaration uses no single weight."""
     if not (function.embedding.linear and function.ridge) or len(function.weights):
         return None

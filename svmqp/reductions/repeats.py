@@ -11,10 +11,10 @@ from scipy import sparse
 
 from formulations.contract import Array
 from svmqp.kernels.gram import first_copies
-from svmqp.problems.affine import scatter
-from svmqp.problems.coefficient_map import Selection
-from svmqp.problems.dual import Dual
-from svmqp.problems.iterate import Iterate
+from svmqp.problems.dual_form.coefficient_map import SelectionMap
+from svmqp.problems.dual_form.dual import Dual
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.general_form.affine import scatter
 
 CURVED = 1e-6
 """With this share of K's diagonal as curvature, copies come out in proportion by themselves."""
@@ -28,12 +28,12 @@ class RepeatMerge:
     @classmethod
     def apply(cls, dual: Dual) -> list["RepeatMerge"]:
         M = dual.M
-        if _is_faster_unmerged(dual) or not isinstance(M, Selection):
+        if _is_faster_unmerged(dual) or not isinstance(M, SelectionMap):
             return []
         copies = dual.gram.copies
         if copies is None:
             return []
-        M = Selection(copies[M.point], M.in_kernel, M.n_points)
+        M = SelectionMap(copies[M.point], M.in_kernel, M.n_points)
         on_first_copies = replace(dual, M=M, m=scatter(copies, dual.m, len(copies)))
         return [cls(dual, on_first_copies, _first_equal_variables(dual, M.point))]
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from formulations.contract import Array
 from formulations.errors import NoSolutionError
-from svmqp.problems.affine import Affine
-from svmqp.problems.curves import Power
-from svmqp.problems.problem import Block, Point, Problem
+from svmqp.problems.general_form.affine import Affine
+from svmqp.problems.general_form.curves import PowerLoss
+from svmqp.problems.general_form.problem import Block, Point, Problem
 
 
 class IdleSigns:
@@ -21,7 +21,7 @@ class IdleSigns:
     def apply(cls, problem: Problem) -> list["IdleSigns"]:
         if not problem.declared_curves:
             return []
-        powers = [c.terms for c in problem.curves if isinstance(c.loss, Power) and c.loss.p > 1]
+        powers = [c.terms for c in problem.curves if isinstance(c.loss, PowerLoss) and c.loss.p > 1]
         if not (powers and problem.only_losses):
             return []
 

@@ -30,8 +30,8 @@ from svmqp.estimators.base import THREADED_ROWS
 from svmqp.estimators.pairs import PairSolutions, Precedent
 from svmqp.estimators.parameters import nested_parameters
 from svmqp.estimators.parts import Part
-from svmqp.kernels.cache import SharedKernel
 from svmqp.kernels.functions import Kernel
+from svmqp.kernels.shared_kernel import SharedKernel
 from svmqp.kernels.tuning import CACHE_SHARE
 from svmqp.runtime.clock import working_time
 from svmqp.runtime.parallel import parallel_map

@@ -26,7 +26,7 @@ from sklearn.utils import get_tags, indexable
 from formulations import InputError
 from formulations.contract import Array
 from svmqp.estimators.base import Extras
-from svmqp.problems.validation import checked_extras, checked_weights
+from svmqp.problems.arguments.validation import checked_extras, checked_weights
 from svmqp.selection.folds import FitArguments, Trial, fitted, row_count, run_trials, with_extras
 from svmqp.selection.grids import Grid, as_estimator, final_step, full_name, list_candidates
 from svmqp.tabular import Tabular
@@ -178,7 +178,7 @@ def _metric(scoring: Any, refit: bool | str) -> str:
     return refit if isinstance(refit, str) else "score"
 
 
-def search(
+def search(  # noqa: PLR0913
     model: Any,
     X: Any,
     y: Any = None,

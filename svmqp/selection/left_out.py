@@ -29,12 +29,12 @@ from svmqp.driver.warm_solver import conclude
 from svmqp.driver.warm_start import WarmStart
 from svmqp.estimators.base import THREADED_ROWS
 from svmqp.estimators.parameters import nested_parameters, rebuilt
-from svmqp.kernels.cache import SharedKernel
 from svmqp.kernels.cholesky import factorise
 from svmqp.kernels.functions import Kernel
 from svmqp.kernels.gram import dense
-from svmqp.problems.inputs import Inputs, prepare
-from svmqp.problems.validation import checked_extras, checked_matrix, checked_weights
+from svmqp.kernels.shared_kernel import SharedKernel
+from svmqp.problems.arguments.inputs import Inputs, prepare
+from svmqp.problems.arguments.validation import checked_extras, checked_matrix, checked_weights
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock, showing_progress
 from svmqp.runtime.parallel import parallel_map

@@ -16,10 +16,10 @@ from svmqp.driver.warm_solver import WarmSolver
 from svmqp.errors import NotCertifiedError
 from svmqp.estimators.base import THREADED_ROWS
 from svmqp.estimators.parameters import kernel_parameter, rebuilt
-from svmqp.kernels.cache import SharedKernel
 from svmqp.kernels.functions import as_kernel
-from svmqp.problems.inputs import require_formulation
-from svmqp.problems.validation import checked_table
+from svmqp.kernels.shared_kernel import SharedKernel
+from svmqp.problems.arguments.inputs import require_formulation
+from svmqp.problems.arguments.validation import checked_table
 from svmqp.runtime.parallel import parallel_map
 from svmqp.selection.grids import listed
 from svmqp.solvers.backend import Backend
@@ -102,7 +102,7 @@ class Path(Tabular, Sequence[Solution]):
         return super().format_cell(column, value)
 
 
-def path(
+def path(  # noqa: PLR0913
     formulation: Formulation,
     X: Any,
     y: Any = None,

@@ -4,9 +4,9 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.kernels.gram import dense
-from svmqp.problems.dual import columns
-from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Problem
+from svmqp.problems.dual_form.dual import columns
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.general_form.problem import Problem
 from svmqp.problems.tolerances import NEGLIGIBLE
 from svmqp.reductions.dualisation import Dualisation
 from svmqp.solvers.general.rays import ROUNDING, require_no_descent

@@ -3,9 +3,9 @@
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.coefficient_map import Selection
-from svmqp.problems.dual import FEW_EQUALITIES, Dual
-from svmqp.problems.iterate import Iterate
+from svmqp.problems.dual_form.coefficient_map import SelectionMap
+from svmqp.problems.dual_form.dual import FEW_EQUALITIES, Dual
+from svmqp.problems.dual_form.iterate import Iterate
 from svmqp.problems.tolerances import CANCELLED, SAME
 from svmqp.solvers.descent.accuracy import ROUGH
 from svmqp.solvers.descent.shrinking import SMALL
@@ -68,7 +68,7 @@ def collapsed(iterate: Iterate) -> bool:
 def cancels(iterate: Iterate) -> bool:
     """Whether a row's multipliers offset each other, as α and α* may in a tube of no width."""
     dual, x = iterate.dual, iterate.x
-    if not isinstance(dual.M, Selection) or np.count_nonzero(dual.M.in_kernel) <= len(dual.m):
+    if not isinstance(dual.M, SelectionMap) or np.count_nonzero(dual.M.in_kernel) <= len(dual.m):
         return False
     tight = iterate.free() | (np.abs(iterate.gradient()) <= ROUGH * dual.level(iterate.y))
     tight &= dual.M.in_kernel

@@ -9,10 +9,10 @@ from scipy import sparse
 
 from formulations.contract import Array, Matrix
 from svmqp.kernels.fused import LinearGram
-from svmqp.problems.affine import scatter
-from svmqp.problems.coefficient_map import CoefficientMap
-from svmqp.problems.dual import FEW_EQUALITIES, Dual
-from svmqp.problems.iterate import Iterate
+from svmqp.problems.dual_form.coefficient_map import CoefficientMap
+from svmqp.problems.dual_form.dual import FEW_EQUALITIES, Dual
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.general_form.affine import scatter
 from svmqp.problems.tolerances import NEGLIGIBLE
 from svmqp.solvers.descent.shrinking import SMALL
 

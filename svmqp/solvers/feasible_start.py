@@ -4,8 +4,8 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
-from svmqp.problems.dual import Dual
-from svmqp.problems.iterate import Iterate
+from svmqp.problems.dual_form.dual import Dual
+from svmqp.problems.dual_form.iterate import Iterate
 from svmqp.problems.tolerances import SAME
 from svmqp.runtime.compiling import compiled
 

@@ -5,12 +5,13 @@ from contextlib import suppress
 import numpy as np
 
 from svmqp.kernels.gram import EPS
-from svmqp.problems.iterate import Iterate
+from svmqp.problems.dual_form.iterate import Iterate
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory
 from svmqp.solvers import costs
-from svmqp.solvers.descent import tuning
+from svmqp.solvers.descent.accuracy import DEPTH
 from svmqp.solvers.descent.rounds import refine
+from svmqp.solvers.descent.shrinking import COORDINATE_PENALTY
 from svmqp.solvers.dominant_columns import DominantColumns, dominant_columns
 from svmqp.solvers.native import FEW_FEATURES, obstacle
 from svmqp.solvers.newton.optimality import Optimality
@@ -97,8 +98,8 @@ def _descend_again(iterate: Iterate, accuracy: float, clock: Clock) -> bool:
         product = min(dimension, len(dual.m)) * len(dual.m) * dual.gram.entry_cost
         budget = min(budget, costs.factorisation(kinks, dual.gram.entry_cost) + 10 * product)
     # Descent weighs the equalities less than `Optimality` does, and may have to go on for them.
-    beyond = 4 if steep.any() else 4 / tuning.COORDINATE_PENALTY
-    aim = max(optimality.violations.max() * tuning.DEPTH, optimality.goal / beyond)
+    beyond = 4 if steep.any() else 4 / COORDINATE_PENALTY
+    aim = max(optimality.violations.max() * DEPTH, optimality.goal / beyond)
     reached = refine(iterate, aim / optimality.level, clock, budget)
     return reached or Optimality(iterate, accuracy, afresh=False).excess < optimality.excess / 10
 

@@ -13,8 +13,8 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.kernels.fused import LinearGram
 from svmqp.kernels.gram import EPS, dense
-from svmqp.problems.coefficient_map import Selection
-from svmqp.problems.iterate import Iterate
+from svmqp.problems.dual_form.coefficient_map import SelectionMap
+from svmqp.problems.dual_form.iterate import Iterate
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import require_memory
 from svmqp.runtime.waiting import interruptibly
@@ -66,7 +66,7 @@ def _convex_model(iterate: Iterate, clock: Clock) -> Iterate:
     model = replace(
         dual,
         gram=LinearGram(root),
-        M=Selection(everything, np.ones(dual.size, bool), dual.size),
+        M=SelectionMap(everything, np.ones(dual.size, bool), dual.size),
         m=-x,
         target=dual.target - iterate.values - dual.curvature * x,
         curvature=np.zeros(dual.size),

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
-from svmqp.problems.dual import FEW_EQUALITIES, Dual
-from svmqp.problems.iterate import Iterate
+from svmqp.problems.dual_form.dual import FEW_EQUALITIES, Dual
+from svmqp.problems.dual_form.iterate import Iterate
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.solvers import costs

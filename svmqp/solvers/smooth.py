@@ -13,10 +13,10 @@ from scipy.sparse.linalg import lsqr
 
 from formulations.contract import Array
 from svmqp.kernels.gram import EPS
-from svmqp.problems.dual import Dual
-from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Point, Problem
-from svmqp.problems.smooth_losses import SmoothLosses
+from svmqp.problems.dual_form.dual import Dual
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.dual_form.smooth_losses import SmoothLosses
+from svmqp.problems.general_form.problem import Point, Problem
 from svmqp.problems.tolerances import TINY
 from svmqp.reductions.chain import Reduction
 from svmqp.reductions.dualisation import Dualisation

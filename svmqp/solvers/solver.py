@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Point
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.general_form.problem import Point
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.backend import Limits, RawPoint

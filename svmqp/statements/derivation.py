@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.affine import scatter
-from svmqp.problems.declaration import Declaration, declare
-from svmqp.problems.inputs import Inputs
-from svmqp.problems.problem import Problem
+from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.declarations.declaration import Declaration, declare
+from svmqp.problems.general_form.affine import scatter
+from svmqp.problems.general_form.problem import Problem
 from svmqp.problems.tolerances import SAME
 from svmqp.reductions.chain import simplification
 from svmqp.runtime.lazy import cached_property

@@ -8,7 +8,7 @@ import cvxpy as cp
 
 from formulations import Formulation
 from svmqp.driver.explicit import convex_grams
-from svmqp.problems.inputs import Inputs, prepare
+from svmqp.problems.arguments.inputs import Inputs, prepare
 from svmqp.runtime.threads import computing
 from svmqp.statements.derivation import Derivation
 from svmqp.statements.dual import DualWriter

@@ -6,7 +6,7 @@ subject to  lower ≤ λ ≤ upper, and stationarity in the free variables.
 
 import numpy as np
 
-from svmqp.problems.problem import Function
+from svmqp.problems.general_form.problem import UnknownFunction
 from svmqp.statements import notation
 from svmqp.statements.lagrangian import Group
 from svmqp.statements.notation import SPACE, THIN, either, raised, sub, words
@@ -94,7 +94,7 @@ class DualWriter(StatementWriter):
             return [self.between(multiplier, terms, nonnegative, upper)]
         return [domain, self.between(multiplier, terms, lower, upper)]
 
-    def _conjugate_of_norms(self, function: Function) -> tuple[list[Term], list[Entry]]:
+    def _conjugate_of_norms(self, function: UnknownFunction) -> tuple[list[Term], list[Entry]]:
         """Write the minimum over w of μ‖w‖ + ½ρ‖w‖² − ⟨v, w⟩, as terms and constraints.
 
         That is −pos(‖v‖ − μ)²/(2ρ) or, if there is no ρ, the constraint ‖v‖ ≤ μ.
@@ -106,7 +106,7 @@ class DualWriter(StatementWriter):
         excess = notation.formula("pos({})", f"{length} − {as_factor(mu)}") if mu else length
         return [as_term(f"{excess}²/{as_factor(scaled(rho, 2))}").scaled(-1)], []
 
-    def _norm_squared(self, function: Function) -> str:
+    def _norm_squared(self, function: UnknownFunction) -> str:
         """Write ‖w‖² as Σᵢⱼ cᵢcⱼ k(xᵢ, xⱼ) or, if w has several parts, as the norm of their sum."""
         vocabulary = self.vocabulary
         terms = self.expansion(function)

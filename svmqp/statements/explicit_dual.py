@@ -7,7 +7,7 @@ from scipy import sparse
 from formulations.contract import Array
 from svmqp.driver.explicit import quadratic
 from svmqp.kernels.gram import Gram
-from svmqp.problems.problem import Function
+from svmqp.problems.general_form.problem import UnknownFunction
 from svmqp.solvers.general.curves import conjugates
 from svmqp.statements.derivation import DualForm, with_signs
 from svmqp.statements.lagrangian import Group
@@ -81,7 +81,7 @@ class _DualBuilder:
         else:
             self.constraints.append((minus_adjoint[0] == least[0]).set_label(group.name))
 
-    def add_function(self, function: Function, gram: Gram) -> None:
+    def add_function(self, function: UnknownFunction, gram: Gram) -> None:
         """Add the minimum over w of ½·ridge·‖w‖² − ⟨v, w⟩, where v = Σ (−Aᵀλ − cost)·φ.
 
         That is −‖v‖²/(2·ridge) or, without a ridge, the constraint v = 0.
@@ -107,7 +107,7 @@ class _DualBuilder:
         else:
             self.add_stationarity(v + self.minus_adjoint(weights.members), weights)
 
-    def _add_norms(self, function: Function, length: cp.Expression) -> None:
+    def _add_norms(self, function: UnknownFunction, length: cp.Expression) -> None:
         """Add the minimum over w of μ₁‖w‖ + (½·ridge + μ₂)‖w‖² − ⟨v, w⟩, given ‖v‖.
 
         That is −pos(‖v‖ − μ₁)²/(2·ridge + 4μ₂) or, without a square, the constraint ‖v‖ ≤ μ₁.

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from formulations.contract import Array, Matrix
-from svmqp.problems.curves import Loss
-from svmqp.problems.problem import Block, Function, Problem
+from svmqp.problems.general_form.curves import Loss
+from svmqp.problems.general_form.problem import Block, Problem, UnknownFunction
 from svmqp.runtime.lazy import cached_property
 
 MOST_GROUPS = 12
@@ -91,15 +91,15 @@ class Lagrangian:
         """The variables that are not stand-ins."""
         return [group for group in self.variables if not self.problem.stand_ins[group.members[0]]]
 
-    def points_of(self, function: Function) -> list[Group]:
+    def points_of(self, function: UnknownFunction) -> list[Group]:
         """Return the function's values at the rows, and at the points of each `at`."""
         return [group for group in self.values if group.block.start in function.values]
 
-    def weights_of(self, function: Function) -> Group | None:
+    def weights_of(self, function: UnknownFunction) -> Group | None:
         """Return the entries of the function's w, if the declaration uses them."""
         return next((group for group in self.values if group.block.start in function.weights), None)
 
-    def values_of(self, function: Function) -> list[Group]:
+    def values_of(self, function: UnknownFunction) -> list[Group]:
         """Return `points_of`, followed by any `weights_of`."""
         weights = self.weights_of(function)
         points = self.points_of(function)
@@ -126,7 +126,7 @@ class Lagrangian:
         return next(group for group in self.variables if column in group.members)
 
 
-def is_penalised(function: Function) -> bool:
+def is_penalised(function: UnknownFunction) -> bool:
     """Return whether ‖w‖ appears in the problem, so that stationarity gives a formula for w."""
     return bool(function.ridge or function.norms)
 

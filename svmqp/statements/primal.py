@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.problem import Function
+from svmqp.problems.general_form.problem import UnknownFunction
 from svmqp.statements import notation
 from svmqp.statements.lagrangian import Group, Lagrangian, is_penalised
 from svmqp.statements.notation import THIN, raised, sub
@@ -112,7 +112,7 @@ class PrimalWriter(StatementWriter):
         math = f"{written(scaled(left, sign))} {relation} {written(scaled(right, -sign))}"
         return with_domain(math, multiplier)
 
-    def _stationarity_in_w(self, function: Function) -> Entry:
+    def _stationarity_in_w(self, function: UnknownFunction) -> Entry:
         """Write w = Σ cᵢφ(xᵢ). Under the penalty μ‖w‖ + ½ρ‖w‖², the left side is (ρ + μ/‖w‖)w."""
         w = self.w(function)
         if function.norms:

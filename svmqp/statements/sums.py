@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
-from svmqp.problems.problem import Function
+from svmqp.problems.general_form.problem import UnknownFunction
 from svmqp.statements import notation
 from svmqp.statements.derivation import Derivation
 from svmqp.statements.indices import Grid, Indices, Summand, names_of
@@ -119,7 +119,7 @@ class Vocabulary:
             self._letters[key] = self.symbols.fresh(choices)
         return self._letters[key]
 
-    def of(self, function: Function, name: str) -> str:
+    def of(self, function: UnknownFunction, name: str) -> str:
         """Return a function's f, w, b, k, φ or x: primed, unless it is the first function's too."""
         functions = self.derivation.primal.problem.functions
         same_points = not function.on
@@ -129,7 +129,7 @@ class Vocabulary:
         place = [other.name for other in functions].index(function.name)
         return name + "′" * place
 
-    def point(self, function: Function, group: Group) -> str:
+    def point(self, function: UnknownFunction, group: Group) -> str:
         """Return the letter of the points at which these values are taken: x, or z for an `at`."""
         if group.block.start == function.values[0, 0]:
             return self.of(function, "x")
@@ -196,7 +196,7 @@ class SumWriter:
                 return grid
         return None
 
-    def _index_function(self, function: Function) -> None:
+    def _index_function(self, function: UnknownFunction) -> None:
         """Write a function's values as fₘ(xᵢ), and its weights as wₘₗ."""
         vocabulary = self.vocabulary
         for group in self.form.values_of(function):

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
-from svmqp.problems.problem import Function
+from svmqp.problems.general_form.problem import UnknownFunction
 from svmqp.statements import notation
 from svmqp.statements.lagrangian import Group, Lagrangian, is_penalised
 from svmqp.statements.notation import SPACE, THIN, Monomial, either, raised, sub, words
@@ -173,7 +173,7 @@ class StatementWriter(SumWriter):
         """Write the weight μ of the loss whose argument these terms are."""
         return self.stand_in_weight(multiplier, self.form.stand_in[group.members])
 
-    def norm_weights(self, function: Function) -> tuple[list[Term], list[Term]]:
+    def norm_weights(self, function: UnknownFunction) -> tuple[list[Term], list[Term]]:
         """Write the weight of ‖w‖ in the Lagrangian, and that of ½‖w‖²."""
         by_power = {
             power: self.stand_in_weight(SCALAR, np.array([column]))
@@ -216,11 +216,11 @@ class StatementWriter(SumWriter):
 
     # Functions
 
-    def outputs(self, function: Function) -> list[str]:
+    def outputs(self, function: UnknownFunction) -> list[str]:
         """Return the index of the function's outputs, or no index if it has one output."""
         return self.unknown(self.form.points_of(function)[0]).indices[1:]
 
-    def w(self, function: Function) -> str:
+    def w(self, function: UnknownFunction) -> str:
         return sub(self.vocabulary.of(function, "w"), *self.outputs(function))
 
     def half_ridge_times(self, place: int, math: str) -> Term:
@@ -228,13 +228,13 @@ class StatementWriter(SumWriter):
         factor = self.number(lambda form: form.problem.functions[place].ridge / 2).unsigned()
         return as_term(math if factor == "1" else f"{factor} {math}")
 
-    def _feature_map(self, function: Function, point: str) -> str:
+    def _feature_map(self, function: UnknownFunction, point: str) -> str:
         """Write φ(point), or the point itself where only the linear kernel is possible."""
         if len(function.weights) or not is_penalised(function):
             return point
         return self.vocabulary.of(function, "φ") + f"({point})"
 
-    def coefficient_letter(self, function: Function, group: Group) -> str:
+    def coefficient_letter(self, function: UnknownFunction, group: Group) -> str:
         """Return the letter of these values' coefficients in w = Σ cᵢφ(xᵢ) + Σ aₘφ(zₘ) + v."""
         if group is self.form.weights_of(function):
             letter = self.vocabulary.letter(("coef", "weights"), "vV")
@@ -250,7 +250,7 @@ class StatementWriter(SumWriter):
                 if is_penalised(function) or group is not self.form.weights_of(function):
                     yield self._coefficient(function, group), ""
 
-    def _coefficient(self, function: Function, group: Group) -> str:
+    def _coefficient(self, function: UnknownFunction, group: Group) -> str:
         """Write coef = (−Aᵀλ − cost)/ridge. With other norms of w, the ridge is not divided out."""
 
         def ridge(form: Lagrangian) -> float:
@@ -262,7 +262,7 @@ class StatementWriter(SumWriter):
         name = sub(self.coefficient_letter(function, group), *indices)
         return f"{name} = {written(self._minus_adjoint(value, group.members, ridge) + cost)}"
 
-    def expansion(self, function: Function, *feature: str) -> list[Term]:
+    def expansion(self, function: UnknownFunction, *feature: str) -> list[Term]:
         """Write Σ cᵢφ(xᵢ) + Σ aₘφ(zₘ) + v or, given the index of a feature, that entry of it."""
         outputs = self.outputs(function)
         terms = []
@@ -276,7 +276,7 @@ class StatementWriter(SumWriter):
             terms.append(as_term(sub(self.coefficient_letter(function, weights), *outputs)))
         return terms
 
-    def unpenalised_stationarity(self, function: Function) -> Entry:
+    def unpenalised_stationarity(self, function: UnknownFunction) -> Entry:
         """Write stationarity in a w whose norm is not in the problem, such as Σ cᵢxᵢ = 0."""
         weights = self.form.weights_of(function)
         if weights:

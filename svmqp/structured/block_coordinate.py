@@ -17,10 +17,10 @@ from scipy import sparse
 
 from formulations.contract import Array
 from svmqp.kernels.fused import LinearGram
-from svmqp.problems.coefficient_map import Selection
-from svmqp.problems.dual import Dual
-from svmqp.problems.iterate import Iterate
-from svmqp.problems.simplices import Simplices
+from svmqp.problems.dual_form.coefficient_map import SelectionMap
+from svmqp.problems.dual_form.dual import Dual
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.dual_form.simplices import Simplices
 from svmqp.runtime.clock import LimitReached
 from svmqp.solvers.descent.rounds import Descent, crawls
 from svmqp.solvers.newton.working_sets import newton
@@ -103,7 +103,7 @@ class BlockCoordinate(Learner):
         by_example = sparse.csc_array((ones, rows.owner, np.arange(size + 1)), (n_examples, size))
         dual = Dual.of(
             LinearGram(X),
-            Selection(np.arange(size), np.ones(size, bool), size),
+            SelectionMap(np.arange(size), np.ones(size, bool), size),
             np.zeros(size),
             by_example,
             training.caps,

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from formulations import Structured
 from formulations.contract import Array, Matrix
-from svmqp.problems.affine import scatter_max
+from svmqp.problems.general_form.affine import scatter_max
 
 
 def objects(items: Iterable[Any]) -> Array:

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from formulations import InputError, Structured, StructuredMargin
 from formulations.contract import Array
 from svmqp.driver.options import Options
-from svmqp.problems.validation import checked_weights
+from svmqp.problems.arguments.validation import checked_weights
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.threads import computing
 from svmqp.structured.block_coordinate import BlockCoordinate

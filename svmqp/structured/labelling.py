@@ -11,7 +11,7 @@ from scipy import sparse
 
 from formulations import InputError
 from formulations.contract import Array, Matrix
-from svmqp.problems.validation import checked_matrix
+from svmqp.problems.arguments.validation import checked_matrix
 from svmqp.runtime.settings import require_memory
 from svmqp.structured.constraints import Constraints, objects
 from svmqp.structured.model import (

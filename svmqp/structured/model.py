@@ -11,7 +11,7 @@ from scipy import sparse
 from formulations import InputError
 from formulations.contract import Array, Matrix
 from svmqp.errors import TooLargeError
-from svmqp.problems.validation import LARGEST_VALUE
+from svmqp.problems.arguments.validation import LARGEST_VALUE
 from svmqp.runtime.settings import GB, settings
 from svmqp.structured.constraints import Constraints, objects
 

@@ -9,9 +9,9 @@ from sklearn.datasets import make_moons
 import svmqp
 from benchmarks.stress.problems import FORMULATIONS
 from svmqp.certificate.checker import Checker
-from svmqp.problems.declaration import declare
-from svmqp.problems.inputs import prepare
-from svmqp.problems.problem import Point, named
+from svmqp.problems.arguments.inputs import prepare
+from svmqp.problems.declarations.declaration import declare
+from svmqp.problems.general_form.problem import Point, named
 
 X, LABELS = make_moons(40, noise=0.25, random_state=0)
 Y = 2.0 * LABELS - 1

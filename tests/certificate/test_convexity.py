@@ -14,7 +14,7 @@ N = 1100
 @pytest.fixture(autouse=True)
 def everything_is_large(monkeypatch):
     """So that 1,100 rows take the route of those past 4,000."""
-    monkeypatch.setattr("svmqp.problems.embedding.VERIFIED_ROWS", 1000)
+    monkeypatch.setattr("svmqp.problems.arguments.embedding.VERIFIED_ROWS", 1000)
     monkeypatch.setattr("svmqp.certificate.convexity.VERIFIED_ROWS", 1000)
 
 

@@ -11,8 +11,8 @@ from examples.gallery.robust_svm import RobustMargin
 from svmqp.certificate.checker import Checker
 from svmqp.driver.options import Options
 from svmqp.driver.run import Run
-from svmqp.problems import curves
-from svmqp.problems.inputs import prepare
+from svmqp.problems.arguments.inputs import prepare
+from svmqp.problems.general_form import curves
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(30, 4))
@@ -69,22 +69,27 @@ def test_a_multiplier_outside_its_cone_and_a_group_that_is_not_zero():
 
 @pytest.mark.parametrize(("part", "name"), [("value", "reading"), ("conjugate", "gap")])
 def test_a_wrong_entry_in_the_table(monkeypatch, part, name):
-    true = getattr(curves.Logistic, part)
-    monkeypatch.setattr(curves.Logistic, part, lambda self, u: true(self, u) * (1 + 1e-6))
+    true = getattr(curves.LogisticLoss, part)
+    monkeypatch.setattr(curves.LogisticLoss, part, lambda self, u: true(self, u) * (1 + 1e-6))
     with pytest.raises(svmqp.NotCertifiedError) as caught:
         svmqp.solve(svmqp.Logistic(), X, Y, RBF)
     assert name in {condition.name for condition in caught.value.best.kkt.failures}
 
 
 def test_a_wrong_slope_that_solver_and_checker_share_opens_the_gap(monkeypatch):
-    true = curves.Logistic.derivatives
-    monkeypatch.setattr(curves.Logistic, "derivatives", lambda self, u: true(self, u + 0.01))
+    true = curves.LogisticLoss.derivatives
+    monkeypatch.setattr(curves.LogisticLoss, "derivatives", lambda self, u: true(self, u + 0.01))
     with pytest.raises(svmqp.NotCertifiedError, match="gap"):
         svmqp.solve(svmqp.Logistic(), X, Y, RBF)
 
 
 @pytest.mark.parametrize(
-    "loss", [curves.Logistic(), curves.Exponential(), *map(curves.Power, (-2, -1, 0.5, 1.5, 3))]
+    "loss",
+    [
+        curves.LogisticLoss(),
+        curves.ExponentialLoss(),
+        *map(curves.PowerLoss, (-2, -1, 0.5, 1.5, 3)),
+    ],
 )
 def test_each_loss_agrees_with_its_differences_and_its_conjugate(loss):
     u = np.array([0.3, 1.0, 2.5])

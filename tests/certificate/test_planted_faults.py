@@ -12,8 +12,8 @@ import svmqp
 from svmqp.driver import certifying, run
 from svmqp.kernels import cache
 from svmqp.kernels.fused import FusedGram, LinearGram
-from svmqp.problems import declaration, expressions, reader
-from svmqp.problems.reader import Reader
+from svmqp.problems.declarations import affine_expressions, convex_atoms, declaration
+from svmqp.problems.declarations.convex_atoms import Reader
 from svmqp.reductions.centring import Centring
 from svmqp.reductions.dualisation import Dualisation
 from svmqp.reductions.losses import LossConjugation
@@ -172,7 +172,7 @@ def test_a_huge_cost_does_not_hide_the_misreading_of_a_small_one(plant, name):
 @pytest.mark.parametrize("form", [np.asarray, sparse.csc_array])
 def test_a_factor_that_misreads_the_small_part_of_a_quadratic_form(plant, form):
     P = form(np.diag([1e8, 1.0, 1e-8]))
-    plant(reader, "root", lambda R, _: R @ np.diag([1, 1, 1.001]))
+    plant(convex_atoms, "root", lambda R, _: R @ np.diag([1, 1, 1.001]))
     assert refusal(Own(lambda f, r: [cp.quad_form(f.w, P) + cp.norm1(r)]), X, TARGETS) == {
         "reading"
     }
@@ -180,7 +180,7 @@ def test_a_factor_that_misreads_the_small_part_of_a_quadratic_form(plant, form):
 
 def test_a_product_with_other_rows_taken_for_the_values(monkeypatch):
     other = X * [1, 1, SLIGHTLY]
-    monkeypatch.setattr(expressions, "_row_factors", lambda *_: np.ones(len(X)))
+    monkeypatch.setattr(affine_expressions, "_row_factors", lambda *_: np.ones(len(X)))
     assert refusal(Own(lambda f, r: [cp.norm1(TARGETS - other @ f.w)]), X, TARGETS) == {"reading"}
 
 

@@ -27,7 +27,7 @@ RANGES = [
 ]
 
 
-def check(formulation, X, y, kernel, name, ends, extras=None, segments=5):
+def check(formulation, X, y, kernel, name, ends, extras=None, segments=5):  # noqa: PLR0913
     """Inside a segment, the path's own point is the optimum, and g is on a line."""
     path = svmqp.exact_path(formulation, X, y, kernel, extras=extras, **{name: ends})
     knots = np.concatenate([ends[:1], path.breakpoints, ends[1:]])

@@ -28,7 +28,7 @@ def central(at):
     return (np.asarray(at(STEP)) - at(-STEP)) / (2 * STEP)
 
 
-def check(
+def check(  # noqa: PLR0913
     formulation, X, y, kernel, weight, extras=None, seed=0, new=None, tie=lambda V: V, has_coef=True
 ):
     """Every derivative and gradient. `tie` makes a direction keep repeated rows together."""

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 
 import svmqp
 from svmqp.driver.warm_start import WarmStart
-from svmqp.problems.declaration import declare
-from svmqp.problems.inputs import prepare
+from svmqp.problems.arguments.inputs import prepare
+from svmqp.problems.declarations.declaration import declare
 from svmqp.reductions.chain import Reduction
 
 RNG = np.random.default_rng(0)

@@ -12,7 +12,7 @@ from sklearn.metrics.pairwise import laplacian_kernel, rbf_kernel
 import svmqp
 from svmqp.driver.functions import FittedFunction
 from svmqp.driver.predictor import Predictor
-from svmqp.problems.inputs import prepare
+from svmqp.problems.arguments.inputs import prepare
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(12, 3))

@@ -151,7 +151,9 @@ def with_known_outputs(estimator, outputs):
     """Its solver returns the function with coef = `outputs(y)`, on the rows and on NEW[:2]."""
 
     def solve(formulation, points, y, kernel, sample_weight, extras, **options):
-        inputs = svmqp.problems.inputs.prepare(formulation, points, y, kernel, sample_weight)
+        inputs = svmqp.problems.arguments.inputs.prepare(
+            formulation, points, y, kernel, sample_weight
+        )
         coef, n = outputs(inputs.data.y), len(points)
         coef, rows = np.vstack([coef, coef[:2] * 0 + 0.5]), np.append(np.arange(n), [-1, -1])
         b = np.zeros(coef.shape[1])

@@ -22,7 +22,7 @@ from sklearn.pipeline import make_pipeline
 
 import svmqp
 from svmqp.cli.by_name import FORMULATIONS
-from svmqp.estimators.pairs import DeferredReport, Pairs
+from svmqp.estimators.pairs import DeferredReport, PairSolutions
 from svmqp.files import FileError
 from svmqp.files.models.schema import ESTIMATORS, RECORDS
 from svmqp.files.models.schema import FORMULATIONS as FORMULATION_TYPES
@@ -45,18 +45,18 @@ def without_other_rows(solution):
     }
 
 
-def assert_same(a, b, where="model"):
+def assert_same(a, b, where="model"):  # noqa: C901, PLR0912
     """Equal in every part that a file keeps, to the last bit."""
     if isinstance(a, np.generic):
         a = a.item()
-    elif isinstance(a, Pairs):  # A file holds its solutions built.
+    elif isinstance(a, PairSolutions):  # A file holds its solutions built.
         a = list(a)
     elif isinstance(a, DeferredReport):
         a = copy(a)
     assert type(a) is type(b) or isinstance(a, Mapping), where
     if isinstance(a, BaseEstimator):
         a, b = ({k: v for k, v in vars(m).items() if k[0] != "_"} for m in (a, b))
-        if isinstance(a.get("solutions_"), Pairs):  # Its predictor's parts only count the pairs.
+        if isinstance(a.get("solutions_"), PairSolutions):
             for own in a, b:
                 whole = own["predictor_"]
                 own["predictor_"] = replace(whole, parts=()), len(whole.parts)

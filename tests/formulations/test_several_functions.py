@@ -197,8 +197,8 @@ def test_pairs(rows):
 @pytest.mark.parametrize("side", ["primal", "dual"])
 @pytest.mark.parametrize("name", CASES)
 def test_reading_takes_linear_memory(name, side):
-    from svmqp.problems.declaration import declare
-    from svmqp.problems.inputs import prepare
+    from svmqp.problems.arguments.inputs import prepare
+    from svmqp.problems.declarations.declaration import declare
 
     (formulation, y, _), rows = CASES[name], np.arange(20_000)
     points = np.random.default_rng(0).normal(size=(len(rows), 2))

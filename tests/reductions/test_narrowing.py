@@ -7,9 +7,9 @@ from scipy import sparse
 
 import svmqp
 from svmqp.kernels.gram import dense
-from svmqp.problems.declaration import declare
-from svmqp.problems.inputs import prepare
-from svmqp.problems.iterate import Iterate
+from svmqp.problems.arguments.inputs import prepare
+from svmqp.problems.declarations.declaration import declare
+from svmqp.problems.dual_form.iterate import Iterate
 from svmqp.reductions.chain import Reduction
 
 rng = np.random.default_rng(0)

@@ -8,10 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import svmqp
-from svmqp.problems.declaration import declare
-from svmqp.problems.inputs import prepare
-from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Point
+from svmqp.problems.arguments.inputs import prepare
+from svmqp.problems.declarations.declaration import declare
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.general_form.problem import Point
 from svmqp.reductions.centring import Centring
 from svmqp.reductions.chain import ReductionChain, simplification
 from svmqp.reductions.dualisation import Dualisation

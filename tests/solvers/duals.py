@@ -7,8 +7,8 @@ from scipy import sparse
 import svmqp
 from svmqp.kernels.fused import LinearGram
 from svmqp.kernels.gram import PointGram, dense
-from svmqp.problems.coefficient_map import CoefficientMap
-from svmqp.problems.dual import Dual
+from svmqp.problems.dual_form.coefficient_map import CoefficientMap
+from svmqp.problems.dual_form.dual import Dual
 
 
 def random_dual(seed, kernel, shape, points=50, curved=False):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
-from svmqp.problems.simplices import Simplices
+from svmqp.problems.dual_form.simplices import Simplices
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.descent import neighbourhoods, rounds, working_set
 from svmqp.solvers.descent.coordinate_descent import CoordinateDescent

@@ -11,8 +11,8 @@ from sklearn.datasets import make_moons
 
 import svmqp
 from examples.gallery.l1_svm import L1Margin
-from svmqp.problems.declaration import declare
-from svmqp.problems.inputs import prepare
+from svmqp.problems.arguments.inputs import prepare
+from svmqp.problems.declarations.declaration import declare
 from svmqp.reductions.chain import Reduction
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.feasible_start import cold_start

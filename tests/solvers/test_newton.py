@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy.linalg import null_space
 
 from svmqp.kernels.gram import dense
-from svmqp.problems.curves import Exponential, Logistic, Power
+from svmqp.problems.general_form.curves import ExponentialLoss, LogisticLoss, PowerLoss
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.feasible_start import cold_start
 from svmqp.solvers.newton.iterative import Aim, ConjugateGradients, Preconditioner
@@ -144,7 +144,14 @@ def test_the_projection_on_simplices(seed):
     assert_allclose(projected.step, step.value, atol=1e-5)
 
 
-LOSSES = Logistic(), Exponential(), Power(1.5), Power(3, one_sided=True), Power(-1), Power(0.5)
+LOSSES = (
+    LogisticLoss(),
+    ExponentialLoss(),
+    PowerLoss(1.5),
+    PowerLoss(3, one_sided=True),
+    PowerLoss(-1),
+    PowerLoss(0.5),
+)
 
 
 @pytest.mark.parametrize("loss", LOSSES, ids=repr)

@@ -18,7 +18,7 @@ from svmqp.files.models.encoding import Readers
 from svmqp.files.models.schema import ESTIMATORS, FORMULATIONS
 from svmqp.kernels.functions import Linear, Precomputed
 from svmqp.kernels.points import Points
-from svmqp.problems.affine import Affine
+from svmqp.problems.general_form.affine import Affine
 
 AGREEMENT = 1e-6
 """Relative; two figures of a certified solution that are equal in theory are closer than this."""

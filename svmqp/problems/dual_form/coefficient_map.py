@@ -154,9 +154,6 @@ class SelectionMap(CoefficientMap):
         return self.sizes(gram.diag)
 
 
-Selection = SelectionMap  # shim
-
-
 class SparseMap(CoefficientMap):
     """Any M. A variable may couple points, as a ranked pair does, or the outputs of one point."""
 

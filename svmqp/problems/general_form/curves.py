@@ -282,11 +282,6 @@ class PowerLoss(Loss):
         return self.factor * bound, [cone, *domain]
 
 
-Logistic = LogisticLoss  # shim
-Exponential = ExponentialLoss  # shim
-Power = PowerLoss  # shim
-
-
 class Curve(NamedTuple):
     """All uses of one function h. Each has a stand-in, an entry of z that is h(u) by definition.
 

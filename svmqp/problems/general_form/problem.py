@@ -117,9 +117,6 @@ class UnknownFunction:
         return np.asarray(w + coef[self.weights] if len(self.weights) else w)
 
 
-Function = UnknownFunction  # shim
-
-
 @dataclass(frozen=True, eq=False)
 class Point:
     """A primal-dual point of a `Problem`."""

@@ -99,7 +99,7 @@ def finish_blocks(
 
 
 @compiled_in_place
-def _finish_blocks(
+def _finish_blocks(  # noqa: PLR0913
     K: Array,
     starts: Array,
     terms: Array,

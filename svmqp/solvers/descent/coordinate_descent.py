@@ -13,7 +13,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 
 from formulations.contract import Array
 from svmqp.kernels.gram import row_norms2
-from svmqp.problems.dual import Dual
+from svmqp.problems.dual_form.dual import Dual
 from svmqp.runtime.clock import Clock
 from svmqp.solvers import costs
 from svmqp.solvers.descent.accuracy import BLOCK_DEPTH, FLOAT32_ERROR, LEAST_CURVATURE

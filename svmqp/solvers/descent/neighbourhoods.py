@@ -3,7 +3,7 @@
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.coefficient_map import Selection
+from svmqp.problems.dual_form.coefficient_map import SelectionMap
 from svmqp.runtime.settings import settings
 from svmqp.solvers.descent.shrinking import Active
 from svmqp.solvers.descent.working_set import FEWEST_IN_BLOCK
@@ -54,7 +54,7 @@ class Neighbourhoods:
         if gram.features is None or not self.active.by_features:
             blocks = gram.diagonal_blocks(points, points)
             return sum((rows.stop - rows.start) ** 2 for rows, _ in blocks)
-        if isinstance(dual.M, Selection):  # Each variable has one row, so none is repeated.
+        if isinstance(dual.M, SelectionMap):  # Each variable has one row, so none is repeated.
             return 0.0
         nonzeros = dual.M.transposed().nnz * gram.features.size / len(gram.diag)
         return float(NONZERO_ENTRIES * nonzeros * len(points) / max(len(dual.M.sites), 1))

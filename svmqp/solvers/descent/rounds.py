@@ -17,8 +17,8 @@ from contextlib import suppress
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.dual import Dual
-from svmqp.problems.iterate import Iterate, violation
+from svmqp.problems.dual_form.dual import Dual
+from svmqp.problems.dual_form.iterate import Iterate, violation
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.solvers import costs
 from svmqp.solvers.descent.accuracy import DEPTH, ROUGH

@@ -11,9 +11,9 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
-from svmqp.problems.coefficient_map import Selection
-from svmqp.problems.dual import Dual
-from svmqp.problems.iterate import Iterate, violation
+from svmqp.problems.dual_form.coefficient_map import SelectionMap
+from svmqp.problems.dual_form.dual import Dual
+from svmqp.problems.dual_form.iterate import Iterate, violation
 from svmqp.runtime.lazy import cached_property
 
 SMALL = 512
@@ -97,7 +97,7 @@ class Active:
     def twins(self) -> Array | None:
         """A number shared by the variables of repeated rows that also agree in E; −1 for others."""
         dual = self.whole
-        if not isinstance(dual.M, Selection) or sparse.issparse(dual.E):
+        if not isinstance(dual.M, SelectionMap) or sparse.issparse(dual.E):
             return None
         copies = dual.gram.copies
         if copies is None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.dual import Dual
+from svmqp.problems.dual_form.dual import Dual
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory
 from svmqp.solvers import costs

@@ -23,8 +23,8 @@ from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from formulations.contract import Array, Matrix
-from svmqp.problems.curves import Curve
-from svmqp.problems.problem import Problem
+from svmqp.problems.general_form.curves import Curve
+from svmqp.problems.general_form.problem import Problem
 from svmqp.runtime.settings import fits_memory
 from svmqp.solvers.general.units import Units
 

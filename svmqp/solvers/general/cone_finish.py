@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.problem import Problem
+from svmqp.problems.general_form.problem import Problem
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.waiting import interruptibly
 from svmqp.solvers.general.cone_equations import Equations, Unknowns, factorised, trial_multipliers

@@ -7,9 +7,9 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.errors import BackendError
 from svmqp.kernels.gram import dense
-from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Point, Problem
-from svmqp.reductions.chain import Chain, Reduction, centring, simplification
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.general_form.problem import Point, Problem
+from svmqp.reductions.chain import Reduction, ReductionChain, centring, simplification
 from svmqp.runtime.clock import Clock, working_time
 from svmqp.runtime.settings import require_memory
 from svmqp.solvers.backend import Limits, RawPoint
@@ -103,7 +103,9 @@ def _on_factors(problem: Problem) -> WrittenOut:
 class _Finish:
     """The `Method` that refines a backend's point. It works on the problem without its slacks."""
 
-    def __init__(self, shift: Chain, declared: WrittenOut, z: Array, multipliers: Array) -> None:
+    def __init__(
+        self, shift: ReductionChain, declared: WrittenOut, z: Array, multipliers: Array
+    ) -> None:
         steps = simplification(declared.source)
         self._shift = shift
         self._written = WrittenOut(steps.reduced, declared.factors)

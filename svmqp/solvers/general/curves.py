@@ -11,8 +11,8 @@ import cvxpy as cp
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.curves import Conic, Curve, Power
-from svmqp.problems.problem import Problem
+from svmqp.problems.general_form.curves import Conic, Curve, PowerLoss
+from svmqp.problems.general_form.problem import Problem
 from svmqp.solvers.backend import Limits, RawPoint
 from svmqp.solvers.general.cvxpy_backend import Cvxpy, InCvxpy
 from svmqp.solvers.general.saddle import Export, Saddle
@@ -53,7 +53,7 @@ class Epigraphs:
             if not curve.loss:
                 continue
             u = residual(curve.terms)
-            if isinstance(curve.loss, Power) and 1 < curve.loss.p < 2:
+            if isinstance(curve.loss, PowerLoss) and 1 < curve.loss.p < 2:
                 # Near zero its slope is too steep to be read from u, so the solver has to give it.
                 copy = cp.Variable(u.size)
                 self._copies.append((curve.terms, self._add(u == copy)))

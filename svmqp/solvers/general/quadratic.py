@@ -8,8 +8,8 @@ from scipy import sparse
 
 from formulations.contract import Array, Matrix
 from svmqp.errors import BackendError
-from svmqp.problems.iterate import Iterate
-from svmqp.problems.problem import Function, Point
+from svmqp.problems.dual_form.iterate import Iterate
+from svmqp.problems.general_form.problem import Point, UnknownFunction
 from svmqp.reductions.chain import Reduction, centring
 from svmqp.runtime.clock import working_time
 from svmqp.solvers.backend import QP, Backend, Limits, RawPoint
@@ -139,13 +139,13 @@ class _Posed:
         return self._reduction.iterate_at(point)
 
 
-def _suits_kernel(function: Function, factor: Matrix) -> bool:
+def _suits_kernel(function: UnknownFunction, factor: Matrix) -> bool:
     """Whether K can stand for the factor, and its one triangle has fewer entries."""
     can = bool(function.ridge) and not len(function.weights)
     return can and len(function.values) ** 2 / 2 < factor.size
 
 
-def _on_distinct_points(function: Function) -> tuple[Matrix, Matrix]:
+def _on_distinct_points(function: UnknownFunction) -> tuple[Matrix, Matrix]:
     """The matrix that gives each point the value of its first copy, and K on those copies."""
     gram = function.embedding.gram
     first = gram.everything if gram.copies is None else gram.copies

@@ -10,8 +10,8 @@ import numpy as np
 
 from formulations.contract import Array
 from formulations.errors import NoSolutionError
-from svmqp.problems.affine import Affine
-from svmqp.problems.problem import Problem
+from svmqp.problems.general_form.affine import Affine
+from svmqp.problems.general_form.problem import Problem
 from svmqp.solvers.backend import Limits
 from svmqp.solvers.general.curves import solve_side
 from svmqp.solvers.general.cvxpy_backend import Cvxpy

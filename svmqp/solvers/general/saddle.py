@@ -15,8 +15,8 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
-from svmqp.problems.affine import scatter
-from svmqp.problems.problem import Problem
+from svmqp.problems.general_form.affine import scatter
+from svmqp.problems.general_form.problem import Problem
 from svmqp.solvers.backend import QP
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.certificate.conditions import spread_units
+from svmqp.certificate.units import spread_units
 from svmqp.kernels.gram import dense
-from svmqp.problems.affine import scatter_max
-from svmqp.problems.dual import Dual
-from svmqp.problems.problem import Problem
+from svmqp.problems.dual_form.dual import Dual
+from svmqp.problems.general_form.affine import scatter_max
+from svmqp.problems.general_form.problem import Problem
 from svmqp.reductions.chain import Reduction
 from svmqp.solvers.general.writing import WrittenOut
 

@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
-from svmqp.problems.affine import Affine
-from svmqp.problems.curves import Curve, Power
-from svmqp.problems.problem import Block, Function, Problem
+from svmqp.problems.general_form.affine import Affine
+from svmqp.problems.general_form.curves import Curve, PowerLoss
+from svmqp.problems.general_form.problem import Block, Problem, UnknownFunction
 
 
 class WrittenOut:
@@ -60,7 +60,7 @@ class WrittenOut:
         shape = source.width, self._first_length + len(source.functions)
         return sparse.csr_array((entries, (rows, columns)), shape)
 
-    def _add_penalties(self, place: int, function: Function) -> None:
+    def _add_penalties(self, place: int, function: UnknownFunction) -> None:
         entries = self.weights[place]
         w = Affine.select(int(entries[0, 0]), entries.size)
         if function.ridge:
@@ -73,7 +73,7 @@ class WrittenOut:
         self._curves.append(Curve(None, self._add_terms(w), np.full(w.size, length)))
         if 2 in stand_ins:
             term = self._add_terms(Affine.select(length, 1))
-            self._curves.append(Curve(Power(2), term, np.array([stand_ins[2]])))
+            self._curves.append(Curve(PowerLoss(2), term, np.array([stand_ins[2]])))
 
     def _add_terms(self, residuals: Affine, curvature: float = 1.0) -> Array:
         """Append terms whose multipliers are free, and return their numbers."""

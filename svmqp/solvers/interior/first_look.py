@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
-from svmqp.problems.dual import FEW_EQUALITIES, Dual
+from svmqp.problems.dual_form.dual import FEW_EQUALITIES, Dual
 from svmqp.problems.tolerances import NEGLIGIBLE
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.descent.rounds import survey

@@ -14,8 +14,8 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.kernels.gram import EPS
-from svmqp.problems.dual import Dual
-from svmqp.problems.iterate import Iterate
+from svmqp.problems.dual_form.dual import Dual
+from svmqp.problems.dual_form.iterate import Iterate
 from svmqp.problems.tolerances import TINY
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.runtime.compiling import compiled

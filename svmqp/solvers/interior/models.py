@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.dual import Dual
-from svmqp.problems.iterate import Iterate
+from svmqp.problems.dual_form.dual import Dual
+from svmqp.problems.dual_form.iterate import Iterate
 from svmqp.problems.tolerances import TINY
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.lazy import cached_property

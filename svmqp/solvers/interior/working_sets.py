@@ -3,8 +3,8 @@
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.dual import Dual
-from svmqp.problems.iterate import Iterate, violation
+from svmqp.problems.dual_form.dual import Dual
+from svmqp.problems.dual_form.iterate import Iterate, violation
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.interior.models import NEAR_ENOUGH, Model
 from svmqp.solvers.newton.rays import Unbounded

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.dual import Dual
+from svmqp.problems.dual_form.dual import Dual
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.newton.low_rank import LowRankFactor
 from svmqp.solvers.newton.projection import Face

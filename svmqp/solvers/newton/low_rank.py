@@ -9,8 +9,8 @@ import numpy as np
 from scipy.linalg import lapack, solve_triangular
 
 from formulations.contract import Array
-from svmqp.problems.coefficient_map import Selection
-from svmqp.problems.dual import Dual
+from svmqp.problems.dual_form.coefficient_map import SelectionMap
+from svmqp.problems.dual_form.dual import Dual
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import FLOAT_BYTES, settings
 from svmqp.solvers import costs
@@ -101,6 +101,10 @@ class LowRankFactor:
         blocks = [np.ascontiguousarray(factor.T) for factor in self._factors]
         if not self.rank:
             return FeatureSpace(dual, np.empty((dual.size, 0)))
-        if len(blocks) == 1 and isinstance(dual.M, Selection) and dual.size < 2 * len(self.points):
+        if (
+            len(blocks) == 1
+            and isinstance(dual.M, SelectionMap)
+            and dual.size < 2 * len(self.points)
+        ):
             return FeatureSpace(dual, dual.M.on_sites() @ blocks[0])
         return FactorSpace(dual, blocks)

@@ -18,7 +18,6 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.kernels.gram import EPS, dense
-from svmqp.problems.tolerances import TINY
 from svmqp.solvers import costs
 from svmqp.solvers.newton import rays
 from svmqp.solvers.newton.iterative import Aim

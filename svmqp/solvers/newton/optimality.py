@@ -4,8 +4,8 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.kernels.gram import EPS
-from svmqp.problems.dual import Dual
-from svmqp.problems.iterate import Iterate, violation
+from svmqp.problems.dual_form.dual import Dual
+from svmqp.problems.dual_form.iterate import Iterate, violation
 from svmqp.problems.tolerances import TINY
 
 ACCURACY = 1e-10

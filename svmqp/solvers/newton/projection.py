@@ -18,9 +18,9 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array, Matrix
-from svmqp.problems.affine import scatter
-from svmqp.problems.dual import Dual
-from svmqp.problems.simplices import Simplices
+from svmqp.problems.dual_form.dual import Dual
+from svmqp.problems.dual_form.simplices import Simplices
+from svmqp.problems.general_form.affine import scatter
 from svmqp.problems.tolerances import NEGLIGIBLE
 from svmqp.runtime.lazy import cached_property
 

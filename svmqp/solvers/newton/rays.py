@@ -7,7 +7,7 @@ if it is infeasible (Hermans, Themelis and Patrinos, 2022). Each ray is checked 
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.dual import Dual
+from svmqp.problems.dual_form.dual import Dual
 from svmqp.solvers.newton.spaces import Space
 
 RAY_SHARE = 1e-9

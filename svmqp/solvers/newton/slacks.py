@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from formulations.contract import Array
-from svmqp.problems.dual import Dual, compact
+from svmqp.problems.dual_form.dual import Dual, compact
 
 FEWEST_ADDED = 128
 """A round costs about the same with fewer equalities, or variables on their bounds."""

@@ -12,8 +12,8 @@ from scipy import sparse
 
 from formulations.contract import Array, Matrix
 from svmqp.kernels.gram import EPS, dense
-from svmqp.problems.coefficient_map import SparseMap
-from svmqp.problems.dual import Dual
+from svmqp.problems.dual_form.coefficient_map import SparseMap
+from svmqp.problems.dual_form.dual import Dual
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import fits_memory
 from svmqp.solvers import costs

@@ -21,7 +21,7 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.kernels import cholesky
 from svmqp.kernels.gram import dense
-from svmqp.problems.dual import columns
+from svmqp.problems.dual_form.dual import columns
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import fits_memory, require_memory
 from svmqp.solvers.newton.projection import Face

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.iterate import FLOAT32_EPS, Iterate
+from svmqp.problems.dual_form.iterate import FLOAT32_EPS, Iterate
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.solvers import costs
 from svmqp.solvers.newton import rays

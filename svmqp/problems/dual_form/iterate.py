@@ -4,7 +4,7 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.kernels.gram import EPS
-from svmqp.problems.dual import Dual
+from svmqp.problems.dual_form.dual import Dual
 from svmqp.problems.tolerances import TINY
 
 FLOAT32_EPS = float(np.finfo(np.float32).eps)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.problems.curves import Loss
+from svmqp.problems.general_form.curves import Loss
 from svmqp.runtime.lazy import cached_property
 
 

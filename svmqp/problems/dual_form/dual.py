@@ -8,9 +8,9 @@ from scipy import sparse
 
 from formulations.contract import Array, Matrix
 from svmqp.kernels.gram import Gram, dense
-from svmqp.problems.coefficient_map import CoefficientMap
-from svmqp.problems.simplices import Simplices
-from svmqp.problems.smooth_losses import SmoothLosses
+from svmqp.problems.dual_form.coefficient_map import CoefficientMap
+from svmqp.problems.dual_form.simplices import Simplices
+from svmqp.problems.dual_form.smooth_losses import SmoothLosses
 from svmqp.problems.tolerances import NEGLIGIBLE, TINY
 from svmqp.runtime.lazy import cached_property
 

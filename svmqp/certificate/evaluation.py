@@ -1,1 +1,0 @@
-from svmqp.certificate.reading_check import misreadings as misreadings
