@@ -20,7 +20,7 @@ from svmqp.solvers.newton.working_sets import Finished, newton
 
 WIDE = 2000
 """With more features than this, their normal equations cost more than descent does."""
-SETTLING = 1e-11
+SETTLING = 1e-10
 """A variable may be put on a bound, or on zero, from this share of the largest away."""
 
 

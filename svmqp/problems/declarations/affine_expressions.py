@@ -38,6 +38,8 @@ LARGE_EXPRESSION = 1_000_000
 """An expression with more entries is held to the memory limit."""
 WORDS_PER_ENTRY = 16
 """How many numbers reading takes for each entry of an expression."""
+LONG_SUM = 100
+"""A sum of more terms than this gets a variable, if a broadcast would copy it as often."""
 NODES_PER_TICK = 2048
 """How often the clock is read. Only a declaration that was made in a loop has so many nodes."""
 REARRANGEMENTS = index, special_index, cp.reshape, cp.transpose, cp.broadcast_to
@@ -138,6 +140,10 @@ class AffineReader(ABC):
     def _atom(self, e: Any) -> Affine:
         """Read an atom that is not affine, as an affine map of further variables."""
 
+    @abstractmethod
+    def _named(self, affine: Affine, shape: Shape) -> Affine:
+        """A new variable t, with the constraint t = affine."""
+
     def read(self, expression: Any) -> Affine:
         """The entries of an expression, in column-major order."""
         if id(expression) not in self._seen:
@@ -152,6 +158,12 @@ class AffineReader(ABC):
         affine = self.read(expression)
         if expression.shape == shape:
             return affine
+        # As in m − mean(m): a variable for the mean takes 3n coefficients, and its copies n².
+        summands = len(affine.rows) / max(affine.size, 1)
+        copies = math.prod(shape) / max(affine.size, 1)
+        dense_block = min(summands, copies) > LONG_SUM
+        if dense_block and expression.is_affine():
+            affine = self._named(affine, expression.shape)
         if affine.size == 1:
             return affine.take(np.zeros(math.prod(shape), np.intp))
         return affine.take(np.broadcast_to(positions(expression.shape), shape).ravel(order="F"))

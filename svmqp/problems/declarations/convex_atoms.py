@@ -102,6 +102,11 @@ class Reader(ProblemReader):
         self._minimisers.append((self._variables[-1], minimiser))
         return variable
 
+    def _named(self, affine: Affine, shape: Shape) -> Affine:
+        t = self._auxiliary("sum", shape, affine)
+        self._term("sum", shape, affine.minus(t), UNBOUNDED, hidden=True)
+        return t
+
     def _at_most(self, name: str, shape: Shape, left: Affine, right: Affine) -> None:
         """Add the terms left − right ≤ 0."""
         self._term(name, shape, left.minus(right), NONNEGATIVE, hidden=True)
