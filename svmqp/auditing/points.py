@@ -223,13 +223,18 @@ def _coef_leaves_multipliers_open(problem: Problem) -> bool:
 
 
 def _determined_slacks(problem: Problem) -> Array:
-    """Which entries of z have a cost and only ease inequalities, and so have one best value."""
+    """Which entries of z are slacks whose optimal value follows from the other variables.
+
+    Such a slack has a positive cost, and appears only in inequalities r ≤ 0, with negative
+    coefficients and beside no other such slack. Its optimum is the least value that meets them all,
+    as ξ = max(0, 1 − y·g).
+    """
     rows, columns, entries, _ = problem.terms
     inequality = (problem.lower == 0) & (problem.upper == np.inf)
-    eases = (entries < 0) & inequality[rows]
-    only_eases = scatter(columns, ~eases, problem.width) == 0
-    determined = problem.slacks() & (problem.cost > 0) & only_eases
-    # Two slacks in one inequality could trade.
+    relaxes = (entries < 0) & inequality[rows]
+    only_relaxes = scatter(columns, ~relaxes, problem.width) == 0
+    determined = problem.slacks() & (problem.cost > 0) & only_relaxes
+    # Of two slacks in one inequality, either could take up the violation.
     has_several = scatter(rows, determined[columns], problem.terms.size) > 1
     determined[columns[has_several[rows]]] = False
     return np.asarray(determined)

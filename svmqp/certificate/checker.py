@@ -117,7 +117,12 @@ class Checker:
     def _check_functions(
         self, point: Point, level: float, tol: float
     ) -> tuple[list[Condition], KernelPart]:
-        """Stationarity in each function, and what the other conditions need of the kernel."""
+        """The stationarity conditions of all functions, and the `KernelPart` for `KKTConditions`.
+
+        That part has the unit of each value, the rounding error in each entry of z, and
+        Σ ½·ridge·‖w‖² for the primal and for the dual objective. A value's unit is the level. That
+        of a weight wⱼ is the level over the size of feature j.
+        """
         problem = self.problem
         unit = np.full(problem.n_values, level)
         rounding = np.zeros(problem.width)
@@ -135,7 +140,8 @@ class Checker:
             dual_penalty += stationarity.dual_penalty
             all_vanish &= stationarity.vanishes
 
-        # With no constant in any constraint, w sets the level. If w is rounding error, so is that.
+        # With no constant in any constraint, the level scales with w. If w is zero to within
+        # rounding, the level is noise too, and each value is uncertain by its whole unit.
         y = self.declaration.inputs.data.y
         if all_vanish and y.any() and not (problem.curves or problem.terms.offset.any()):
             rounding[: len(unit)] += unit

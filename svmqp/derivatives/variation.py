@@ -288,17 +288,22 @@ def expansion_rate(
     arguments: Callable[[float], tuple[Kernel, Matrix, Matrix]],
     coef: Array,
 ) -> Array:
-    """The rate of k(A, B) @ coef, where `arguments(t)` gives k, A and B."""
-    with_sizes = np.hstack([coef, np.abs(coef)])
+    """d/dt of k(A, B) @ coef at t = 0, where `arguments(t)` gives k, A and B, and coef is fixed.
+
+    The difference quotient gets a step of its own. `stencil` gives only the argument's name, for
+    errors, and the far step.
+    """
+    coef_and_magnitudes = np.hstack([coef, np.abs(coef)])
 
     @cache
     def sums(t: float) -> list[Array]:
-        return np.hsplit(expansion(*arguments(t), with_sizes), 2)
+        return np.hsplit(expansion(*arguments(t), coef_and_magnitudes), 2)
 
     size = np.abs(sums(0.0)).max(initial=0)
 
     def numbers(both: list[Array]) -> list[Array]:
-        # The sums with |coef| show a kink that would cancel. `size` is what rounding goes by.
+        # The step must suit K @ |coef| too, since kinks of the kernel can cancel in K @ coef.
+        # With `size` appended, rounding is judged against the largest sum, even if these cancel.
         return [np.append(values, size) for values in both]
 
     return np.asarray(Stencil(sums, numbers, stencil.name, stencil.far)(lambda both: both[0]))

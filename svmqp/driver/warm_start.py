@@ -52,9 +52,13 @@ class WarmStart:
 
     @classmethod
     def at(cls, reduction: Reduction, iterate: Iterate, values: Array | None = None) -> "WarmStart":
-        """From an optimal iterate. `values` is K·coef from a checker, if one has run."""
+        """The start that an optimal iterate passes on: its coef, which are on a bound, and K·coef.
+
+        `values` is K·coef from a checker, if one has run. Otherwise the iterate's own are taken, if
+        it has them. They are kept only where K is costly to apply.
+        """
         problem = reduction.simplified
-        spread = reduction.inputs.spread
+        spread = reduction.inputs.spread  # Puts back the rows of weight zero.
         point = reduction.simplified_point(iterate)
         coef = point.coef[problem.model_values]
 
@@ -70,7 +74,7 @@ class WarmStart:
         elif values is None and iterate.known_values is not None:
             values = np.full(len(coef), np.nan)
             values[M.point[M.in_kernel]] = iterate.values[M.in_kernel]
-            copies = reduction.inputs.gram.copies
+            copies = reduction.inputs.gram.copies  # A repeated row takes its first copy's value.
             values = spread(values if copies is None else values[copies], np.nan)
         variables, multipliers = by_name(reduction, point)
         return cls(

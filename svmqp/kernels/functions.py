@@ -1,6 +1,12 @@
 """The kernels. Sums, products and positive multiples of kernels are kernels too.
 
 The compiled operators are imported where they are first needed, because numba is slow to import.
+
+A new kernel needs only `__call__`, and `positive` if it may be indefinite. To build it in, export
+it in `svmqp/__init__.pyi`, name it in `KERNELS` for the estimators and the command line, and list
+its parameters in `files/models/schema.py`. An entry in `formulas.py` lets it run in long double,
+and one in `derivatives/kernel_slopes.py` replaces difference quotients by a closed form. Unless it
+derives from `_WithGamma`, `_is_users` lets integer and NaN rows reach it.
 """
 
 from abc import ABC, abstractmethod
@@ -64,7 +70,10 @@ class Kernel(ABC):
 
     @property
     def positive(self) -> bool:
-        """Whether every Gram matrix is positive semidefinite by construction."""
+        """Whether every Gram matrix is positive semidefinite by construction.
+
+        The certificate takes True on trust. Return False to have each matrix tested.
+        """
         return True
 
     def diag(self, X: Matrix) -> Array:

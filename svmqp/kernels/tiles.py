@@ -4,8 +4,11 @@ The profile (gain, offset, degree) turns an inner product into an entry of K:
 
     (gain·⟨a, b⟩ + offset)^degree,  or for degree 0,  2^(gain·⟨a, b⟩ − norm(a) − norm(b)).
 
+Here norm(a) = gain·‖a‖²/2, so the second form is the Gaussian 2^(−gain·‖a − b‖²/2).
+
 The columns are taken a strip at a time, and packed so that one feature of neighbouring columns
-fills a vector of `lanes`. Every row then meets the strip while that is in the processor's cache.
+fills a SIMD vector (see `lanes`). Every row then meets the strip while that is in the processor's
+cache.
 """
 
 from collections.abc import Callable
@@ -85,9 +88,10 @@ def workspace(layout: int, d: int, columns: int, dtype: np.dtype) -> Workspace:
 
 @cache
 def evaluator(layout: int, far: bool) -> Callable[..., None]:  # noqa: C901, PLR0915
-    """The loop for one layout, so that a first fit compiles no more than it runs.
+    """The compiled loop for one layout, so that a first fit compiles no more than it runs.
 
-    `far` says that some points are so far from the origin that their distances may need repair.
+    `far` says that some points are so far from the origin that ‖a‖² + ‖b‖² − 2⟨a, b⟩ may cancel.
+    The loop then repairs such distances, by computing them from the differences a − b.
     """
     # The cache is keyed on what the loop closes over, so that must be plain values. numba drops
     # the branches that they rule out.
@@ -108,15 +112,16 @@ def evaluator(layout: int, far: bool) -> Callable[..., None]:  # noqa: C901, PLR
     ) -> None:
         """Evaluate K between rows of A and columns of B, for each of the `Stretches`.
 
-        `results` is (weights, sums, block). K @ weights is added to `sums` or, with no weights,
-        K is written to `block`.
+        A stretch is one block of K, and d is the number of features. `results` is (weights, sums,
+        block). K @ weights is added to `sums` or, with no weights, K is written to `block`.
         """
         gain, offset, degree = profile
         rows, columns, ends = stretches
         weights, sums, block = results
         row_starts, work, width = room
         summed = len(weights) > 0
-        count = lanes.BYTES // work.itemsize
+        count = lanes.BYTES // work.itemsize  # The numbers in one vector.
+        # Where each section of `work` starts. The tile comes first.
         totals_at = lanes.ROWS * count
         norms_at = 2 * totals_at
         weights_at = norms_at + width
@@ -125,14 +130,14 @@ def evaluator(layout: int, far: bool) -> Callable[..., None]:  # noqa: C901, PLR
         for part in range(len(ends) - 1):
             top = ends[part, 0]
             left = ends[part, 1]
-            corner = ends[part, 2]
+            corner = ends[part, 2]  # Where this stretch's entries start in `block`.
             bottom = ends[part + 1, 0]
             right = ends[part + 1, 1]
             for first in range(left, right, width):
-                m = width if first + width < right else right - first
+                m = width if first + width < right else right - first  # The strip's columns.
                 for j in range((m + count - 1) // count * count):
-                    # Lanes past the last column count for nothing. No repair reaches them, so they
-                    # are infinitely far: rounding could make 0 · ∞ of them.
+                    # Lanes past the last column get the weight 0 and the exponent −∞. With a finite
+                    # exponent, which no repair would reach, they could overflow and add 0·∞.
                     work[norms_at + j] = -B.norms[columns[first + j]] if j < m else -np.inf
                     work[weights_at + j] = weights[first + j] if summed and j < m else 0
                 if dense:
@@ -195,7 +200,7 @@ def evaluator(layout: int, far: bool) -> Callable[..., None]:  # noqa: C901, PLR
                                 row_at = corner + (r + down - top) * (right - left)
                                 lanes.store_first(block, row_at + first - left + j, entries, m - j)
 
-                if panel:
+                if panel:  # Clear the strip for the next columns.
                     _pack_sparse(B, columns, (first, m), d, work, strip_at, np.bool_(True))
 
     evaluate.__qualname__ += f"_{layout}_{far:d}"

@@ -82,8 +82,14 @@ class LossConjugation:
 
     @classmethod
     def apply(cls, problem: Problem) -> list["LossConjugation"]:
+        """The steps that conjugate all the problem's losses, in the order in which they apply.
+
+        Each step takes one group of losses that have the same sequence of pieces, and acts on the
+        problem that the step before it left. A loss that cannot be traced stays as it is.
+        """
         steps: list[LossConjugation] = []
-        place = np.arange(problem.terms.size)  # Of each of the first terms, after the steps so far.
+        # Steps remove terms. This is each original term's index in the current problem.
+        place = np.arange(problem.terms.size)
         for placement, losses in _gather(problem):
             for path in trace(losses):
                 where = Placement(*(part[path.which] for part in placement))

@@ -59,6 +59,8 @@ class RawPoint:
 
 @runtime_checkable
 class Backend(Protocol):
+    """A solver of convex QPs, to pass as `backend=`. It is given no smooth loss and no cone."""
+
     @property
     def name(self) -> str: ...
 

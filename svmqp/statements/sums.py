@@ -256,7 +256,12 @@ class SumWriter:
         return self.linear(SCALAR, x, lambda form: sparse.csr_array(get(form)[None]))
 
     def linear(self, on: Indexed, x: Indexed, get: Numbers) -> list[Term]:
-        """Write the typical entry of Mx. `get` gives M, with a row for each member of `on`."""
+        """Write (Mx)ᵢ = Σⱼ Mᵢⱼxⱼ for a general index i, as terms such as Σⱼ yⱼαⱼ.
+
+        `get` gives M, which has a row for each member of the group `on`, and a column for each of
+        the group `x`. The recogniser finds a formula for M's entries. An index in which M is
+        diagonal is shared with the row and has no Σ, and x's other indices are summed over.
+        """
         matrix = get(self.form)
         if not matrix.nnz:
             return []
@@ -272,7 +277,8 @@ class SumWriter:
         summands = recogniser.array(self._on_this_side(entries), grid, len(summed_sizes))
         terms = [_term(summand, renamed, summed_sizes) for summand in summands]
 
-        # Where x has another range than the rows, a term without a Σ may reach outside it.
+        # Where x has another range than the rows, a term without a Σ may name an entry that x
+        # lacks, as βᵢ₊₁ does for the last i. The statement then says that such entries are 0.
         other_range = x.domain or set(summed_sizes.values()) - {axis.size for axis in on.grid}
         for summand, term in zip(summands, terms, strict=True):
             if other_range and not term.over and x.math not in self.padded:

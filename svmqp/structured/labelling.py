@@ -354,7 +354,11 @@ class _LabelledExamples(Examples):
         return np.bincount(row, self._costs[position, labels], len(owner)).astype(np.float64)
 
     def _differences(self, owner: Array, labels: Array) -> Matrix:
-        """Return the rows Ψ(xᵢ, yᵢ) − Ψ(xᵢ, y), likewise."""
+        """Return a sparse row Ψ(xᵢ, yᵢ) − Ψ(xᵢ, y) for each example i in `owner`.
+
+        Ψ is the joint feature map, and yᵢ the true output. The outputs y lie end to end in
+        `labels`.
+        """
         X = self._sparse
         data, columns, indptr = differences(
             (X.data, X.indices, X.indptr),

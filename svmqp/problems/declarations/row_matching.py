@@ -183,10 +183,14 @@ def _equal_rows(A: Matrix, B: Matrix) -> Array:
 def _dealt_to_copies(
     term: Array, row: Array, factor: Array, X: Matrix, signs: Array | None
 ) -> Array:
-    """Each part's row, after the terms on equal rows are dealt out among those rows in turn.
+    """Each part's row, with the terms on repeated rows of X spread over the copies, round-robin.
 
-    Terms that push g up are dealt apart from those that push it down. A set of equal rows goes by
-    its first row.
+    Part p adds factor[p]·values[row[p]] to term[p]. Matching cannot tell equal rows apart, and
+    would leave all their terms on one of them. `signs` has the rows' labels ±1, if there are two
+    classes.
+
+    A term's direction is −sign(factor): +1 if it pushes g up, and −1 if down. Each direction has
+    its own round. A set of equal rows is identified by its `first` row.
     """
     copies = first_copies(X)
     if copies is None:
@@ -205,10 +209,10 @@ def _dealt_to_copies(
     # If there are too few terms to go round, they go to the rows of the class that they push for.
     turns = {}
     for (first, direction), total in totals.items():
-        takers = equal_rows[first]
-        if signs is not None and total < len(takers):
-            takers = [copy for copy in takers if signs[copy] == direction] or takers
-        turns[first, direction] = cycle(takers)
+        candidates = equal_rows[first]
+        if signs is not None and total < len(candidates):
+            candidates = [copy for copy in candidates if signs[copy] == direction] or candidates
+        turns[first, direction] = cycle(candidates)
 
     dealt = {}
     for (dealt_term, first), direction in directions.items():

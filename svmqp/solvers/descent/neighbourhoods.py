@@ -1,4 +1,9 @@
-"""Blocks for coordinate descent. It pays for points, so a block has many variables on few."""
+"""Chooses blocks of variables for coordinate descent.
+
+A block's cost depends on the points of K that its variables touch, through M. So a good block has
+many variables on few points. Two variables are *neighbours* if they touch the same point, and a
+variable is *steep* if it violates its KKT condition by much.
+"""
 
 import numpy as np
 
@@ -28,23 +33,26 @@ class Neighbourhoods:
         self.room = min(MOST_ENTRIES, settings.memory_limit / 16)
 
     def choose(self) -> Array | None:
-        """Some steep variables, their neighbours, and all others that need no further point.
+        """The variables of the next block, or None if one block has room for them all.
 
-        Returns None if there is room for all.
+        The block's points are those of the seeds and of the seeds' neighbours that are free or
+        violated. The block is every variable that touches no other point. `seed_count` is then
+        rescaled, so that the next block comes nearer to `BLOCK_ENTRIES`.
         """
         active, M = self.active, self.active.dual.M
         if self._entries(M.sites) <= self.room:
             return None
         seed_points = M.points_of(self._seeds())
         movable = (active.steepness > 0) | active.dual.free(active.x)
+        # `M.sizes(mask)` is |M|ᵀ·mask, which is positive for a variable that touches those points.
         neighbours = movable & (M.sizes(seed_points) > 0)
         points = seed_points | M.points_of(neighbours)
 
-        excess = self._entries(np.flatnonzero(points)) / min(BLOCK_ENTRIES, self.room)
+        size_ratio = self._entries(np.flatnonzero(points)) / min(BLOCK_ENTRIES, self.room)
         # The entries grow as the square of the seeds.
-        seed_count = self.seed_count / max(excess**0.5, 1 / OVERSIZE)
+        seed_count = self.seed_count / max(size_ratio**0.5, 1 / OVERSIZE)
         self.seed_count = min(int(seed_count) + 1, active.dual.size)
-        if excess > OVERSIZE:
+        if size_ratio > OVERSIZE:
             points = seed_points
         return np.flatnonzero(M.sizes(~points) == 0)
 

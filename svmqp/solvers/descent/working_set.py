@@ -72,11 +72,17 @@ class PairDescent:
         return paid and size <= LARGEST_WHOLE and fits_memory(size, size)
 
     def _choose(self, worst: float) -> Array:
-        """The next block: the free variables of the last, and the steepest of the others."""
+        """The next block: the free variables of the last, and the most violated of the others.
+
+        The free ones fill half of it at most. For the rest, the variables are split into `strata`
+        by their index, and each stratum gives its best one to raise and to lower, of each kind. A
+        kind is a pattern of signs in E, such as a class. `worst` is the largest violation.
+        """
         active, dual = self.active, self.active.dual
         kept = np.flatnonzero(active.last_block)
         kept = kept[(dual.lower[kept] < active.x[kept]) & (active.x[kept] < dual.upper[kept])]
         # Which are kept, and the strata, vary with the round, so that no block keeps coming back.
+        # The 97 and the 3 serve only that purpose.
         half = self.block_size // 2
         if len(kept) > half:
             kept = kept[(np.arange(half) + 97 * active.rounds) % len(kept)]

@@ -130,7 +130,13 @@ class WorkingSet:
         self._solver: LinearSolver | None = None
 
     def grow(self, optimality: Optimality) -> bool:
-        """Take in the violated variables; whether any were missing."""
+        """Add the free and the violated variables to the set; return whether to build a new solver.
+
+        That is False, and nothing changes, if a solver exists and the set already holds every
+        violated variable. Otherwise the set also gains the variables with the least |gradient|,
+        which are the likeliest to leave their bounds: one for each violated variable on a bound,
+        and `SPARE_VARIABLES` more. A set that would hold most of the variables takes them all.
+        """
         iterate, members = self.iterate, self._members
         violated = optimality.violations > optimality.allowed
         if self._solver and not (violated & ~members).any():
@@ -138,9 +144,9 @@ class WorkingSet:
         free = iterate.free()
         members |= free | violated
         count = np.count_nonzero(members) + np.count_nonzero(violated & ~free) + SPARE_VARIABLES
-        # Products with features cost little, so a part of them saves less.
-        share = 0.8 if iterate.w is None else 0.5
-        if count > share * len(members) - SPARE_VARIABLES:
+        # With an explicit w, products cost little, so a working set must be smaller to pay.
+        largest_share = 0.8 if iterate.w is None else 0.5
+        if count > largest_share * len(members) - SPARE_VARIABLES:
             members[:] = True
         else:
             distance = np.where(members, -1.0, np.abs(optimality.gradient))
