@@ -21,6 +21,8 @@ class PrivilegedMargin(Classification):
 
     x* is `extras["privileged"]`, which predictions do not need. The slack is a function of it, with
     this `kernel`, or else the solve's. A row's weight multiplies its C.
+
+    `kernel=svmqp.RBF()` takes its gamma from x*, not from X.
     """
 
     C: float = 1.0

@@ -21,6 +21,7 @@ class WestonWatkins(MultiClassification):
 
     δᵢₘ is 1 for the row's own class. A row's weight multiplies its C. Only the differences of the
     intercepts matter. The paper's margin is 2, so its g is twice that of half its C here.
+    For two classes, g₁ − g₀ is the g of `SoftMargin(2C)`.
     """
 
     rowwise = True

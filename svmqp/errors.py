@@ -10,7 +10,11 @@ class DeclarationError(InputError):
 
 
 class IndefiniteKernelError(InputError):
-    """The kernel matrix has a negative `eigenvalue`, with `direction` as its eigenvector."""
+    """The kernel matrix has a negative `eigenvalue`, with `direction` as its eigenvector.
+
+    `eigenvalue` is the least curvature on the directions that the dual allows. Past 1,000 rows it
+    is only an upper bound on that: the curvature along `direction`.
+    """
 
     by_rounding: bool = False
     """Whether the few digits of its entries explain that."""

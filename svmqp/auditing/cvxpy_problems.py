@@ -32,6 +32,10 @@ def check_kkt(problem: cp.Problem, tol: float = 1e-6) -> ProblemReport:
 
     The multipliers that cvxpy gives are checked as they are. Those that it hides, or that are
     missing because the values were set by hand, are fitted. The problem is not changed.
+
+    A constraint whose relative slack is above both `tol` and 1e-3 gets no fitted multiplier, so a
+    rough point fails in stationarity. Objectives are in the problem's own sign. A variable with no
+    value raises `InputError`.
     """
     given: object = problem
     if not isinstance(given, cp.Problem):

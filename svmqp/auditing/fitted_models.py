@@ -44,16 +44,22 @@ def audit(  # noqa: PLR0913
 ) -> AuditReport:
     """Check a fitted model against its training data, and compare it with the exact optimum.
 
+    A Pipeline is held to the problem of its last step, on the transformed X, and a search to that
+    of its best estimator. Support vectors are looked up in X to the digits that the model keeps.
+    Rows that differ only beyond those digits count as repeats.
+
     Args:
         model: A fitted scikit-learn or svmqp estimator, a Pipeline that ends in one, a `Solution`
             or a `ForeignModel`. Or a formulation, whose answer the arguments from `kernel` on give.
         tol: The largest scale-free KKT residual that passes.
         sample_weight: The weights that the model was fitted with; it does not remember them.
+        kernel: That of your answer; linear by default.
         alpha: One multiplier per row, in textbook units: coef = y·alpha for a classifier, and
             coef = alpha otherwise (α − α* for regression).
         coef: In place of `alpha`: g(x) = Σ coef[i]·k(xᵢ, x) + b. The rows are followed by the
             points of `f.at`. With several outputs, `coef` and `w` have a column for each.
         w: For the linear kernel, beside either or alone.
+        b: The intercept; 0 by default.
         variables, functions: The formulation's own variables and further functions, by name.
     """
     require_positive("tol", tol)

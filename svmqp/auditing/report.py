@@ -25,7 +25,10 @@ class AuditReport(KKTReport):
     excess: float = np.nan
     """How much higher the model's primal objective is than the optimum, relative to it."""
     distance: float = np.nan
-    """The largest error of g on a training row, in units of the margin."""
+    """The largest error of g on a training row, in units of the margin.
+
+    If several g are optimal, it is from the nearest of those that differ only in their intercepts.
+    """
     wrongly_in: Array = field(default_factory=lambda: np.empty(0, np.intp))
     """The model's support vectors that are not support vectors at any optimum."""
     wrongly_out: Array = field(default_factory=lambda: np.empty(0, np.intp))

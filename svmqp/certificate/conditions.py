@@ -278,7 +278,11 @@ class KKTConditions:
         return conditions
 
     def objectives(self) -> tuple[float, float, Condition]:
-        """The primal and dual objectives, and the condition on their relative gap."""
+        """The primal and dual objectives, and the condition on their relative gap.
+
+        The gap is relative to max(|primal|, |dual|, Σ ½·ridge·‖w‖², the objective's unit). The last
+        serves near an optimum of zero. For an SVM it is the largest |λ| times its term's unit.
+        """
         problem = self.problem
         primal = self.primal_objective()
         dual = self._dual_objective()

@@ -49,8 +49,14 @@ def only_worst(faults: Iterable[Condition]) -> list[Condition]:
 
 
 def kernel_faults(declaration: Declaration, point: Point, level: float) -> list[Condition]:
-    """Compare the values on a few rows with the kernel's plain formula, which uses no cache and
-    no compiled code. Compare k(x, x) too, if the declaration reads it."""
+    """Compare the values on a few rows with the kernel's plain formula.
+
+    That uses no cache and no compiled code. k(x, x) is compared too, if the declaration reads it. A
+    clipped kernel has no formula, and is skipped. On a long path or search, the other rows' values
+    come from the same cached kernel entries as the solvers'.
+
+    tests/certificate/test_planted_faults.py plants a fault in each layer.
+    """
     faults = []
     for function, placeholder, w in zip(
         declaration.problem.functions, declaration.placeholders, point.w, strict=True

@@ -11,7 +11,15 @@ from svmqp.problems.tolerances import NEGLIGIBLE
 
 
 def level_of(declaration: Declaration, point: Point, norm2: float) -> float:
-    """The level that the formulation gives or, failing that, one read from its terms."""
+    """The level that the formulation gives or, failing that, one read from its terms.
+
+    That is half the range of the values of g at which the rows' constraints become tight, leaving
+    out a far bound such as g ≤ 1e9. If smooth losses leave no such values, it is the largest of
+    |values| and |b|, and at least 1 under `logistic` and `exp`.
+
+    `Regression` gives the standard deviation of y. That is lowered if the declaration's constants
+    and the values are all smaller.
+    """
     problem = declaration.problem
     formulation = declaration.described_by
     level = formulation.level(declaration.inputs.data, named(problem.variables, point.z), norm2)

@@ -144,6 +144,9 @@ def misreadings(
 
     They are compared at z and on each side of it, which shows a wrong slope where z is at a kink.
     With no kinks, one point at random says everything. `adjust` may change a probe in place.
+
+    They must agree to 1e-12 of the sizes of their terms, or 1e-7 for `quad_form`. A fault in one of
+    the many pieces of a `max` may be missed. `check_kkt` and `audit` run this check too.
     """
     direction = np.random.default_rng(0).uniform(-1, 1, len(z))
     direction += np.copysign(1, direction)  # No entry is near zero.

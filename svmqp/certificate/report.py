@@ -170,7 +170,11 @@ class KKTReport(Tabular):
         return "stationary" if self.convexity in (INDEFINITE, UNPROVED) else "optimal"
 
     def per_row(self) -> Any:
-        """A DataFrame of each row's multiplier, margins, slack and role, by the caller's rows."""
+        """A DataFrame of each row's multiplier, margins, slack and role, by the caller's rows.
+
+        For two classes, "alpha" adds up the multipliers that push a row towards its class. A row
+        with several margins, as against several rivals, has the role of the least of them.
+        """
         import pandas
 
         if self.names:

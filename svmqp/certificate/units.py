@@ -120,6 +120,16 @@ class UnitsFromConstants:
 
     Each unit follows any rescaling of a constraint, a variable or the objective. The exception is
     a variable that nothing ties to a constant, whose unit is 1.
+
+    Each entry of a variable has its own unit. Where the parts are not noise, the measures are:
+
+        a constraint    its largest part, up to `CANCELLATION` times its largest constant, if any
+        stationarity    the sum of the sizes of its parts
+        a multiplier    the largest part in the stationarity of its variables
+        the gap         the objective without its constant
+
+    A far bound or a tiny square raises a unit above 1 only while the entry's cost stays within the
+    objective's largest part.
     """
 
     def __init__(self, problem: Problem, z: Array) -> None:

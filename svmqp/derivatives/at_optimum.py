@@ -75,7 +75,13 @@ class Sensitivity:
     def gradient(
         self, X_new: Any, upstream: Any, extras: Mapping[str, Any] | None = None
     ) -> Gradient:
-        """The gradient of Σ upstream ⊙ solution.decision_function(X_new, extras)."""
+        """The gradient of Σ upstream ⊙ solution.decision_function(X_new, extras).
+
+        With gamma="scale", `parameters["gamma"]` is taken at the number that gamma became. In a
+        feature's gamma of 0, and in a row's weight of 0, the derivative is from the right. For such
+        weights it takes one more solve, with a tiny weight on those rows, and has four digits or
+        more.
+        """
         with computing(), showing_progress():
             rule = DecisionRule(self.solution.predictor, self._variation.inputs, X_new, extras)
             shape = rule.decisions.shape

@@ -12,6 +12,8 @@ or another's G reaches zero and it enters.
 Q_BB is kept nonsingular. Where a pivot would make it singular, the optimum is not unique at that t:
 the point crosses the optimal set until a second variable blocks, and both pivot together. That is a
 jump in x for dependent rows, and a jump in b for an empty margin.
+
+Ties in the ratio test are broken as if by an infinitesimal random perturbation.
 """
 
 from collections.abc import Iterator

@@ -3,6 +3,10 @@
 Its members' terms come from one `TermTable` if the formulation is `rowwise`, and otherwise from a
 reading of each. `solvers.batch` solves a batch of members side by side, and `family_residuals`
 checks them. A member that is not certified here is left for `solve`.
+
+Each row must have one loss of its own g, with the kink at the same margin for all rows of a member.
+The hinge, the squared hinge, the hard margin and least squares qualify. A member with ties, with no
+solution or with over `MOST_SUPPORT` support vectors is solved by itself.
 """
 
 import math

@@ -227,7 +227,11 @@ class Run:
             return finished.clear
 
     def _extend(self, outcome: Outcome) -> bool:
-        """Go on with kernel products in long double, where that can be had."""
+        """Go on with kernel products in long double, where that can be had.
+
+        If the solution then passes, its report's floor is the limit that it was held to, which is
+        just under `HIGHEST_FLOOR`.
+        """
         declaration = self.solved.declaration
         kernels = [f for f in declaration.problem.functions if not f.embedding.linear]
         if declaration.inputs.treatment != "plain" or not (kernels and declaration.problem.is_qp):

@@ -251,7 +251,10 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class KernelClassifier(BaseClassifier, SupportLayout):
-    """One-vs-one, one-vs-rest or a DAG, with each function scaled to put its margin at ±1."""
+    """One-vs-one, one-vs-rest or a DAG, with each function scaled to put its margin at ±1.
+
+    The problems share one copy of each support vector, so a DAG predicts at the cost of one-vs-one.
+    """
 
     multiclass: str = "ovo"
     dag_order: Any = None

@@ -59,7 +59,11 @@ class SupportLayout(Estimator):
 
     @property
     def dual_coef_(self) -> Matrix:
-        """A column for each support vector; for pairs, a row for each of its opposing classes."""
+        """The coefficients, with a column for each support vector.
+
+        With pairs of k classes, there is a row for each of a support vector's k − 1 opposing
+        classes. With "ovr", there is a row for each class.
+        """
         support = self._support.rows
         units = self._output_units
         solutions = self.solutions_

@@ -98,7 +98,13 @@ def _has_probability(model: Any) -> bool:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class ProbabilityClassifier(KernelClassifier):
-    """A classifier with `predict_proba`."""
+    """A classifier with `predict_proba`.
+
+    With `probability=True`, the sigmoids are fitted to held-out scores from five shuffled,
+    stratified folds, or fewer if a class has fewer rows. A sigmoid is flat where those scores show
+    no signal. Once `time_limit` is reached, a large fit scores only a sample of its rows, and its
+    classes share one sigmoid.
+    """
 
     probability: bool | str = False
     random_state: Any = None

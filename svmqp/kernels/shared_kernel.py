@@ -27,6 +27,10 @@ class SharedKernel:
     Each of `users` makes `solves` solves inside a `with` block, and the last to leave frees it.
     It is filled in one go, so that no result depends on which thread asked first. Its memory
     comes from `spare` and goes back there, since fresh pages can cost more than their entries.
+
+    It serves `SHARED_SOLVES` or more solves, if the kernel is positive by construction, the matrix
+    fits in the cache's share of the memory limit, and its entries are costly, as from about 100
+    dense features on. Folds share it unless the points or the kernel depend on the fold.
     """
 
     def __init__(

@@ -1,4 +1,9 @@
-"""Plots of a fitted function over its training rows."""
+"""Plots of a fitted function over its training rows.
+
+In a Pipeline, principal components are those of the transformed features. With `extras`, or with a
+kernel function on integers, g is known only at the rows. The plot is then the one for many
+features, and `regions` has no background.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -61,6 +66,8 @@ def boundary(model: Any, X: Any, y: Any, *, extras: Any = None, ax: Axes | None 
 
     With other than two features, the height of a row is g(x), its projection on w in feature
     space. The boundary and margins are then level lines, and every row is on its true side.
+
+    Margins are drawn only if the solution has a `margin_width`.
     """
     plotted = PlottedModel(model, extras)
     plotted.require_task(Classification)
@@ -103,7 +110,10 @@ def one_class(model: Any, X: Any, *, extras: Any = None, ax: Axes | None = None)
 
 
 def tube(model: Any, X: Any, y: Any, *, extras: Any = None, ax: Axes | None = None) -> Axes:
-    """A regression's ε-tube: along the feature if there is one, or else along the prediction."""
+    """A regression's ε-tube: along the feature if there is one, or else along the prediction.
+
+    With several outputs, each has its own colour and, along a feature, its own curve.
+    """
     plotted = PlottedModel(model, extras)
     plotted.require_task(Regression)
     plotted.require_training_rows(X, y)

@@ -25,6 +25,8 @@ def slackness(model: Any, *, ax: Axes | None = None) -> Axes:
 
     At an optimum the points lie on one curve, the derivative of the loss: for a soft margin, a
     step from C down to 0 at margin 1. `model` is a solution, an estimator or a KKT report.
+
+    With several outputs, a row has a dot for each.
     """
     report = model if isinstance(model, KKTReport) else PlottedModel(model).solution.kkt
     columns = report.row_view

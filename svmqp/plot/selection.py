@@ -28,6 +28,8 @@ def path(solutions: Any, figure: str | None = None, *, ax: Axes | None = None) -
 
     It is "coef" (a line for each support vector), "w" (one for each feature), or a column of a
     path's `to_frame()`. By default it is "coef", or "w" for a formulation that has none.
+
+    An exact path has a tick at each breakpoint.
     """
     if isinstance(solutions, ExactPath):
         ax = path(_sampled(solutions), figure, ax=ax)
@@ -133,7 +135,10 @@ def _best_scores(cv_results: Any, metric: str, across: str | None, up: str | Non
 def weights(
     model: Any, names: Sequence[Any] | None = None, top: int = 20, *, ax: Axes | None = None
 ) -> Axes:
-    """A linear model's largest weights, as bars. A Pipeline or DataFrame supplies the names."""
+    """A linear model's largest weights, as bars. A Pipeline or DataFrame supplies the names.
+
+    With several outputs, a feature has a bar for each.
+    """
     plotted = PlottedModel(model)
     solution = plotted.solution
     w = solution.w

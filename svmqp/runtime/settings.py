@@ -33,6 +33,9 @@ def configure(*, threads: int | None = None, memory_limit: float | None = None) 
     """Cap the threads of all solves together, and the bytes of any one dense matrix.
 
     The change lasts for the process or, used in a `with` statement, until its end.
+
+    The threads include Clarabel's and HiGHS's, which use only one in a forked child. The `n_jobs`
+    of joblib's `parallel_config` caps the solves that run at once.
     """
     if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
         raise InputError(f"threads is {threads!r}; give a whole number, 1 or more.")

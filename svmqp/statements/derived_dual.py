@@ -66,7 +66,8 @@ class Statement:
 class DerivedDual(Statement):
     """The dual of a formulation, with its primal and its KKT conditions in the same letters.
 
-    Only `problem` forms the kernel matrix.
+    A multiplier inside an atom is named after the atom or its label, or "piece 1", "piece 2" and so
+    on if the loss has several kinks. Only `problem` forms the kernel matrix.
     """
 
     def __init__(self, inputs: Inputs) -> None:

@@ -7,6 +7,9 @@ With a row dᵢᵧ = Ψ(xᵢ, yᵢ) − Ψ(xᵢ, y) for each cached pair (i, y),
 A round is one pass of inference, which adds to the cache, and then many cheap sweeps of pairwise
 steps over it. Only inference depends on the model, so a model in plain Python runs the same
 compiled sweeps.
+
+The sweeps go on until the gap over the cache is half of the true gap. Where they crawl, Newton's
+method takes over. Constraints that are left without a multiplier drop out of the cache.
 """
 
 from contextlib import suppress

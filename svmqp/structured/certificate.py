@@ -63,7 +63,15 @@ class Violation:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class StructuredReport(KKTReport):
-    """The certificate of a structured SVM. Its rows are examples."""
+    """The certificate of a structured SVM. Its rows are examples.
+
+    Dual feasibility and stationarity are checked, since they make the gap a bound. If the
+    support is exact, so are primal feasibility and complementary slackness.
+
+    `per_row()` has each example's slack, total multiplier, support size and excess. The excess is
+    the slack that an output calls for beyond what the multipliers account for. The support leaves
+    out true outputs.
+    """
 
     support: Support = field(kw_only=True)
     worst_constraint: Violation = field(kw_only=True)

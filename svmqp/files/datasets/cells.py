@@ -1,4 +1,9 @@
-"""The header and the cells of a table, as they are written in a CSV, TSV or ARFF file."""
+"""The header and the cells of a table, as they are written in a CSV, TSV or ARFF file.
+
+The header is the first row with a cell that names the target, and a note says if lines above it
+were left out. It sets the quote and the separator; with no header, the first row does. Each tab
+separates two cells, so columns that are aligned with runs of tabs need the separator "space".
+"""
 
 import csv
 import io

@@ -1,4 +1,7 @@
-"""Ctrl-C around OSQP and SCS, which replace the process's handler of SIGINT while they run."""
+"""Ctrl-C around OSQP and SCS, which replace the process's handler of SIGINT while they run.
+
+Their solves therefore run one at a time.
+"""
 
 import os
 import signal
