@@ -146,7 +146,7 @@ def _figures(first: Solution, other: Solution) -> dict[str, Any]:
         figures["Δw"] = float(np.abs(first.w - other.w).max())
     return figures | {
         "Δb": float(np.abs(first.b - other.b).max()),
-        "Δg": float(np.nanmax(np.abs(first.values + first.b - other.values - other.b))),
+        "Δg": float(np.nanmax(np.abs(first.values + first.b - (other.values + other.b)))),
         "support": len(other.support),
         "Δsupport": len(np.setxor1d(first.support, other.support)),
     }

@@ -2,11 +2,11 @@
 
 The compiled operators are imported where they are first needed, because numba is slow to import.
 
-A new kernel needs only `__call__`, and `positive` if it may be indefinite. To build it in, export
-it in `svmqp/__init__.pyi`, name it in `KERNELS` for the estimators and the command line, and list
-its parameters in `files/models/schema.py`. An entry in `formulas.py` lets it run in long double,
-and one in `derivatives/kernel_slopes.py` replaces difference quotients by a closed form. Unless it
-derives from `_WithGamma`, `_is_users` lets integer and NaN rows reach it.
+A new kernel needs only `__call__`. `positive = True` spares its matrices the test of convexity. To
+build it in, export it in `svmqp/__init__.pyi`, name it in `KERNELS` for the estimators and the
+command line, and list its parameters in `files/models/schema.py`. An entry in `formulas.py` lets it
+run in long double, and one in `derivatives/kernel_slopes.py` replaces difference quotients by a
+closed form. Unless it derives from `_WithGamma`, `_is_users` lets integer and NaN rows reach it.
 """
 
 from abc import ABC, abstractmethod
@@ -72,9 +72,9 @@ class Kernel(ABC):
     def positive(self) -> bool:
         """Whether every Gram matrix is positive semidefinite by construction.
 
-        The certificate takes True on trust. Return False to have each matrix tested.
+        The certificate takes True on trust, and otherwise tests each matrix.
         """
-        return True
+        return False
 
     def diag(self, X: Matrix) -> Array:
         """k(x, x) for each row."""
@@ -104,6 +104,8 @@ class Kernel(ABC):
 @dataclass(frozen=True)
 class Linear(Kernel):
     """⟨a, b⟩."""
+
+    positive = True
 
     def __call__(self, A: Matrix, B: Matrix) -> Array:
         return dense(as_matrix(A) @ as_matrix(B).T)
@@ -204,6 +206,8 @@ class _Fused(_WithGamma):
 class RBF(_Fused):
     """exp(−gamma·‖a − b‖²)."""
 
+    positive = True
+
     gamma: Gamma = "scale"
 
     def diag(self, X: Matrix) -> Array:
@@ -245,6 +249,8 @@ class Polynomial(_Fused):
 class Laplacian(_WithGamma):
     """exp(−gamma·‖a − b‖₁)."""
 
+    positive = True
+
     gamma: Gamma = "scale"
     _gamma_root = 1
 
@@ -280,7 +286,6 @@ class Sigmoid(_WithGamma):
 
     gamma: Gamma = "scale"
     coef0: float = 0.0
-    positive = False
 
     def __call__(self, A: Matrix, B: Matrix) -> Array:
         A = self.stretched(as_matrix(A))
@@ -291,8 +296,6 @@ class Sigmoid(_WithGamma):
 @dataclass(frozen=True)
 class Precomputed(Kernel):
     """X is itself the kernel: n × n to fit, and m × n against the training rows to predict."""
-
-    positive = False
 
     def __call__(self, A: Matrix, B: Matrix) -> Array:
         raise InputError(
@@ -308,7 +311,6 @@ class Custom(Kernel):
     """A user's function of two matrices."""
 
     function: Callable[[Matrix, Matrix], Any]
-    positive = False
 
     def __call__(self, A: Matrix, B: Matrix) -> Array:
         may_overflow = _has_short_integers(A) or _has_short_integers(B)
@@ -347,6 +349,8 @@ def _has_short_integers(X: Matrix) -> bool:
 @dataclass(frozen=True)
 class Constant(Kernel):
     """The factor of a multiple."""
+
+    positive = True
 
     value: float
 

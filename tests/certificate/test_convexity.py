@@ -101,3 +101,13 @@ def test_a_few_rounded_entries_excuse_no_negative_eigenvalue():
     K[::5, ::5] = K[::5, ::5].astype(np.float32)
     with pytest.raises(svmqp.IndefiniteKernelError):
         as_matrix(K, y)
+
+
+def test_a_subclass_of_kernel_is_not_taken_for_positive():
+    class Distance(svmqp.Kernel):
+        def __call__(self, A, B):
+            return 1 + euclidean_distances(A, B)
+
+    X, y = make_moons(60, noise=0.2, random_state=0)
+    with pytest.raises(svmqp.IndefiniteKernelError):
+        svmqp.solve(svmqp.SoftMargin(), X, y, Distance())

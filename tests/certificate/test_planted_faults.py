@@ -12,6 +12,7 @@ import svmqp
 from svmqp.driver import certifying, run
 from svmqp.kernels import cache
 from svmqp.kernels.fused import FusedGram, LinearGram
+from svmqp.kernels.shared_kernel import SharedKernel
 from svmqp.problems.declarations import affine_expressions, convex_atoms, declaration
 from svmqp.problems.declarations.convex_atoms import Reader
 from svmqp.reductions.centring import Centring
@@ -414,7 +415,7 @@ def test_a_solvers_cache(plant, many_rows):
 
 def test_the_cache_that_a_path_shares_with_its_checker(plant, many_rows):
     plant(
-        cache.SharedKernel,
+        SharedKernel,
         "_whole",
         lambda result, *_: (result[0].table.__imul__(SLIGHTLY), result)[1],
     )

@@ -101,14 +101,17 @@ class Model:
         """On the cheapest stand-in for K. None if that fails; `Unbounded` if it finds a ray."""
         dual, x = self.dual, iterate.x
         on_kernel = cost_on_kernel(dual.dimension(np.ones(dual.size, bool)) + len(dual.coupling))
-        # Features keep digits that K loses, so they win if both are cheap.
-        if cost_on_features(dual) < max(on_kernel, USUAL_STEPS * costs.NOTICEABLE):
+        # Among cheap ones the most accurate wins: features keep digits that K loses.
+        cheap = USUAL_STEPS * costs.NOTICEABLE
+        if cost_on_features(dual) < max(on_kernel, cheap):
             space = _on_features(dual)
             base = dual.m @ dual.gram.features if dual.m.any() else np.zeros(space.width)
             return self._run(space, base, has_w=True)
 
         model = replace(_boxed(dual, iterate.level()), target=dual.target - iterate.values)
-        if dual.gram.features is None and self.fits(x, iterate.y, on_kernel):
+        # A factor is inexact, and saves nothing on a hundred variables or so.
+        needs_factor = dual.gram.features is None and on_kernel > cheap / 4
+        if needs_factor and self.fits(x, iterate.y, on_kernel):
             remainder = self._factor.remainder()
             target = model.target + remainder * x
             model = replace(model, target=target, curvature=dual.curvature + remainder)

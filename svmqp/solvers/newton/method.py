@@ -238,7 +238,8 @@ class ProximalMultipliers:
             self._allowed = start.allowed + self.space.rounding(x - start.x)
         else:
             errors = np.maximum(errors, np.abs(self.space.values(self._gap)))
-        self._reach = self._other_reach + self._magnitudes @ np.abs(x)
+        # The residual is updated, so it keeps the rounding of the start even where x goes to zero.
+        self._reach = np.maximum(self._other_reach + self._magnitudes @ np.abs(x), start.reach)
         self._imbalance = imbalance(dual, x, self._residual, self._reach, start.accuracy)
         self._excess = max(float((errors / self._allowed).max()), self._imbalance)
 
