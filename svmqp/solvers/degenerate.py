@@ -3,16 +3,18 @@
 import numpy as np
 
 from formulations.contract import Array
+from svmqp.kernels.gram import EPS
 from svmqp.problems.dual_form.coefficient_map import SelectionMap
 from svmqp.problems.dual_form.dual import FEW_EQUALITIES, Dual
 from svmqp.problems.dual_form.iterate import Iterate
 from svmqp.problems.tolerances import CANCELLED, SAME
 from svmqp.solvers.descent.accuracy import ROUGH
-from svmqp.solvers.descent.shrinking import SMALL
 from svmqp.solvers.newton.optimality import Optimality
 
 COLLAPSED_LEVEL = 1e-14
 """A level under this share of diag(K)·|x| is the rounding of w = 0."""
+QUICK_TO_FINISH = 100
+"""With fewer variables, the finish can tell w = 0 in little time, and is the better judge."""
 
 
 def zero_optimum(dual: Dual) -> Iterate | None:
@@ -60,9 +62,11 @@ def _tying_multipliers(dual: Dual, flat: Array) -> Array | None:
 def collapsed(iterate: Iterate) -> bool:
     """Whether w seems to be 0, in a large problem with no targets, where w alone sets the level."""
     dual = iterate.dual
-    if dual.size < SMALL or dual.target.any():
+    if dual.size < QUICK_TO_FINISH or dual.target.any():
         return False
-    return bool(dual.level(iterate.y) < COLLAPSED_LEVEL * dual.diagonal @ np.abs(iterate.x))
+    # Where rows of zeros carry all of x, w is made of the others' rounding.
+    sizes = np.abs(iterate.x) + EPS * np.abs(iterate.x).max()
+    return bool(dual.level(iterate.y) < COLLAPSED_LEVEL * dual.diagonal @ sizes)
 
 
 def cancels(iterate: Iterate) -> bool:

@@ -19,6 +19,7 @@ from svmqp.solvers.interior.first_look import first_look
 from svmqp.solvers.interior.models import Model, cost_on_features, cost_on_kernel
 from svmqp.solvers.newton.optimality import ACCURACY
 from svmqp.solvers.newton.rays import Infeasible, Unbounded
+from svmqp.solvers.newton.slacks import FEWEST_ADDED
 from svmqp.solvers.newton.working_sets import newton
 from svmqp.solvers.solver import Approximation
 
@@ -114,7 +115,7 @@ class Stages:
             return False
         budget = 2 * active.cost
         moving = active.dual.free(active.x) | (active.steepness > 0)
-        order = active.dual.dimension(moving) * 5 // 4 + working_sets.FEWEST_ADDED
+        order = active.dual.dimension(moving) * 5 // 4 + FEWEST_ADDED
         if 2 * cost_on_kernel(order + len(self.dual.coupling)) < budget:
             return True
         if self._model.fits(active.everything(), active.y, budget):

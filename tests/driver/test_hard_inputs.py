@@ -352,3 +352,11 @@ def test_pairs_need_a_kernel_to_be_positive_only_on_differences():
     book, truth = reference(203, coupled=True)
     assert (book.problem.formulation, book.problem.kernel) == ("RankMargin", "sigmoid")
     assert judge_svmqp(book, truth)["svmqp"] == "right"
+
+
+def test_one_class_with_its_weight_on_rows_of_zeros_has_no_boundary():
+    """The origin is a training row, so no plane separates the rows from it."""
+    X = (np.random.default_rng(0).uniform(size=(450, 300)) < 0.04).astype(float)
+    X[:40] = 0
+    with pytest.raises(svmqp.NoSolutionError):
+        svmqp.solve(svmqp.OneClass(0.01), X)

@@ -103,7 +103,7 @@ class Reader(ProblemReader):
         return variable
 
     def _named(self, affine: Affine, shape: Shape) -> Affine:
-        t = self._auxiliary("sum", shape, affine)
+        t = self._auxiliary("sum", shape, affine.__call__)
         self._term("sum", shape, affine.minus(t), UNBOUNDED, hidden=True)
         return t
 

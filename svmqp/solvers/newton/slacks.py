@@ -19,8 +19,8 @@ FEWEST_ADDED = 128
 def take_in(aside: Array, broken: Array) -> None:
     """Unmark the equalities that are most `broken`, and as many that nearly are; but no more than
     are in already."""
-    doubling = max(np.count_nonzero(~aside), FEWEST_ADDED)
-    count = min(doubling, 2 * np.count_nonzero(broken > 0) + doubling // 10)
+    doubling = max(int(np.count_nonzero(~aside)), FEWEST_ADDED)
+    count = min(doubling, 2 * int(np.count_nonzero(broken > 0)) + doubling // 10)
     aside[np.argsort(-broken)[:count]] = False
 
 
