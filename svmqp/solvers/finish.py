@@ -100,8 +100,11 @@ def _descend_again(iterate: Iterate, accuracy: float, clock: Clock) -> bool:
     # Descent weighs the equalities less than `Optimality` does, and may have to go on for them.
     beyond = 4 if steep.any() else 4 / COORDINATE_PENALTY
     aim = max(optimality.violations.max() * DEPTH, optimality.goal / beyond)
-    reached = refine(iterate, aim / optimality.level, clock, budget)
-    return reached or Optimality(iterate, accuracy, afresh=False).excess < optimality.excess / 10
+    if refine(iterate, aim / optimality.level, clock, budget):
+        return True
+    # A round that spent its budget is worth repeating only if the same gain again would suffice.
+    remaining = Optimality(iterate, accuracy, afresh=False).excess
+    return remaining**2 < optimality.excess
 
 
 def _settle(iterate: Iterate, negligible: float) -> None:
