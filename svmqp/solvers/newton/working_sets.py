@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from formulations.contract import Array
+from svmqp.kernels.gram import EPS
 from svmqp.problems.dual_form.iterate import FLOAT32_EPS, Iterate
 from svmqp.runtime.clock import Clock, LimitReached
 from svmqp.solvers import costs
@@ -79,6 +80,7 @@ def _on_working_sets(
     least_excess = np.inf
     steps = stalled = 0
     while True:
+        _try_zero(iterate, accuracy)
         optimality = Optimality(iterate, accuracy, afresh=steps > 0)
         if optimality.excess <= 1 and not steps and not _is_cheap(iterate) and iterate.gap().any():
             optimality = Optimality(iterate, accuracy, afresh=True)
@@ -101,6 +103,25 @@ def _on_working_sets(
         steps += working.solve(optimality, warm, most_steps - steps, in_float32=not stalled)
         warm = True
     return Finished(steps, optimality.excess <= 1, optimality.clear)
+
+
+def _try_zero(iterate: Iterate, accuracy: float) -> None:
+    """Go to x = 0 if x is too small to show in g, and zero is optimal with the same y.
+
+    The equalities are judged relative to x, so the rounds would otherwise shrink x without end.
+    """
+    dual = iterate.dual
+    if dual.losses or dual.e.any():
+        return
+    effect = np.abs(iterate.x).max() * dual.diagonal.max()
+    if not 0 < effect < EPS * iterate.level():
+        return
+    if (dual.lower > 0).any() or (dual.upper < 0).any():
+        return
+    zero = Iterate(dual, np.zeros(dual.size), iterate.y)
+    if Optimality(zero, accuracy, afresh=False).excess <= 1:
+        iterate.w = zero.w
+        iterate.jump(zero.x, zero.y)
 
 
 def _is_cheap(iterate: Iterate) -> bool:
