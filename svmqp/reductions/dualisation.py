@@ -178,13 +178,13 @@ def _direct_sum(parts: list[Gram]) -> Gram:
     if any(part.features is None for part in parts):
         return BlockDiagonalGram(parts)
     compressed = {part: sparse.csr_array(part.features) for part in set(parts)}
-    joint = LinearGram(_block_diagonal([compressed[part] for part in parts]))
+    joint = LinearGram(block_diagonal([compressed[part] for part in parts]))
     if not any(sparse.issparse(part.features) for part in parts):
         joint.dense_blocks = [dense(part.features) for part in parts]
     return joint
 
 
-def _block_diagonal(blocks: list[Matrix]) -> Matrix:
+def block_diagonal(blocks: list[Matrix]) -> Matrix:
     """Of CSR arrays. `sparse.block_diag` goes through coordinates, and takes ten times as long."""
     width = sum(block.shape[1] for block in blocks)
     shifted = []

@@ -11,6 +11,7 @@ from svmqp.errors import BackendError
 from svmqp.problems.dual_form.iterate import Iterate
 from svmqp.problems.general_form.problem import Point, UnknownFunction
 from svmqp.reductions.chain import Reduction, centring
+from svmqp.reductions.dualisation import block_diagonal
 from svmqp.runtime.clock import working_time
 from svmqp.solvers.backend import QP, Backend, Limits, RawPoint
 from svmqp.solvers.general.saddle import Export, Saddle
@@ -113,7 +114,7 @@ class _Posed:
             size, outputs = self._written.weights[place].shape
             block = self._kernels.get(place, sparse.eye_array(size, format="csr"))
             blocks += [block / source.functions[place].ridge] * outputs
-        return _block_diagonal(blocks)
+        return block_diagonal(blocks)
 
     def iterate(self, z: Array, multipliers: Array) -> Iterate:
         written, source = self._written, self._written.source
@@ -159,15 +160,3 @@ def _on_distinct_points(function: UnknownFunction) -> tuple[Matrix, Matrix]:
     K = sparse.csr_array((entries, columns, starts), (n, n))
     K.eliminate_zeros()
     return sparse.eye_array(n, format="csr")[group], K
-
-
-def _block_diagonal(blocks: list[Matrix]) -> Matrix:
-    """Of square CSR arrays. SciPy's own goes through triplets, which is slow for a full K."""
-    width = sum(block.shape[0] for block in blocks)
-    rows = []
-    start = 0
-    for block in blocks:
-        parts = block.data, block.indices + start, block.indptr
-        rows.append(sparse.csr_array(parts, (block.shape[0], width)))
-        start += block.shape[0]
-    return sparse.vstack(rows, format="csr")
