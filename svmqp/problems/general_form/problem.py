@@ -315,11 +315,15 @@ class Problem:
 
     # Smooth losses, norms and cones. For a QP, each list is empty and each mask marks nothing.
 
+    @property
+    def has_norms_of_w(self) -> bool:
+        """Whether some function's ‖w‖ or ‖w‖² has a stand-in, and is not only a ridge."""
+        return any(function.norms for function in self.functions)
+
     @cached_property
     def is_qp(self) -> bool:
         """Whether it has no curve, no cone and no norm of w."""
-        has_norms = any(function.norms for function in self.functions)
-        return not (self.declared_curves or self.declared_cones or has_norms)
+        return not (self.declared_curves or self.declared_cones or self.has_norms_of_w)
 
     @cached_property
     def cones(self) -> list[Cones]:
