@@ -15,15 +15,32 @@ The first step trusts the face of x. Each later one has an exact line search.
 """
 
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from formulations.contract import Array
 from svmqp.kernels.gram import EPS
 from svmqp.problems.small_duals import CURVATURE, EQUALITIES, LOWER, TARGET, UPPER
-from svmqp.problems.tolerances import JOINED, NEGLIGIBLE, SAME
+from svmqp.problems.tolerances import NEGLIGIBLE, SAME
 from svmqp.runtime.compiling import compiled_in_place, inlined, subroutine
+from svmqp.solvers.batch.dense import (
+    add_multiple,
+    add_product,
+    cholesky,
+    dot,
+    solve_lower,
+    solve_upper,
+)
+from svmqp.solvers.batch.faces import (
+    NO_ROWS,
+    FaceFactor,
+    SmallDual,
+    factorise,
+    fixes_x,
+    fixes_y,
+    update_face,
+)
 
 AIM = 1e-13
 """The violation to reach, relative to the level. Rounds are cheap here, so it is near rounding."""
@@ -37,12 +54,8 @@ MOST_STEPS = 30
 """The Newton steps of one round."""
 MOST_WORK = 1e9
 """The multiplications after which a dual is given up. They take about 0.2 s."""
-SINGULAR = 1e-11
-"""A face with a smaller pivot, relative to the diagonal, does not determine its variables."""
 LINE_SEARCH_STEPS = 60
 """Enough for bisection alone. Newton's steps on the slope usually end it in ten."""
-NO_ROWS = cast(int, np.int64(0))
-"""The size of a factor that has to be made anew. numba would compile twice for a literal 0."""
 
 UNSOLVED, OPTIMAL, UNIQUE = range(3)
 """How a dual ends. `UNIQUE` is optimal too, and is explained at `Optima.unique`."""
@@ -51,26 +64,6 @@ UNSOLVED, OPTIMAL, UNIQUE = range(3)
 # it, and another where the cache is loaded. The two order their sums differently.
 merged_subroutine = partial(subroutine, inline="always")
 """Compiled as a part of its one caller. numba would otherwise optimise all below it once more."""
-
-
-class SmallDual(NamedTuple):
-    """One member on its working set, with its current point (x, y)."""
-
-    Q: Array
-    """Row after row."""
-    lower: Array
-    upper: Array
-    curvature: Array
-    E: Array
-    """The equalities of all members side by side. This member's columns start at `first`."""
-    first: int
-    e: Array
-    x: Array
-    y: Array
-    stiffness: float
-    """The mean of the Hessian's diagonal."""
-    level: float
-    """The size of g."""
 
 
 class NewtonVectors(NamedTuple):
@@ -92,25 +85,6 @@ class NewtonVectors(NamedTuple):
     """Δy."""
     dy: Array
     """Newton's change in Δy."""
-
-
-class FaceFactor(NamedTuple):
-    """LLᵀ = Q_JJ + D + stiffness·E_JᵀE_J.
-
-    The last term changes no Newton step. With it, Q_JJ need be definite only where E_J·x = 0.
-    """
-
-    L: Array
-    variables: Array
-    """J, in the order of L's rows."""
-    listed: Array
-    """Which variables are in J."""
-    normals: Array
-    """E_J, and later V = L⁻¹E_Jᵀ, with a row for each equality."""
-    right: Array
-    """Room for a right-hand side."""
-    schur: Array
-    """Room for the factor of a matrix with a row for each equality."""
 
 
 def finish_blocks(
@@ -175,8 +149,8 @@ def _finish_blocks(
         )
         corner += m * m
         for i in range(m):
-            # A dot product is summed in lanes, and rounds less than `_add_product`.
-            value = _dot(dual.Q[i * m :], dual.x, m)
+            # A dot product is summed in lanes, and rounds less than `add_product`.
+            value = dot(dual.Q[i * m :], dual.x, m)
             work.gradient[i] = value + dual.curvature[i] * dual.x[i] - terms[TARGET, first + i]
         _add_equalities(dual, dual.y, work.gradient)
         outcome[0, p], outcome[1, p] = _proximal_rounds(dual, work, factor)
@@ -208,7 +182,7 @@ def _proximal_rounds(dual: SmallDual, work: NewtonVectors, factor: FaceFactor) -
             weight *= WEIGHT_CHANGE
             size = NO_ROWS
         elif excess <= 1 or (proximal == least and excess > previous / 2):
-            unique = _fixes_x(dual, factor, size, proximal) and _fixes_y(dual, factor, size)
+            unique = fixes_x(dual, factor, size, proximal) and fixes_y(dual, factor, size)
             return UNIQUE if unique else OPTIMAL, steps
         elif excess > previous / 1000:
             weight /= WEIGHT_CHANGE
@@ -281,11 +255,11 @@ def _subproblem(
     if not on_face:  # At a vertex, no variable could keep the equalities.
         _project(dual, work, proximal)
     for steps in range(1, MOST_STEPS + 1):
-        known, size = _update_face(factor, size, work.side, m)
-        definite = _factorise(dual, factor, known, size, proximal)
+        known, size = update_face(factor, size, work.side, m)
+        definite = factorise(dual, factor, known, size, proximal)
         if not (definite and _newton_direction(dual, work, factor, size, proximal, delta)):
             return False, steps, size
-        pull = _dot(work.residual, work.dy, len(dual.e))
+        pull = dot(work.residual, work.dy, len(dual.e))
         length = 1.0 if on_face else _line_search(dual, work, proximal, pull)
         on_face = False
         for i in range(m):
@@ -336,7 +310,7 @@ def _newton_direction(
         bound = dual.upper[i] if work.side[i] > 0 else dual.lower[i]
         work.direction[i] = bound - dual.x[i] - work.step[i] if work.side[i] else 0.0
         work.change[i] = 0.0
-    _add_product(dual.Q, work.direction, work.change, m)
+    add_product(dual.Q, work.direction, work.change, m)
 
     u = factor.right
     V = factor.normals
@@ -344,32 +318,32 @@ def _newton_direction(
         i = factor.variables[k]
         u[k] = work.force[i] - max(dual.curvature[i], proximal) * work.step[i] - work.change[i]
     for r in range(q):
-        work.dy[r] = work.residual[r] + _dot(dual.E[r, dual.first :], work.direction, m)
-        _add_multiple(-dual.stiffness * work.dy[r], V[r], u, size)
-        _solve_lower(factor.L, V[r], size)
-    _solve_lower(factor.L, u, size)
+        work.dy[r] = work.residual[r] + dot(dual.E[r, dual.first :], work.direction, m)
+        add_multiple(-dual.stiffness * work.dy[r], V[r], u, size)
+        solve_lower(factor.L, V[r], size)
+    solve_lower(factor.L, u, size)
 
     kappa = 1 - dual.stiffness * delta
     for r in range(q):
-        work.dy[r] += _dot(V[r], u, size)
+        work.dy[r] += dot(V[r], u, size)
         for other in range(r + 1):
-            factor.schur[r, other] = kappa * _dot(V[r], V[other], size)
+            factor.schur[r, other] = kappa * dot(V[r], V[other], size)
         # Among dependent equalities, rounding must not make a pivot negative.
         factor.schur[r, r] += max(delta, SAME * factor.schur[r, r])
-    if not _cholesky(factor.schur, NO_ROWS, q):
+    if not cholesky(factor.schur, NO_ROWS, q):
         return False
-    _solve_lower(factor.schur, work.dy, q)
-    _solve_upper(factor.schur, work.dy, q)
+    solve_lower(factor.schur, work.dy, q)
+    solve_upper(factor.schur, work.dy, q)
 
     for r in range(q):
-        _add_multiple(-kappa * work.dy[r], V[r], u, size)
-    _solve_upper(factor.L, u, size)
+        add_multiple(-kappa * work.dy[r], V[r], u, size)
+    solve_upper(factor.L, u, size)
     for k in range(size):
         work.direction[factor.variables[k]] = u[k]
     for i in range(m):
         work.change[i] = 0.0
     _add_equalities(dual, work.dy, work.change)
-    _add_product(dual.Q, work.direction, work.change, m)
+    add_product(dual.Q, work.direction, work.change, m)
     return True
 
 
@@ -429,166 +403,11 @@ def _accept(dual: SmallDual, work: NewtonVectors, rounding: float) -> None:
     for r in range(len(dual.y)):
         dual.y[r] += work.y_step[r]
     _add_equalities(dual, work.y_step, work.gradient)
-    _add_product(dual.Q, work.step, work.gradient, len(dual.x))
-
-
-@inlined
-def _fixes_x(dual: SmallDual, factor: FaceFactor, size: int, proximal: float) -> bool:
-    """Whether the face is definite without the proximal term, so that it has only one optimum."""
-    # On a singular face, the proximal term alone gives a pivot of ‖its null vector‖²·proximal.
-    if _least_pivot(factor.L, size) > 1e4 * proximal:
-        return True
-    definite = _factorise(dual, factor, NO_ROWS, size, SAME * dual.stiffness)
-    return definite and _least_pivot(factor.L, size) > SINGULAR * dual.stiffness
-
-
-@inlined
-def _fixes_y(dual: SmallDual, factor: FaceFactor, size: int) -> bool:
-    """Whether E_J has independent rows, or there is only one, whose y can be centred."""
-    q = len(dual.e)
-    if q <= 1:
-        return True
-    _gather_normals(dual, factor, size)
-    for r in range(q):
-        for other in range(r + 1):
-            factor.schur[r, other] = _dot(factor.normals[r], factor.normals[other], size)
-        factor.schur[r, r] *= 1 - JOINED  # A pivot that is only rounding error becomes negative.
-    return _cholesky(factor.schur, NO_ROWS, q)
-
-
-@inlined
-def _least_pivot(L: Array, size: int) -> float:
-    """The least square on the diagonal of a Cholesky factor of this size."""
-    least = np.inf
-    for k in range(size):
-        least = min(least, L[k, k] * L[k, k])
-    return least
-
-
-@inlined
-def _update_face(factor: FaceFactor, size: int, side: Array, m: int) -> tuple[int, int]:
-    """List the free variables as the factor's J, with those that were not free before at the end.
-
-    Returns how many leading rows of L still hold, and J's size.
-    """
-    known = size
-    count = 0
-    for k in range(size):
-        if side[factor.variables[k]] == 0:
-            factor.variables[count] = factor.variables[k]
-            count += 1
-        else:
-            known = min(known, k)
-    for i in range(m):
-        if side[i] == 0 and (size == 0 or not factor.listed[i]):
-            factor.variables[count] = i
-            count += 1
-        factor.listed[i] = side[i] == 0
-    return known, count
-
-
-@inlined
-def _gather_normals(dual: SmallDual, factor: FaceFactor, size: int) -> None:
-    """Set `factor.normals` to E_J."""
-    for r in range(len(dual.e)):
-        equality = dual.E[r, dual.first :]
-        for k in range(size):
-            factor.normals[r, k] = equality[factor.variables[k]]
-
-
-@inlined
-def _factorise(dual: SmallDual, factor: FaceFactor, known: int, size: int, proximal: float) -> bool:
-    """Compute the face's L from its row `known` on, and return whether the matrix is definite."""
-    L = factor.L
-    _gather_normals(dual, factor, size)
-    for k in range(known, size):
-        i = factor.variables[k]
-        entries = dual.Q[np.int64(i) * len(dual.x) :]
-        for j in range(k + 1):
-            L[k, j] = entries[factor.variables[j]]
-        L[k, k] += max(dual.curvature[i], proximal)
-        for r in range(len(dual.e)):
-            if factor.normals[r, k] != 0:
-                normal = factor.normals[r]
-                _add_multiple(dual.stiffness * normal[k], normal, L[k], k + 1)
-    return _cholesky(L, known, size)
-
-
-@inlined
-def _cholesky(L: Array, known: int, size: int) -> bool:
-    """Replace a lower triangle by its Cholesky factor, and return whether it is definite.
-
-    The first `known` rows are those of the factor already. L needs three spare rows.
-    """
-    for j in range(size):
-        pivot_row = L[j]
-        start = max(j, known)
-        for i in range(start, size, 4):  # Four rows share each load of the pivot's row.
-            a = b = c = d = 0.0
-            for k in range(j):
-                a += L[i, k] * pivot_row[k]
-                b += L[i + 1, k] * pivot_row[k]
-                c += L[i + 2, k] * pivot_row[k]
-                d += L[i + 3, k] * pivot_row[k]
-            L[i, j] -= a
-            L[i + 1, j] -= b
-            L[i + 2, j] -= c
-            L[i + 3, j] -= d
-        if j >= known:
-            if not L[j, j] > 0:
-                return False
-            L[j, j] = np.sqrt(L[j, j])
-            start += 1
-        root = L[j, j]
-        for i in range(start, size):
-            L[i, j] /= root
-    return True
-
-
-@inlined
-def _solve_lower(L: Array, v: Array, size: int) -> None:
-    """Replace v by L⁻¹v. Its leading zeros, of which a simplex has many, cost nothing."""
-    first = 0
-    while first < size and v[first] == 0:
-        first += 1
-    for k in range(first, size):
-        v[k] = (v[k] - _dot(L[k, first:], v[first:], k - first)) / L[k, k]
-
-
-@inlined
-def _solve_upper(L: Array, v: Array, size: int) -> None:
-    """Replace v by L⁻ᵀv."""
-    for k in range(size - 1, -1, -1):
-        v[k] /= L[k, k]
-        _add_multiple(-v[k], L[k], v, k)
+    add_product(dual.Q, work.step, work.gradient, len(dual.x))
 
 
 @inlined
 def _add_equalities(dual: SmallDual, y: Array, total: Array) -> None:
     """Add Eᵀy to `total`."""
     for r in range(len(dual.e)):
-        _add_multiple(y[r], dual.E[r, dual.first :], total, len(dual.x))
-
-
-@inlined
-def _add_product(Q: Array, x: Array, total: Array, m: int) -> None:
-    """Add Qx to `total`, for a symmetric Q of order m. The zeros of x cost nothing."""
-    for i in range(m):
-        if x[i] != 0:
-            _add_multiple(x[i], Q[i * m :], total, m)
-
-
-@inlined
-def _add_multiple(factor: float, v: Array, total: Array, size: int) -> None:
-    """Add factor·v to the first `size` entries of `total`."""
-    for j in range(size):
-        total[j] += factor * v[j]
-
-
-@inlined
-def _dot(u: Array, v: Array, size: int) -> float:
-    """The inner product of the first `size` entries."""
-    total = 0.0
-    for j in range(size):
-        total += u[j] * v[j]
-    return total
+        add_multiple(y[r], dual.E[r, dual.first :], total, len(dual.x))
