@@ -28,9 +28,9 @@ _blas_limit = ExitStack()
 
 
 @cache
-def _controller() -> Any:
-    """The handle by which the threads of every loaded BLAS library are limited."""
-    return ThreadpoolController().select(user_api="blas")
+def _blas_libraries() -> Any:
+    """A handle on each loaded BLAS library, by which its threads are limited."""
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 @cache
@@ -65,7 +65,9 @@ def computing() -> Iterator[None]:
     me = threading.get_ident()
     with _lock:
         if not _depth:
-            _blas_limit.enter_context(_controller().limit(limits=1))
+            for library in _blas_libraries():  # threadpoolctl's `limit` is slow for a small fit.
+                _blas_limit.callback(library.set_num_threads, library.get_num_threads())
+                library.set_num_threads(1)
         _depth[me] += 1
     try:
         yield
