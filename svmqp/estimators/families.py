@@ -159,7 +159,7 @@ class PartSolutions(Sequence[Solution]):
         first = self[0].predictor
         f = self._f if self._f.w is None else replace(self._f, rows=first.f.rows)
         self.predictor = replace(first, f=f, parts=(first,) * len(parts))
-        if solved and not solved.family.can_wait(solved.first):
+        if solved and not solved.family.reports.can_wait(solved.first):
             self._make_all(sample)
 
     def _make_all(self, sample: Sample) -> None:
@@ -271,7 +271,7 @@ class PartSolutions(Sequence[Solution]):
             return replace(blank, predictor=replace(predictor, variables=None))
         family, first = self.solved
         in_pool = partial(_in_pool, self.pool, self._place[self.rows[p]])
-        return family.solution(first + p, predictor, in_pool)
+        return family.reports.solution(first + p, predictor, in_pool)
 
     def __len__(self) -> int:
         return len(self._parts)

@@ -19,7 +19,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.svm import SVC
 
 import svmqp
-from svmqp.driver.small import family
+from svmqp.driver.small import batching, family
 from svmqp.kernels.fused import FusedGram
 from svmqp.runtime.clock import Deadline
 
@@ -298,8 +298,8 @@ def test_a_time_limit_leaves_the_rest_uncertified(monkeypatch):
 
     optima, now = family.optima, time.time
     monkeypatch.setattr(family, "optima", slow)
-    monkeypatch.setattr(family, "THREADED_COST", 0)
-    monkeypatch.setattr(family, "BATCH_COST", 1e4)
+    monkeypatch.setattr(batching, "THREADED_COST", 0)
+    monkeypatch.setattr(batching, "BATCH_COST", 1e4)
     X, y = make_blobs(200, 5, centers=40, random_state=0)
     with pytest.warns(ConvergenceWarning, match="time_limit=500"):
         model = svmqp.SVC(time_limit=500).fit(X, y)
@@ -317,8 +317,8 @@ def test_pairs_that_had_no_time_cost_nothing_until_they_are_read(monkeypatch, si
     time_left = property(lambda _: -1.0 if len(READINGS) > 2 or batches else 500.0)
     monkeypatch.setattr(Deadline, "seconds_left", time_left)
     monkeypatch.setattr(family, "optima", lambda *given: batches.append(1) or optima(*given))
-    monkeypatch.setattr(family, "THREADED_COST", 0)
-    monkeypatch.setattr(family, "BATCH_COST", 1e3)
+    monkeypatch.setattr(batching, "THREADED_COST", 0)
+    monkeypatch.setattr(batching, "BATCH_COST", 1e3)
     blanks, blank = [], svmqp.Solution.unstarted
     monkeypatch.setattr(svmqp.Solution, "unstarted", lambda *a: blanks.append(1) or blank(*a))
     X, y = make_blobs(60, 5, centers=12, random_state=0)

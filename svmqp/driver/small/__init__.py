@@ -4,7 +4,9 @@ members       the problems of a family, as subsets of the same rows
 row_terms     one declaration, read as a small dual
 term_tables   one reading for many problems, and for later calls
 duals         a batch of the family's duals, from those readings
-family        solves and checks the batches, and builds a `Solution` when it is read
+batching      which problems make a batch
+family        solves and checks the batches
+reports       builds a problem's `Solution` when it is read
 solving       the way in for `solve` and `path`
 stacks        the way in for duals that are given as dense arrays
 """

@@ -39,12 +39,19 @@ class Members:
         """The number of rows of each member."""
         return np.asarray(self.starts[1:] - self.starts[:-1])
 
+    @cached_property
+    def largest(self) -> int:
+        """The most rows that a member has."""
+        return int(self.sizes.max())
+
     def span(self, p: int) -> slice:
         """The entries of member p."""
         return slice(self.starts[p], self.starts[p + 1])
 
     def entries(self, chosen: Array) -> tuple[Array, Array]:
-        """The entries of the chosen members, in one array, and where each member starts in it."""
+        """The entries of the chosen members, whose numbers increase, and where each starts."""
+        if len(chosen) == len(self):
+            return np.arange(len(self.rows)), self.starts
         sizes = self.sizes[chosen]
         starts = starts_of(sizes)
         return np.arange(starts[-1]) + (self.starts[chosen] - starts[:-1]).repeat(sizes), starts

@@ -62,4 +62,4 @@ def _solution(family: Family, number: int, formulation: Formulation) -> Solution
     )
     error = float(family.error[number])
     predictor = Predictor(as_fitted(formulation), f, {}, {}, inputs.classes, inputs.columns, error)
-    return family.solution(number, predictor)
+    return family.reports.solution(number, predictor)

@@ -50,9 +50,8 @@ def solve_stack(  # noqa: PLR0913
         gram = HeldGram(Q[members])
         starts = np.arange(0, len(gram.diag) + 1, m)
         slice_terms = terms[:, members].copy().reshape(len(terms), -1)
-        duals = SmallDuals(
-            starts, gram.everything, slice_terms, np.array(constants[members], float)
-        )
+        slice_constants = np.array(constants[members], float)
+        duals = SmallDuals(starts, gram.everything, slice_terms, slice_constants)
         clock = Clock(deadline.seconds_left if deadline else None)
         found = optima(gram, duals, np.ones(len(gram.diag), bool), clock)
         worst, _, _ = residuals(duals, found, gram.lengths, tol)
