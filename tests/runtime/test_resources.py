@@ -6,11 +6,14 @@ import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import cvxpy as cp
 import numpy as np
 import pytest
+import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.datasets import make_moons
+from sklearn.neighbors import kneighbors_graph
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import svmqp
@@ -63,6 +66,20 @@ def test_native_works_without_the_whole_matrix(formulation):
 
     with svmqp.configure(memory_limit=8e6):
         assert peak_bytes(solve) < 8 * len(X) ** 2 / 2
+
+
+def test_a_declarations_search_for_neighbours_keeps_to_the_limit():
+    class Crowded(svmqp.Classification):
+        def primal(self, f, data):
+            distance = kneighbors_graph(sparse.csr_array(X), 3, mode="distance").mean()
+            hinge = cp.pos(1 - cp.multiply(data.y, f.values + f.b))
+            return cp.Problem(cp.Minimize(distance * f.norm2 + data.weight @ hinge))
+
+    before = sklearn.get_config()
+    svmqp.problem(SOFT, X[:20], Y[:20])  # Its imports are not to be counted.
+    with svmqp.configure(memory_limit=8e6):
+        assert peak_bytes(lambda: svmqp.problem(Crowded(), X[:20], Y[:20])) < 2 * 8e6
+    assert sklearn.get_config() == before
 
 
 LONG_SOLVE = """

@@ -1,6 +1,7 @@
 """Calls a formulation's primal or dual, and reads what it returns into a `Problem`."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +29,7 @@ from svmqp.problems.general_form.affine import Affine
 from svmqp.problems.general_form.problem import Block, Problem, UnknownFunction
 from svmqp.problems.nonconvex.majorant import Majorant, NonconvexProblem, nonconvex_hint
 from svmqp.problems.nonconvex.tangents import GENERIC
+from svmqp.runtime.settings import settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +160,8 @@ def _call(side: str, unknown: Placeholder, data: Data) -> cp.Problem:
     """The cvxpy problem that the formulation's `primal` or `dual` returns."""
     formulation = unknown.inputs.formulation
     try:
-        declared = _call_without_stars(side, unknown, data)
+        with within_memory_limit():
+            declared = _call_without_stars(side, unknown, data)
     except ValueError as error:
         if data.y.ndim == 1 or isinstance(error, InputError):
             raise
@@ -172,6 +175,17 @@ def _call(side: str, unknown: Placeholder, data: Data) -> cp.Problem:
             f"{type(declared).__name__}."
         )
     return declared if side == "primal" else with_roots(declared, list(unknown.family.values()))
+
+
+def within_memory_limit() -> AbstractContextManager[None]:
+    """Hold scikit-learn to `memory_limit` in a declaration, as in its search for neighbours.
+
+    That search works on blocks of 1 GiB by default, and holds their distances and their order.
+    """
+    import sklearn
+
+    mebibytes = min(sklearn.get_config()["working_memory"], settings.memory_limit / 2 / 2**20)
+    return sklearn.config_context(working_memory=mebibytes)  # type: ignore[no-any-return]
 
 
 def _call_without_stars(side: str, unknown: Placeholder, data: Data) -> Any:

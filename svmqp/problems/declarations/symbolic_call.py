@@ -21,6 +21,7 @@ from scipy import sparse
 from formulations import Classification, Data, Formulation
 from svmqp.problems.arguments.inputs import Inputs
 from svmqp.problems.arguments.validation import Extras
+from svmqp.problems.declarations.declaration import within_memory_limit
 from svmqp.problems.declarations.placeholders import FunctionPlaceholder, KernelPlaceholder
 from svmqp.problems.declarations.traced import Branch, Trace, Traced, TracedCount
 from svmqp.problems.nonconvex.majorant import convexified
@@ -148,7 +149,8 @@ def _call(inputs: Inputs, side: str, names: list[str], trace: Trace, rebuild: bo
                 members["extras"][key] = traced(f"{EXTRAS}.{key}", extra)
 
     first = FunctionPlaceholder(inputs) if side == "primal" else KernelPlaceholder(inputs)
-    declared = getattr(formulation, side)(first, _SymbolicData(**members))
+    with within_memory_limit():
+        declared = getattr(formulation, side)(first, _SymbolicData(**members))
     placeholders = tuple(first.family.values())
     declared = convexified(declared, placeholders, inputs.tangents)
     return SymbolicCall(formulation, declared, placeholders, symbols, tuple(trace.comparisons))
