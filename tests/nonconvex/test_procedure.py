@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import minimize
+from scipy.special import kl_div, rel_entr
 from sklearn.datasets import make_moons
 
 import svmqp
@@ -197,8 +198,12 @@ def test_truncated_least_squares_is_ridge_regression_on_the_rows_that_it_keeps(m
     [
         (lambda r: 1 - cp.exp(-cp.square(r) / 2), lambda r: 1 - np.exp(-(r**2) / 2)),
         (lambda r: cp.log(1 + cp.square(r)), lambda r: np.log1p(r**2)),
+        (
+            lambda r: cp.abs(r) ** 3 - cp.pos(cp.abs(r) - 1.5) ** 3,
+            lambda r: np.abs(r) ** 3 - np.maximum(np.abs(r) - 1.5, 0) ** 3,
+        ),
     ],
-    ids=["Welsch", "Cauchy"],
+    ids=["Welsch", "Cauchy", "a cube that is zero on some rows"],
 )
 def test_a_smooth_loss_ends_at_a_local_minimum(loss, in_numpy):
     def objective(v):
@@ -209,6 +214,44 @@ def test_a_smooth_loss_ends_at_a_local_minimum(loss, in_numpy):
     point = np.append(solution.w, solution.b)
     assert_descends_to(solution, objective(point))
     assert_allclose(minimize(objective, point + 0.01, tol=1e-9).x, point, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("concave", "in_numpy"),
+    [
+        (cp.log1p, np.log1p),
+        (lambda v: -(v**6) / 10, lambda v: -(v**6) / 10),
+        (lambda v: -cp.kl_div(v + 2, 1), lambda v: -kl_div(v + 2, 1)),
+        (lambda v: -cp.kl_div(1, v + 2), lambda v: -kl_div(1, v + 2)),
+        (lambda v: -cp.rel_entr(v + 2, v[0] + 3), lambda v: -rel_entr(v + 2, v[0] + 3)),
+        (
+            lambda v: -cp.sum_squares(cp.vstack([v, v + 1]), axis=0),
+            lambda v: -(v**2) - (v + 1) ** 2,
+        ),
+    ],
+    ids=[
+        "log1p",
+        "sixth power",
+        "scalar second",
+        "scalar first",
+        "unknown scalar",
+        "along an axis",
+    ],
+)
+def test_a_smooth_atom_keeps_its_whole_domain(concave, in_numpy):
+    centre = np.array([-0.4, 0.5])
+
+    def terms(f, g, data):
+        v = cp.Variable(2, name="v")
+        return [soft_margin(f, g, data) + 10 * cp.sum_squares(v - centre) + cp.sum(concave(v))]
+
+    def objective(v):
+        return 10 * np.sum((v - centre) ** 2) + in_numpy(v).sum()
+
+    expected = minimize(objective, centre, bounds=[(-0.7, 1)] * 2, tol=1e-12).x
+    solution = svmqp.solve(declared(terms), X, Y)
+    assert solution.kkt.verdict == "stationary"
+    assert_allclose(solution.variables["v"], expected, atol=1e-5)
 
 
 def test_factors_of_both_signs_get_a_bound_each():

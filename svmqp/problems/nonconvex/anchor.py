@@ -104,9 +104,10 @@ class Anchor:
             arguments = [np.zeros(e.shape)] * len(arguments)
         touching = tangent(e, arguments, self._level, side)
         if touching is None:
+            unknown = np.concatenate([np.ravel(self.value(u)) for u in e.args if u.variables()])
             raise DeclarationError(
                 f"svmqp found no finite tangent of {quoted(e)}, whose argument is between "
-                f"{np.min(arguments[0]):g} and {np.max(arguments[0]):g} at the current point. Add "
+                f"{unknown.min():g} and {unknown.max():g} at the current point. Add "
                 "a small constant to that argument, or give a warm_start inside the atom's domain."
             )
         return touching

@@ -30,7 +30,13 @@ from svmqp.problems.declarations.affine_expressions import constant_value, state
 from svmqp.problems.declarations.convexity_rules import with_magnitudes
 from svmqp.problems.declarations.placeholders import FunctionPlaceholder
 from svmqp.problems.declarations.refusals import as_typed
-from svmqp.problems.nonconvex.tangents import GENERIC, Tangent, Tangents, generic_tangent
+from svmqp.problems.nonconvex.tangents import (
+    GENERIC,
+    Tangent,
+    Tangents,
+    generic_tangent,
+    is_even_power,
+)
 
 ABOVE = 1
 """The side of a convex bound. A concave bound is on the side −ABOVE."""
@@ -92,6 +98,13 @@ class NonconvexProblem:
 
     def is_affine(self, e: Any) -> bool:
         return self._is_affine[id(e)]
+
+    def is_norm_of_w(self, e: Any) -> bool:
+        """Whether e is an `f.norm`, which is `abs` of the variable that stands for ‖w‖."""
+        if not (isinstance(e, cp.abs) and id(e.args[0]) in self.norms):
+            return False
+        _, power = self.norms[id(e.args[0])]
+        return power == 1
 
 
 class Majorant:
@@ -164,11 +177,10 @@ class Majorant:
 
         Its top atom stays if its curvature suits this side, and otherwise gives way to its tangent.
         """
-        norms = self._source.norms
-        if id(e) in norms:
+        if id(e) in self._source.norms:
             return e if side == ABOVE else self._norm_tangent(e)
-        if isinstance(e, cp.abs) and norms.get(id(e.args[0]), (None, 2))[1] == 1:
-            return e if side == ABOVE else self.bound(e.args[0], side)  # This is f.norm.
+        if self._source.is_norm_of_w(e):
+            return e if side == ABOVE else self.bound(e.args[0], side)
         if not (e.is_atom_convex() or e.is_atom_concave()):
             _refuse_shapeless(e)
         if isinstance(e, MulExpression | DivExpression):
@@ -221,7 +233,7 @@ class Majorant:
         return self._scaled(factor, u, side, times)
 
     def _scaled(self, factor: Any, u: Any, side: int, times: Any = cp.multiply) -> Any:
-        """A bound on times(factor, u)."""
+        """A bound on times(factor, u), for a constant factor whose entries may have either sign."""
         if self._source.is_affine(u) or factor.is_nonneg():
             return times(factor, self.bound(u, side))
         if factor.is_nonpos():
@@ -270,14 +282,20 @@ class Majorant:
         return bound.set_label(e.label) if e.label else bound
 
     def _keep_domain(self, e: Any) -> None:
-        """A tangent is defined everywhere, but an atom such as log or sqrt only where u ≥ 0."""
-        u = e.args[0]
-        if _is_even(e) or u.is_nonneg():
-            return
-        alone = e.copy([cp.Variable(u.shape), *e.args[1:]])
-        if any(isinstance(constraint, Inequality) for constraint in alone.domain):
-            name = type(e).__name__.removesuffix("Approx").lower()
-            self._domains.append((self.bound(u, -ABOVE) >= 0).set_label(f"{name} domain"))
+        """Hold the atom's arguments in its domain, since its tangent is defined outside it too.
+
+        Each limit is a lower one, and at most zero: u ≥ 0 for log(u), and u ≥ −1 for log1p(u).
+        """
+        label = type(e).__name__.removesuffix("Approx").lower() + " domain"
+        for place, u in enumerate(e.args):
+            if u.is_constant() or u.is_nonneg() or (place == 0 and _is_even(e)):
+                continue
+            unknown = cp.Variable(u.shape)
+            for limit in e.copy([*e.args[:place], unknown, *e.args[place + 1 :]]).domain:
+                on_unknown = any(variable is unknown for variable in limit.variables())
+                if on_unknown and isinstance(limit, Inequality):
+                    on_bound = limit.tree_copy({id(unknown): self.bound(u, -ABOVE)})
+                    self._domains.append(on_bound.set_label(label))
 
     def _norm_tangent(self, norm: Any) -> Any:
         """The tangent of ‖w‖ᵖ is a multiple of ⟨w⁰, w⟩, plus a constant."""
@@ -333,8 +351,9 @@ def quoted(e: Any) -> str:
 
 
 def _is_even(e: Any) -> bool:
+    """Whether the atom is convex, and depends only on the magnitudes of its first argument."""
     if isinstance(e, Power):
-        return bool(constant_value(e.p) > 1 and constant_value(e.p) % 2 == 0)
+        return is_even_power(e)
     return isinstance(e, EVEN_ATOMS) and bool(e.is_atom_convex())
 
 

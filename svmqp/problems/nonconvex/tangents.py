@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
+from cvxpy.atoms.elementwise.elementwise import Elementwise
+from cvxpy.atoms.elementwise.power import Power
 from cvxpy.atoms.pnorm import Pnorm
 from scipy import sparse
 from scipy.special import softmax
@@ -110,6 +112,8 @@ def tangent(atom: Any, arguments: Sequence[Array], level: float, side: int) -> T
         signs, at_zero = _signs(u, level, side)
         shares, ties = _among_entries(np.abs(u), atom.axis, 1.0, level, side)
         return Tangent((signs * shares,), ties=max(ties, int(np.count_nonzero(shares * at_zero))))
+    if isinstance(atom, cp.cummax):  # An entry of u bears on several of the atom's.
+        return None
     return _curved_tangent(atom, arguments, side)
 
 
@@ -200,7 +204,9 @@ def _curved_tangent(atom: Any, arguments: Sequence[Array], side: int) -> Tangent
         return None
 
     offset = np.reshape(atom.numeric(list(arguments)), atom.shape)
-    for slope, u in zip(slopes, arguments, strict=True):
+    for argument, slope, u in zip(atom.args, slopes, arguments, strict=True):
+        if argument.is_constant():
+            continue
         product = slope * u
         if np.shape(product) != atom.shape:
             product = np.sum(product, axis=getattr(atom, "axis", None)).reshape(atom.shape)
@@ -208,33 +214,54 @@ def _curved_tangent(atom: Any, arguments: Sequence[Array], side: int) -> Tangent
     return Tangent(slopes, offset, ties=int(flat)) if np.isfinite(offset).all() else None
 
 
+def is_even_power(atom: Power) -> bool:
+    """Whether uᵖ has p = 2, 4, 6, ..., and so is convex for u of either sign."""
+    p = float(atom.p.value)
+    return p > 1 and p % 2 == 0
+
+
 def _gradient(atom: Any, arguments: Sequence[Array]) -> tuple[Array, ...] | None:
     """The atom's derivative in each entry of its arguments; zero for a constant argument."""
     u = arguments[0]
-    # cvxpy's Jacobian along an axis takes quadratic time, and these two are common there.
+    # cvxpy's Jacobian along an axis takes quadratic time, or is missing.
     if isinstance(atom, cp.log_sum_exp):
         return (softmax(u, axis=atom.axis),)
     if isinstance(atom, Pnorm) and atom.p == 2:
         length = np.sqrt(np.sum(u**2, axis=atom.axis, keepdims=True))
         return (u / np.where(length > 0, length, 1.0),)
+    if isinstance(atom, cp.quad_over_lin) and atom.args[1].is_constant():
+        return 2 * u / arguments[1], np.zeros(atom.args[1].shape)
+    # It has none for u³ at u = 0, nor for u⁶ at u < 0.
+    if isinstance(atom, Power):
+        p = float(atom.p.value)
+        in_domain = is_even_power(atom) or np.min(u) >= 0
+        return (p * np.power(u, p - 1),) if in_domain else None
+    return _gradient_by_cvxpy(atom, arguments)
 
-    unknowns = [
-        argument if argument.is_constant() else cp.Variable(argument.shape, value=value)
-        for argument, value in zip(atom.args, arguments, strict=True)
-    ]
-    jacobians = atom.copy(unknowns).grad
-    slopes = []
-    for argument, unknown in zip(atom.args, unknowns, strict=True):
+
+def _gradient_by_cvxpy(atom: Any, arguments: Sequence[Array]) -> tuple[Array, ...] | None:
+    """`_gradient`, from the Jacobians of the atom with a variable for each unknown argument."""
+    leaves = []
+    for argument, value in zip(atom.args, arguments, strict=True):
+        # A scalar that is broadcast has a slope for each entry of the atom.
+        shape = atom.shape if isinstance(atom, Elementwise) else argument.shape
         if argument.is_constant():
-            slopes.append(np.zeros(argument.shape))
+            leaves.append(argument)
+        else:
+            leaves.append(cp.Variable(shape, value=np.broadcast_to(value, shape)))
+    jacobians = atom.copy(leaves).grad
+    slopes = []
+    for leaf in leaves:
+        if leaf.is_constant():
+            slopes.append(np.zeros(leaf.shape))
             continue
-        if jacobians[unknown] is None:
+        jacobian = jacobians[leaf]
+        if jacobian is None:
             return None
-        jacobian = jacobians[unknown]
         if not sparse.issparse(jacobian):
-            jacobian = np.reshape(jacobian, (argument.size, atom.size))
+            jacobian = np.reshape(jacobian, (leaf.size, atom.size))
         jacobian = sparse.csr_array(jacobian)
-        if np.diff((jacobian != 0).indptr).max() > 1:  # An entry bears on several, as in cummax.
+        if np.diff((jacobian != 0).indptr).max() > 1:  # An entry bears on several of the atom's.
             return None
-        slopes.append(jacobian.sum(axis=1).reshape(argument.shape, order="F"))
+        slopes.append(jacobian.sum(axis=1).reshape(leaf.shape, order="F"))
     return tuple(slopes)
