@@ -1,12 +1,14 @@
 """One behaviour on every backend: limits, statuses, silence, and no trust in what it says."""
 
 import pickle
+import sys
 import threading
 from dataclasses import dataclass
 
 import cvxpy as cp
 import numpy as np
 import pytest
+import scs
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize
 from sklearn.datasets import make_moons
@@ -114,6 +116,27 @@ def test_an_iteration_limit_gives_a_truthful_point(backend, kernel, side, capfd)
     assert (s.kkt.ok, s.finished, s.raw.status) == (False, False, "limit")
     assert np.isfinite(s.decision_function(X)).all()
     assert not capfd.readouterr().out
+
+
+def test_scs_prints_no_warning_and_other_threads_are_still_heard(capfd, monkeypatch):
+    class Volume(svmqp.Regression):
+        def primal(self, f, data):
+            below = (data.y - f.values - f.b)[:4]
+            return cp.Problem(cp.Minimize(f.norm2 - 1e12 * cp.log_det(cp.diag(below))))
+
+    def beside_a_thread(*arguments, set_up=scs.SCS, **options):
+        other = threading.Thread(target=print, args=["heard"])
+        other.start()
+        other.join()
+        return set_up(*arguments, **options)
+
+    monkeypatch.setattr(scs, "SCS", beside_a_thread)
+    points, y = make_moons(20, noise=0.2, random_state=0)
+    stream = sys.stdout
+    with pytest.raises(svmqp.NotCertifiedError):
+        svmqp.solve(Volume(), points, 100 * y, backend=svmqp.Cvxpy("SCS", max_iters=300))
+    assert set(capfd.readouterr().out.split()) == {"heard"}
+    assert sys.stdout is stream
 
 
 @both_sides

@@ -17,6 +17,7 @@ from formulations.contract import Array, Matrix
 from formulations.errors import InputError
 from svmqp.errors import BackendError
 from svmqp.runtime.clock import Clock, LimitReached
+from svmqp.runtime.muting import muting_this_thread
 from svmqp.runtime.threads import library_share
 from svmqp.runtime.waiting import interruptibly
 from svmqp.solvers.backend import NO_TIME, QP, Limits, RawPoint, Status
@@ -268,13 +269,17 @@ class Cvxpy:
 
 
 def _run_scs(data: dict[str, Any], verbose: bool, options: dict[str, Any], watch: Watch) -> Any:
-    """As cvxpy runs it, but with the set-up apart, since SCS forgets a Ctrl-C that comes then."""
+    """Run SCS as cvxpy does, but with the set-up apart, since it forgets a Ctrl-C that comes then.
+
+    It prints warnings about its point even if it is not verbose. The certificate judges the point.
+    """
     matrices = {name: data[name] for name in ("P", "A", "b", "c") if name in data}
     cones = scs_conif.dims_to_solver_dict(data["dims"])
     options = scs_conif.SCS.parse_solver_options(options)
-    watch.deaf = True
-    solver = scs.SCS(matrices, cones, verbose=verbose, **options)
-    watch.deaf = False
-    if watch.abandoned:
-        raise LimitReached
-    return solver.solve(warm_start=False)
+    with nullcontext() if verbose else muting_this_thread():
+        watch.deaf = True
+        solver = scs.SCS(matrices, cones, verbose=verbose, **options)
+        watch.deaf = False
+        if watch.abandoned:
+            raise LimitReached
+        return solver.solve(warm_start=False)
