@@ -1,11 +1,16 @@
 """General backends: cvxpy's solvers, and a user's own.
 
-A problem reaches one by a single route:
+Every problem is first written with no functions, measured in `units`, and exported as a QP:
 
-    Problem ─writing─> Problem with no functions ─saddle─> Saddle ─export─> QP
+    Problem ─writing─> Problem with no functions ─saddle─> Saddle ─Export─> QP
 
-The dual is the export of the transposed saddle. `quadratic` gives that QP to any backend.
+The dual is the export of the transposed saddle. Three solvers take that route:
 
-`conic` takes every other convex problem. It writes the smooth losses and norms as cones,
-`cone_program` adds the cones to the QP, and `refinement` makes the answer exact.
+    quadratic   a QP, on any backend. The native finish makes the answer exact.
+    conic       any other convex problem, on a cvxpy solver. `cone_program` adds the cones to the
+                QP, `refinement` makes the answer exact, and `rays` proves that there is none.
+    coupled     a QP whose equalities are too many for the native finish, by `conic`.
+
+`projections`, `newton_system` and `balancing` serve `refinement`. `cvxpy_backend` and `signals` run
+the solvers themselves.
 """

@@ -5,8 +5,8 @@ scaling of single entries keeps the cone as it is. But for any ρ, this map does
 
     (x, y, z) ↦ (x − ρ·y, y, e⁻ᵖ·z)
 
-With ρ = log(z/y), it takes a point of the cone's surface to (0, y, y). It is used where y
-is a constant under z. A variable y may be only a solver's noise, and scaling up a small z would
+With ρ = log(z/y), it takes a point of the cone's surface to (0, y, y). It is used where y is a
+constant and z > y. A variable y may be only a solver's noise, and scaling up a small z would
 magnify its rounding error.
 """
 

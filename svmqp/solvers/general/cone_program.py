@@ -43,11 +43,11 @@ def solve_side(backend: Cvxpy, problem: Problem, side: str, limits: Limits) -> R
     held = np.flatnonzero(problem.in_curve)
     cones = [each.on(held.searchsorted(each.terms)) for each in problem.cones]
     if side == "primal":
-        export = Export(saddle, left_out=problem.in_curve)
+        export = Export(saddle, side, left_out=problem.in_curve)
         G = -saddle.A[held] @ export.to_x
         program = ConeProgram(export.qp, G, -problem.terms.offset[held], cones)
     else:
-        export = Export(saddle.transposed())
+        export = Export(saddle, side)
         G = _dual_map(cones, len(held)) @ export.to_x[held]
         program = ConeProgram(export.qp, G, np.zeros(len(held)), cones)
 
@@ -56,11 +56,10 @@ def solve_side(backend: Cvxpy, problem: Problem, side: str, limits: Limits) -> R
     if raw.x is None or raw.y is None:
         return raw
     of_rows, of_cones = np.split(raw.y, [len(export.qp.upper)])
-    x, y = export.point(raw.x, of_rows)
-    if side == "dual":
-        return replace(raw, x=y, y=x)
-    y[held] = of_cones
-    return replace(raw, x=x, y=y)
+    z, multipliers = export.point(raw.x, of_rows)
+    if side == "primal":
+        multipliers[held] = of_cones
+    return replace(raw, x=z, y=multipliers)
 
 
 def _dual_map(cones: list[Cones], size: int) -> Matrix:
@@ -75,7 +74,7 @@ def _dual_map(cones: list[Cones], size: int) -> Matrix:
 
 
 def _through_cvxpy(backend: Cvxpy, program: ConeProgram, limits: Limits) -> RawPoint:
-    """Any of cvxpy's solvers. The slack is a variable, so that one equality has all of λ."""
+    """Solve by any of cvxpy's solvers. The slack is a variable, so one equality has all of λ."""
     stated = InCvxpy(program.qp)
     s = cp.Variable(len(program.h))
     definition = s == program.G @ stated.x + program.h
@@ -91,7 +90,7 @@ def _through_cvxpy(backend: Cvxpy, program: ConeProgram, limits: Limits) -> RawP
 
 
 def _by_clarabel(backend: Cvxpy, program: ConeProgram, limits: Limits) -> RawPoint:
-    """Clarabel's own form, Ax + s = b with s in its cones. That saves cvxpy's compilation."""
+    """Solve in Clarabel's own form, Ax + s = b with s in cones, to save cvxpy's compilation."""
     qp = program.qp
     equal = np.flatnonzero(qp.lower == qp.upper)
     above = np.flatnonzero(np.isfinite(qp.upper) & (qp.lower < qp.upper))

@@ -37,14 +37,14 @@ RESTARTS = 2
 LAST_RESORT = 5000
 """Iterations of SCS. It is rough, but gives the finish a start where Clarabel gives none."""
 COPIES = 8
-"""Of a factor of K, with their indices, that cvxpy and a solver hold between them."""
+"""How many copies of a factor of K cvxpy and a solver hold between them, counting indices."""
 SEMIDEFINITE_COPIES = 2
-"""Of a matrix with a row and a column for each entry of a semidefinite cone, likewise."""
+"""The same for a matrix with a row and a column for each entry of a semidefinite cone."""
 
 
 @dataclass(frozen=True)
 class Conic:
-    """On the declared primal, or on its dual."""
+    """The solver that gives a cvxpy backend the primal or the dual as a cone programme."""
 
     backend: Cvxpy
     side: str
@@ -124,8 +124,9 @@ def _level(written: WrittenOut, z: Array) -> float:
 class _Finish:
     """The `Method` that refines a backend's point.
 
-    `declared` is the problem that the backend solved, and `posed` its conic form. Refinement works
-    on the same without its slacks, so that their multipliers come out exactly on their bounds.
+    The backend solved `declared_conic`, the conic form of `declared`. Refinement works on that of
+    the simplified problem, which has no slacks, so that their multipliers come out exactly on their
+    bounds. `shift` is the centring that both have had.
     """
 
     def __init__(
@@ -133,42 +134,44 @@ class _Finish:
         solver: Conic,
         shift: ReductionChain,
         declared: WrittenOut,
-        posed: Problem,
+        declared_conic: Problem,
         z: Array,
         multipliers: Array,
     ) -> None:
         self._solver = solver
         self._shift = shift
         self._declared = declared
-        self._posed = posed
+        self._declared_conic = declared_conic
         self._simplification = simplification(declared.source)
-        self._written = WrittenOut(self._simplification.reduced, declared.factors)
-        self._problem = conic_form(self._written.problem)
+        self._simplified = WrittenOut(self._simplification.reduced, declared.factors)
+        self._simplified_conic = conic_form(self._simplified.problem)
         self._restarts = 0
         self.steps = 0
         self._refinement, self._balancing = self._started_at(z, multipliers)
 
     def _started_at(self, z: Array, multipliers: Array) -> tuple[Refinement, Balancing]:
-        """A refinement from this point of `posed`, and the balancing of its problem."""
+        """A refinement from this point of `declared_conic`, and the balancing of its problem."""
         self._last_answer = z, multipliers
         # The terms for the penalties and for the curves' cones follow the source's in both.
         of_source, of_others = np.split(multipliers, [self._declared.source.terms.size])
         of_source = self._simplification.restrict(Point(z, of_source, z[:0], ())).multipliers
         multipliers = np.append(of_source, of_others)
         level = _level(self._declared, z)
-        units = observed_units(self._written, self._problem, z, multipliers, level)
-        self._units = units.leading(self._written.problem)
+        written = self._simplified
+        conic = self._simplified_conic
+        units = observed_units(written, conic, z, multipliers, level)
+        self._units = units.leading(written.problem)
 
-        balancing = Balancing(self._problem, self._written.problem.cones, z)
-        if balancing.problem is not self._problem:
+        balancing = Balancing(conic, written.problem.cones, z)
+        if balancing.problem is not conic:
             multipliers = balancing.balanced(multipliers)
-            units = observed_units(self._written, balancing.problem, z, multipliers, level)
+            units = observed_units(written, balancing.problem, z, multipliers, level)
         return Refinement(balancing.problem, z, multipliers, units, self._require_no_ray), balancing
 
     def _solved_again(self, clock: Clock) -> tuple[Array, Array] | None:
         """The backend's z and multipliers, in the units that its last point has shown."""
         z, multipliers = self._last_answer
-        balancing = Balancing(self._posed, self._declared.problem.cones, z)
+        balancing = Balancing(self._declared_conic, self._declared.problem.cones, z)
         multipliers = balancing.balanced(multipliers)
         level = _level(self._declared, z)
         units = observed_units(self._declared, balancing.problem, z, multipliers, level)
@@ -203,12 +206,15 @@ class _Finish:
 
     def _require_no_ray(self, direction: Array) -> None:
         """Raise `NoSolutionError` if the objective falls for ever along this change in z."""
-        problem = self._written.problem
+        problem = self._simplified.problem
         require_no_ray(problem, direction[: problem.width], self._units, ROUNDING)
 
     def _with_exact_slopes(self, z: Array, multipliers: Array) -> Array:
-        """The multipliers, of which each tiny one has its digits from the slope of its loss."""
-        problem = self._written.problem
+        """Replace each tiny λ inside a loss by μ·h′(r), which keeps its relative accuracy.
+
+        Refinement finds λ only to within a share of its unit.
+        """
+        problem = self._simplified.problem
         multipliers = multipliers.copy()
         residuals = problem.terms(z)
         weights = problem.weights(multipliers)
@@ -223,7 +229,7 @@ class _Finish:
 
     def point(self) -> Point:
         """The point of the simplified problem, with each function's coef."""
-        written = self._written
+        written = self._simplified
         problem = written.source
         z = self._refinement.z[: written.problem.width]
         multipliers = self._balancing.restored(self._refinement.multipliers)

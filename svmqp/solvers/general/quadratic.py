@@ -41,14 +41,13 @@ class General:
     def solve(self, reduction: Reduction, start: Iterate | None, limits: Limits) -> Approximation:
         """The backend's point. If it gives none, it is asked again with narrower boxes."""
         started = working_time()
-        posed = _Posed(reduction, self.side)
-        for saddle in posed.saddle, _narrowed(posed.saddle):
-            export = Export(saddle if self.side == "primal" else saddle.transposed())
+        scaled = _ScaledSaddle(reduction, self.side)
+        for saddle in scaled.saddle, _narrowed(scaled.saddle):
+            export = Export(saddle, self.side)
             raw = self.backend.solve(export.qp, limits.after(working_time() - started))
             vectors = self._vectors(raw, export.qp)
             if vectors is not None:
-                x, y = export.point(*vectors)
-                iterate = posed.iterate(x, y) if self.side == "primal" else posed.iterate(y, x)
+                iterate = scaled.iterate(*export.point(*vectors))
                 return Approximation(raw, iterate, interior=True)
             if limits.reached(raw, working_time() - started):
                 break
@@ -74,7 +73,7 @@ class General:
 
 
 def _narrowed(saddle: Saddle) -> Saddle:
-    """With the multipliers' boxes cut down, and the slacks' costs, which stand for such boxes."""
+    """Cut the multipliers' finite bounds to `NARROWED_BOX`, and so the slacks' costs too."""
 
     def cut(bound: Array) -> Array:
         return np.where(np.isfinite(bound), np.clip(bound, -NARROWED_BOX, NARROWED_BOX), bound)
@@ -84,8 +83,8 @@ def _narrowed(saddle: Saddle) -> Saddle:
     return Saddle(f, saddle.A, g)
 
 
-class _Posed:
-    """The scaled `saddle` that one side is exported from, and the way back to the `Dual`.
+class _ScaledSaddle:
+    """The `saddle` that one side is exported from, in its units, and the way back to the `Dual`.
 
     The primal has the declaration's own variables and constraints. The dual has no slacks.
 
@@ -94,7 +93,8 @@ class _Posed:
     """
 
     def __init__(self, reduction: Reduction, side: str) -> None:
-        self._reduction, self._side = reduction, side
+        self._reduction = reduction
+        self._side = side
         self._centring = centring(reduction.declaration.problem) if side == "primal" else None
         source = self._centring.reduced if self._centring else reduction.centred
         factors = [function.embedding.gram.factor() for function in source.functions]
@@ -103,20 +103,20 @@ class _Posed:
             if side == "dual" and _suits_kernel(function, factors[place]):
                 factors[place], self._kernels[place] = _on_distinct_points(function)
         self._written = WrittenOut(source, factors)
-        self._units = units = expected_units(self._written, reduction, self._kernels)
+        self._units = expected_units(self._written, reduction, self._kernels)
 
-        saddle = Saddle.of(self._written.problem)
-        saddle = replace(saddle, g=replace(saddle.g, hessian=self._hessian()))
-        self.saddle = saddle.scaled(units.z, units.multipliers, units.objective)
+        problem = self._units.scaled(self._written.problem)
+        saddle = Saddle.of(problem)
+        self.saddle = replace(saddle, g=replace(saddle.g, hessian=self._hessian(problem.curvature)))
 
-    def _hessian(self) -> Matrix:
-        """Of all multipliers: the source's curvature, and then a block for each output's ridge."""
-        source = self._written.source
-        blocks = [sparse.diags_array(source.curvature, format="csr")]
-        for place in self._written.ridge_terms:
-            size, outputs = self._written.weights[place].shape
+    def _hessian(self, curvature: Array) -> Matrix:
+        """The Hessian in λ: diag(curvature), with each ridge's block times K if it has that."""
+        of_source = curvature[: self._written.source.terms.size]
+        blocks = [sparse.diags_array(of_source, format="csr")]
+        for place, terms in self._written.ridge_terms.items():
+            size, outputs = terms.shape
             block = self._kernels.get(place, sparse.eye_array(size, format="csr"))
-            blocks += [block / source.functions[place].ridge] * outputs
+            blocks += [curvature[terms[0, 0]] * block] * outputs  # A ridge's terms share one unit.
         return block_diagonal(blocks)
 
     def iterate(self, z: Array, multipliers: Array) -> Iterate:
@@ -146,8 +146,8 @@ class _Posed:
 
 def _suits_kernel(function: UnknownFunction, factor: Matrix) -> bool:
     """Whether K can stand for the factor, and its one triangle has fewer entries."""
-    can = bool(function.ridge) and not len(function.weights)
-    return can and len(function.values) ** 2 / 2 < factor.size
+    needs_no_w = bool(function.ridge) and not len(function.weights)
+    return needs_no_w and len(function.values) ** 2 / 2 < factor.size
 
 
 def _on_distinct_points(function: UnknownFunction) -> tuple[Matrix, Matrix]:

@@ -87,7 +87,7 @@ def _steepest_ray(problem: Problem, units: Units) -> Problem:
 
     Far out, constants vanish, and a square must not move.
     """
-    rates = problem.terms._replace(offset=np.zeros(problem.terms.size))
+    rates = _linear_part(problem)
     box = Affine.select(0, problem.width).times(1 / units.z)
     box = box._replace(offset=-np.ones(problem.width))
     zeros = np.zeros(2 * problem.width)
@@ -124,7 +124,7 @@ def require_no_ray(problem: Problem, direction: Array, units: Units, noise: floa
     stays = speed <= noise * speed.max()
     costs = problem.cost * direction
     # A slow variable may break a constraint that is slow too. That must not pass for a fall.
-    parts = problem.terms.magnitudes()._replace(offset=0 * rates)(np.abs(direction))
+    parts = _linear_part(problem).magnitudes()(np.abs(direction))
     broken = np.where(rates > 0, problem.upper > 0, problem.lower < 0)
     if costs.sum() < 0 and (stays & broken & (np.abs(rates) > noise * parts)).any():
         return
@@ -132,7 +132,12 @@ def require_no_ray(problem: Problem, direction: Array, units: Units, noise: floa
 
 
 def require_no_descent(problem: Problem, rates: Array, costs: Array, noise: float) -> None:
-    """The same for a ray on which the residuals have these `rates`, and the variables `costs`."""
+    """Raise `NoSolutionError` if the objective falls for ever along a ray.
+
+    On it the residuals change at these `rates`, and `costs` has each variable's part of the slope.
+    The problem is unbounded if the whole slope is negative far out. If that is zero while a smooth
+    loss still falls, the infimum is not attained.
+    """
     moves = rates != 0
     least, most = _slopes_far_out(problem)
     of_terms = np.where(rates > 0, most, least)[moves] * rates[moves]
@@ -151,12 +156,20 @@ def require_no_descent(problem: Problem, rates: Array, costs: Array, noise: floa
 
 
 def _rates(problem: Problem, direction: Array) -> Array:
-    """Of the residuals."""
-    return problem.terms._replace(offset=np.zeros(problem.terms.size))(direction)
+    """A·direction, the change in the residuals."""
+    return _linear_part(problem)(direction)
+
+
+def _linear_part(problem: Problem) -> Affine:
+    """The terms without their offset."""
+    return problem.terms._replace(offset=np.zeros(problem.terms.size))
 
 
 def _with_stand_ins(problem: Problem, direction: Array) -> Array:
-    """Each stand-in at its rate far out. A loss that is in no term counts by its slopes instead."""
+    """The direction in which each stand-in changes as its curve does far out.
+
+    The stand-in of a loss that is only in the objective stays at zero: `_slopes_far_out` has it.
+    """
     direction = direction * ~problem.stand_ins
     for _ in problem.variables:  # Each pass settles one more level of nested curves.
         before = direction.copy()

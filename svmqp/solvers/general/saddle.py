@@ -34,11 +34,6 @@ class Quadratic:
         """Which entries of v are fixed at zero."""
         return np.asarray((self.lower == 0) & (self.upper == 0))
 
-    def scaled(self, unit: Array, size: float) -> "Quadratic":
-        """As a function of v/unit, and divided by `size`."""
-        hessian = _scaled(self.hessian, unit / size, unit)
-        return Quadratic(hessian, self.cost * unit / size, self.lower / unit, self.upper / unit)
-
 
 @dataclass(frozen=True)
 class Saddle:
@@ -61,17 +56,6 @@ class Saddle:
         """The dual, in which x and y have changed places."""
         return Saddle(self.g, -self.A.T.tocsr(), self.f)
 
-    def scaled(self, x_unit: Array, y_unit: Array, size: float) -> "Saddle":
-        """In x/x_unit and y/y_unit, with the objective divided by `size`."""
-        A = _scaled(self.A, y_unit / size, x_unit)
-        return Saddle(self.f.scaled(x_unit, size), A, self.g.scaled(y_unit, size))
-
-
-def _scaled(matrix: Matrix, row_factors: Array, column_factors: Array) -> Matrix:
-    """Of a CSR array."""
-    factors = row_factors.repeat(np.diff(matrix.indptr)) * column_factors[matrix.indices]
-    return sparse.csr_array((matrix.data * factors, matrix.indices, matrix.indptr), matrix.shape)
-
 
 def _ones(rows: Array, columns: Array, shape: tuple[int, int]) -> Matrix:
     """The sparse matrix with a 1 at each of these places."""
@@ -79,8 +63,9 @@ def _ones(rows: Array, columns: Array, shape: tuple[int, int]) -> Matrix:
 
 
 class Export:
-    """min f(x) + max {yᵀAx − g(y)} as a `QP`, and the way back.
+    """One side of a saddle as a `QP`, and the way back.
 
+    The primal is min f(x) + max {yᵀAx − g(y)}, and the dual is the same of the transposed saddle.
     Each yⱼ must price a constraint or a square, as it does in a declared primal and in any dual.
     With r = Ax − g.cost, and s the diagonal of g's Hessian:
 
@@ -92,7 +77,10 @@ class Export:
     A square of one variable alone goes straight into P. The rows that are `left_out` get yⱼ = 0.
     """
 
-    def __init__(self, saddle: Saddle, left_out: Array | None = None) -> None:
+    def __init__(self, saddle: Saddle, side: str, left_out: Array | None = None) -> None:
+        self._is_dual = side == "dual"
+        if self._is_dual:
+            saddle = saddle.transposed()
         f, g = saddle.f, saddle.g
         self._saddle = saddle
         self._variables = np.flatnonzero(~f.absent)
@@ -136,10 +124,10 @@ class Export:
         return sparse.csc_matrix(sparse.vstack([rows, self.to_x[bounded]])), lower, upper
 
     def point(self, variables: Array, multipliers: Array) -> tuple[Array, Array]:
-        """x and y, from the QP's variables and multipliers."""
+        """The x and y of the saddle that was given, from the QP's variables and multipliers."""
         x = self.to_x @ variables
         y = np.zeros(len(self._rows))
         y[self._rows] = multipliers[: np.count_nonzero(self._rows)]
         residual = self._saddle.A @ x - self._saddle.g.cost
         y[self._in_P] = residual[self._in_P] / self._curvature[self._in_P]
-        return x, y
+        return (y, x) if self._is_dual else (x, y)

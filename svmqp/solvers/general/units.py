@@ -21,7 +21,7 @@ NOISE = 1e-5
 
 
 class Units(NamedTuple):
-    """Of a problem that is written out."""
+    """The unit of each variable, of each term and of the objective, with no functions left."""
 
     z: Array
     residuals: Array
@@ -45,17 +45,18 @@ class Units(NamedTuple):
         )
 
     def leading(self, problem: Problem) -> "Units":
-        """Those of a problem whose conic form these belong to."""
+        """The units of a problem, if these are of its conic form, which has further entries."""
         return Units(self.z[: problem.width], self.residuals[: problem.terms.size], self.objective)
 
 
 def expected_units(
     written: WrittenOut, reduction: Reduction, as_values: Collection[int] = ()
 ) -> Units:
-    """Before a solve. The unit of g spreads from the values through the terms to other variables.
+    """Units for a QP that has not been solved yet.
 
-    A w with a ridge is in the unit that makes its Hessian the identity. `as_values` are the places
-    of the functions whose w is only their values.
+    The values have the expected size of g, which spreads through the terms to the other variables.
+    The objective has ridge·g·coef. A w with a ridge is in the unit that makes its Hessian the
+    identity. `as_values` are the places of the functions whose w is only their values.
     """
     source = written.source
     level, coef = _level_and_coef(reduction.dual)
@@ -99,9 +100,10 @@ def _level_and_coef(dual: Dual) -> tuple[float, float]:
 def observed_units(
     written: WrittenOut, problem: Problem, z: Array, multipliers: Array, level: float
 ) -> Units:
-    """After a solve, at its point. They spread from each w, whose unit moves g by its `level`.
+    """Units for `problem`, the conic form of `written.problem`, from a solver's z and multipliers.
 
-    `problem` is the conic form of `written.problem`.
+    One unit of a weight moves g by its `level`. That spreads through the terms to the other
+    variables. The terms of a cone share their largest unit, so that it stays the same cone.
     """
     of_weights = []
     for function, factor in zip(written.source.functions, written.factors, strict=True):
@@ -113,8 +115,15 @@ def observed_units(
     of_terms, of_variables, anchored = spread_units(problem, problem.terms.magnitudes(), z, known)
     for cones in problem.cones:
         of_terms[cones.terms] = of_terms[cones.terms].max(axis=1, keepdims=True)
-    _balance_powers(written.problem, problem, z, of_variables, of_terms)
+    _set_power_units(written.problem, problem, z, of_variables, of_terms)
+    objective = _objective_unit(problem, z, multipliers, of_terms, anchored)
+    return Units(of_variables, of_terms, objective)
 
+
+def _objective_unit(
+    problem: Problem, z: Array, multipliers: Array, of_terms: Array, anchored: Array
+) -> float:
+    """The largest |λ|·unit among the `anchored` terms, but no less than a solver's noise in it."""
     work = np.abs(multipliers) * of_terms
     boxes = np.where(np.isfinite(problem.upper), np.abs(problem.upper), 0) * of_terms
     objective = work.max(where=anchored, initial=0) or work.max() or 1.0
@@ -123,10 +132,10 @@ def observed_units(
     squares = (problem.curvature * problem.is_square) @ multipliers**2
     paid = np.abs(problem.cost) @ np.abs(z) + squares
     least = np.clip(paid, NOISE * noise, noise)
-    return Units(of_variables, of_terms, float(max(objective, least)))
+    return float(max(objective, least))
 
 
-def _balance_powers(
+def _set_power_units(
     source: Problem, problem: Problem, z: Array, of_variables: Array, of_terms: Array
 ) -> None:
     """Give the cone of each power t = uᵖ the units c for u, cᵖ for t and 1 for its constant.
@@ -148,7 +157,10 @@ def _balance_powers(
 
 
 def observed_level(problem: Problem, z: Array) -> float:
-    """The size of g, from all that stands beside the values, since those may be zero."""
+    """The size of g: the median of (|A||z| + |offset|)/slope over the terms on the values.
+
+    The values alone would not do, since they may be zero.
+    """
     on_values = problem.slopes > 0
     if not on_values.any():
         return float(np.abs(z[: problem.n_values]).max()) or 1.0

@@ -20,7 +20,8 @@ class WrittenOut:
     """
 
     def __init__(self, source: Problem, factors: Sequence[Matrix]) -> None:
-        self.source, self.factors = source, factors
+        self.source = source
+        self.factors = factors
         self.weights: list[Array] = []
         """The entries of z that are each function's w, with a column for each output."""
         self.n_weights = 0
@@ -30,7 +31,7 @@ class WrittenOut:
             self.weights.append(entries.reshape(shape, order="F"))
             self.n_weights += len(entries)
         self._shift = self.n_weights - source.n_values  # How far the other variables move.
-        self._first_length = source.width + self._shift
+        self._first_norm = source.width + self._shift  # The index of the first function's ‖w‖.
         self.to_source = self._substitution()
         """The matrix that turns this z into the source's."""
 
@@ -58,7 +59,7 @@ class WrittenOut:
             if len(function.weights):
                 triplets.append((function.weights.ravel(), w.ravel(), np.ones(w.size)))
         rows, columns, entries = map(np.concatenate, zip(*triplets, strict=True))
-        shape = source.width, self._first_length + len(source.functions)
+        shape = source.width, self._first_norm + len(source.functions)
         return sparse.csr_array((entries, (rows, columns)), shape)
 
     def _add_penalties(self, place: int, function: UnknownFunction) -> None:
@@ -71,7 +72,7 @@ class WrittenOut:
         stand_ins = {power: column + self._shift for column, power in function.norms}
         if not stand_ins:
             return
-        length = stand_ins.get(1, self._first_length + place)
+        length = stand_ins.get(1, self._first_norm + place)
         self._curves.append(Curve(None, self._add_terms(w), np.full(w.size, length)))
         if 2 in stand_ins:
             term = self._add_terms(Affine.select(length, 1))
