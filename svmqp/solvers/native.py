@@ -17,6 +17,7 @@ from svmqp.solvers.feasible_start import cold_start
 from svmqp.solvers.interior import working_sets
 from svmqp.solvers.interior.first_look import first_look
 from svmqp.solvers.interior.models import Model, cost_on_features, cost_on_kernel
+from svmqp.solvers.newton.finite import finite_newton
 from svmqp.solvers.newton.optimality import ACCURACY
 from svmqp.solvers.newton.rays import Infeasible, Unbounded
 from svmqp.solvers.newton.slacks import FEWEST_ADDED
@@ -108,8 +109,8 @@ class Stages:
             return [self._interior_point_on_few_equalities, self._newton]
         if dual.M.in_kernel.any() and not _has_few_features(dual):
             return [self._descent, self._interior_point_after_descent, self._newton]
-        if dual.curvature.all() and not dual.simplices:
-            return [self._few_newton_steps, self._interior_point, self._newton]
+        if dual.curvature.all() and dual.M.in_kernel.any() and not dual.simplices:
+            return [self._finite_newton, self._interior_point, self._newton]
         return [self._interior_point, self._newton]
 
     def _descent(self) -> bool:
@@ -117,8 +118,10 @@ class Stages:
         return approach(self.iterate, self.clock, self._is_descent_slower, self._enough)
 
     def _is_descent_slower(self, active: Active) -> bool:
-        """Whether it has spent half of what the interior-point method would. Either way, the time
-        is then within a small factor of the better method's."""
+        """Whether descent has spent half of what the interior-point method would.
+
+        Whichever is quicker, the time is then within a small factor of its own.
+        """
         if crawls(active):
             return True
         if active.cost < self._next_look:
@@ -192,9 +195,9 @@ class Stages:
     def _newton(self) -> bool:
         return newton(self.iterate, ACCURACY, self.clock, warm=False).solved
 
-    def _few_newton_steps(self) -> bool:
-        """Try 30 Newton steps. They suffice for squares, unless a huge C makes those kinks."""
-        return newton(self.iterate, ACCURACY, self.clock, warm=False, most_steps=30).solved
+    def _finite_newton(self) -> bool:
+        """Try Newton's method on the primal. It gives up where a huge C makes the squares kinks."""
+        return self._take(finite_newton(self.iterate, ACCURACY / 4, self.clock))
 
 
 def _has_few_features(dual: Dual) -> bool:

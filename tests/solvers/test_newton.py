@@ -16,6 +16,7 @@ from svmqp.problems.general_form.curves import ExponentialLoss, LogisticLoss, Po
 from svmqp.runtime.clock import Clock
 from svmqp.solvers.feasible_start import cold_start
 from svmqp.solvers.newton.face_factors import Squares, Triangle
+from svmqp.solvers.newton.finite import finite_newton
 from svmqp.solvers.newton.iterative import Aim, ConjugateGradients, Preconditioner
 from svmqp.solvers.newton.low_rank import LowRankFactor
 from svmqp.solvers.newton.projection import Face, Projection
@@ -41,6 +42,29 @@ def test_it_reaches_the_optimum_from_afar_even_if_told_that_it_is_near(
     assert_optimal(iterate.dual, iterate.x, 1e-9)
     iterate.refresh()
     assert iterate.violations().max() < 1e-9
+
+
+@pytest.mark.parametrize("shape", ["rows", "pairs"])
+@FEW
+@given(seed=SEEDS)
+def test_with_curvature_everywhere_it_ends_on_the_optimum_with_no_proximal_term(shape, seed):
+    iterate = finite_newton(
+        cold_start(random_dual(seed, "dense", shape, curved=True)), 1e-11, Clock()
+    )
+    assert_optimal(iterate.dual, iterate.x, 1e-9)
+    assert_allclose(iterate.w, iterate.coefficients() @ iterate.dual.gram.features, atol=1e-12)
+    assert iterate.violations().max() < 1e-11
+
+
+def test_the_finite_method_leaves_a_start_where_no_variable_is_free():
+    dual = random_dual(0, "dense", "rows", curved=True)
+    dual = replace(dual, target=dual.target + 100)
+    assert_optimal(dual, finite_newton(cold_start(dual), 1e-11, Clock()).x, 1e-9)
+
+
+def test_the_finite_method_gives_up_on_equalities_that_cannot_be_met():
+    dual = random_dual(0, "dense", "rows", curved=True)
+    assert finite_newton(cold_start(replace(dual, e=dual.e + 1e3)), 1e-11, Clock()) is None
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -151,13 +151,7 @@ class FeatureSpace(ExplicitSpace):
 
     @cached_property
     def A(self) -> Matrix:
-        """[Z, Eᵀ], in the layout that its products are quickest in."""
-        Z, E = self.Z, self.E
-        if sparse.issparse(Z) or (sparse.issparse(E) and E.shape[0] > self.width):
-            return sparse.hstack([sparse.csr_array(Z), sparse.csr_array(E.T)], format="csr")
-        width = self.width + E.shape[0]
-        A = np.empty((self.dual.size, width), order="F" if width <= SHORT_ROW else "C")
-        return np.concatenate([Z, dense(E).T], axis=1, out=A)
+        return bordered(self.Z, self.E)
 
     def normal(self, face: Face) -> Array:
         if self.dual.simplices:
@@ -219,6 +213,16 @@ class FactorSpace(ExplicitSpace):
         normal[:width, width:] = self._adjoint(dense(links.T @ equalities))
         normal[width:, width:] = dense(equalities.T @ equalities)
         return normal
+
+
+def bordered(Z: Matrix, E: Matrix) -> Matrix:
+    """A = [Z, Eᵀ], in the layout that its products are quickest in."""
+    rows, width = Z.shape
+    if sparse.issparse(Z) or (sparse.issparse(E) and E.shape[0] > width):
+        return sparse.hstack([sparse.csr_array(Z), sparse.csr_array(E.T)], format="csr")
+    width += E.shape[0]
+    A = np.empty((rows, width), order="F" if width <= SHORT_ROW else "C")
+    return np.concatenate([Z, dense(E).T], axis=1, out=A)
 
 
 def _runs(lengths: list[int]) -> list[slice]:

@@ -41,9 +41,7 @@ class Finished(NamedTuple):
     """Whether it was met on all variables, with rounding far too small to matter."""
 
 
-def newton(
-    iterate: Iterate, accuracy: float, clock: Clock, warm: bool = True, most_steps: int = MOST_STEPS
-) -> Finished:
+def newton(iterate: Iterate, accuracy: float, clock: Clock, warm: bool = True) -> Finished:
     """Bring the violation under `accuracy` times the level, or down to rounding.
 
     `warm` says that the iterate is near the optimum. Raises `Unbounded` or `Infeasible` if there is
@@ -55,12 +53,12 @@ def newton(
         aside = iterate.free()[slacks.variables]
         # That fewer equalities leave the dual unbounded says nothing of all of them.
         with suppress(rays.Unbounded):
-            while aside.any() and steps < most_steps:
+            while aside.any() and steps < MOST_STEPS:
                 part, variables, equalities = slacks.without(aside)
                 x = iterate.x.copy()
                 y = iterate.y.copy()
                 inner = Iterate(part, x[variables], y[equalities], iterate.w)
-                finished = _on_working_sets(inner, accuracy, clock, warm, most_steps - steps)
+                finished = _on_working_sets(inner, accuracy, clock, warm, MOST_STEPS - steps)
                 steps += finished.steps
                 x[variables] = inner.x
                 y[equalities] = inner.y
@@ -70,7 +68,7 @@ def newton(
                 if not (broken > 0).any():
                     return Finished(steps, finished.solved, clear=False)
                 take_in(aside, broken)
-    finished = _on_working_sets(iterate, accuracy, clock, warm, most_steps - steps)
+    finished = _on_working_sets(iterate, accuracy, clock, warm, MOST_STEPS - steps)
     return finished._replace(steps=steps + finished.steps)
 
 
