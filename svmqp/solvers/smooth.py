@@ -67,6 +67,8 @@ class SmoothProblem:
     def __init__(self, reduction: Reduction, start: Iterate | None) -> None:
         self.reduction = reduction
         self.steps = 0
+        self._accuracy_met = np.inf
+        self._point: Point | None = None
         dual = with_losses(reduction.dualisation)
         if start is None:
             x = np.zeros(dual.size)
@@ -77,13 +79,20 @@ class SmoothProblem:
 
     def refine(self, accuracy: float, clock: Clock) -> bool:
         """Take Newton steps to this accuracy, and say whether it was met."""
+        if self._accuracy_met <= accuracy:
+            return True
+        self._point = None
         finished = newton(self.iterate, accuracy, clock, warm=self.steps > 0)
         self.steps += finished.steps
-        if not finished.solved and len(self.iterate.y):
+        if finished.solved:
+            self._accuracy_met = accuracy
+        elif len(self.iterate.y):
             require_no_free_ray(self.reduction.dualisation, self.iterate.y)
         return finished.solved
 
     @np.errstate(all="ignore")  # A point that is far off may be outside a loss's domain.
     def point(self) -> Point:
         """The iterate, as a point of the simplified problem."""
-        return self.reduction.simplified_point(with_exact_slopes(self.iterate))
+        if self._point is None:
+            self._point = self.reduction.simplified_point(with_exact_slopes(self.iterate))
+        return self._point
