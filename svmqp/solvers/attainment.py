@@ -17,14 +17,16 @@ MOST_EQUALITIES = 1000
 
 
 def require_attained(step: Dualisation, iterate: Iterate) -> None:
-    """Rows whose slopes have all but vanished pass the certificate however far they might go on.
-    So try, as a ray, the part of the free variables that only such rows see."""
+    """Raise `NoSolutionError` if the iterate is on its way along a ray, and near no optimum.
+
+    Rows whose slopes have all but vanished pass the certificate however far they might go on. So
+    the part of the free variables that only such rows see is tried as a ray.
+    """
     dual = step.reduced
     faded = np.abs(iterate.x) <= FADED * np.abs(iterate.x).max()
-    falling = (curve for curve in step.problem.curves if curve.loss and curve.loss.limit)
-    if not (
-        any(faded[curve.terms].any() for curve in falling) and 0 < len(dual.e) <= MOST_EQUALITIES
-    ):
+    falling = [curve for curve in step.problem.curves if curve.loss and curve.loss.limit]
+    has_faded_rows = any(faded[curve.terms].any() for curve in falling)
+    if not (has_faded_rows and 0 < len(dual.e) <= MOST_EQUALITIES):
         return
     E = dual.E / dual.equation_sizes[:, None]
     seen = columns(dual.E, np.flatnonzero(~faded)) / dual.equation_sizes[:, None]
@@ -36,8 +38,10 @@ def require_attained(step: Dualisation, iterate: Iterate) -> None:
 
 
 def require_no_free_ray(step: Dualisation, dy: Array) -> None:
-    """Raise `NoSolutionError` if the objective falls for ever along this change in the primal's
-    free variables, which are the multipliers of the dual's equalities."""
+    """Raise `NoSolutionError` if the primal objective falls for ever along dy.
+
+    That is a change in the primal's free variables, which are the multipliers of Ex = e.
+    """
     dual = step.reduced
     rise = dy @ dual.E
     least = ROUNDING * np.abs(rise).max()

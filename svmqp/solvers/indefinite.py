@@ -79,8 +79,11 @@ def _convex_model(iterate: Iterate, clock: Clock) -> Iterate:
 
 
 def _convex_root(Q: Array, E: Array, free: Array) -> Array:
-    """L with LLᵀ ⪰ Q: a block Cholesky factor with the directions of the face first, each of whose
-    two diagonal blocks has its negative eigenvalues raised."""
+    """An L with LLᵀ ⪰ Q, and with equality along the face if Q is convex there.
+
+    It is a block Cholesky factor with the face's directions first. Each of its two diagonal blocks
+    has its negative eigenvalues raised.
+    """
     least = len(Q) * EPS * np.abs(Q).max()
 
     def raised(block: Array) -> tuple[Array, Array]:

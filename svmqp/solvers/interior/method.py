@@ -118,9 +118,7 @@ class InteriorPoint:
         return gap / (level * size + TINY)
 
     def _step(self, gap: float) -> bool:
-        """Take one predictor-corrector step from this duality `gap`; return whether that was
-        possible.
-        """
+        """Take a predictor-corrector step from this duality `gap`; False if none is possible."""
         dual, space = self.dual, self.space
         least = LEAST_CURVATURE * self._first_level / (np.abs(self.x).max() or 1.0)
         derivative = _inverse_diagonal(self._slacks, self._multipliers, dual.curvature, least)
@@ -175,9 +173,7 @@ class InteriorPoint:
         return np.asarray(values + dual.curvature * self.x - dual.target + self.y @ dual.E)
 
     def _system(self, face: Face) -> System:
-        """Factorise the step's linear system: on the variables for a kernel, or else on the
-        features.
-        """
+        """Factorise the step's system: on the variables for a kernel, or else on the features."""
         delta = self._delta
         if isinstance(self.space, KernelSpace):
             rounding = 4 * EPS * self.dual.size**0.5 * self.dual.kernel_diagonal

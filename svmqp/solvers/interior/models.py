@@ -84,8 +84,10 @@ class Model:
         return LowRankFactor(self.dual)
 
     def fits(self, x: Array, y: Array, budget: float) -> bool:
-        """Whether the method fits the budget on features, or on a factor that is accurate enough
-        for any move from (x, y)."""
+        """Whether the method fits the budget, on features or on a factor of K.
+
+        The factor is grown to that budget, and must be accurate enough for any move from (x, y).
+        """
         dual = self.dual
         if dual.gram.features is not None:
             return cost_on_features(dual) < budget
@@ -132,9 +134,7 @@ class Model:
     def _run(
         self, space: ExplicitSpace | KernelSpace, base: Array, has_w: bool
     ) -> InteriorSolution | None:
-        """Run the method in a space whose weight vector is base + Zᵀx; `has_w` if that is the real
-        w.
-        """
+        """Run the method where the weights are base + Zᵀx. With `has_w`, those are the real w."""
         method = InteriorPoint(space, base, self.clock)
         error = method.run()
         rays.require_bounded(space if has_w else KernelSpace(self.dual), method.x)

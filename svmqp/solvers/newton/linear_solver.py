@@ -96,9 +96,7 @@ class LinearSolver:
         return squares if costs.factorisation(len(squares.variables)) > costs.NOTICEABLE else None
 
     def _cost_by_features(self, face: Face) -> float:
-        """The cost of `NormalEquations` on this face; infinite without features, or memory for
-        them.
-        """
+        """The cost of `NormalEquations` on this face; infinite without features or memory."""
         space = self.space
         if not isinstance(space, FeatureSpace):
             return math.inf

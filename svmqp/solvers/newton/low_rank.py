@@ -78,9 +78,7 @@ class LowRankFactor:
                 self._eliminate(place, np.flatnonzero(drawn[span]))
 
     def _eliminate(self, place: int, pivots: Array) -> None:
-        """Add a column to the factor of block `place` for each of these pivots that still adds to
-        it.
-        """
+        """Give block `place` of the factor a column for each pivot that still adds to it."""
         if not len(pivots):
             return
         span = self._spans[place]

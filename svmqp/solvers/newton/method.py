@@ -252,8 +252,7 @@ class ProximalMultipliers:
         self._excess = max(float((errors / self._allowed).max()), self._imbalance)
 
     def _is_done(self, subproblem: Subproblem, previous: float) -> bool:
-        """Whether to stop: rounding hides everything, or the aim is met and polishing gains no
-        more.
+        """Whether rounding hides everything, or the aim is met and polishing gains no more.
 
         `previous` is the excess before this round.
         """

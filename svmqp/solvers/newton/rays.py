@@ -29,8 +29,10 @@ class Infeasible(Exception):
 
 
 def require_bounded(space: Space, x: Array) -> None:
-    """Raise `Unbounded` if the part of x that has no bound is a ray: it improves the objective, and
-    leaves w and Ex as they are."""
+    """Raise `Unbounded` if the part of x that has no bound is a ray.
+
+    A ray lowers the objective, and leaves w and Ex as they are.
+    """
     dual = space.dual
     endless = np.isinf(np.where(x > 0, dual.upper, dual.lower)) & (dual.curvature == 0)
     if dual.losses:
@@ -55,8 +57,10 @@ def opposing(dual: Dual, y: Array) -> Array:
 
 
 def require_feasible(dual: Dual, y: Array, x: Array) -> None:
-    """Raise `Infeasible` if yᵀ(Ex − e) is positive on the whole box (Farkas's lemma), by more than
-    the negligible entries of Eᵀy could make up at a point of the size of x."""
+    """Raise `Infeasible` if yᵀ(Ex − e) is positive on the whole box (Farkas's lemma).
+
+    It must be so by more than the negligible entries of Eᵀy could make up at the size of x.
+    """
     if dual.simplices:  # The caller may have left out their variables, and so their multipliers.
         y = y.copy()
         dual.simplices.balance(y @ dual.E, y, x, dual.lower, dual.upper)

@@ -17,8 +17,10 @@ FEWEST_ADDED = 128
 
 
 def take_in(aside: Array, broken: Array) -> None:
-    """Unmark the equalities that are most `broken`, and as many that nearly are; but no more than
-    are in already."""
+    """Unmark the equalities that are most `broken`, and as many that nearly are.
+
+    That at most doubles the number of equalities that are in.
+    """
     doubling = max(int(np.count_nonzero(~aside)), FEWEST_ADDED)
     count = min(doubling, 2 * int(np.count_nonzero(broken > 0)) + doubling // 10)
     aside[np.argsort(-broken)[:count]] = False
@@ -41,8 +43,10 @@ class Slacks:
         self._entries = entries.data[alone][first]
 
     def without(self, aside: Array) -> tuple[Dual, Array, Array]:
-        """The dual without the slacks marked `aside` and their equalities; the variables that it
-        has; and its equalities."""
+        """Leave out the slacks marked `aside`, with their equalities.
+
+        Returns that dual, and the indices of the variables and of the equalities that it keeps.
+        """
         dual = self.dual
         variables = np.delete(np.arange(dual.size), self.variables[aside])
         equalities = np.delete(np.arange(len(dual.e)), self.equalities[aside])

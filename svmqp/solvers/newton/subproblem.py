@@ -153,14 +153,18 @@ class Subproblem:
         return length, tried[length]
 
     def _is_close(self) -> bool:
-        """Whether the last step had little to gain, beside the round's own move. With thousands of
-        kinks, waiting for all to settle would take many steps."""
+        """Whether the last step had little to gain, beside the round's own move.
+
+        With thousands of kinks, waiting for all to settle would take many steps.
+        """
         moved = self.project.proximal @ (self.projected.step - self.project.offset) ** 2
         return bool(0 <= self._decrement <= INEXACTNESS * moved)
 
     def _is_solved(self, before: Projected) -> bool:
-        """After a full step: whether it has stayed on its piece, and x̂ of the smooth losses is
-        nearer to x than to x₀."""
+        """Whether a full step has stayed on its piece, and has left little of the smooth losses.
+
+        For those, x̂ must be at most half as far from x as it is from x₀.
+        """
         if not np.array_equal(before.side, self.projected.side):
             return False
         if not self.dual.losses:
