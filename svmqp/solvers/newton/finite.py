@@ -132,8 +132,8 @@ class _FiniteNewton:
         """Move u to the least point along the direction."""
         change = self.A @ direction
         variables = self._unclipped, self.x, self.dual.lower, self.dual.upper, self._compliance
-        bend = direction @ (self._ridge * direction)
-        length = _line_search(variables, change, gradient @ direction, bend)
+        bend = float(direction @ (self._ridge * direction))
+        length = _line_search(variables, change, float(gradient @ direction), bend)
         self.u = self.u + length * direction
         self._unclipped -= length * change * self._compliance
         self._project()
