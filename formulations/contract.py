@@ -5,13 +5,14 @@ toolkit something that only the variant knows, and has a generic default.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 import cvxpy as cp
 import numpy as np
 from numpy.typing import NDArray
 
+from formulations.equality import same_value
 from formulations.errors import InputError
 
 Array: TypeAlias = NDArray[Any]
@@ -185,6 +186,26 @@ class Formulation:
             author = next(base for base in cls.__mro__ if statement in vars(base))
             if any(_may_change_terms(base) for base in cls.__mro__ if base not in author.__mro__):
                 setattr(cls, statement, False)
+        # `dataclass` keeps these if the class itself has them. Its own would fail on an array.
+        if cls.__eq__ is Formulation.__eq__ and cls.__hash__ is Formulation.__hash__:
+            for name in "__eq__", "__hash__":
+                setattr(cls, name, vars(Formulation)[name])
+
+    def __eq__(self, other: object) -> bool:
+        """A dataclass compares by its fields, arrays among them, and any other by identity."""
+        mine = _compared_fields(self)
+        if mine is None or type(other) is not type(self):
+            return NotImplemented
+        return same_value(mine, _compared_fields(other))
+
+    def __hash__(self) -> int:
+        """That of a frozen dataclass comes from the fields that are one number or text each."""
+        values = _compared_fields(self)
+        if values is None:
+            return object.__hash__(self)
+        if not _dataclass_options(self).frozen:
+            raise TypeError(f"{type(self).__name__} is unhashable; give it frozen=True.")
+        return hash(tuple(filter(np.isscalar, values)))
 
     def __repr__(self) -> str:
         """As a dataclass prints, for a class that is none. It heads every report."""
@@ -251,6 +272,19 @@ class Formulation:
     def decision(self, g: Array, diag: Callable[[], Array]) -> Array:
         """The decision values, from g(x) and, if needed, k(x, x)."""
         return g
+
+
+def _dataclass_options(instance: Any) -> Any:
+    """The arguments of its class's `@dataclass`; None if it has none."""
+    return getattr(instance, "__dataclass_params__", None)
+
+
+def _compared_fields(instance: Any) -> list[Any] | None:
+    """The values by which a dataclass compares; None if it is none, or has `eq=False`."""
+    options = _dataclass_options(instance)
+    if not (options and options.eq):
+        return None
+    return [getattr(instance, member.name) for member in fields(instance) if member.compare]
 
 
 def _may_change_terms(cls: type) -> bool:
