@@ -56,7 +56,6 @@ from .derivatives import exact_path as exact_path
 from .derivatives import sensitivity as sensitivity
 from .driver.linear_system import linear_system as linear_system
 from .driver.solution import Solution as Solution
-from .driver.solve import problem as problem
 from .driver.solve import solve as solve
 from .errors import BackendError as BackendError
 from .errors import DeclarationError as DeclarationError
@@ -94,6 +93,7 @@ from .kernels.functions import Linear as Linear
 from .kernels.functions import Polynomial as Polynomial
 from .kernels.functions import Precomputed as Precomputed
 from .kernels.functions import Sigmoid as Sigmoid
+from .plain_problems import problem as problem
 from .runtime.settings import configure as configure
 from .selection import leave_one_out as leave_one_out
 from .selection import path as path

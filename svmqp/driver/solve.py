@@ -6,8 +6,6 @@ What they run on is imported on first use, which keeps numba out of `import svmq
 from collections.abc import Mapping
 from typing import Any
 
-import cvxpy as cp
-
 from formulations import Formulation
 from svmqp.driver.options import Options
 from svmqp.driver.predictor import as_fitted
@@ -74,25 +72,3 @@ def run_solution(inputs: Inputs, options: Options, started: float) -> Solution:
         return unread(inputs, options.tol)
     solution = run.solution()
     return solution.with_predictor(formulation=as_fitted(solution.formulation))
-
-
-def problem(
-    formulation: Formulation,
-    X: Any,
-    y: Any = None,
-    kernel: Any = None,
-    side: str = "auto",
-    sample_weight: Any = None,
-    extras: Mapping[str, Any] | None = None,
-) -> cp.Problem:
-    """The declaration as a plain cvxpy problem, to print, edit or give to any solver.
-
-    A kernel primal is written on a factor of K. "auto" is the primal, if there is one. With
-    `convex = False` it is the final convex problem, which takes a solve to find.
-    """
-    from svmqp.driver.explicit import explicit_problem
-    from svmqp.driver.nonconvex.concave_convex import final_convex
-
-    with computing():
-        inputs = prepare(formulation, X, y, kernel, sample_weight, extras)
-        return explicit_problem(final_convex(inputs), Options(side).side)
