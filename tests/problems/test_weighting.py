@@ -32,7 +32,37 @@ def second_slack(f, g, d):
     return [d.weight @ hinge(g, d) + cp.sum(xi), g <= 0.5 + xi]
 
 
+def pairs(g, d, power=1):
+    """The ranking loss, with each pair's two weights to this power."""
+    i, j = np.nonzero(d.y[:, None] > d.y)
+    return (d.weight[i] * d.weight[j]) ** power @ cp.pos(1 - g[i] + g[j])
+
+
+def rows_slacks_in_pairs(g, d, costs):
+    xi = cp.Variable(d.n, nonneg=True)
+    i, j = np.nonzero(d.y[:, None] > d.y)
+    return [d.weight @ cp.square(g) + costs @ xi, g[i] - g[j] >= 1 - xi[i] - xi[j]]
+
+
+def scaled_slack(f, g, d):
+    xi = cp.Variable(d.n, bounds=[0, 2 * d.weight])
+    return [cp.sum(xi), cp.multiply(d.weight * d.y, g) >= d.weight - xi]
+
+
+def times(d, u):
+    return cp.multiply(d.weight, u)
+
+
 UNWEIGHTED = {
+    "inside log": lambda f, g, d: [-cp.sum(cp.log(times(d, 2 + cp.multiply(d.y, g))))],
+    "inside entr": lambda f, g, d: [-cp.sum(cp.entr(times(d, 2 + g)))],
+    "inside and outside": lambda f, g, d: [d.weight @ cp.logistic(times(d, g))],
+    "on the margin alone": lambda f, g, d: [cp.sum(hinge(times(d, g), d))],
+    "as a bound": lambda f, g, d: [d.weight @ hinge(g, d), g <= d.weight],
+    "pairs": lambda f, g, d: [d.weight @ hinge(g, d) + pairs(g, d, power=0)],
+    "squares of pairs": lambda f, g, d: [d.weight @ hinge(g, d) + cp.sum_squares(g[:, None] - g)],
+    "slacks in pairs": lambda f, g, d: rows_slacks_in_pairs(g, d, np.ones(d.n)),
+    "a mean in a constraint": lambda f, g, d: [d.weight @ hinge(g, d), cp.mean(g) == 0],
     "squares": lambda f, g, d: [d.weight @ hinge(g, d) + cp.sum_squares(g)],
     "the same loss twice": lambda f, g, d: [(d.weight + 1) @ hinge(g, d)],
     "nested": lambda f, g, d: [d.weight @ hinge(g, d) + cp.sum(cp.pos(cp.abs(g) - 1))],
@@ -48,6 +78,15 @@ UNWEIGHTED = {
     "in w": lambda f, g, d: [d.weight @ hinge(g, d) + cp.sum_squares(f.w @ d.X.T + f.b)],
 }
 WEIGHTED = {
+    "outside log": lambda f, g, d: [-d.weight @ cp.log(2 + cp.multiply(d.y, g))],
+    "rel_entr": lambda f, g, d: [cp.sum(cp.rel_entr(times(d, 2 + cp.multiply(d.y, g)), d.weight))],
+    "geo_mean": lambda f, g, d: [
+        d.weight @ hinge(g, d) - 3 * cp.geo_mean(g + 9, d.weight, approx=False)
+    ],
+    "pairs": lambda f, g, d: [d.weight @ hinge(g, d) + pairs(g, d)],
+    "slacks in pairs": lambda f, g, d: rows_slacks_in_pairs(g, d, d.weight),
+    "a slack in other units": scaled_slack,
+    "a mean in a constraint": lambda f, g, d: [d.weight @ hinge(g, d), d.weight @ g == 0],
     "two sums": lambda f, g, d: [d.weight @ (hinge(g, d) + cp.square(g))],
     "inside a hinge": lambda f, g, d: [cp.sum(cp.pos(d.weight - cp.multiply(d.weight * d.y, g)))],
     "inside squares": lambda f, g, d: [cp.sum_squares(cp.multiply(d.weight**0.5, d.y - g))],
@@ -106,6 +145,63 @@ def test_a_dual_with_a_ridge_that_lacks_the_weights(weight):
     assert_allclose(svmqp.solve(Huberised(1), X, Y, sample_weight=weight).w, repeated.w, atol=1e-8)
     with pytest.raises(svmqp.DeclarationError, match=r"data\.weight"):
         svmqp.solve(Huberised(0), X, Y, sample_weight=weight)
+
+
+def with_gain(gain):
+    """A dual that is `gain` less the usual quadratic, for 0 ≤ α ≤ weight."""
+
+    def dual(self, K, data):
+        alpha = cp.Variable(data.n, bounds=[0, data.weight])
+        objective = gain(alpha, data.weight) - K.quad(cp.multiply(data.y, alpha)) / 2
+        return cp.Problem(cp.Maximize(objective), [data.y @ alpha == 0])
+
+    return type("Written", (Classification,), {"dual": dual})()
+
+
+WEIGHTED_GAINS = {
+    "roots": lambda alpha, w: np.sqrt(w) @ cp.sqrt(alpha),
+    "logs": lambda alpha, w: w @ cp.log(alpha),
+    "entropies": lambda alpha, w: cp.sum(cp.entr(alpha) + cp.entr(w - alpha)),
+}
+UNWEIGHTED_GAINS = {
+    "roots": lambda alpha, w: w @ cp.sqrt(alpha),
+    "logs": lambda alpha, w: cp.sum(cp.log(cp.multiply(w, alpha))),
+    "entropy": lambda alpha, w: cp.sum(cp.entr(alpha)),
+}
+
+
+@pytest.mark.parametrize("gain", WEIGHTED_GAINS.values(), ids=WEIGHTED_GAINS)
+def test_weights_act_as_repeats_in_a_dual_with_cones(gain):
+    weight = WEIGHTS["by row"]
+    weighted = svmqp.solve(with_gain(gain), X, Y, sample_weight=weight)
+    repeated = svmqp.solve(with_gain(gain), X.repeat(weight, axis=0), Y.repeat(weight))
+    assert_allclose(weighted.w, repeated.w, atol=1e-6)
+
+
+@by_weights
+@pytest.mark.parametrize("gain", UNWEIGHTED_GAINS.values(), ids=UNWEIGHTED_GAINS)
+def test_a_dual_with_cones_that_misplaces_the_weights_is_refused(gain, weight):
+    with pytest.raises(svmqp.DeclarationError, match=r"data\.weight"):
+        svmqp.solve(with_gain(gain), X, Y, sample_weight=weight)
+
+
+def test_a_graphs_quadratic_form_takes_no_weights():
+    laplacian = len(Y) * np.eye(len(Y)) - 1
+
+    def smooth(costs):
+        return lambda f, g, d: [costs(d) @ hinge(g, d) + cp.quad_form(f.values, laplacian) / 99]
+
+    weight = WEIGHTS["by row"]
+    weighted = written(Classification, smooth(lambda d: d.weight))
+    known = svmqp.solve(written(Classification, smooth(lambda d: weight)), X, Y)
+    assert_allclose(svmqp.solve(weighted, X, Y, sample_weight=weight).w, known.w, atol=1e-8)
+
+
+def test_a_sum_that_cannot_be_tried_on_repeated_rows_is_refused():
+    group = np.arange(len(Y)) % 2
+    mine = written(Classification, lambda f, g, d: [d.weight @ hinge(g, d), group @ g <= 0])
+    with pytest.raises(svmqp.DeclarationError, match="extras"):
+        svmqp.solve(mine, X, Y, sample_weight=WEIGHTS["by row"])
 
 
 def test_class_weights_of_an_estimator():

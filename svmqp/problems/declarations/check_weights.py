@@ -1,168 +1,189 @@
-"""Holds a declaration to the sample weights: each term about a row must scale with its weight.
+"""Holds a declaration to the sample weights, which stand for repeated rows.
 
-What a row's terms charge for moving its values is read off the `Problem` as the row's *prices*,
-wherever the weight was typed: as a cost, inside an atom, or as the bound of a dual's variable.
-A constraint has no price, and needs no weight. Every row is judged, and none is sampled.
+The rule is that definition: the problem stays the same when a row is split into two copies that
+have half its weight each. Every row is split, and the problems are compared by `outlines`.
+
+Most declarations need no splitting, because each term is about one row or one pair of rows, and
+the weights are nothing but factors in the *prices* of those terms: their costs, the factors on
+their squares, and the widths of their boxes. A price may have any other factor that is not the
+weight's own, such as a fixed cost for each row, or one over a class's total weight.
+
+A `quad_form` that couples rows, such as a graph's Laplacian, is part of the regulariser as the
+kernel is, and takes no weights.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, TypeAlias
 
+import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.pnorm import Pnorm
+from cvxpy.atoms.quad_form import QuadForm
 
 from formulations.contract import Array
 from svmqp.errors import DeclarationError
 from svmqp.problems.arguments.inputs import Inputs
-from svmqp.problems.declarations.canonical import CanonicalAtom
-from svmqp.problems.general_form.affine import scatter, scatter_max
+from svmqp.problems.declarations.cvxpy_problem import Reading
+from svmqp.problems.declarations.outlines import Outline, agree, outline
+from svmqp.problems.general_form.affine import scatter
 from svmqp.problems.general_form.ownership import SHARED, Ownership, ownership
-from svmqp.problems.general_form.problem import Problem, by_block
-from svmqp.problems.tolerances import NEGLIGIBLE, PROPORTIONAL
+from svmqp.problems.general_form.problem import Block, Problem, by_block
+from svmqp.problems.tolerances import PROPORTIONAL
+from svmqp.runtime.lazy import cached_property
+
+AMPLITUDES = 1e-6, 1e-4, 1e-2, 0.3, 3.0, 30.0
+"""The sizes of the points at which problems are compared. Each comes with four sets of signs."""
 
 
-class Priced(NamedTuple):
-    """A problem, and those of its atoms that were read through cvxpy's canonical form."""
+@dataclass(frozen=True, eq=False)
+class Declared:
+    """One side of a formulation, as it was typed and as it was read."""
 
+    weight: Array
+    objective: cp.Expression
+    constraints: Sequence[cp.Constraint]
+    reading: Reading
     problem: Problem
-    atoms: Sequence[CanonicalAtom]
+    """The primal, even if the side is the dual."""
+    dual_columns: Array | None
+    """For a dual: the entry of its z that each of the problem's first multipliers is."""
+
+    @cached_property
+    def regularisers(self) -> dict[int, Block]:
+        """The terms of each `quad_form` of a primal that couples rows, by the atom's `id`."""
+        if self.dual_columns is not None:
+            return {}
+        terms_of = {stand_ins.start: terms for stand_ins, terms in self.reading.squares}
+        shared = (self.problem.slopes > 0) & (self.problem.term_rows == SHARED)
+        found = {}
+        for atom, as_read in self.reading.atoms:
+            if isinstance(atom, QuadForm) and len(as_read.columns):
+                terms = terms_of.get(int(as_read.columns.min()))
+                if terms and shared[terms.span].any():
+                    found[id(atom)] = terms
+        return found
+
+    @cached_property
+    def judged(self) -> Problem:
+        """The problem, with nothing in the terms of its `regularisers`."""
+        if not self.regularisers:
+            return self.problem
+        terms = self.problem.terms
+        kept = np.ones(terms.size, bool)
+        for block in self.regularisers.values():
+            kept[block.span] = False
+        return replace(self.problem, terms=terms.entries(kept[terms.rows]))
+
+    @cached_property
+    def owners(self) -> Ownership:
+        return ownership(self.judged, with_pairs=True)
 
 
-Read: TypeAlias = Callable[[Inputs], Priced]
+Read: TypeAlias = Callable[[Inputs], Declared]
 """Reads the same declaration on other data."""
 
-SHARES = 0.25, 0.75
-"""The shares of a row's weight that its two copies get."""
 
+def require_weighted_terms(
+    inputs: Inputs, declared: Declared, read: Read, uses_weight: bool
+) -> None:
+    """Refuse a declaration in which the weights do not act as repeats of the rows.
 
-def require_weighted_terms(inputs: Inputs, priced: Priced, read: Read, uses_weight: bool) -> None:
-    """Refuse a declaration that would ignore the weights in some of its terms, or in all.
-
-    `uses_weight` says whether the declaration read `data.weight`. If it did, the prices must pass
-    one of three tests, of which the cheapest comes first.
+    `uses_weight` says whether it read `data.weight`.
     """
     data = inputs.data
-    if (data.weight == 1).all():
+    priced = same_terms = False
+    if uses_weight and _is_separable(declared):
+        factors = np.random.default_rng(0).uniform(1, 2, data.n)
+        reweighted = _read_if_possible(read, inputs.with_data(weight=data.weight * factors))
+        if reweighted is not None:
+            priced = _prices_follow(declared, reweighted, factors)
+            same_terms = _same_row_terms(declared, reweighted)
+    if priced and same_terms:
         return
-    if uses_weight:
-        declared = prices(*priced)
-        weighted = (
-            _proportional(declared, data.weight)
-            or _follow_other_weights(inputs, declared, read)
-            or _divide_between_copies(inputs, read)
+    unchanged = _unchanged_by_splitting(inputs, declared, read)
+    # Where rows cannot be repeated there is no definition to meet, and the prices must do.
+    if unchanged or (unchanged is None and priced):
+        return
+
+    if unchanged is None:
+        fault = (
+            "cannot be evaluated on repeated rows, to see that its sums over the rows scale with "
+            "data.weight. Pass any array that has an entry for each row in `extras`, write"
         )
     else:
-        weighted = _has_no_sum_over_rows(inputs, priced.problem, read)
-    if not weighted:
-        row = np.argmax(data.weight != 1)
-        raise DeclarationError(
-            f"Row {data.rows[row]} has the weight {data.weight[row]:g}, but "
-            f"{type(inputs.formulation).__name__} has a sum over the rows whose terms do not scale "
-            "with data.weight. Write each such sum as data.weight @ loss, or give no sample or "
-            "class weights."
+        fault = (
+            "has terms that do not scale with data.weight, as repeats of a row would make them. "
+            "Use data.total for the number of rows, write"
         )
-
-
-@np.errstate(over="ignore", invalid="ignore")
-def prices(problem: Problem, atoms: Sequence[CanonicalAtom]) -> Array:
-    """What each row's terms charge for moving its values: a table of six kinds × rows.
-
-    The kinds are linear costs, the factors on squares, the widths of boxes such as [0, C], the
-    factors in sums over rows, in norms over rows, and in any other atom that takes many rows.
-    """
-    owners = ownership(problem)
-
-    def by_row(rows: Array, amounts: Array) -> Array:
-        return scatter(rows[rows >= 0], amounts[rows >= 0], problem.n_rows)
-
-    squared = problem.is_square & (problem.lower < problem.upper)
-    # The squares of a quadratic form that couples rows belong to the form, and to no one row.
-    if squared.any() and (owners.term_rows == SHARED).any():
-        squared &= by_block(problem.constraints, owners.term_rows == SHARED) == 0
-    squares = np.zeros(problem.terms.size)
-    squares[squared] = owners.term_scales[squared] ** 2 / problem.curvature[squared]
-
-    box = sum(np.where(np.isinf(end), 0.0, np.abs(end)) for end in (problem.lower, problem.upper))
-    return np.array(
-        [
-            by_row(owners.column_rows, np.abs(problem.cost) * owners.column_scales),
-            by_row(owners.term_rows, squares),
-            by_row(owners.term_rows, box * owners.term_scales),
-            by_row(owners.column_rows, _shares_in_sums(problem, owners, atoms)),
-            by_row(owners.term_rows, _shares_in_norms(problem, owners)),
-            by_row(owners.column_rows, _shares_in_atoms(problem, owners, atoms)),
-        ]
+    row = np.argmax(data.weight != 1)
+    raise DeclarationError(
+        f"Row {data.rows[row]} has the weight {data.weight[row]:g}, but "
+        f"{type(inputs.formulation).__name__} {fault} each sum over rows as data.weight @ loss, "
+        "and give a pair both its rows' weights; or give no sample or class weights."
     )
 
 
-def _shares_in_sums(problem: Problem, owners: Ownership, atoms: Sequence[CanonicalAtom]) -> Array:
-    """For each of the rows' own variables, its factor in sums over rows such as Σξᵢ ≤ budget.
+def _read_if_possible(read: Read, inputs: Inputs) -> Declared | None:
+    """Read the declaration on altered inputs; None if it fails on them."""
+    try:
+        return read(inputs)
+    except (ValueError, IndexError):  # It holds a constant that fits only the caller's data.
+        return None
 
-    The canonical form of a p-norm has such a sum, of Σ|sᵢuᵢ|ᵖ. A row's factor there is sᵢᵖ.
+
+# The prices.
+
+
+def _is_separable(declared: Declared) -> bool:
+    """Whether all that the rows bear on has a price, and belongs to one row or one pair.
+
+    That fails for a row in a cone, for a sum or a norm over rows inside a term, and for slacks
+    that have a cost and serve several rows.
     """
-    powers = np.ones(problem.terms.size)
-    for atom in atoms:
-        if isinstance(atom.expression, Pnorm):
-            powers[atom.terms] = float(atom.expression.p)
+    problem = declared.judged
+    owners = declared.owners
     terms = problem.terms
-    of_a_row = (owners.column_rows >= 0)[terms.columns] & (terms.columns >= problem.n_values)
-    terms = terms.entries(of_a_row & (owners.term_rows == SHARED)[terms.rows])
-    # A difference, such as ξᵢ − ξⱼ, compares rows and does not add them up.
-    of_one_sign = np.abs(scatter(terms.rows, np.sign(terms.values), terms.size)) == terms.counts()
-    terms = terms.entries((of_one_sign & (terms.counts() > 1))[terms.rows])
-    scales = owners.column_scales[terms.columns] ** powers[terms.rows]
-    return scatter(terms.columns, np.abs(terms.values) * scales, problem.width)
-
-
-def _shares_in_norms(problem: Problem, owners: Ownership) -> Array:
-    """For each term under a norm over several rows, its factor in the sum of squares."""
-    shares = np.zeros(problem.terms.size)
-    for curve in problem.norm_curves:
-        inside = curve.terms[owners.column_rows[curve.columns] == SHARED]
-        shares[inside] = owners.term_scales[inside] ** 2
-    return shares
-
-
-def _shares_in_atoms(problem: Problem, owners: Ownership, atoms: Sequence[CanonicalAtom]) -> Array:
-    """For each of the rows' variables, its squared factor in atoms that make one number of many.
-
-    A nuclear or a spectral norm counts a row that is scaled by √weight as that many repeats.
-    """
-    shares = np.zeros(problem.width)
-    terms = problem.terms
-    for atom in atoms:
-        if atom.expression.size > 1 or isinstance(atom.expression, Pnorm):
-            continue
-        in_atom = (atom.terms.start <= terms.rows) & (terms.rows < atom.terms.stop)
-        _, columns, entries, _ = terms.entries(in_atom & (owners.column_rows[terms.columns] >= 0))
-        if len(np.unique(owners.column_rows[columns])) > 1:
-            squares = (entries * owners.column_scales[columns]) ** 2
-            shares += scatter_max(columns, squares, problem.width)
-    return shares
-
-
-def _proportional(declared: Array, weight: Array) -> bool:
-    """Whether each kind of price in `declared` is a constant times the rows' weights.
-
-    False if all weights are equal, since any constant price would then pass.
-    """
-    rates = declared / weight
-    alike = np.ptp(rates, axis=1) <= PROPORTIONAL * rates.max(axis=1)
-    return bool(alike.all() and np.ptp(weight) > PROPORTIONAL**0.5 * weight.max())
-
-
-def _follow_other_weights(inputs: Inputs, declared: Array, read: Read) -> bool:
-    """Whether multiplying each weight by a factor of its own does the same to the row's prices.
-
-    That allows any cost beside the weight. A divisor such as a class's total weight changes too,
-    but it changes alike for the rows that share it.
-    """
-    data = inputs.data
-    factors = np.random.default_rng(0).uniform(1, 2, data.n)
-    reweighted = _read_if_possible(read, inputs.with_data(weight=data.weight * factors))
-    if reweighted is None:
+    on_rows = terms.rows[owners.column_rows[terms.columns] >= 0]
+    if (owners.term_rows[on_rows] == SHARED).any():
         return False
-    for before, after in zip(declared, prices(*reweighted), strict=True):
+    if any((owners.term_rows[cones.terms] >= 0).any() for cones in problem.cones):
+        return False
+    shared = owners.column_rows == SHARED
+    if any(shared[curve.columns].any() for curve in problem.norm_curves):
+        return False
+    return not problem.cost[shared & problem.slacks()].any()
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _prices(declared: Declared) -> list[Array]:
+    """What each row and each pair charges for moving its values: in costs, squares and boxes."""
+    problem = declared.judged
+    owners = declared.owners
+
+    def by_owner(rows: Array, amounts: Array) -> Array:
+        return scatter(rows[rows >= 0], amounts[rows >= 0], problem.n_rows + len(owners.pairs))
+
+    squared = problem.is_square & (problem.lower < problem.upper)
+    squares = np.zeros(problem.terms.size)
+    squares[squared] = owners.term_scales[squared] ** 2 / problem.curvature[squared]
+    box = sum(np.where(np.isinf(end), 0.0, np.abs(end)) for end in (problem.lower, problem.upper))
+    return [
+        by_owner(owners.column_rows, np.abs(problem.cost) * owners.column_scales),
+        by_owner(owners.term_rows, squares),
+        by_owner(owners.term_rows, box * owners.term_scales),
+    ]
+
+
+def _prices_follow(declared: Declared, reweighted: Declared, factors: Array) -> bool:
+    """Whether multiplying the weights by these generic factors has done the same to the prices.
+
+    A divisor such as a class's total weight changes too, but alike for the rows that share it.
+    """
+    if not np.array_equal(declared.owners.pairs, reweighted.owners.pairs):
+        return False
+    factors = declared.owners.products(factors)
+    for before, after in zip(_prices(declared), _prices(reweighted), strict=True):
         priced = before > 0
         rates = np.sort(after[priced] / (before * factors)[priced])
         # Each rate must be 1, or be tied with that of another row.
@@ -175,50 +196,85 @@ def _follow_other_weights(inputs: Inputs, declared: Array, read: Read) -> bool:
     return True
 
 
-def _divide_between_copies(inputs: Inputs, read: Read) -> bool:
-    """Whether two copies of a row that share its weight also share its prices in that ratio.
+def _same_row_terms(first: Declared, second: Declared) -> bool:
+    """Whether the residuals that belong to rows are the same in both."""
+    residuals = [side.judged.terms.only(side.owners.term_rows >= 0) for side in (first, second)]
+    return all(map(np.array_equal, *residuals))
 
-    That allows costs made of any weighted statistic, such as the distance from a class's mean.
+
+# Splitting the rows.
+
+
+def _unchanged_by_splitting(inputs: Inputs, declared: Declared, read: Read) -> bool | None:
+    """Whether the problem is the same when rows are split; None if that cannot be tried.
+
+    Half of the rows are split at a time, since splitting all would leave a plain mean unchanged.
     """
-    weight = np.outer(SHARES, inputs.data.weight).ravel()
-    divided = _read_if_possible(read, _twice(inputs).with_data(weight=weight))
-    if divided is None:
-        return False
-    lighter, heavier = np.hsplit(prices(*divided), 2)
-    expected = heavier * SHARES[0] / SHARES[1]
-    allowed = PROPORTIONAL * expected + NEGLIGIBLE * expected.max(axis=1, keepdims=True)
-    return bool((np.abs(lighter - expected) <= allowed).all())
+    data = inputs.data
+    random = np.random.default_rng(0)
+    sizes = random.uniform(2, 4, data.n)
+    signs = np.where(data.y.reshape(data.n, -1)[:, 0] > 0, 1.0, -1.0)
+    whole = _outline(declared, sizes, signs)
+    for half in np.array_split(random.permutation(data.n), 2):
+        rows = np.append(np.arange(data.n), half)
+        weight = (data.weight / np.bincount(rows))[rows]
+        split = _read_if_possible(read, inputs.on_rows(rows).with_data(weight=weight))
+        if split is None:
+            return None
+        same = agree(whole, _outline(split, sizes[rows], signs[rows]))
+        if not same:
+            return same
+    return True
 
 
-def _has_no_sum_over_rows(inputs: Inputs, problem: Problem, read: Read) -> bool:
-    """Whether repeating the rows lengthens no sum, be it over rows or over pairs of them."""
+def _outline(declared: Declared, sizes: Array, signs: Array) -> Outline:
+    """Evaluate the declaration where each row's variables follow its size and its sign."""
+    variables = cp.Problem(cp.Minimize(declared.objective), declared.constraints).variables()
+    bounds = [bound for variable in variables for bound in variable.domain]
+    points = _points(declared, variables, sizes, signs)
+    constraints = [*declared.constraints, *bounds]
+    return outline(declared.objective, constraints, points, declared.regularisers)
 
-    repeated = _read_if_possible(read, _twice(inputs))
-    return repeated is not None and _sum_lengths(repeated.problem) == _sum_lengths(problem)
+
+def _points(
+    declared: Declared, variables: Sequence[Any], sizes: Array, signs: Array
+) -> Iterator[dict[int, Array]]:
+    """Values for the variables, which reach many pieces of a loss, and the domain of most."""
+    directions = [_direction(declared, sizes, sign) for sign in (1.0, -1.0, signs, -signs)]
+    for amplitude, z in product(AMPLITUDES, directions):
+        point = {}
+        for variable in variables:
+            block = declared.reading.columns.get(variable.id)
+            value = block.of(z) if block else np.ones(variable.shape)
+            if block and block.symmetric:  # Make it positive definite.
+                value = value + np.eye(variable.shape[-1])
+            point[variable.id] = amplitude * value
+        yield point
 
 
-def _sum_lengths(problem: Problem) -> tuple[int, ...]:
-    """Count a problem's linear costs, squares and boxes, and the entries of its longest term.
+def _direction(declared: Declared, sizes: Array, signs: Array | float) -> Array:
+    """A z of the declared side, in which the copies of a row stand for that row as a whole.
 
-    One of these grows with the number of rows if the problem has a sum over them.
+    In a primal, they have the row's values, and its slacks in their own units. In a dual, they
+    share its multipliers in proportion to their weights. Any other variable is 1.
     """
-    boxed = np.isfinite(problem.upper - problem.lower) & (problem.lower < problem.upper)
-    return (
-        int(np.count_nonzero(problem.cost)),
-        int(np.count_nonzero(problem.curvature)),
-        int(np.count_nonzero(boxed)),
-        int(problem.terms.counts().max()),
-    )
+    owners = declared.owners
+    z = np.ones(declared.reading.problem.width)
+    if declared.dual_columns is None:
+        owned = owners.column_rows >= 0
+        z[owned] = owners.products(sizes)[owners.column_rows[owned]] * owners.column_scales[owned]
+        for function in declared.problem.functions:
+            values = function.values[: len(sizes)]
+            z[values] = np.outer(signs * sizes, 1 + np.arange(values.shape[1]))
+        return z
 
-
-def _twice(inputs: Inputs) -> Inputs:
-    """The inputs with all rows repeated: first the rows, and then a copy of them."""
-    return inputs.on_rows(np.tile(np.arange(inputs.data.n), 2))
-
-
-def _read_if_possible(read: Read, inputs: Inputs) -> Priced | None:
-    """Read the declaration on altered inputs; None if it fails on them."""
-    try:
-        return read(inputs)
-    except (ValueError, IndexError):  # It holds a constant that fits only the caller's data.
-        return None
+    # Entries past the declared z were added for cones.
+    terms = np.flatnonzero(declared.dual_columns < len(z))
+    owned = owners.term_rows >= 0
+    # An entry that bears on no row, such as that for a row's own class, is 0 beside those that do.
+    beside_owned = by_block(declared.problem.constraints, owned)[terms] > 0
+    z[declared.dual_columns[terms[beside_owned]]] = 0
+    terms = terms[owned[terms]]
+    totals = owners.products(declared.weight * signs * sizes)
+    z[declared.dual_columns[terms]] = totals[owners.term_rows[terms]] / owners.term_scales[terms]
+    return z

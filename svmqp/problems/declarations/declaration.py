@@ -14,7 +14,7 @@ from svmqp.errors import DeclarationError
 from svmqp.problems.arguments.embedding import Embedding
 from svmqp.problems.arguments.inputs import Inputs
 from svmqp.problems.declarations import check_notation
-from svmqp.problems.declarations.check_weights import Priced, require_weighted_terms
+from svmqp.problems.declarations.check_weights import Declared, require_weighted_terms
 from svmqp.problems.declarations.conic_dual import BoundedQuad, Transposition, primal_of
 from svmqp.problems.declarations.convex_atoms import Reader
 from svmqp.problems.declarations.cvxpy_problem import Reading
@@ -130,19 +130,29 @@ def _read_and_check(side: str, inputs: Inputs) -> Declaration:
     """Read one side, note which data it looks at, and check that it follows the weights."""
     watched = check_notation.WatchedData.of(inputs.data)
     declaration = replace(_read(side, inputs, watched), reads=frozenset(watched.reads))
-    require_weighted_terms(
-        inputs,
-        _priced(declaration),
-        lambda other: _priced(_read(side, other, other.data)),
-        uses_weight="weight" in watched.reads,
-    )
+    if (inputs.data.weight != 1).any():
+        require_weighted_terms(
+            inputs,
+            _as_declared(declaration),
+            lambda other: _as_declared(_read(side, other, other.data)),
+            uses_weight="weight" in watched.reads,
+        )
     return declaration
 
 
-def _priced(declaration: Declaration) -> Priced:
-    """What the check of the weights reads. The terms of a dual's atoms are not in its primal."""
-    atoms = declaration.reading.canonical_atoms if declaration.side == "primal" else ()
-    return Priced(declaration.problem, atoms)
+def _as_declared(declaration: Declaration) -> Declared:
+    """What the check of the weights reads. A non-convex primal is taken as it was typed."""
+    reading = declaration.reading
+    nonconvex = declaration.nonconvex
+    transposition = declaration.transposition
+    return Declared(
+        declaration.inputs.data.weight,
+        nonconvex.objective if nonconvex else reading.declared.objective.expr,
+        (nonconvex or reading.declared).constraints,
+        reading,
+        declaration.problem,
+        transposition.columns if transposition else None,
+    )
 
 
 def _read(side: str, inputs: Inputs, data: Data) -> Declaration:

@@ -26,13 +26,26 @@ class Ownership(NamedTuple):
     term_scales: Array
     column_rows: Array
     column_scales: Array
+    pairs: Array
+    """The two rows of each pair that counts as a further row, numbered after the training rows."""
+
+    def products(self, per_row: Array) -> Array:
+        """An entry for each row, followed by the product of the two entries for each pair."""
+        return np.append(per_row, per_row[self.pairs].prod(axis=1))
 
 
 @np.errstate(over="ignore")
-def ownership(problem: Problem) -> Ownership:
-    """A breadth-first search from the values, through terms and variables in turn."""
+def ownership(problem: Problem, with_pairs: bool = False) -> Ownership:
+    """A breadth-first search from the values, through terms and variables in turn.
+
+    `with_pairs` gives a term on two rows' values to that pair. Otherwise it is `SHARED`.
+    """
     terms = problem.terms
     term_rows = np.where(problem.slopes > 0, problem.term_rows, UNREACHED)
+    pairs = np.empty((0, 2), np.intp)
+    if with_pairs and (term_rows == SHARED).any():
+        on_pairs, pair_numbers, pairs = _pair_terms(problem)
+        term_rows[on_pairs] = problem.n_rows + pair_numbers
     term_scales = problem.slopes.copy()
     column_rows = np.full(problem.width, UNREACHED)
     column_rows[: problem.n_values] = problem.value_rows
@@ -59,10 +72,25 @@ def ownership(problem: Problem) -> Ownership:
         # From those variables to further terms.
         newly_owned = unreached & (column_rows >= 0)
         if not newly_owned.any():
-            return Ownership(term_rows, term_scales, column_rows, column_scales)
+            return Ownership(term_rows, term_scales, column_rows, column_scales, pairs)
         links = terms.entries(newly_owned[terms.columns] & (term_rows[terms.rows] == UNREACHED))
         scales = column_scales[links.columns] * np.abs(links.values)
         _pass_on(links.rows, column_rows[links.columns], scales, term_rows, term_scales)
+
+
+def _pair_terms(problem: Problem) -> tuple[Array, Array, Array]:
+    """The terms on the values of just two rows; the number of each one's pair; and the pairs."""
+    n = problem.n_rows
+    terms, columns, _, _ = problem.value_terms
+    rows = problem.value_rows[columns]
+    first = np.full(problem.terms.size, n)
+    last = np.full(problem.terms.size, -1)
+    np.minimum.at(first, terms, rows)
+    np.maximum.at(last, terms, rows)
+    on_pair = (first >= 0) & (first < last)
+    on_pair[terms[(rows != first[terms]) & (rows != last[terms])]] = False
+    keys, numbers = np.unique(first[on_pair] * n + last[on_pair], return_inverse=True)
+    return np.flatnonzero(on_pair), numbers, np.column_stack(np.divmod(keys, n))
 
 
 def _share_within(groups: Array, term_rows: Array, term_scales: Array) -> None:
