@@ -82,8 +82,8 @@ class AtomReader(ExpressionReader):
     """Collects the constraints and curves of a declaration's atoms.
 
     Attributes:
-        weights: For the id of each function's `w`, its placeholder.
-        lengths: The ids of the variables behind each function's `norm`.
+        comparisons: The constraints, with those that define the atoms' variables.
+        definitions: The curves, each after those inside it.
     """
 
     def __init__(self, vocabulary: Vocabulary, placeholders: Sequence[Any]) -> None:
@@ -172,7 +172,7 @@ class AtomReader(ExpressionReader):
         x = e.args[0]
         if type(e) is Sum and e.size == 1 and isinstance(x, Power) and x.p.value == 2:
             f = self._by_weights.get(id(x.args[0]))
-            return None if f is None else cp.reshape(f.norm2, e.shape, order="F")
+            return None if f is None else f.norm2
         if type(e) is MulExpression and id(e.args[1]) in self._by_weights:
             f = self._by_weights[id(e.args[1])]
             points = f.rows.points
@@ -198,6 +198,12 @@ class AtomReader(ExpressionReader):
         return count
 
     # What atoms are made of.
+
+    def _is_two_sided(self, e: Any) -> bool:
+        """Whether e is |u|, for an affine u that is no `f.norm`. Any other u has a known sign."""
+        if not isinstance(e, cp.abs):
+            return False
+        return e.args[0].is_affine() and id(e.args[0]) not in self._lengths
 
     def _auxiliary(self, name: str, shape: tuple[int, ...]) -> cp.Variable:
         variable = cp.Variable(shape)
@@ -233,7 +239,7 @@ class AtomReader(ExpressionReader):
         self, kind: type[curves.ConvexTerm], name: str, x: Any, setting: Any
     ) -> cp.Variable:
         """The same for an h of |x|. An `abs` or a `pos` in x becomes part of h."""
-        if isinstance(x, cp.abs) and x.args[0].is_affine() and id(x.args[0]) not in self._lengths:
+        if self._is_two_sided(x):
             return self._curve(kind, name, x.args[0], setting)
         if isinstance(x, cp.maximum) and len(x.args) == 2:
             others = [part for part in x.args if not _is_zero(part)]
@@ -249,7 +255,7 @@ class AtomReader(ExpressionReader):
         """Expressions whose maximum is e, entry by entry."""
         if isinstance(e, cp.maximum):
             return [piece for part in e.args for piece in self._pieces(part)]
-        if isinstance(e, cp.abs) and e.args[0].is_affine() and id(e.args[0]) not in self._lengths:
+        if self._is_two_sided(e):
             return [e.args[0], -e.args[0]]
         # Adding a constant, or multiplying by one that is not negative, commutes with a maximum.
         varying = [part for part in e.args if not part.is_constant()]
@@ -266,20 +272,26 @@ class AtomReader(ExpressionReader):
         if isinstance(e, cp.minimum):
             return -self._bound_on(_name(e), e.shape, [-part for part in e.args])
         x = e.args[0]
-        if isinstance(e, cp.abs) and (id(x) in self._lengths or not x.is_affine()):
+        if isinstance(e, cp.abs) and not self._is_two_sided(e):
             return -x if x.is_nonpos() else x
         return self._bound_on(_name(e), e.shape, self._pieces(e))
 
     def _read_max(self, e: Any) -> cp.Expression:
         x = e.args[0]
-        pieces = self._pieces(x) if isinstance(e, cp.max) else [-x]
-        t = cp.reshape(self._bound_on(_name(e), _kept_shape(e), pieces), e.shape, order="F")
-        return t if isinstance(e, cp.max) else -t
+        if isinstance(e, cp.min):
+            return -self._bound_on(_name(e), _kept_shape(e), [-x])
+        if isinstance(x, cp.abs) and not self._is_two_sided(x):
+            x = self._read_maximum(x)
+        if self._is_two_sided(x) and x.size > e.size:
+            return self._curve(curves.MaximumNorm, _name(e), x.args[0], shape=_kept_shape(e))
+        return self._bound_on(_name(e), _kept_shape(e), self._pieces(x))
 
     def _read_polyhedral_norm(self, e: Any) -> cp.Expression:
         """‖x‖₁ = Σ|x| and ‖x‖∞ = max |x|."""
-        reduce = cp.sum if isinstance(e, cp.norm1) else cp.max
-        return reduce(cp.abs(e.args[0]), axis=e.axis, keepdims=e.keepdims)
+        magnitudes = cp.abs(e.args[0])
+        if isinstance(e, cp.norm1):
+            return cp.sum(magnitudes.set_label(e.label), axis=e.axis)
+        return cp.max(magnitudes, axis=e.axis).set_label(e.label)
 
     def _read_sum_largest(self, e: Any) -> cp.Expression:
         """The sum of the k largest entries of x is the minimum over t of k·t + Σ pos(x − t).
@@ -295,8 +307,7 @@ class AtomReader(ExpressionReader):
         pieces = [piece for piece in all_pieces if not _is_zero(piece)]
         t = self._bound_on(name, _kept_shape(e), [0] * (len(pieces) < len(all_pieces)))
         excess = self._bound_on(name, x.shape, [*(piece - t for piece in pieces), 0])
-        total = k * t + cp.sum(excess, axis=e.axis, keepdims=True)
-        return cp.reshape(total, e.shape, order="F")
+        return k * t + cp.sum(excess, axis=e.axis, keepdims=True)
 
     # Quadratic atoms.
 
@@ -326,20 +337,17 @@ class AtomReader(ExpressionReader):
         factor = cp.Constant(R)
         self.register(factor, Wired([Slot(R.shape[0], "outputs"), Slot(x.size)], make=make))
         squares = cp.square(factor @ cp.vec(x, order="F")).set_label(_name(e, "square"))
-        return cp.reshape(sign * cp.sum(squares), e.shape, order="F")
+        return sign * cp.sum(squares)
 
     def _read_quad_over_lin(self, e: Any) -> cp.Expression:
         x, divisor = e.args
         divisor = cp.reshape(divisor, (), order="F")
         if divisor.is_constant():
             squares = cp.square(x).set_label(e.label)
-            total = cp.sum(squares, axis=e.axis, keepdims=e.keepdims) / divisor
-        else:
-            ratios = self._curve(
-                curves.Ratio, _name(e), x, divisor, not x.is_affine() and x.is_nonneg()
-            )
-            total = cp.sum(ratios, axis=e.axis, keepdims=e.keepdims)
-        return cp.reshape(total, e.shape, order="F")
+            return cp.sum(squares, axis=e.axis) / divisor
+        is_one_sided = not x.is_affine() and x.is_nonneg()
+        ratios = self._curve(curves.Ratio, _name(e), x, divisor, is_one_sided)
+        return cp.sum(ratios, axis=e.axis)
 
     # Smooth losses and norms.
 
@@ -351,7 +359,7 @@ class AtomReader(ExpressionReader):
         """log Σ exp(x) is the minimum over t of t − 1 + Σ exp(x − t)."""
         t = self._auxiliary(_name(e), _kept_shape(e))
         exps = cp.exp(e.args[0] - t).set_label(_name(e))
-        return cp.reshape(t - 1 + cp.sum(exps, axis=e.axis, keepdims=True), e.shape, order="F")
+        return t - 1 + cp.sum(exps, axis=e.axis, keepdims=True)
 
     def _read_pnorm(self, e: Any) -> cp.Expression:
         x = e.args[0]
@@ -360,11 +368,10 @@ class AtomReader(ExpressionReader):
         if id(x) in self._by_weights and e.size == 1:
             f = self._by_weights[id(x)]
             if f.length is not None:
-                return cp.reshape(f.length, e.shape, order="F")
+                return f.length
         if x.size == e.size:
-            return cp.reshape(cp.abs(x), e.shape, order="F")
-        norms = self._curve(curves.Euclidean, _name(e, "norm"), x, shape=_kept_shape(e))
-        return cp.reshape(norms, e.shape, order="F")
+            return cp.abs(x)
+        return self._curve(curves.Euclidean, _name(e, "norm"), x, shape=_kept_shape(e))
 
     def _read_power(self, e: Any) -> cp.Expression:
         x = e.args[0]
@@ -374,7 +381,7 @@ class AtomReader(ExpressionReader):
         if p in (0, 1):
             return x if p else cp.Constant(np.ones(x.shape))
         if p == 2 and isinstance(x, Pnorm) and x.p == 2 and x.size == 1:
-            return cp.reshape(cp.sum_squares(x.args[0]), e.shape, order="F")
+            return cp.sum_squares(x.args[0])
         if p == 2:
             return self._even_curve(curves.Power, _name(e, "square"), x, 2)
 

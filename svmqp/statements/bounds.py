@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 from sympy import Expr, Mul, Tuple
 
-from svmqp.statements.elimination import cases
 from svmqp.statements.lagrangian import DualProgram
 from svmqp.statements.notation import (
     ZERO,
@@ -17,7 +16,7 @@ from svmqp.statements.notation import (
     renamed,
     unknowns,
 )
-from svmqp.statements.terms import collected, common_factor, divided, factored, oriented
+from svmqp.statements.terms import cases, collected, common_factor, divided, factored, oriented
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,8 @@ def arranged(relation: Relation, dual: DualProgram | None = None) -> Bounded:
     linear = [term for term in varying if term.unknown is not None]
     # A dual bounds a norm by what is linear, while KKT conditions set a multiplier to a slope.
     leading = (curved if dual else linear) or varying or terms
+    if dual and not relation.is_equality:  # What is the same for all entries is their bound.
+        leading = [term for term in leading if free_indices(term.formula)] or leading
 
     scale = common_factor(terms).as_coeff_Mul()[0]
     if dual and not curved:
@@ -124,14 +125,9 @@ def by_cases(line: Bounded) -> list[Bounded]:
     """A line for each class, if the bounds differ between them."""
     relation = line.relation
     limits = [limit for limit in (line.lower, line.upper) if limit is not None]
-    return [
-        Bounded(
-            relation._replace(
-                expression=case.of(relation.expression),
-                indices=case.indices,
-                condition=case.condition,
-            ),
-            *(None if limit is None else case.of(limit) for limit in (line.lower, line.upper)),
-        )
-        for case in cases(Tuple(*limits), relation.indices, relation.condition)
-    ]
+    lines = []
+    for case in cases(Tuple(*limits), relation.indices, relation.condition):
+        lower = None if line.lower is None else case.of(line.lower)
+        upper = None if line.upper is None else case.of(line.upper)
+        lines.append(Bounded(case.of_relation(relation), lower, upper))
+    return lines

@@ -4,6 +4,7 @@ A curve h(u) has a weight μ in the Lagrangian, and μ·h(u) = max over λ of λ
 λu to the Lagrangian, subtracts a `Conjugate` from the dual's objective, and may limit λ.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -16,10 +17,13 @@ from svmqp.statements.notation import (
     ONE,
     ZERO,
     Call,
+    Curved,
+    Domain,
     Group,
+    Index,
+    Largest,
     Magnitude,
     Multiplier,
-    Node,
     Norm,
     Positive,
     Relation,
@@ -41,7 +45,7 @@ SIGN = Tensor(Role.OPERATOR, title="sign")
 HUBER = Tensor(Role.OPERATOR, title="huber", about="the square up to its threshold, then a line")
 
 
-class Conjugate(Node):
+class Conjugate(Curved):
     """μ·h*(λ/μ). Its arguments are λ, μ and any setting of h."""
 
     def shown(self) -> Expr:
@@ -126,7 +130,7 @@ class RelativeEntropy(Conjugate):
         return cp.rel_entr(multiplier, weight), []
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ConvexTerm:
     """A convex h(u), entry by entry. All formulas are in the indices of the multiplier."""
 
@@ -223,9 +227,9 @@ class Power(ConvexTerm):
     def slope(self) -> Expr:
         p = self.setting
         slope = (p if self.exponent > 0 else -p) * self._magnitude ** (p - 1)
-        return (
-            slope * Call(SIGN, self.argument) if isinstance(self._magnitude, Magnitude) else slope
-        )
+        if isinstance(self._magnitude, Magnitude):
+            slope *= Call(SIGN, self.argument)
+        return slope
 
     def conjugate(self, weight: Expr) -> Expr:
         return power_conjugate(self.multiplier.entry, weight, self.setting, self.exponent)
@@ -252,22 +256,23 @@ class Huber(ConvexTerm):
         return [self._relation(most + sign * self.multiplier.entry) for sign in (1, -1)]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Ratio(ConvexTerm):
     """u²/v, which is the largest λu − κv with κ ≥ λ²/4."""
 
-    price: Multiplier | None = None
-    """κ."""
     is_smooth = False
+
+    def __post_init__(self) -> None:
+        first = self.multiplier
+        domain = Domain(first.domain.dimensions)
+        self._kappa = Multiplier(
+            Role.MULTIPLIER, domain, "nonnegative", label=f"{first.label} divisor", atom=first.atom
+        )
+        self._price = self._kappa[first.domain.indices]
 
     @property
     def multipliers(self) -> list[Multiplier]:
-        assert self.price is not None
-        return [self.multiplier, self.price]
-
-    @property
-    def _price(self) -> Expr:
-        return self.multipliers[1][self.multiplier.domain.indices]
+        return [self.multiplier, self._kappa]
 
     def value(self) -> Expr:
         return self.argument**2 / self.setting
@@ -285,10 +290,18 @@ class Ratio(ConvexTerm):
         return [limit, *(self._relation(zero, is_equality=True) for zero in (slope, tight))]
 
 
-class Euclidean(ConvexTerm):
-    """‖u‖, over the indices that the stand-in lacks. It is the largest λᵀu with ‖λ‖ ≤ 1."""
+class VectorNorm(ConvexTerm):
+    """‖u‖, over the indices that the stand-in lacks. It is the largest λᵀu with ‖λ‖* ≤ 1."""
 
     is_smooth = False
+
+    def norm(self, indices: Sequence[Index], condition: Expr, u: Expr) -> Expr:
+        """‖u‖, over the values of the indices that meet the condition."""
+        raise NotImplementedError
+
+    def dual_norm(self, indices: Sequence[Index], condition: Expr, u: Expr) -> Expr:
+        """‖u‖*, over the same."""
+        raise NotImplementedError
 
     def _split(self) -> tuple[list[Any], Expr, Relation]:
         """The indices and the condition inside the norm, and a blank relation on those outside."""
@@ -301,16 +314,34 @@ class Euclidean(ConvexTerm):
 
     def value(self) -> Expr:
         inner, inside, _ = self._split()
-        return Norm.of(inner, inside * self.argument)
+        return self.norm(inner, inside, self.argument)
 
     def limits(self, weight: Expr) -> list[Relation]:
         inner, inside, blank = self._split()
-        return [blank._replace(expression=weight - Norm.of(inner, inside * self.multiplier.entry))]
+        size = self.dual_norm(inner, inside, self.multiplier.entry)
+        return [blank._replace(expression=weight - size)]
 
     def conditions(self, weight: Expr) -> list[Relation]:
         inner, inside, blank = self._split()
-        gap = (
-            over(inner, inside * self.multiplier.entry * Group(self.argument))
-            - weight * self.value()
-        )
+        pairing = over(inner, inside * self.multiplier.entry * Group(self.argument))
+        gap = pairing - weight * self.value()
         return [*self.limits(weight), blank._replace(expression=gap, is_equality=True)]
+
+
+class Euclidean(VectorNorm):
+    """√Σuᵢ², which is its own dual norm."""
+
+    def norm(self, indices: Sequence[Index], condition: Expr, u: Expr) -> Expr:
+        return Norm.of(indices, condition * u)
+
+    dual_norm = norm
+
+
+class MaximumNorm(VectorNorm):
+    """max |uᵢ|, whose dual norm is Σ|λᵢ|."""
+
+    def norm(self, indices: Sequence[Index], condition: Expr, u: Expr) -> Expr:
+        return Largest.of(indices, condition * Magnitude(u))
+
+    def dual_norm(self, indices: Sequence[Index], condition: Expr, u: Expr) -> Expr:
+        return over(indices, condition * Magnitude(u))

@@ -16,8 +16,11 @@ from svmqp.statements.generality import is_tied_to_data
 from svmqp.statements.lagrangian import Lagrangian
 from svmqp.statements.letters import Letters
 from svmqp.statements.notation import Multiplier, Role, Tensor, tensors
-from svmqp.statements.primal import array_parameters, read_primal
-from svmqp.statements.vocabulary import Vocabulary
+from svmqp.statements.primal import read_primal
+from svmqp.statements.vocabulary import Vocabulary, array_parameters
+
+_OF_TANGENTS = {"σ": "the slopes of a tangent", "δ": "the offsets of a tangent"}
+"""By the initial that a non-convex formulation's convex problem gives to such an array."""
 
 
 class Derivation:
@@ -41,6 +44,9 @@ class Derivation:
         parameters = self.vocabulary.parameters
         call = symbolic_call.call_with_symbols(inputs, [*parameters, *symbolic_call.DATA])
         self.primal = read_primal(inputs, call, self.vocabulary)
+        if inputs.tangents is not None:
+            for array in self.primal.tensors:
+                array.about = array.about or _OF_TANGENTS.get(array.title[:1], "")
         self.lagrangian = Lagrangian(self.primal)
         _rank(self.lagrangian.multipliers, self.vocabulary)
         self.dual = self.lagrangian.dual()
@@ -51,9 +57,8 @@ class Derivation:
         _name_apart(self.dual.multipliers)
         self.bounds = bounds(self.dual)
 
-        lost = (
-            parameters.keys() - call.symbols.keys() - call.switched_off
-        ) | self.lagrangian.frozen
+        unfollowed = parameters.keys() - call.symbols.keys() - call.switched_off
+        lost = unfollowed | self.lagrangian.frozen
         self.fixed = [x for name, x in parameters.items() if name in lost or x.title in lost]
         arrays = array_parameters(call.formulation)
         self.sequences = {name: array for name, array in arrays.items() if array.ndim == 1}
@@ -63,7 +68,7 @@ class Derivation:
 
     def _branches(self, formulation: Formulation) -> list[Expr]:
         """A whole number that is only compared, as a limit on the size is, counts as an option."""
-        in_use = {tensor for formula in self.primal.formulas for tensor in tensors(formula)}
+        in_use = self.primal.tensors
         options = {
             symbol
             for name, symbol in self.vocabulary.parameters.items()
@@ -79,7 +84,7 @@ class Derivation:
         symbol takes a letter that is still free when it is first printed.
         """
         primal = self.primal
-        in_use = [tensor for formula in primal.formulas for tensor in tensors(formula)]
+        in_use = primal.tensors
         parameters = list(self.vocabulary.parameters.values())
         multipliers = [*self.dual.multipliers, *self.lagrangian.multipliers]
         named = [*parameters, *self.dual.multipliers, *primal.variables, *in_use, *multipliers]

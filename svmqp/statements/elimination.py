@@ -1,41 +1,38 @@
 """Takes a dual to the form that a textbook gives, by steps that keep its optimum.
 
-- An equality is solved for a multiplier that it alone ties down. So α + β = C and β ≥ 0 become
-  α ≤ C, and the multiplier of a square leaves α²/(4C).
 - The two multipliers of an atom such as |r| become one, which is the coefficient of w.
+- An equality is solved for a multiplier that acts nowhere else. So α + β = C and β ≥ 0 become
+  α ≤ C, and the multiplier of a square leaves α²/(4C).
+- An array of multipliers that is a sum of others, or follows from one other, is replaced.
 - A multiplier that is best as small as it can be is replaced by its lower bound.
 - An inequality that follows from another, or from the multipliers' signs, is dropped.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 from sympy import Expr, Mul
 
 from svmqp.statements.curves import PowerConjugate
-from svmqp.statements.grids import Grid, all_values, numbers
+from svmqp.statements.grids import all_values
 from svmqp.statements.lagrangian import DualProgram
 from svmqp.statements.notation import (
     ONE,
     ZERO,
-    Bracket,
-    Equal,
-    Index,
+    Magnitude,
     Multiplier,
     Norm,
     Relation,
     Role,
     as_entry,
     brackets,
-    free_indices,
     is_sign,
     over,
     renamed,
     substituted,
     unknowns,
 )
-from svmqp.statements.terms import added, collected, factored, simplified
+from svmqp.statements.terms import added, cases, collected, factored, simplified
 
 MOST_MULTIPLIERS = 60
 """A dual with more arrays of multipliers is left as it is, since the steps take cubic time."""
@@ -61,10 +58,8 @@ def simplify(dual: DualProgram) -> None:
     dual.relations = [_tidied(relation) for relation in dual.relations]
     steps = (
         _merge_pieces,
-        _eliminate_slack,
-        _eliminate_inner,
-        _eliminate_total,
-        _eliminate_later,
+        _eliminate_loose,
+        _eliminate_dependent,
         _split_into_cases,
         _drop_implied,
         _set_to_lower_bound,
@@ -129,6 +124,8 @@ def _replace(dual: DualProgram, multiplier: Multiplier, formula: Expr) -> None:
 def _solve_for(dual: DualProgram, pivot: Pivot) -> bool:
     """Use up an equality, unless its coefficient can be zero. The inequalities on λ take over."""
     multiplier = pivot.multiplier
+    if pivot.rest == 0:  # λ = 0 stays, since a conjugate may divide by λ.
+        return False
     if not all_values(pivot.coefficient, multiplier.domain.condition).all():
         return False
     place = dual.relations.index(pivot.relation)
@@ -141,60 +138,41 @@ def _solve_for(dual: DualProgram, pivot: Pivot) -> bool:
     return True
 
 
-def _eliminate_if(dual: DualProgram, is_suitable: Callable[[Multiplier], bool]) -> bool:
+def _eliminate_loose(dual: DualProgram) -> bool:
+    """Solve an equality for a loose multiplier: at best a mere slack, and next an atom's."""
+
+    def order(pivot: Pivot) -> tuple[bool, bool]:
+        is_priced = dual.objective.has(pivot.multiplier)
+        return is_priced, is_priced and pivot.multiplier.atom is None
+
+    pivots = [pivot for relation in _equalities(dual) for pivot in _pivots(relation)]
+    loose = [pivot for pivot in pivots if _is_loose(dual, pivot.multiplier, pivot.relation)]
+    return any(_solve_for(dual, pivot) for pivot in sorted(loose, key=order))
+
+
+def _eliminate_dependent(dual: DualProgram) -> bool:
+    """Solve for an array that follows from one other, or is a sum that keeps its sign."""
     for relation in _equalities(dual):
-        for pivot in _pivots(relation):
-            multiplier = pivot.multiplier
-            is_candidate = is_suitable(multiplier) and _is_loose(dual, multiplier, relation)
-            if is_candidate and _solve_for(dual, pivot):
+        is_pair = len(unknowns(relation.expression)) == 2
+        for pivot in _pivots(relation) if relation.indices else ():
+            if (is_pair or _is_nonnegative(pivot.solution)) and _solve_for(dual, pivot):
                 return True
     return False
-
-
-def _eliminate_slack(dual: DualProgram) -> bool:
-    """Eliminate a multiplier that only takes up the slack of an equality."""
-    return _eliminate_if(dual, lambda multiplier: not dual.objective.has(multiplier))
-
-
-def _eliminate_inner(dual: DualProgram) -> bool:
-    """Eliminate a multiplier of an atom that does not act on the functions, as that of ξ²."""
-    return _eliminate_if(dual, lambda multiplier: multiplier.atom is not None)
-
-
-def _eliminate_total(dual: DualProgram) -> bool:
-    """Eliminate a constraint's multiplier that is the sum of an atom's, as that of |u| ≤ B is."""
-    atoms = {multiplier.atom for multiplier in dual.multipliers}
-    for relation in _equalities(dual):
-        for pivot in _pivots(relation) if relation.origin in atoms else ():
-            is_total = pivot.multiplier.atom is None and _is_nonnegative(pivot.solution)
-            if is_total and _solve_for(dual, pivot):
-                return True
-    return False
-
-
-def _pairs(dual: DualProgram) -> Iterator[tuple[Pivot, Pivot]]:
-    """The equalities between just two multipliers, as the pivots on the earlier and the later."""
-    for relation in _equalities(dual):
-        if len(unknowns(relation.expression)) == 2:
-            pivots = list(_pivots(relation))
-            if len(pivots) == 2:
-                yield pivots[1], pivots[0]
-
-
-def _eliminate_later(dual: DualProgram) -> bool:
-    """Eliminate the second of two arrays of multipliers that determine each other."""
-    return any(later.relation.indices and _solve_for(dual, later) for _, later in _pairs(dual))
 
 
 def _merge_pieces(dual: DualProgram) -> bool:
-    """Replace the multipliers of an atom's two pieces by one."""
-    for earlier, later in _pairs(dual):
+    """Replace the multipliers of an atom's two pieces by one, if an equality fixes their sum."""
+    for relation in _equalities(dual):
+        pieces = list(_pivots(relation))
+        if len(pieces) != 2:
+            continue
+        later, earlier = pieces
         merged = _as_coefficient(earlier.multiplier, later.multiplier)
         if merged is None:
             continue
         multiplier, formula = merged
         definition = Relation.on(multiplier, multiplier.entry - formula, is_equality=True)
-        dual.relations.append(definition._replace(origin=later.relation.origin))
+        dual.relations.append(definition._replace(origin=relation.origin))
         dual.multipliers.append(multiplier)
         dual.substitutes[multiplier] = formula
         _solve_for(dual, later)
@@ -250,56 +228,6 @@ def _cancel_in_objective(dual: DualProgram) -> bool:
     return False
 
 
-class Case(NamedTuple):
-    """A part of the range of some indices."""
-
-    indices: tuple[Index, ...]
-    condition: Expr
-    known: dict[Expr, Expr]
-    """The values that conditions and indices have there."""
-
-    def of(self, expression: Expr) -> Expr:
-        return simplified(expression.xreplace(self.known), self.condition)
-
-
-def cases(expression: Expr, indices: tuple[Index, ...], condition: Expr) -> list[Case]:
-    """The range in parts, if the formula has several conditions on it that exclude each other."""
-    whole = [Case(indices, condition, {})]
-    conditions = [
-        part for part in expression.atoms(Bracket) if set(free_indices(part)) <= set(indices)
-    ]
-    if len(conditions) < 2:
-        return whole
-    grid = Grid.on(indices, condition)
-    holds = {part: numbers(part, grid) for part in conditions}
-    conditions.sort(key=lambda part: _case_order(part, holds[part]))
-    n_holding = np.sum(list(holds.values()), axis=0)
-    if n_holding.max(initial=0) != 1:
-        return whole
-
-    none_holds = dict.fromkeys(conditions, ZERO)
-    parts = []
-    for part in conditions:
-        known = none_holds | {part: ONE}
-        index, value = part.args
-        if isinstance(part, Equal) and index in indices and value.is_Number:
-            others = tuple(other for other in indices if other is not index)
-            parts.append(Case(others, condition.xreplace({index: value}), known | {index: value}))
-        else:
-            parts.append(Case(indices, condition * part, known))
-    if not n_holding.all():
-        parts.append(Case(indices, condition * Mul(*(x.negated() for x in conditions)), none_holds))
-    return parts
-
-
-def _case_order(part: Bracket, holds: np.ndarray) -> tuple[float, int]:
-    """The positive class comes first, and otherwise the earliest indices."""
-    label, value = part.args
-    if is_sign(label) and value.is_Number:
-        return -float(value), 0
-    return 0.0, int(holds.argmax())
-
-
 def _split_into_cases(dual: DualProgram) -> bool:
     """Split one relation whose terms have conditions that exclude each other; False if none has.
 
@@ -310,14 +238,7 @@ def _split_into_cases(dual: DualProgram) -> bool:
         conditions = Mul(*{part for term in linear for part in brackets(term.coefficient)})
         parts = cases(conditions, relation.indices, relation.condition)
         if len(parts) > 1:
-            dual.relations[place : place + 1] = [
-                relation._replace(
-                    expression=case.of(relation.expression),
-                    indices=case.indices,
-                    condition=case.condition,
-                )
-                for case in parts
-            ]
+            dual.relations[place : place + 1] = [case.of_relation(relation) for case in parts]
             return True
     return False
 
@@ -381,7 +302,7 @@ def _never_falls(factor: Expr, multiplier: Multiplier) -> bool:
         _, weight, p, *_ = factor.args
         if weight.has(multiplier) or not (p - 1).is_positive:
             return False
-    elif not isinstance(factor, Norm):
+    elif not isinstance(factor, Norm | Magnitude):
         return as_entry(factor)[0] is multiplier
     return all(
         term.coefficient.is_nonnegative

@@ -13,7 +13,7 @@ from svmqp.statements.curves import Conjugate
 from svmqp.statements.functions import Coefficient, FunctionSymbols, Length
 from svmqp.statements.grids import Grid, entry_positions, numbers
 from svmqp.statements.lagrangian import DualProgram
-from svmqp.statements.notation import Multiplier, Norm, Positive, Relation, Tensor
+from svmqp.statements.notation import Magnitude, Multiplier, Norm, Positive, Relation, Tensor
 from svmqp.statements.terms import Term, collected
 
 
@@ -101,6 +101,8 @@ class _Builder:
             return value
         if isinstance(factor, Positive):
             return cp.pos(self.vector(factor.args[0], grid))
+        if isinstance(factor, Magnitude):
+            return cp.abs(self.vector(factor.args[0], grid))
         if isinstance(factor, Norm):
             indices, body = factor.opened()
             inner = grid.extended(indices, body)

@@ -74,7 +74,7 @@ class ExpressionReader(ABC):
 
     @abstractmethod
     def _lowered(self, e: Any) -> cp.Expression | None:
-        """An equal expression in simpler atoms; None to read an affine atom as it is."""
+        """The same entries in simpler atoms and any shape; None to read an affine atom as it is."""
 
     @abstractmethod
     def _variable(self, variable: Any) -> Wired:
@@ -145,7 +145,11 @@ class ExpressionReader(ABC):
         if e.is_constant() and not isinstance(e, AffAtom):
             return self._leaf(cp.Constant(self.value(e)))
         lowered = self._lowered(e)
-        return self._affine_atom(e) if lowered is None else self.read(lowered)
+        if lowered is None:
+            return self._affine_atom(e)
+        if lowered.shape != e.shape:
+            lowered = cp.reshape(lowered, e.shape, order="F")
+        return self.read(lowered)
 
     def _affine_atom(self, e: Any) -> Wired:
         kind = type(e)

@@ -14,7 +14,6 @@ from formulations import MultiClassification, Ordinal, Regression
 from svmqp.kernels.functions import Precomputed
 from svmqp.problems.arguments.inputs import LABELLED, Inputs
 from svmqp.problems.declarations.symbolic_call import EXTRAS, TOTAL, SymbolicCall, call_with_symbols
-from svmqp.statements.notation import tensors
 from svmqp.statements.primal import PrimalProgram, read_primal
 from svmqp.statements.vocabulary import Vocabulary
 
@@ -44,7 +43,7 @@ def is_tied_to_data(inputs: Inputs, call: SymbolicCall, primal: PrimalProgram) -
 def _numbers(primal: PrimalProgram) -> set[Expr]:
     """The magnitudes of the numbers in the formulas, their ranges and their definitions."""
     formulas = primal.formulas
-    definitions = [x.definition for formula in formulas for x in tensors(formula)]
+    definitions = [tensor.definition for tensor in primal.tensors]
     formulas += [definition for definition in definitions if definition is not None]
     formulas += [constraint.multiplier.domain.condition for constraint in primal.constraints]
     return {abs(x) for formula in formulas for x in formula.atoms(Number)} - _OF_ANY_FORMULA

@@ -15,40 +15,51 @@ from svmqp.statements.typography import COMMA, SPACE, Math, decimal, enclosed, p
 
 LONGEST_LIST = 6
 """A note spells out a sequence of up to this many numbers."""
-_OF_TANGENTS = {"σ": "the slopes of a tangent", "δ": "the offsets of a tangent"}
-"""By the initial that a non-convex formulation's convex problem gives to such an array."""
 
 
 def legend(derivation: Derivation, printer: Printer) -> list[Line]:
-    """Explain what the printer has printed, and then what the explanations have."""
+    """Explain what the printer has printed, and then what the explanations have.
+
+    Letters that have the same description, and indices that have the same range, share a line.
+    """
     lines = []
     explained: set[Tensor | Axis] = {derivation.vocabulary.rows}
     while True:
         printed: list[Tensor | Axis] = [*printer.used, *(index.axis for index in printer.indices)]
-        subject = next((each for each in printed if each not in explained), None)
-        if subject is None:
+        waiting = [each for each in printed if each not in explained]
+        if not waiting:
             break
-        explained.add(subject)
-        if isinstance(subject, Axis):
-            lines.append(_range(printer, subject))
+        first = waiting[0]
+        alike = [each for each in waiting if _description(each) == _description(first)]
+        explained.update(alike)
+        if isinstance(first, Axis):
+            indices = [index for index in printer.indices if index.axis in alike]
+            lines.append(Line(COMMA.join(map(printer.sum, indices)) + _range(printer, first)))
+        elif first.about:
+            lines.append(Line(COMMA.join(map(printer.letter, alike)) + " = " + words(first.about)))
         else:
-            lines += _meaning(derivation, printer, subject)
+            lines += _meaning(derivation, printer, first)
     if printer.has_brackets:
         lines.append(Line(Math("[…]", r"[\,\cdot\,]") + " = " + prose("1 if true, else 0")))
     return lines
 
 
-def _range(printer: Printer, axis: Axis) -> Line:
-    indices = COMMA.join(
-        [printer.sum(index) for index in list(printer.indices) if index.axis is axis]
-    )
+def _description(subject: Tensor | Axis) -> object:
+    """What is equal for the subjects of one line."""
+    if isinstance(subject, Axis):
+        return subject.about, subject.first, subject.count
+    return subject.about or subject
+
+
+def _range(printer: Printer, axis: Axis) -> Math:
     if axis.about:
-        return Line(indices + SPACE + prose(f"over {axis.about}"))
+        return SPACE + prose(f"over {axis.about}")
     between = ", " if axis.count == 2 else ", …, "
-    return Line(indices + f" = {axis.first}{between}" + printer.sum(axis.last))
+    return f" = {axis.first}{between}" + printer.sum(axis.last)
 
 
 def _meaning(derivation: Derivation, printer: Printer, tensor: Tensor) -> list[Line]:
+    """The definition of a function or an array, or the name that a letter stands for."""
     for function in derivation.primal.functions:
         if function.letter is tensor:
             return [_function(printer, function)]
@@ -57,10 +68,6 @@ def _meaning(derivation: Derivation, printer: Printer, tensor: Tensor) -> list[L
     letter = printer.letter(tensor)
     if tensor.root_of is not None:
         return [Line(letter + "ᵀ" + letter + " = " + printer.sum(tensor.root_of))]
-    if tensor.about:
-        return [Line(letter + " = " + words(tensor.about))]
-    if derivation.declaration.inputs.tangents is not None and tensor.title[:1] in _OF_TANGENTS:
-        return [Line(letter + " = " + prose(_OF_TANGENTS[tensor.title[:1]]))]
     if tensor.role is Role.OPERATOR or not tensor.title:
         return []
     is_spelled = spelled(tensor.title) == derivation.letters[tensor]

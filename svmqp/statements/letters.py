@@ -11,7 +11,7 @@ from svmqp.statements.notation import Axis, Index, Role, Tensor
 from svmqp.statements.typography import GREEK, Math, raised, signs, subscripted, words
 
 MULTIPLIERS = "αβγδημλκπσω"
-INDICES = "mlprthqv"
+INDICES = "mlprthvu"
 SPARE = "spqruvhgaBDEFG"
 """For a name whose initial is taken."""
 _SPELLINGS = GREEK | {"lam": "λ", "lamb": "λ", "lmbda": "λ", "lamda": "λ", "eps": "ε"}

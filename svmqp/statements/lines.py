@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from sympy import Expr
 
-from svmqp.statements.elimination import cases
 from svmqp.statements.notation import ONE, Index, Tensor
 from svmqp.statements.printer import Printer
-from svmqp.statements.terms import sorted_conditions
+from svmqp.statements.terms import cases, sorted_conditions
 from svmqp.statements.typography import COMMA, NOTHING, Math
 
 

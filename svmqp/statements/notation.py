@@ -169,6 +169,7 @@ class Tensor(Dummy):
         about: What it is, in words.
         root_of: The matrix P, if this is an R with RᵀR = P.
         is_sign: Whether each entry is ±1.
+        is_set: Whether it is the indicator of a set S, so that S[i] = 1 is printed as i ∈ S.
         rank: Its place among the terms of a sum.
     """
 
@@ -185,6 +186,7 @@ class Tensor(Dummy):
     about = ""
     root_of: "Tensor | None" = None
     is_sign = False
+    is_set = False
 
     def __new__(
         cls, role: Role, domain: Domain | None = None, sign: str = "real", **attributes: Any
@@ -283,13 +285,22 @@ class Call(Node):
     """A function's letter or name, followed by its arguments."""
 
 
-class Magnitude(Node):
-    """|u|."""
+class Curved(Node):
+    """A convex function, which stays a factor of its term even if it has no unknowns."""
+
+
+class Magnitude(Curved):
+    """|u|. Sympy's `Abs` would turn |u|³ into u²|u|."""
 
     is_nonnegative = True
 
+    def __new__(cls, u: Expr) -> Any:
+        if u.as_coeff_Mul()[0] < 0:
+            u = -u
+        return u if u.is_nonnegative else super().__new__(cls, u)
 
-class Positive(Node):
+
+class Positive(Curved):
     """max(0, u)."""
 
     is_nonnegative = True
@@ -353,23 +364,7 @@ class AtMost(Bracket):
         return Less(*reversed(self.args))
 
 
-class Member(Bracket):
-    """Whether indices lie in a set. Its arguments are an entry of the set's indicator, and 1."""
-
-    holds = operator.eq
-
-    def negated(self) -> Expr:
-        return NonMember(*self.args)
-
-
-class NonMember(Bracket):
-    holds = operator.ne
-
-    def negated(self) -> Expr:
-        return Member(*self.args)
-
-
-BRACKETS = Equal, Unequal, Less, AtMost, Member, NonMember
+BRACKETS = Equal, Unequal, Less, AtMost
 
 
 def brackets(product: Expr) -> list[Bracket]:
@@ -400,10 +395,14 @@ class Over(Binder):
     """A sum."""
 
 
-class Norm(Binder):
+class Norm(Binder, Curved):
     """The Euclidean norm over these indices or, with none, that of a vector such as w."""
 
     is_nonnegative = True
+
+
+class Largest(Binder):
+    """A maximum."""
 
 
 def over(indices: Sequence[Index], summand: Expr) -> Expr:

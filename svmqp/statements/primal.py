@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from numbers import Real
 from typing import Any, NamedTuple
 
 import cvxpy as cp
@@ -13,7 +12,6 @@ from sympy import Expr
 from svmqp.problems.arguments.inputs import Inputs
 from svmqp.problems.declarations import symbolic_call
 from svmqp.problems.declarations.symbolic_call import SymbolicCall
-from svmqp.problems.declarations.traced import Traced
 from svmqp.statements import curves
 from svmqp.statements.atoms import AtomReader, WiredConstraint, WiredCurve, no_statement
 from svmqp.statements.expressions import new_slots
@@ -31,7 +29,7 @@ from svmqp.statements.notation import (
     tensors,
 )
 from svmqp.statements.terms import collected, oriented
-from svmqp.statements.vocabulary import Vocabulary
+from svmqp.statements.vocabulary import Vocabulary, array_parameters
 from svmqp.statements.wiring import Slot, Wired
 
 
@@ -70,6 +68,11 @@ class PrimalProgram:
         formulas = [self.objective]
         formulas += [each.smaller - each.larger for each in self.constraints]
         return formulas + [curve.argument + curve.setting for curve in self.curves]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The numbers and arrays in those formulas."""
+        return [tensor for formula in self.formulas for tensor in tensors(formula)]
 
     def with_curves(self, expression: Expr) -> Expr:
         """The formula with each curve in the place of its stand-in."""
@@ -201,9 +204,11 @@ class _PrimalReader(AtomReader):
         if isinstance(constraint, Equality | Inequality):
             smaller, larger = constraint.args
         elif isinstance(constraint, Zero | NonPos):
-            smaller, larger = constraint.args[0], 0
+            (smaller,) = constraint.args
+            larger = 0
         elif isinstance(constraint, NonNeg):
-            smaller, larger = 0, constraint.args[0]
+            smaller = 0
+            (larger,) = constraint.args
         elif isinstance(constraint, SOC):
             larger, x = constraint.args
             smaller = cp.norm2(x, axis=constraint.axis if x.ndim > 1 else None)
@@ -287,16 +292,7 @@ class _PrimalReader(AtomReader):
         if not definition.is_one_sided and self._rises_with_values(argument):
             argument = -argument  # The curve is even, and this gives c = α rather than c = −α.
         multiplier.meaning = argument
-        if definition.kind is not curves.Ratio:
-            return definition.kind(multiplier, stand_in, argument, setting, definition.exponent)
-        price = Multiplier(
-            Role.MULTIPLIER,
-            Domain(domain.dimensions),
-            "nonnegative",
-            label=f"{definition.name} divisor",
-            atom=multiplier.atom,
-        )
-        return curves.Ratio(multiplier, stand_in, argument, setting, price=price)
+        return definition.kind(multiplier, stand_in, argument, setting, definition.exponent)
 
     def _rises_with_values(self, argument: Expr) -> bool:
         values = [tensor for function in self.functions for tensor in function.values]
@@ -306,25 +302,3 @@ class _PrimalReader(AtomReader):
 
 def _fixed(slots: list[Slot], tensor: Tensor) -> Wired:
     return Wired(slots, make=lambda domain: tensor[domain.indices])
-
-
-def array_parameters(formulation: Any) -> dict[str, Any]:
-    """The attributes that hold several plain numbers, as arrays. A dictionary gives its values."""
-    arrays = {}
-    for name, value in symbolic_call.attributes(formulation).items():
-        if isinstance(value, dict):
-            value = list(value.values())
-        if isinstance(value, tuple | list) and all(map(_is_plain_number, value)):
-            value = np.array(value)
-        if (
-            isinstance(value, np.ndarray)
-            and value.dtype.kind in "iuf"
-            and value.ndim
-            and value.size
-        ):
-            arrays[name.lstrip("_")] = value.astype(np.float64, copy=False)
-    return arrays
-
-
-def _is_plain_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, Traced)

@@ -17,16 +17,16 @@ from svmqp.statements.notation import (
     ZERO,
     AtMost,
     Axis,
+    Binder,
     Bracket,
     Call,
     Entry,
     Equal,
     Group,
     Index,
+    Largest,
     Less,
     Magnitude,
-    Member,
-    NonMember,
     Norm,
     Over,
     Positive,
@@ -59,7 +59,8 @@ LONGEST_DECIMAL = 6
 """p/q is written as a fraction if q is one of those, or if its decimal has more characters."""
 LONGEST_FRACTION = 10**4
 """A number that needs a larger numerator or denominator is rounded."""
-_RELATIONS = {Equal: "=", Unequal: "≠", Less: "<", AtMost: "≤", Member: "∈", NonMember: "∉"}
+_RELATIONS = {Equal: "=", Unequal: "≠", Less: "<", AtMost: "≤"}
+_MEMBERSHIPS = {Equal: "∈", Unequal: "∉"}
 _REVERSED = {"<": ">", "≤": "≥"}
 
 
@@ -208,13 +209,8 @@ class Printer:
         bound = set(bundle.indices)
         outer = [x for x in factors if not (x.free_symbols & bound or unknowns(x))]
         inner = [x for x in factors if x not in outer]
-        symbol = typography.summation(
-            [self._atom(index) for index in bundle.indices],
-            [self.condition(part) for part in bundle.conditions],
-        )
-        return [
-            Signed(sign, self._leading(outer) + symbol + Math(" ") + self._product(inner, rest))
-        ]
+        symbol = self._over(typography.SUM, bundle.indices, bundle.conditions)
+        return [Signed(sign, self._leading(outer) + symbol + self._product(inner, rest))]
 
     def _constant_summands(self, constant: Expr) -> list[Signed]:
         parts = []
@@ -296,7 +292,7 @@ class Printer:
             return Factor.compound(self.sum(e))
         if isinstance(e, Positive):
             e = Call(MAX, ZERO, *e.args)
-        return Factor.plain(self._atom(e), is_wide=isinstance(e, Call) and _is_named_call(e))
+        return Factor.plain(self._atom(e), is_wide=_is_named_function(e))
 
     # What needs no parentheses.
 
@@ -316,11 +312,27 @@ class Printer:
             return self.letter(e.args[0]) + enclosed(COMMA.join(map(self.sum, arguments)))
         if isinstance(e, Magnitude):
             return enclosed(self.sum(e.args[0]), "|", "|")
+        if isinstance(e, Largest):
+            return self._largest(e)
         assert isinstance(e, Norm)
         indices, body = e.opened()
         if indices:
             return typography.root(self.sum(over(indices, body**2)), is_compound=True)
         return enclosed(self.sum(body), "‖", "‖")
+
+    def _largest(self, e: Largest) -> Math:
+        indices, body = e.opened()
+        with self.naming(indices) as lettered:
+            body = body.xreplace(lettered)
+            conditions = sorted_conditions(body)
+            symbol = self._over(typography.MAXIMUM, list(lettered.values()), conditions)
+            return symbol + self.sum(assuming(body, Mul(*conditions)))
+
+    def _over(self, sign: Math, indices: Sequence[Index], conditions: Sequence[Bracket]) -> Math:
+        """The sign of a sum or a maximum, with what it runs over."""
+        letters = [self._atom(index) for index in indices]
+        restrictions = [self.condition(part) for part in conditions]
+        return typography.ranging(sign, letters, restrictions) + Math(" ")
 
     def letter(self, e: Expr) -> Math:
         """An array's letter, or one of its entries."""
@@ -337,12 +349,12 @@ class Printer:
 
     def condition(self, bracket: Bracket) -> Math:
         left, right = bracket.args
-        relation = _RELATIONS[type(bracket)]
-        if isinstance(bracket, Member | NonMember):
-            indicator, coordinates = as_entry(left)
+        indicator, coordinates = as_entry(left)
+        if indicator is not None and indicator.is_set:
             members = COMMA.join(map(self._plain, coordinates))
             members = members if len(coordinates) == 1 else enclosed(members)
-            return members + f" {relation} " + self.letter(indicator)
+            return members + f" {_MEMBERSHIPS[type(bracket)]} " + self.letter(indicator)
+        relation = _RELATIONS[type(bracket)]
         if self._side_order(right) < self._side_order(left):
             left, right = right, left
             relation = _REVERSED.get(relation, relation)
@@ -398,9 +410,11 @@ def _is_large(factor: Expr) -> bool:
     """Whether it is a power of a norm or of a long sum, whose coefficient goes in front of it."""
     base, exponent = factor.as_base_exp()
     shown = base.shown if isinstance(base, Tensor) and base.shown is not None else base
-    return bool(exponent.is_positive and shown.has(Norm, Over))
+    return bool(exponent.is_positive and shown.has(Binder))
 
 
-def _is_named_call(call: Call) -> bool:
-    """Whether it is a function such as log, or the kernel, which stand apart in a product."""
-    return len(call.args) > 2 or tensors(call.args[0])[0].role is Role.OPERATOR
+def _is_named_function(e: Expr) -> bool:
+    """Whether it is a function such as log, max or the kernel, which stand apart in a product."""
+    if isinstance(e, Call):
+        return len(e.args) > 2 or tensors(e.args[0])[0].role is Role.OPERATOR
+    return isinstance(e, Largest)

@@ -5,10 +5,11 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
 import sympy
 from sympy import Add, Expr, Mul
 
-from svmqp.statements.grids import all_values
+from svmqp.statements.grids import Grid, all_values, numbers
 from svmqp.statements.notation import (
     BRACKETS,
     LARGEST_DENOMINATOR,
@@ -16,15 +17,18 @@ from svmqp.statements.notation import (
     ZERO,
     AtMost,
     Bracket,
+    Curved,
     Entry,
     Equal,
     Index,
     Over,
+    Relation,
     Role,
     Tensor,
     as_entry,
     brackets,
     free_indices,
+    is_sign,
     over,
     renamed,
     tensors,
@@ -84,7 +88,8 @@ def _distinct_terms(expression: Expr, given: Expr) -> list[Term]:
 
 
 def _expanded(expression: Expr) -> list[Term]:
-    if not (unknowns(expression) or expression.has(Over)):
+    is_factor = unknowns(expression) or expression.has(Curved)
+    if not (is_factor or expression.has(Over)):
         return [Term((), factored(expression), ONE)]
     if expression.is_Add:
         terms = [term for summand in expression.args for term in _expanded(summand)]
@@ -96,7 +101,7 @@ def _expanded(expression: Expr) -> list[Term]:
         return [term._replace(indices=indices + term.indices) for term in _expanded(summand)]
     if expression.is_Mul:
         return [_product(parts) for parts in product(*map(_expanded, expression.args))]
-    if unknowns(expression):
+    if is_factor:
         return [Term((), ONE, expression)]
     return [Term((), expression, ONE)]
 
@@ -232,6 +237,64 @@ def derivative(terms: Iterable[Term], tensor: Tensor) -> Expr:
                     over(term.indices, term.coefficient * same_entry * term.factor / factor)
                 )
     return simplified(Add(*parts), tensor.domain.condition)
+
+
+class Case(NamedTuple):
+    """A part of the range of some indices."""
+
+    indices: tuple[Index, ...]
+    condition: Expr
+    known: dict[Expr, Expr]
+    """The values that conditions and indices have there."""
+
+    def of(self, expression: Expr) -> Expr:
+        """The formula as it is in this part."""
+        return simplified(expression.xreplace(self.known), self.condition)
+
+    def of_relation(self, relation: Relation) -> Relation:
+        """The relation on this part alone."""
+        expression = self.of(relation.expression)
+        return relation._replace(
+            expression=expression, indices=self.indices, condition=self.condition
+        )
+
+
+def cases(expression: Expr, indices: tuple[Index, ...], condition: Expr) -> list[Case]:
+    """The range in parts, if the formula has several conditions on it that exclude each other."""
+    whole = [Case(indices, condition, {})]
+    conditions = [
+        part for part in expression.atoms(Bracket) if set(free_indices(part)) <= set(indices)
+    ]
+    if len(conditions) < 2:
+        return whole
+    grid = Grid.on(indices, condition)
+    holds = {part: numbers(part, grid) for part in conditions}
+    conditions.sort(key=lambda part: _case_order(part, holds[part]))
+    n_holding = np.sum(list(holds.values()), axis=0)
+    if n_holding.max(initial=0) != 1:
+        return whole
+
+    none_holds = dict.fromkeys(conditions, ZERO)
+    parts = []
+    for part in conditions:
+        known = none_holds | {part: ONE}
+        index, value = part.args
+        if isinstance(part, Equal) and index in indices and value.is_Number:
+            others = tuple(other for other in indices if other is not index)
+            parts.append(Case(others, condition.xreplace({index: value}), known | {index: value}))
+        else:
+            parts.append(Case(indices, condition * part, known))
+    if not n_holding.all():
+        parts.append(Case(indices, condition * Mul(*(x.negated() for x in conditions)), none_holds))
+    return parts
+
+
+def _case_order(part: Bracket, holds: np.ndarray) -> tuple[float, int]:
+    """The positive class comes first, and otherwise the earliest indices."""
+    label, value = part.args
+    if is_sign(label) and value.is_Number:
+        return -float(value), 0
+    return 0.0, int(holds.argmax())
 
 
 def common_factor(terms: Sequence[Term]) -> Expr:

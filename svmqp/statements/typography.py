@@ -34,7 +34,7 @@ _ESCAPES = (
     | {"\\": r"\backslash{}", "^": r"\wedge{}", "~": r"\sim{}", "-": r"\text{-}"}
     | _COMMANDS
 )
-_LOWERED = dict(zip("0123456789ijlmprthvea+−,", "₀₁₂₃₄₅₆₇₈₉ᵢⱼₗₘₚᵣₜₕᵥₑₐ₊₋,", strict=True))
+_LOWERED = dict(zip("0123456789ijlmprthvuea+−,", "₀₁₂₃₄₅₆₇₈₉ᵢⱼₗₘₚᵣₜₕᵥᵤₑₐ₊₋,", strict=True))
 _RAISED = dict(zip("0123456789+−()*′", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁽⁾*′", strict=True))
 
 
@@ -70,6 +70,8 @@ NOTHING = Math()
 GAP = Math(" ", r"\,")
 SPACE = Math(" ", r"\ ")
 COMMA = signs(", ")
+SUM = Math("Σ", r"\sum")
+MAXIMUM = Math("max", r"\max")
 NEW_LINE = Math("\n", " \\\\\n" + r"& \quad {} ")
 
 
@@ -168,16 +170,16 @@ def fraction(above: Sequence[Factor], below: Sequence[Factor]) -> Math:
     return Math("½" if text == "1/2" else text, rf"\frac{{{top.latex}}}{{{bottom.latex}}}")
 
 
-def summation(indices: Sequence[Math], conditions: Sequence[Math]) -> Math:
-    """The sign of a sum, with what it runs over."""
+def ranging(sign: Math, indices: Sequence[Math], conditions: Sequence[Math]) -> Math:
+    """The sign of a sum or a maximum, with what it runs over."""
     if not conditions:
-        text = subscripted(Math("Σ"), indices).text
-        return Math(text, rf"\sum_{{{signs(',').join(indices).latex}}}")
+        text = subscripted(sign, indices).text
+        return Math(text, f"{sign.latex}_{{{signs(',').join(indices).latex}}}")
     ranges = COMMA.join(indices) + Math(": ", r"\,:\,") + COMMA.join(conditions)
     if len(conditions) == 1 and " ∈ " in conditions[0].text:
         members = conditions[0].text.partition(" ∈ ")[0].strip("()")
         ranges = conditions[0] if members == COMMA.join(indices).text else ranges
-    return Math(f"Σ[{ranges.text}]", rf"\sum_{{{ranges.latex}}}")
+    return Math(f"{sign.text}[{ranges.text}]", f"{sign.latex}_{{{ranges.latex}}}")
 
 
 def decimal(value: float) -> Math:

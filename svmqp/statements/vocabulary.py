@@ -8,6 +8,7 @@ that meets none gets a letter of its own.
 from collections.abc import Iterator, Sequence
 from itertools import combinations, permutations
 from math import prod
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from formulations.contract import Array
 from svmqp.errors import DeclarationError
 from svmqp.problems.arguments.inputs import Inputs
 from svmqp.problems.declarations import symbolic_call
+from svmqp.problems.declarations.traced import Traced
 from svmqp.statements.grids import Grid, numbers
 from svmqp.statements.notation import (
     ONE,
@@ -30,7 +32,6 @@ from svmqp.statements.notation import (
     Equal,
     Index,
     Less,
-    Member,
     Role,
     Tensor,
     Unequal,
@@ -52,9 +53,27 @@ def assumed_sign(value: Any) -> str:
     return "nonnegative" if least == 0 else "real"
 
 
-def parameter(name: str, value: float) -> Tensor:
+def _parameter(name: str, value: float) -> Tensor:
     """A symbol for a number. A private attribute's goes by its name without the underscore."""
     return Tensor(Role.PARAMETER, sign=assumed_sign(value), title=name.lstrip("_"), value=value)
+
+
+def array_parameters(formulation: Any) -> dict[str, Array]:
+    """The attributes that hold several plain numbers, as arrays. A dictionary gives its values."""
+    arrays = {}
+    for name, value in symbolic_call.attributes(formulation).items():
+        if isinstance(value, dict):
+            value = list(value.values())
+        if isinstance(value, tuple | list) and all(map(_is_plain_number, value)):
+            value = np.array(value)
+        is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "iuf"
+        if is_numeric and value.ndim and value.size:
+            arrays[name.lstrip("_")] = value.astype(np.float64, copy=False)
+    return arrays
+
+
+def _is_plain_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, Traced)
 
 
 class Vocabulary:
@@ -70,7 +89,7 @@ class Vocabulary:
         self._has_classes = isinstance(inputs.formulation, MultiClassification | Ordinal)
         self._has_label_table = isinstance(inputs.formulation, MultiLabel)
         self.parameters = {
-            name: parameter(name, float(value))
+            name: _parameter(name, float(value))
             for name, value in symbolic_call.real_parameters(inputs.formulation).items()
         }
         self._index_maps: dict[object, Tensor] = {}
@@ -280,5 +299,5 @@ def _membership(domain: Domain, mask: Array) -> Expr:
     is_single = len(domain.indices) == 1
     about = "a set of indices" if is_single else "a set of index tuples"
     choices = "STUV" if is_single else "PQRS"
-    indicator = Tensor(Role.DATA, domain, value=mask, choices=choices, about=about)
-    return Member(indicator.entry, ONE)
+    indicator = Tensor(Role.DATA, domain, value=mask, choices=choices, about=about, is_set=True)
+    return Equal(indicator.entry, ONE)
