@@ -46,11 +46,16 @@ class TopTwo(svmqp.MultiClassification):
         return cp.Problem(cp.Minimize(f.norm2 / 2 + data.weight @ loss))
 
 
+@dataclass(frozen=True)
 class Lanckriet(svmqp.Classification):
+    """The QCQP for the best mixture of the solve's kernel and these others."""
+
+    others: tuple
+
     def dual(self, K, data):
-        alpha = cp.Variable(data.n)
-        t = cp.Variable()
-        kernels = [K, *(K.another(f"f{m}", kernel) for m, kernel in enumerate(OTHERS, 1))]
+        alpha = cp.Variable(data.n, name="alpha")
+        t = cp.Variable(name="t")
+        kernels = [K, *(K.another(f"f{m}", kernel) for m, kernel in enumerate(self.others, 1))]
         bounds = [each.quad(cp.multiply(data.y, alpha)) <= t for each in kernels]
         box = [alpha >= 0, alpha <= data.weight, data.y @ alpha == 0]
         return cp.Problem(cp.Maximize(cp.sum(alpha) - t / 2), bounds + box)
@@ -86,7 +91,7 @@ def cases():
     return {
         "support matrix machine": (SupportMatrixMachine((12, 12)), images, labels),
         "lp-norm kernels": (LpMultipleKernels(OTHERS), X[:250], y[:250], rbf),
-        "Lanckriet's QCQP": (Lanckriet(), X[:250], y[:250], rbf),
+        "Lanckriet's QCQP": (Lanckriet(OTHERS), X[:250], y[:250], rbf),
         "top-2 SVM": (TopTwo(), X, classes),
         "Poisson likelihood": (Poisson(), X, counts, rbf),
         "learnt covariance": (Penalised(learnt_covariance), X, y),

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import svmqp
+from benchmarks.general_route import Lanckriet
 from examples.gallery.lp_multiple_kernels import LpMultipleKernels, kernel_weights
 from examples.gallery.multiple_kernels import MultipleKernels
 from examples.gallery.support_matrix_machine import SupportMatrixMachine
@@ -40,21 +41,6 @@ class Likelihood(svmqp.Classification):
         coef = cp.multiply(data.y * data.weight, p)
         entropy = self.slip * data.weight @ (cp.entr(p) + cp.entr(1 - p))
         return cp.Problem(cp.Minimize(K.quad(coef) / 2 - entropy), [cp.sum(coef) == 0])
-
-
-class Lanckriet(svmqp.Classification):
-    """The QCQP for the best mixture of kernels."""
-
-    def dual(self, K, data):
-        alpha = cp.Variable(data.n, name="alpha")
-        t = cp.Variable(name="t")
-        kernels = [K, *(K.another(f"f{m}", kernel) for m, kernel in enumerate(OTHERS, 1))]
-        bounds = [each.quad(cp.multiply(data.y, alpha)) <= t for each in kernels]
-        box = [alpha >= 0, alpha <= data.weight, data.y @ alpha == 0]
-        return cp.Problem(cp.Maximize(cp.sum(alpha) - t / 2), bounds + box)
-
-    def evaluate(self, new):
-        return new.g + sum(new.functions.values())
 
 
 class LearntMetric(svmqp.Classification):
@@ -112,7 +98,7 @@ def test_a_wrong_dual_with_cones_is_a_mismatch():
 
 
 def test_lanckriets_dual_predicts_as_its_primal_does():
-    solution = svmqp.solve(Lanckriet(), X, Y, RBF)
+    solution = svmqp.solve(Lanckriet(OTHERS), X, Y, RBF)
     primal = svmqp.solve(MultipleKernels(OTHERS), X, Y, RBF)
     assert solution.dual_objective == pytest.approx(primal.primal_objective, rel=1e-9)
     assert_allclose(solution.decision_function(X + 1), primal.decision_function(X + 1), atol=1e-7)

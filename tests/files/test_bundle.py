@@ -12,7 +12,6 @@ import cvxpy as cp
 import numpy as np
 import pandas as pd
 import pytest
-from published import PUBLISHED, Wasserstein, margins, minimise
 from scipy import sparse
 from sklearn import svm
 from sklearn.pipeline import make_pipeline
@@ -20,6 +19,8 @@ from sklearn.preprocessing import StandardScaler
 
 import formulations
 import svmqp
+from examples.gallery.wasserstein_svm import WassersteinMargin
+from tests.statements.paper_cases import PUBLISHED
 
 RNG, N, RBF = np.random.default_rng(0), 24, svmqp.RBF(0.5)
 X = RNG.normal(size=(N, 3))
@@ -36,6 +37,31 @@ BUILT_IN = [
     and not issubclass(kind, svmqp.Structured)
     and kind.convex
 ]
+
+
+def minimise(objective, *constraints):
+    return cp.Problem(cp.Minimize(objective), list(constraints))
+
+
+def margins(f, data):
+    return cp.multiply(data.y, f.values + f.b)
+
+
+class TwoPlanes(svmqp.Classification):
+    """Both problems of NPSVM at once, as two functions."""
+
+    def primal(self, f, data):
+        objective = 0
+        for plane, label in (f, 1), (f.another("negative"), -1):
+            g = plane.values + plane.b
+            near = data.y == label
+            tube = data.weight[near] @ cp.pos(cp.abs(g[near]) - 0.1)
+            away = data.weight[~near] @ cp.pos(1 + label * g[~near])
+            objective += plane.norm2 / 2 + tube + away
+        return minimise(objective)
+
+    def evaluate(self, new):
+        return np.abs(new.functions["negative"]) - np.abs(new.g)
 
 
 @dataclass(frozen=True)
@@ -127,12 +153,12 @@ def each_of(*cases):
     return pytest.mark.parametrize("formulation", cases, ids=lambda case: type(case).__name__)
 
 
-@each_of(*BUILT_IN, *PUBLISHED)
+@each_of(*BUILT_IN, *PUBLISHED, TwoPlanes(), WassersteinMargin(radius=0.05))
 def test_it_passes_with_the_models_objective(formulation, tmp_path, check):
     passing_bundle(formulation, tmp_path / "new" / "folder", check)
 
 
-@each_of(svmqp.CrammerSinger(), Wasserstein(radius=5), Mixture(), OnlyDual())
+@each_of(svmqp.CrammerSinger(), WassersteinMargin(radius=5), Mixture(), OnlyDual())
 def test_it_fails_if_a_multiplier_a_label_or_a_row_changes(formulation, tmp_path, check):
     folder = passing_bundle(formulation, tmp_path, check)
     point = np.load(folder / "point.npz")

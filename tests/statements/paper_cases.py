@@ -103,33 +103,4 @@ class TwoNu(svmqp.Classification):
         )
 
 
-@dataclass(frozen=True)
-class Wasserstein(svmqp.Classification):
-    """Shafieezadeh-Abadeh, Kuhn and Mohajerin Esfahani's distributionally robust SVM."""
-
-    epsilon: float = 0.05
-    kappa: float = 1.5
-
-    def primal(self, f, data):
-        price = cp.Variable(name="lambda")
-        loss = cp.Variable(data.n, name="s")
-        margin = cp.multiply(data.y, f.values + f.b)
-        return cp.Problem(
-            cp.Minimize(self.epsilon * price + data.weight @ loss / data.total),
-            [
-                (loss >= 1 - margin).set_label("kept"),
-                (loss >= 1 + margin - self.kappa * price).set_label("flipped"),
-                loss >= 0,
-                (f.norm <= price).set_label("lipschitz"),
-            ],
-        )
-
-
-PUBLISHED = [
-    MarginDistribution(),
-    RejectOption(),
-    Nonparallel(),
-    AreaUnderCurve(),
-    TwoNu(),
-    Wasserstein(),
-]
+PUBLISHED = [MarginDistribution(), RejectOption(), Nonparallel(), AreaUnderCurve(), TwoNu()]

@@ -10,10 +10,10 @@ from pathlib import Path
 import cvxpy as cp
 import numpy as np
 import pytest
-from paper_cases import PUBLISHED
 
 import formulations
 import svmqp
+from tests.statements.paper_cases import PUBLISHED
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(24, 4)) + 1
@@ -273,6 +273,60 @@ def test_a_cost_for_each_class(n):
 def test_a_one_norm_gives_a_bound_on_each_feature():
     printed = lines(derived(svmqp.PenalisedIntercept(squared=False, l1=True)))
     assert "−1 ≤ Σᵢ cᵢxᵢₘ ≤ 1 [w]" in printed
+
+
+def with_penalty(penalty, constraints=lambda f, data: []):
+    class Own(svmqp.Classification):
+        def primal(self, f, data):
+            cost = penalty(f) + total_hinge(f, data)
+            return cp.Problem(cp.Minimize(cost), constraints(f, data))
+
+    return Own()
+
+
+def ball(norm):
+    return with_penalty(lambda f: 0, lambda f, data: [norm(f.w) <= 3])
+
+
+@pytest.mark.parametrize(
+    ("formulation", "line"),
+    [
+        (with_penalty(lambda f: cp.norm_inf(f.w)), "Σₘ |Σᵢ cᵢxᵢₘ| ≤ 1 [w]"),
+        (with_penalty(lambda f: cp.norm_inf(f.w) ** 2 / 2), "Σᵢ αᵢ − ½ (Σₘ |Σᵢ cᵢxᵢₘ|)²"),
+        (ball(cp.norm_inf), "Σᵢ αᵢ − 3 Σₘ |Σᵢ cᵢxᵢₘ|"),
+        (ball(cp.norm1), "−β ≤ Σᵢ cᵢxᵢₘ ≤ β [w]"),
+        (with_loss(lambda f, data: cp.norm_inf(hinge(f, data))), "Σᵢ αᵢ ≤ C [max]"),
+    ],
+)
+def test_a_norm_leaves_its_dual_norm(formulation, line):
+    dual = derived(formulation)
+    assert line in lines(dual)
+    best = svmqp.problem(formulation, X, SIGNS, side="primal").solve("CLARABEL")
+    assert dual.problem.solve("CLARABEL") == pytest.approx(best, rel=1e-6)
+
+
+def test_an_infinity_norm_is_printed_as_a_maximum_under_its_label():
+    dual = derived(with_penalty(lambda f: cp.norm_inf(f.values[SIGNS > 0]).set_label("peak")))
+    assert lines(dual.primal)[0] == "max[i: yᵢ = 1] |f(xᵢ)| + Σᵢ ξᵢ"
+    assert r"\max_{i\,:\,y_{i} = 1}" in dual.primal.latex()
+    assert dual.sizes == {"hinge": 24, "peak": np.sum(SIGNS > 0)}
+
+
+@pytest.mark.parametrize("atom", [cp.norm2, cp.norm_inf, cp.sum_squares])
+@pytest.mark.parametrize("slope", [0, 0.1])
+def test_a_multiplier_that_is_a_constant(atom, slope):
+    v = cp.Variable(3)
+    formulation = with_penalty(lambda f: f.norm2 + atom(v - 1) + slope * cp.sum(v))
+    best = svmqp.problem(formulation, X, SIGNS, side="primal").solve("CLARABEL")
+    assert derived(formulation).problem.solve("CLARABEL") == pytest.approx(best, rel=1e-6)
+
+
+def test_letters_that_mean_the_same_share_a_line():
+    def caps(f, data):
+        return [M @ f.values <= 1, M**2 @ f.values <= 1]
+
+    printed = lines(derived(with_loss(total_hinge, caps)))
+    assert printed[-2:] == ["A, B = a constant of the declaration", "m, l = 1, …, 5"]
 
 
 def slacks_in_a_list(f, data):

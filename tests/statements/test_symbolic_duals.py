@@ -8,17 +8,17 @@ from dataclasses import dataclass, fields, replace
 import cvxpy as cp
 import numpy as np
 import pytest
-from paper_cases import (
+from printed import Printed
+
+import svmqp
+from examples.gallery.wasserstein_svm import WassersteinMargin
+from tests.statements.paper_cases import (
     PUBLISHED,
     AreaUnderCurve,
     MarginDistribution,
     RejectOption,
     TwoNu,
-    Wasserstein,
 )
-from printed import Printed
-
-import svmqp
 
 QUAD = "½ Σᵢⱼ cᵢcⱼ k(xᵢ, xⱼ)"
 
@@ -43,6 +43,7 @@ def lines(formulation, **options):
     "formulation",
     [
         *PUBLISHED,
+        WassersteinMargin(radius=0.05, kappa=1.5),
         svmqp.NuTube(),
         svmqp.SVDD(),
         svmqp.WestonWatkins(),
@@ -111,7 +112,7 @@ def test_duals_as_their_papers_state_them():
     ]
     assert "cᵢ = yᵢ(αᵢ + (1 − d)βᵢ/d)" in lines(RejectOption())
     assert "0 ≤ αᵢ ≤ 1/(2ν₋n₋), yᵢ = −1 [margin]" in lines(TwoNu())
-    assert "‖Σᵢ cᵢφ(xᵢ)‖ ≤ ε − κ Σᵢ βᵢ [ball]" in lines(Wasserstein())
+    assert "‖Σᵢ cᵢφ(xᵢ)‖ ≤ r − κ Σᵢ βᵢ [ball]" in lines(WassersteinMargin())
     assert lines(AreaUnderCurve())[2:4] == [
         "cᵢ = Σ[j: yⱼ = −1] αᵢⱼ, yᵢ = 1",
         "cᵢ = −Σ[j: yⱼ = 1] αⱼᵢ, yᵢ = −1",
