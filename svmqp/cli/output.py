@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ import numpy as np
 
 from formulations import InputError
 from svmqp.certificate.report import KKTReport
+from svmqp.cli.arguments import given_parameters
 from svmqp.tabular import Tabular, printable
 
 PLOT_INCHES = (8, 5)
@@ -110,6 +112,9 @@ def check_outputs(options: Namespace, *outputs: Path | None) -> None:
         in_use[options.model] = "the model"
     if options.formulation and ":" in options.formulation:
         in_use[Path(options.formulation.rpartition(":")[0])] = "the formulation"
+    for name, text in given_parameters(options, "formulation").items():
+        if os.path.isfile(str(text)):  # A parameter may name a file of points.
+            in_use[Path(str(text))] = f"the rows of --{name}"
     for path in filter(None, outputs):
         require_writable(path)
         for other, content in in_use.items():

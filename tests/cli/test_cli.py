@@ -272,6 +272,10 @@ def test_json_has_no_infinity(run):
         ("fit moons.csv --target a --ignore kind", "epsilon-tube"),
         ("fit moons.csv --target kind --skip-rows -1", "--skip-rows"),
         ("fit moons.svm --model ./moons.svm", "would replace the data"),
+        (
+            "fit iris --formulation transductive-margin --unlabelled moons.csv --model moons.csv",
+            "would replace the rows of --unlabelled",
+        ),
         ("fit moons.svm --model a.png --plot a.png", "another output"),
         ("fit moons.svm --model no/m", "folder"),
         ("fit moons.svm --plot p.docx", ".png"),
