@@ -188,7 +188,7 @@ if __name__ == "__main__":
     bundle = read({**np.load(here / "point.npz"), **np.load(here / "problem.npz"), **data})
     tolerance = min(bundle.tolerance, 1e-5)  # No bundle may ask for more.
     passed = digest(data) == bundle.digest
-    print(f"data.npz {'is' if passed else 'is NOT'} the data of problem.npz: {digest(data)}")
+    print(f"The digest of data.npz {'is' if passed else 'is NOT'} as recorded: {digest(data)}")
     for p in bundle.problems:
         check = Check(p, tolerance)
         print(f"{p.name!a}: primal objective {check.primal:.12g}, dual objective {check.dual:.12g}")
@@ -196,5 +196,5 @@ if __name__ == "__main__":
             verdict = "holds" if worst <= tolerance else "FAILS"
             print(f"  {condition:24} {abs(worst):.1e}  {verdict}")
             passed = passed and worst <= tolerance
-    print(f"{'PASS' if passed else 'FAIL'} at the tolerance {tolerance:.1e}")
+    print(f"{'PASS' if passed else 'FAIL'} at {tolerance:.1e}, with problem.npz's labels on trust")
     raise SystemExit(0 if passed else 1)
