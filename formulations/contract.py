@@ -213,11 +213,11 @@ class Formulation:
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def primal(self, f: Function, data: Data) -> cp.Problem:
-        """A `Minimize` over the unknown function `f` and any variables of its own."""
+        """A problem in the unknown function `f` and any variables of its own."""
         raise NotImplementedError
 
     def dual(self, K: KernelMatrix, data: Data) -> cp.Problem:
-        """A `Maximize` with the primal's optimal value.
+        """A problem with the primal's optimal value.
 
         Name each variable after the primal constraint that it prices, and label the equality
         that gives the intercept `b`.

@@ -2,7 +2,8 @@
 
 `check_kkt` takes a solved cvxpy problem. `audit` takes a fitted model: `sources` and `scikit`
 describe it as a `ForeignModel`, `matching` finds its support vectors among the rows, `points` makes
-it a point of its problem, and `comparison` checks that point. Both may need `multipliers` fitted.
+it a point of its problem, and `comparison` checks that point. Both may need `multipliers` fitted,
+and `check_kkt` may need `conic_multipliers`.
 """
 
 from svmqp.auditing.cvxpy_problems import check_kkt

@@ -21,7 +21,7 @@ from svmqp.certificate.conditions import condition
 from svmqp.certificate.evaluation import CvxpyValues
 from svmqp.certificate.report import Condition
 from svmqp.certificate.units import LONGEST_CHAIN, ResidualUnits, UnitsFromConstants
-from svmqp.problems.declarations.cvxpy_problem import Reading
+from svmqp.problems.declarations.reading import Reading
 from svmqp.problems.declarations.refusals import function_name
 from svmqp.problems.general_form.affine import Affine
 from svmqp.problems.general_form.conic_form import Extension, conic_form
@@ -47,11 +47,8 @@ def completed_point(
     squares = problem.best_response(problem.terms(z), np.zeros(len(given)))
     given = np.where(problem.is_square, squares, given)
 
-    nearby, fitted = _proximal_step(reading.problem, z, given, step)
-    for block in problem.variables:
-        if block.hidden:
-            z[block.span] = nearby[block.span]
-    z = _with_true_values(reading, z, tol)
+    nearby, fitted = _proximal_step(problem, z, given, step)
+    z = _with_true_values(reading, np.where(problem.hidden_columns, nearby, z), tol)
     multipliers = np.where(np.isnan(given), fitted, given)
     return z, multipliers, _scale(problem, z).at(multipliers)
 
@@ -94,9 +91,7 @@ def _proximal_step(problem: Problem, z: Array, given: Array, step: float) -> tup
     )
 
     # An atom's variable that is in a square, as Huber's is, has only a cost now. So it is held too.
-    anchored = np.zeros(problem.width, bool)
-    for block in problem.variables:
-        anchored[block.span] = not block.hidden
+    anchored = ~problem.hidden_columns
     anchored[problem.terms.columns[problem.is_square[problem.terms.rows]]] = True
     change = Affine.select(0, problem.width)._replace(offset=-z).times(1 / scale.travel)
     extension = Extension(conic_form(lagrangian))

@@ -17,7 +17,7 @@ from svmqp.certificate.reading_check import misreadings
 from svmqp.certificate.report import Condition, KKTReport
 from svmqp.kernels.gram import dense
 from svmqp.problems.declarations.convex_atoms import Reader
-from svmqp.problems.declarations.cvxpy_problem import Reading
+from svmqp.problems.declarations.reading import Reading
 from svmqp.problems.general_form.problem import Problem, named
 
 SHORT_STEP = 0.3
@@ -47,8 +47,8 @@ def check_kkt(problem: cp.Problem, tol: float = 1e-6) -> ProblemReport:
     rough point fails in stationarity. Objectives are in the problem's own sign. A variable with no
     value raises `InputError`.
     """
-    given: object = problem
-    if not isinstance(given, cp.Problem):
+    argument: object = problem
+    if not isinstance(argument, cp.Problem):
         raise InputError(
             f"problem is a {type(problem).__name__}; give a solved cp.Problem. For a fitted "
             "model, use svmqp.audit."
@@ -97,12 +97,11 @@ def _report(
         conditions = [c for c in conditions if (c.name, c.subject) not in skipped]
         conditions += domain_conditions(reading, z, tol)
 
-    sign = -1.0 if isinstance(reading.declared.objective, cp.Maximize) else 1.0
     return ProblemReport(
         _worth_listing(conditions + faults, as_read, tol),
         tol,
-        sign * (primal + constant) + 0.0,  # Adding zero turns −0.0 into 0.0.
-        sign * (dual + constant) + 0.0,
+        reading.sign * (primal + constant) + 0.0,  # Adding zero turns −0.0 into 0.0.
+        reading.sign * (dual + constant) + 0.0,
         "by construction",
         multipliers=named(as_read.constraints, multipliers),
     )

@@ -30,7 +30,7 @@ PROJECTIONS = 4
 REMEDY = "Give the data, scaled the same way, and the weights that the model was fitted with."
 
 
-def checked_numbers(values: Any, name: str, outputs: int) -> Array:
+def checked_columns(values: Any, name: str, outputs: int) -> Array:
     """The values as a finite matrix with a column for each output, and perhaps with no rows."""
     numbers = np.asarray(dense(values))
     if outputs == 1 and np.squeeze(numbers).ndim <= 1:
@@ -52,7 +52,7 @@ def coef_by_point(given: ForeignFunction, function: UnknownFunction, inputs: Inp
     of_others = np.zeros((n_others, coef.shape[1]))
     if given.others is not None:
         points, weights = given.others
-        weights = checked_numbers(weights, "coef", coef.shape[1])
+        weights = checked_columns(weights, "coef", coef.shape[1])
         if len(weights):
             if not n_others or other_points.shape[1] != points.shape[1]:
                 raise InputError(f"The model has points that are not the problem's. {REMEDY}")

@@ -156,9 +156,7 @@ def _settle_atoms(problem: Problem, multipliers: Array, unknown: Array) -> None:
     That is so for every atom away from its kink, which leaves little for the linear programme.
     """
     rows, columns, entries, _ = problem.terms
-    of_atom = np.zeros(problem.width, bool)
-    for block in problem.variables:
-        of_atom[block.span] = block.hidden
+    of_atom = problem.hidden_columns
     for _ in range(LONGEST_CHAIN):
         open_entries = unknown[rows] & of_atom[columns]
         one_unknown = scatter(columns, open_entries, problem.width) == 1

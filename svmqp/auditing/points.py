@@ -13,7 +13,7 @@ import numpy as np
 from formulations import InputError
 from formulations.contract import Array
 from svmqp.auditing.foreign import ForeignFunction
-from svmqp.auditing.matching import REMEDY, checked_numbers, coef_by_point
+from svmqp.auditing.matching import REMEDY, checked_columns, coef_by_point
 from svmqp.auditing.multipliers import fit_multipliers
 from svmqp.certificate.units import UnitsFromConstants
 from svmqp.driver.restating import by_name, iterate_with
@@ -69,14 +69,14 @@ def _checked_function(
     if coef is not None:
         if len(function.weights) or not (function.ridge or function.norms):
             raise InputError(f"{inputs.formulation} has no {prefix}coef to audit; give w alone.")
-        coef = checked_numbers(coef, f"{prefix}coef", k)
+        coef = checked_columns(coef, f"{prefix}coef", k)
         if w is None and embedding.linear and given.vectors is not None and len(coef):
             w = as_matrix(given.vectors).T @ coef
         coef = coef_by_point(replace(given, coef=coef), function, inputs)
         if w is None and embedding.linear:
             w = embedding.points.T @ coef
     if w is not None:
-        w = checked_numbers(w, f"{prefix}w", k)
+        w = checked_columns(w, f"{prefix}w", k)
         d = embedding.points.shape[1]
         if not embedding.linear:
             raise InputError(f"w goes with the linear kernel, not {embedding.kernel}; give coef.")
@@ -88,7 +88,7 @@ def _checked_function(
 
 def _checked_intercept(given: Any, function: UnknownFunction, name: str, inputs: Inputs) -> Array:
     """An entry for each output, or a single zero for them all."""
-    b = checked_numbers(np.ravel(given), name, 1).ravel()
+    b = checked_columns(np.ravel(given), name, 1).ravel()
     k = function.values.shape[1]
     single_zero = len(b) == 1 and not b.any()
     if len(b) != k and not single_zero:
@@ -187,7 +187,7 @@ def _with_variables(reduction: Reduction, function: ForeignFunction, z: Array) -
             raise InputError(
                 f"The variable {name} has shape {value.shape}; give {block.shape}. {REMEDY}"
             )
-        z[block.span] = checked_numbers(value.ravel(order="F"), name, 1).ravel()
+        z[block.span] = checked_columns(value.ravel(order="F"), name, 1).ravel()
     return z
 
 

@@ -14,7 +14,7 @@ from formulations import (
     Ordinal,
 )
 from svmqp.auditing.foreign import ForeignFunction, ForeignModel
-from svmqp.auditing.matching import checked_numbers
+from svmqp.auditing.matching import checked_columns
 from svmqp.driver.functions import FittedFunction
 from svmqp.driver.solution import Solution
 from svmqp.kernels.functions import Linear, as_kernel
@@ -81,7 +81,7 @@ def _coef_from_alpha(formulation: Formulation, y: Any, alpha: Any) -> Any:
     if not isinstance(formulation, Classification):
         return alpha
     labels = np.ravel(y)
-    alpha = checked_numbers(alpha, "alpha", 1).ravel()
+    alpha = checked_columns(alpha, "alpha", 1).ravel()
     if len(labels) != len(alpha):
         raise InputError(f"alpha has {len(alpha)} entries, but y has {len(labels)}.")
     return np.where(labels == np.unique(labels)[-1], alpha, -alpha)

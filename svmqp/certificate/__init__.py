@@ -4,5 +4,6 @@
 follow from the `level` of g. `convexity` says whether those conditions prove optimality.
 
 A fault in what the checker shares with the solvers would pass all that. So `independent` tests the
-kernel products, `reading_check` the reading of the declaration, and `interval` the range of b.
+kernel products, and `interval` the range of b. `reading_check` and `atom_values` hold the reading
+to cvxpy's `evaluation` of the declaration, and `transposition_check` a primal to its declared dual.
 """

@@ -17,7 +17,7 @@ from svmqp.certificate.evaluation import CvxpyValues
 from svmqp.certificate.report import Condition
 from svmqp.certificate.tolerances import SAME_EVALUATION
 from svmqp.problems.declarations.canonical import CanonicalAtom
-from svmqp.problems.declarations.cvxpy_problem import Reading
+from svmqp.problems.declarations.reading import Reading
 from svmqp.problems.declarations.refusals import function_name
 from svmqp.problems.general_form.affine import scatter
 from svmqp.problems.tolerances import TINY

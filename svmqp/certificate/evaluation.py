@@ -13,7 +13,7 @@ from svmqp.certificate.independent import READING, faults_beyond
 from svmqp.certificate.report import Condition
 from svmqp.certificate.tolerances import SAME_EVALUATION
 from svmqp.kernels.gram import EPS, dense
-from svmqp.problems.declarations.cvxpy_problem import Reading
+from svmqp.problems.declarations.reading import Reading
 from svmqp.problems.tolerances import INDEFINITE
 
 

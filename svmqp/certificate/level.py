@@ -94,15 +94,14 @@ def _spread_of_kinks(problem: Problem, z: Array) -> float:
     if far:
         counted &= slack_at_zero <= max(far, FAR_KINK * largest_value)
 
-    # If some terms are on a single value, only they count. `counted` then holds their indices.
-    counted_lone = counted[problem.lone_terms.rows]
-    if counted_lone.any():
-        counted, _, signed_slopes, _ = problem.lone_terms.entries(counted_lone)
-        kinks = residual[counted] / signed_slopes  # Negated, which leaves their range the same.
+    # If some terms are on a single value, only they count.
+    lone, _, signed_slopes, _ = problem.lone_terms.entries(counted[problem.lone_terms.rows])
+    if len(lone):
+        kinks = residual[lone] / signed_slopes  # Negated, which leaves their range the same.
         spread = float(np.ptp(kinks)) / 2
         if spread > NEGLIGIBLE * np.abs(kinks).max():
             return spread
-    furthest = distances[counted].max(initial=0)
+    furthest = distances[lone if len(lone) else counted].max(initial=0)
     if furthest > NEGLIGIBLE * largest_value:
         return float(furthest)
     return float(largest_value or 1.0)

@@ -25,8 +25,8 @@ from svmqp.certificate.transposition_check import transposition_faults
 from svmqp.certificate.units import ResidualUnits
 from svmqp.problems.declarations.affine_expressions import stated
 from svmqp.problems.declarations.canonical import CONES, converts, slack
-from svmqp.problems.declarations.cvxpy_problem import Reading
 from svmqp.problems.declarations.declaration import Declaration
+from svmqp.problems.declarations.reading import Reading
 from svmqp.problems.general_form.affine import scatter_max
 from svmqp.problems.general_form.cones import PowerCones
 from svmqp.problems.general_form.problem import Block, Point, Problem, by_block

@@ -12,12 +12,12 @@ from formulations import (
     Data,
     Formulation,
     InputError,
-    MultiClassification,
     MultiLabel,
     Ordinal,
     Regression,
 )
 from formulations.contract import Array, Matrix
+from formulations.tasks import LABELLED as LABELLED
 from svmqp.kernels.functions import Kernel, Linear, Precomputed, as_kernel
 from svmqp.kernels.gram import Gram, dense
 from svmqp.problems.arguments import validation
@@ -27,9 +27,6 @@ from svmqp.problems.arguments.validation import Extras
 from svmqp.problems.nonconvex.tangents import Tangents
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import require_memory
-
-LABELLED = Classification, MultiClassification, Ordinal
-"""The tasks whose y holds classes."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +140,7 @@ def _targets(formulation: Formulation, y: Any, n: int, rows: Array) -> tuple[Arr
 
     A task with no targets, such as novelty detection, gets ones.
     """
-    if not isinstance(formulation, (*LABELLED, MultiLabel, Regression)):
+    if not isinstance(formulation, LABELLED | MultiLabel | Regression):
         return None, np.ones(len(rows))
     if y is None:
         raise InputError(

@@ -65,9 +65,8 @@ class CanonicalAtom(NamedTuple):
         Each is in just one row, so the atom as read can be given any value through these.
         """
         as_read = self.as_read.canonical()
-        is_last = np.append(as_read.rows[1:] != as_read.rows[:-1], True)[: len(as_read.rows)]
         on_own_variable = as_read.columns >= self.first_column
-        return as_read.entries(is_last & on_own_variable)
+        return as_read.entries(as_read.last_in_row() & on_own_variable)
 
     @property
     def has_formula(self) -> bool:

@@ -14,10 +14,11 @@ import numpy as np
 
 from formulations import Classification, MultiLabel, NoveltyDetection, Regression
 from formulations.contract import Array
-from svmqp.problems.arguments.inputs import LABELLED, Inputs
+from formulations.tasks import LABELLED
+from svmqp.problems.arguments.inputs import Inputs
 from svmqp.problems.declarations.declaration import Declaration, declare
 from svmqp.problems.general_form.affine import Affine, exact_solution, scatter
-from svmqp.problems.general_form.problem import Problem
+from svmqp.problems.general_form.problem import Problem, in_blocks
 from svmqp.problems.tolerances import PROPORTIONAL
 
 
@@ -36,7 +37,7 @@ def unpredicted_variable(declaration: Declaration, simplified: Problem) -> str:
     `simplified` is the declared problem after its slacks have been eliminated.
     """
     inputs = declaration.inputs
-    predicts = isinstance(inputs.formulation, (*LABELLED, MultiLabel, Regression, NoveltyDetection))
+    predicts = isinstance(inputs.formulation, LABELLED | MultiLabel | Regression | NoveltyDetection)
     if not predicts or inputs.formulation.declares("evaluate"):
         return ""
     # Simplifying brings out a variable that reaches g through others, but may remove another.
@@ -124,9 +125,7 @@ def _shared_variables(problem: Problem) -> Iterator[SharedVariable]:
     ]
     if not declared:
         return
-    is_declared = np.zeros(problem.width, bool)
-    for block in declared:
-        is_declared[block.span] = True
+    is_declared = in_blocks(declared, problem.width)
     terms = problem.terms
     terms = terms.entries((problem.slopes > 0).take(terms.rows) & is_declared.take(terms.columns))
     # A term that couples rows counts as a row of its own.

@@ -24,11 +24,11 @@ from cvxpy.atoms.quad_form import QuadForm
 from formulations.contract import Array
 from svmqp.errors import DeclarationError
 from svmqp.problems.arguments.inputs import Inputs
-from svmqp.problems.declarations.cvxpy_problem import Reading
 from svmqp.problems.declarations.outlines import Outline, agree, outline
+from svmqp.problems.declarations.reading import Reading
 from svmqp.problems.general_form.affine import scatter
 from svmqp.problems.general_form.ownership import SHARED, Ownership, ownership
-from svmqp.problems.general_form.problem import Block, Problem, by_block
+from svmqp.problems.general_form.problem import Block, Problem, by_block, in_blocks
 from svmqp.problems.tolerances import PROPORTIONAL
 from svmqp.runtime.lazy import cached_property
 
@@ -56,13 +56,13 @@ class Declared:
             return {}
         terms_of = {stand_ins.start: terms for stand_ins, terms in self.reading.squares}
         shared = (self.problem.slopes > 0) & (self.problem.term_rows == SHARED)
-        found = {}
+        coupling = {}
         for atom, as_read in self.reading.atoms:
             if isinstance(atom, QuadForm) and len(as_read.columns):
                 terms = terms_of.get(int(as_read.columns.min()))
                 if terms and shared[terms.span].any():
-                    found[id(atom)] = terms
-        return found
+                    coupling[id(atom)] = terms
+        return coupling
 
     @cached_property
     def judged(self) -> Problem:
@@ -70,13 +70,12 @@ class Declared:
         if not self.regularisers:
             return self.problem
         terms = self.problem.terms
-        kept = np.ones(terms.size, bool)
-        for block in self.regularisers.values():
-            kept[block.span] = False
+        kept = ~in_blocks(self.regularisers.values(), terms.size)
         return replace(self.problem, terms=terms.entries(kept[terms.rows]))
 
     @cached_property
     def owners(self) -> Ownership:
+        """The row or the pair that each term and variable belongs to."""
         return ownership(self.judged, with_pairs=True)
 
 

@@ -32,13 +32,9 @@ from svmqp.problems.declarations.canonical import (
     canonical_form,
     has_canonical_form,
 )
-from svmqp.problems.declarations.cvxpy_problem import (
-    NONNEGATIVE,
-    UNBOUNDED,
-    Minimiser,
-    ProblemReader,
-)
+from svmqp.problems.declarations.cvxpy_problem import NONNEGATIVE, UNBOUNDED, ProblemReader
 from svmqp.problems.declarations.quadratic_forms import root
+from svmqp.problems.declarations.reading import Minimiser
 from svmqp.problems.declarations.refusals import function_name, refuse
 from svmqp.problems.general_form.affine import Affine, scatter
 from svmqp.problems.general_form.curves import (

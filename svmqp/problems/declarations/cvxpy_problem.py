@@ -6,9 +6,9 @@ pins auxiliary variables wrongly for some solvers, and takes longer than a small
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import cvxpy as cp
 import numpy as np
@@ -37,14 +37,12 @@ from svmqp.problems.declarations.convexity_rules import (
     with_magnitudes,
 )
 from svmqp.problems.declarations.placeholders import FunctionPlaceholder
+from svmqp.problems.declarations.reading import Minimiser, Reading
 from svmqp.problems.declarations.refusals import refuse
 from svmqp.problems.general_form.affine import Affine
 from svmqp.problems.general_form.cones import Cones, SemidefiniteCones
 from svmqp.problems.general_form.curves import Curve, PowerLoss
 from svmqp.problems.general_form.problem import Block, Problem
-
-Minimiser: TypeAlias = Callable[[Array], Array]
-"""The optimal value of an atom's auxiliary variable, given the rest of z."""
 
 NONNEGATIVE = 0.0
 """The lower bound on the multiplier of r ≤ 0."""
@@ -52,81 +50,6 @@ UNBOUNDED = -np.inf
 """The lower bound on the multiplier of r = 0, of a square, and of a term in a curve or a cone."""
 LINEAR_CONSTRAINTS = Equality, Zero, Inequality, NonPos, NonNeg
 NOT_CONVEX = "which is not convex. svmqp.problem gives the declaration to a solver of integers"
-
-
-@dataclass(frozen=True, eq=False)
-class Reading:
-    """A cvxpy problem beside the `Problem` that was read from it.
-
-    The keys of the mappings are the ids of cvxpy's variables and constraints.
-    """
-
-    declared: cp.Problem
-    problem: Problem
-    columns: Mapping[int, Block]
-    """Each variable's entries of z."""
-    rows: Mapping[int, Block]
-    """Each constraint's terms."""
-    domains: Mapping[int, list[Block]]
-    """The terms for each variable's attributes, such as `nonneg`."""
-    ridges: Mapping[int, float]
-    """Twice the cost of each placeholder for a ‖w‖², which `problem.cost` leaves out."""
-    minimisers: tuple[tuple[Block, Minimiser], ...]
-    """For each auxiliary variable that is not simply the largest of its pieces."""
-    roots: tuple[tuple[Matrix, cp.Expression], ...]
-    """For each `quad_form`: the R whose squares were read, and the matrix, which is ±RᵀR."""
-    squares: tuple[tuple[Block, Block], ...]
-    """The stand-in of each square, and the term whose curvature replaced its cost."""
-    atoms: tuple[tuple[cp.Expression, Affine], ...]
-    """Each expression that was read in other variables than its own, and what it was read as."""
-    epigraphs: tuple[Block, ...]
-    """The terms piece − t ≤ 0, which hold an atom's variable t above its pieces."""
-    canonical_atoms: tuple[CanonicalAtom, ...]
-    """Those of `atoms` that were read through cvxpy's canonical form, the inner ones first."""
-    implied: tuple[cp.Constraint, ...]
-    """The constraints that canonical forms have brought. They have `rows` too."""
-
-    def with_atoms(self, z: Array) -> Array:
-        """A copy of z in which every atom's auxiliary variables are optimal, given the others.
-
-        Those of `canonical_atoms` stay as they are, since only a solver could find them.
-        """
-        problem = self.problem
-        z = z.copy()
-        in_epigraph = self._epigraph_terms()
-        has_formulas = bool(self.minimisers or problem.curves)
-        if not (has_formulas or in_epigraph.any()):
-            return z
-
-        # An epigraph term is piece − t ≤ 0. The variable t was made after those of the piece, so
-        # it is the term's last entry.
-        rows, columns, entries, _ = problem.terms
-        is_last = np.append(rows[1:] != rows[:-1], True)[: len(rows)]
-        on_t = is_last & in_epigraph[rows]
-        pieces = problem.terms.entries(~on_t)
-        t_rows = rows[on_t]
-        t_columns = columns[on_t]
-        nested = has_formulas or np.isin(pieces.columns, t_columns, kind="table").any()
-
-        for _ in problem.variables:  # Each pass settles one more level of nested atoms.
-            previous = z.copy()
-            lower_bounds = pieces(z)[t_rows] / -entries[on_t]
-            z[t_columns] = -np.inf
-            np.maximum.at(z, t_columns, lower_bounds)
-            for block, minimiser in self.minimisers:
-                z[block.span] = minimiser(z)
-            if problem.curves:
-                z = problem.with_curves(z)
-            if not nested or np.array_equal(z, previous, equal_nan=True):
-                break
-        return z
-
-    def _epigraph_terms(self) -> Array:
-        """Which terms are in `epigraphs`, and have not been switched off."""
-        marked = np.zeros(self.problem.terms.size, bool)
-        for block in self.epigraphs:
-            marked[block.span] = True
-        return np.asarray(marked & (self.problem.upper > 0))
 
 
 class ProblemReader(AffineReader):

@@ -17,13 +17,13 @@ from svmqp.problems.declarations import check_notation
 from svmqp.problems.declarations.check_weights import Declared, require_weighted_terms
 from svmqp.problems.declarations.conic_dual import BoundedQuad, Transposition, primal_of
 from svmqp.problems.declarations.convex_atoms import Reader
-from svmqp.problems.declarations.cvxpy_problem import Reading
 from svmqp.problems.declarations.placeholders import (
     FunctionPlaceholder,
     KernelPlaceholder,
     Placeholder,
     with_roots,
 )
+from svmqp.problems.declarations.reading import Reading
 from svmqp.problems.declarations.row_matching import with_rows_found
 from svmqp.problems.general_form.affine import Affine
 from svmqp.problems.general_form.problem import Block, Problem, UnknownFunction
@@ -57,8 +57,7 @@ class Declaration:
     @property
     def sign(self) -> float:
         """−1 if the declared objective is minus the problem's, as in a `Maximize` primal."""
-        usual = cp.Minimize if self.side == "primal" else cp.Maximize
-        return 1.0 if isinstance(self.reading.declared.objective, usual) else -1.0
+        return self.reading.sign if self.side == "primal" else -self.reading.sign
 
     @property
     def described_by(self) -> Formulation:

@@ -119,6 +119,7 @@ def call_with_symbols(inputs: Inputs, names: Collection[str], side: str = "prima
 
 
 def _call(inputs: Inputs, side: str, names: list[str], trace: Trace, rebuild: bool) -> SymbolicCall:
+    """Call one side with a symbol for each name. `rebuild` runs the constructor on them too."""
     symbols: dict[str, cp.Expression] = {}
 
     def traced(name: str, value: Any, kind: type[Traced] = Traced) -> Traced:

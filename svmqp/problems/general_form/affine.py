@@ -87,6 +87,10 @@ class Affine(NamedTuple):
         """How many entries each row has."""
         return np.bincount(self.rows, minlength=self.size)
 
+    def last_in_row(self) -> Array:
+        """Which entries are the last of their row, in a `canonical` map."""
+        return np.asarray(np.diff(self.rows, append=self.size) > 0)
+
     def lengths(self) -> Array:
         """The 1-norm of each row of A."""
         return scatter(self.rows, np.abs(self.values), self.size)

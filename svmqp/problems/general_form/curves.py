@@ -171,6 +171,7 @@ class PowerLoss(Loss):
         power = self._base(u) ** self.p
         return np.where(u < 0, np.inf, -power) if 0 < self.p < 1 else power
 
+    @np.errstate(divide="ignore")  # For p < 2, the curvature at 0 is indeed infinite.
     def derivatives(self, u: Array) -> tuple[Array, Array]:
         p = self.p
         base = self._base(u)

@@ -1,6 +1,7 @@
 """The general form, in which every declaration is held, and its sign conventions."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from svmqp.problems.arguments.embedding import Embedding
 from svmqp.problems.general_form.affine import Affine, scatter
 from svmqp.problems.general_form.cones import Cones
 from svmqp.problems.general_form.curves import Curve, Loss
-from svmqp.problems.tolerances import CANCELLED, TINY
+from svmqp.problems.tolerances import CANCELLED
 from svmqp.runtime.lazy import cached_property
 
 
@@ -53,6 +54,14 @@ class Block(NamedTuple):
 def named(blocks: tuple[Block, ...], vector: Array) -> dict[str, Array]:
     """Each name that the declaration gave, with its part of the vector."""
     return {block.name: block.of(vector) for block in blocks if not block.hidden}
+
+
+def in_blocks(blocks: Iterable[Block], length: int) -> Array:
+    """Which entries of a vector of this length are in one of the blocks."""
+    marked = np.zeros(length, bool)
+    for block in blocks:
+        marked[block.span] = True
+    return marked
 
 
 def by_block(blocks: tuple[Block, ...], sizes: Array) -> Array:
@@ -249,12 +258,15 @@ class Problem:
         free = self.in_use & ~self.stand_ins
         return self.n_values + np.flatnonzero(free[self.n_values :])
 
+    @property
+    def hidden_columns(self) -> Array:
+        """Which entries of z were made for an atom or a placeholder."""
+        return in_blocks((block for block in self.variables if block.hidden), self.width)
+
     def slacks(self) -> Array:
         """Which entries of z belong to vectors such as ξ, and not to b or a scalar such as ρ."""
-        slacks = np.zeros(self.width, bool)
-        for block in self.variables:
-            if block.shape and block.start >= self.n_values:
-                slacks[block.span] = True
+        free = (block for block in self.variables if block.start >= self.n_values)
+        slacks = in_blocks((block for block in free if block.shape), self.width)
         for function in self.functions:
             slacks[function.intercept] = False
         return slacks & ~self.stand_ins
@@ -391,33 +403,6 @@ class Problem:
             if self.only_losses or np.array_equal(z, previous, equal_nan=True):
                 break
         return z
-
-    @np.errstate(all="ignore")
-    def quadratic_at(self, z: Array) -> "Problem":
-        """The QP in which each smooth loss is replaced by its second-order expansion at z.
-
-        It has the same terms and variables. The expansion of μ·h about u is, up to a constant,
-        (r − u + sλ)²/(2s), with λ = μ·h′(u) and the curvature s = 1/(μ·h″(u)). If a box cuts λ
-        off, u is moved to where that happens. Needs `only_losses`.
-        """
-        assert self.only_losses
-        residual = self.terms(z)
-        cost = self.cost.copy()
-        offset = self.terms.offset.copy()
-        curvature = self.curvature.copy()
-        for loss, terms, columns in self.loss_curves:
-            weight = self.cost[columns]
-            unclipped = weight * loss.derivatives(residual[terms])[0]
-            multiplier = np.clip(unclipped, self.lower[terms], self.upper[terms])
-            u = np.where(
-                multiplier == unclipped, residual[terms], loss.argument(multiplier / weight)
-            )
-            second_derivative = weight * loss.derivatives(u)[1]
-            curvature[terms] = 1 / np.clip(second_derivative, TINY**0.5, TINY**-0.5)
-            offset[terms] += multiplier * curvature[terms] - u
-            cost[columns] = 0
-        shifted = self.terms._replace(offset=offset)
-        return replace(self, terms=shifted, curvature=curvature, cost=cost, declared_curves=())
 
     # The multipliers.
 
