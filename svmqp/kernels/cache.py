@@ -8,8 +8,9 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.kernels import tuning
+from svmqp.kernels.stretches import Stretches
 from svmqp.runtime.clock import Clock
-from svmqp.runtime.compiling import compiled_in_place
+from svmqp.runtime.compiling import compiled_in_place, subroutine
 from svmqp.runtime.settings import settings
 from svmqp.runtime.threads import map_slices
 
@@ -91,9 +92,12 @@ def gather(table: Array, rows: Array, columns: Array) -> Array:
     rows = np.array(rows, np.int64)
     columns = np.array(columns, np.int64)
     out = np.empty((len(rows), len(columns)), table.dtype)
+
+    def copy_piece(piece: slice) -> None:
+        copy_blocks(table, tuple(Stretches.one(rows[piece], columns)), out[piece].ravel())
+
     piece_entries = int(tuning.SHORTEST_PIECE / tuning.GATHERED)
-    step = max(piece_entries // max(len(columns), 1), 1)
-    map_slices(lambda piece: _gather(table, rows[piece], columns, out[piece]), len(rows), step)
+    map_slices(copy_piece, len(rows), max(piece_entries // max(len(columns), 1), 1))
     return out
 
 
@@ -103,35 +107,85 @@ def combine(table: Array, rows: Array, columns: Array, weights: Array) -> Array:
     `weights` is a vector, or has a column for each product.
     """
     rows = np.array(rows, np.int64)
+    columns = np.array(columns, np.int64)
     weights = np.array(weights, np.float64)
-    n = table.shape[1]
 
     def tile_product(piece: slice) -> Array:
         return np.asarray(gather(table, rows, columns[piece]).T @ weights)
 
     def partial_sum(piece: slice) -> Array:
-        out = np.zeros(n)
-        _add_rows(table, rows[piece], np.append(weights[piece], np.zeros(3)), out)
-        return out
+        return transposed_products(table, Stretches.one(columns, rows[piece]), weights[piece])
 
     if weights.ndim == 2:
         step = tuning.tile_rows(len(rows))
         return np.concatenate(map_slices(tile_product, max(len(columns), 1), step))
-    step = max(tuning.TILE // 2 // n, tuning.SUMMED_ROWS)
-    return np.asarray(sum(map_slices(partial_sum, len(rows), step), np.zeros(n))[columns])
+    step = max(tuning.TILE // 2 // table.shape[1], tuning.SUMMED_ROWS)
+    return np.asarray(sum(map_slices(partial_sum, len(rows), step), np.zeros(len(columns))))
+
+
+def transposed_products(table: Array, stretches: Stretches, weights: Array) -> Array:
+    """As `Gram.products`, for K = tableᵀ. So only a row of the table for each weight is read."""
+    sums = np.empty(len(stretches.rows))
+    _multiply_blocks(table, tuple(stretches), weights, np.empty(table.shape[1]), sums)
+    return sums
 
 
 @compiled_in_place
-def _gather(table: Array, rows: Array, columns: Array, out: Array) -> None:
-    """Set out = table[rows][:, columns]. Unsigned indices skip numba's test of the sign."""
-    for i in range(len(rows)):
-        for j in range(len(columns)):
-            out[i, j] = table[np.uint64(rows[i]), np.uint64(columns[j])]
+def copy_blocks(table: Array, stretches: tuple[Array, ...], entries: Array) -> None:
+    """Write the table's entries in each of the `Stretches` to `entries`, row after row.
+
+    Unsigned indices skip numba's test of the sign.
+    """
+    rows, columns, ends = stretches
+    filled = 0
+    for p in range(len(ends) - 1):
+        across = columns[ends[p, 1] : ends[p + 1, 1]]
+        for i in range(ends[p, 0], ends[p + 1, 0]):
+            source = table[rows[i]]
+            target = entries[filled:]
+            if i > ends[p, 0] and rows[i] == rows[i - 1]:
+                previous = entries[filled - len(across) :]
+                for j in range(len(across)):
+                    target[j] = previous[j]
+            else:
+                for j in range(len(across)):
+                    target[j] = source[np.uint64(across[j])]
+            filled += len(across)
 
 
 @compiled_in_place
-def _add_rows(table: Array, rows: Array, weights: Array, out: Array) -> None:
-    """out += weights @ table[rows]. The weights are followed by three zeros."""
+def _multiply_blocks(
+    table: Array, stretches: tuple[Array, ...], weights: Array, total: Array, sums: Array
+) -> None:
+    """The loop of `transposed_products`, which writes to `sums`.
+
+    If many entries of the table's rows are wanted, the whole rows are added up in `total`, since
+    they are quicker to read than parts.
+    """
+    rows, columns, ends = stretches
+    for p in range(len(ends) - 1):
+        wanted = rows[ends[p, 0] : ends[p + 1, 0]]
+        sources = columns[ends[p, 1] : ends[p + 1, 1]]
+        factors = weights[ends[p, 1] :]
+        out = sums[ends[p, 0] :]
+        if len(wanted) * tuning.STREAMED_PER_GATHERED > len(total):
+            _add_rows(table, sources, factors, total)
+            for i in range(len(wanted)):
+                out[i] = total[np.uint64(wanted[i])]
+            continue
+        for i in range(len(wanted)):
+            out[i] = 0.0
+        for j in range(len(sources)):
+            source = table[sources[j]]
+            for i in range(len(wanted)):
+                out[i] += factors[j] * source[np.uint64(wanted[i])]
+
+
+@subroutine
+def _add_rows(table: Array, rows: Array, weights: Array, total: Array) -> None:
+    """Set total = weights @ table[rows]."""
+    for j in range(len(total)):
+        total[j] = 0.0
     last = len(rows) - 1
     for i in range(0, len(rows), 4):  # Four rows at a time keep more of the memory's reads going.
         a = table[rows[i]]
@@ -139,11 +193,11 @@ def _add_rows(table: Array, rows: Array, weights: Array, out: Array) -> None:
         c = table[rows[min(i + 2, last)]]
         d = table[rows[min(i + 3, last)]]
         weight_a = weights[i]
-        weight_b = weights[i + 1]
-        weight_c = weights[i + 2]
-        weight_d = weights[i + 3]
-        for j in range(len(out)):
-            out[j] += weight_a * a[j] + weight_b * b[j] + weight_c * c[j] + weight_d * d[j]
+        weight_b = weights[i + 1] if i + 1 <= last else 0.0
+        weight_c = weights[i + 2] if i + 2 <= last else 0.0
+        weight_d = weights[i + 3] if i + 3 <= last else 0.0
+        for j in range(len(total)):
+            total[j] += weight_a * a[j] + weight_b * b[j] + weight_c * c[j] + weight_d * d[j]
 
 
 @compiled_in_place

@@ -9,7 +9,8 @@ from scipy import sparse
 
 from formulations.contract import Array, Matrix
 from svmqp.kernels import tiles, tuning
-from svmqp.kernels.gram import EPS, Gram, PointGram, Stretches, dense, first_copies, row_norms2
+from svmqp.kernels.gram import EPS, Gram, PointGram, dense, first_copies, row_norms2
+from svmqp.kernels.stretches import Stretches
 from svmqp.kernels.tiles import TilePoints
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import fits_memory

@@ -5,8 +5,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.linalg
@@ -14,6 +13,7 @@ from scipy import sparse
 
 from formulations.contract import Array, Matrix
 from svmqp.kernels import tuning
+from svmqp.kernels.stretches import Stretches
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import require_memory
 from svmqp.runtime.threads import map_slices
@@ -95,40 +95,6 @@ def low_rank_root(K: Array) -> Array:
     lower, pivots, rank, _ = scipy.linalg.lapack.dpstrf(K.T, lower=True, overwrite_a=True)
     root = np.tril(lower[:, : max(rank, 1)])
     return np.asarray(root[np.argsort(pivots)] * scale[:, None])
-
-
-class Stretches(NamedTuple):
-    """A list of blocks of K, called stretches, for problems that are solved side by side.
-
-    `rows` and `columns` hold the indices of one block after another.
-    """
-
-    rows: Array
-    columns: Array
-    ends: Array
-    """ends[k] is where block k starts in `rows`, in `columns`, and in a flat array of all the
-    blocks' entries. One more row has the three totals."""
-
-    @classmethod
-    def of(cls, rows: Array, row_ends: Array, columns: Array, column_ends: Array) -> "Stretches":
-        """The list in which block k has rows[row_ends[k] : row_ends[k + 1]], and columns alike."""
-        ends = np.zeros((len(row_ends), 3), np.int64)
-        ends[:, 0], ends[:, 1] = row_ends, column_ends
-        sizes = ends[1:] - ends[:-1]
-        ends[1:, 2] = (sizes[:, 0] * sizes[:, 1]).cumsum()
-        return cls(rows, columns, ends)
-
-    @classmethod
-    def one(cls, rows: Array, columns: Array) -> "Stretches":
-        """The list that holds the single block K[rows][:, columns]."""
-        height = len(rows)
-        width = len(columns)
-        return cls(rows, columns, np.array([[0, 0, 0], [height, width, height * width]]))
-
-    def spans(self) -> list[tuple[slice, slice]]:
-        """Each block's slice of the rows, and of the columns."""
-        corners = pairwise(self.ends.tolist())
-        return [(slice(start[0], end[0]), slice(start[1], end[1])) for start, end in corners]
 
 
 class Gram(ABC):
@@ -326,14 +292,16 @@ class CachedGram(PointGram):
         self.copies = base.copies
         self.entry_cost = base.entry_cost
         capacity, n = cache.table.shape
+        self.whole = len(cache.held) == n
+        """Whether the cache had every row from the start."""
+        self._cached_cost = tuning.GATHERED if self.whole else tuning.CACHED
         if 2 * capacity >= n:
-            cached_cost = tuning.GATHERED if len(cache.held) == n else tuning.CACHED
-            self.entry_cost = min(cached_cost, base.entry_cost)
+            self.entry_cost = min(self._cached_cost, base.entry_cost)
 
     def _worth_gathering(self, dtype: Any) -> bool:
         """Whether the cache is precise enough for `dtype`, and reading it beats computing."""
         precise = np.can_cast(dtype, self.cache.dtype)
-        return precise and tuning.cost_in(dtype, self.base.entry_cost) >= tuning.CACHED
+        return precise and tuning.cost_in(dtype, self.base.entry_cost) >= self._cached_cost
 
     def block(self, rows: Array, columns: Array, dtype: Any = np.float64) -> Array:
         from svmqp.kernels.cache import gather
@@ -365,6 +333,26 @@ class CachedGram(PointGram):
         if absent.any():
             result += base.product(rows, columns[absent], weights[absent], dtype)
         return result
+
+    def blocks(self, stretches: Stretches, dtype: Any = np.float64) -> Array:
+        from svmqp.kernels.cache import copy_blocks
+
+        if not (self.whole and self._worth_gathering(dtype)):
+            return self.base.blocks(stretches, dtype)
+        rows, columns, ends = stretches
+        in_table = self.cache.slot[self.place[rows]], self.place[columns], ends
+        entries = np.empty(ends[-1, 2], dtype)
+        copy_blocks(self.cache.table, in_table, entries)
+        return entries
+
+    def products(self, stretches: Stretches, weights: Array, dtype: Any = np.float64) -> Array:
+        from svmqp.kernels.cache import transposed_products
+
+        if not (self.whole and np.can_cast(dtype, self.cache.dtype)):
+            return self.base.products(stretches, weights, dtype)
+        rows, columns, ends = stretches
+        in_table = Stretches(self.place[rows], self.cache.slot[self.place[columns]], ends)
+        return transposed_products(self.cache.table, in_table, weights)
 
     def magnitude(self, columns: Array, weights: Array) -> Array:
         if self._worth_gathering(np.float64):

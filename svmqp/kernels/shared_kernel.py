@@ -29,8 +29,9 @@ class SharedKernel:
     comes from `spare` and goes back there, since fresh pages can cost more than their entries.
 
     It serves `SHARED_SOLVES` or more solves, if the kernel is positive by construction, the matrix
-    fits in the cache's share of the memory limit, and its entries are costly, as from about 100
-    dense features on. Folds share it unless the points or the kernel depend on the fold.
+    fits in the cache's share of the memory limit, and its entries cost more than reading them, as
+    from about 10 dense features on. Folds share it unless the points or the kernel depend on the
+    fold.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class SharedKernel:
         """
         if not (self._worthwhile and isinstance(gram, PointGram) and len(rows) > tuning.STRIP):
             return gram
-        if gram.entry_cost < tuning.GATHERED:  # It is computed as soon as it is read from memory.
+        if gram.entry_cost < tuning.WORTH_SHARING:
             return gram
         n = np.shape(self.X)[0]
         kernel = gram.kernel

@@ -37,6 +37,8 @@ STREAMED = 0.15
 """The cost of reading an entry along a row in memory."""
 GATHERED = 1.0
 """The cost of picking an entry out of a row in memory."""
+STREAMED_PER_GATHERED = 5
+"""So many entries are read along a row in the time that one is picked out of it."""
 CACHED = 2 * GATHERED
 """The cost of an entry that is stored and then read. Cheaper ones are computed afresh."""
 MIRRORED = 4.0
@@ -51,6 +53,8 @@ CACHE_SHARE = 1 / 4
 """The cache's share of the memory limit; the rest is for the finish's matrices."""
 FILL_SHARE = 1 / 3
 """Once this share of the rows is held, most will be wanted, and they are cheaper together."""
+WORTH_SHARING = 1.5 * STREAMED
+"""From this cost on, products with a whole float64 matrix save more than writing it costs."""
 SHARED_SOLVES = 10
 """From this many solves on, a whole float64 matrix saves more than it costs."""
 

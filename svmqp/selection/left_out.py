@@ -35,8 +35,9 @@ from svmqp.estimators.base import THREADED_ROWS
 from svmqp.estimators.parameters import nested_parameters, rebuilt
 from svmqp.kernels.cholesky import factorise
 from svmqp.kernels.functions import Kernel
-from svmqp.kernels.gram import Stretches, dense
+from svmqp.kernels.gram import dense
 from svmqp.kernels.shared_kernel import SharedKernel
+from svmqp.kernels.stretches import Stretches
 from svmqp.problems.arguments.inputs import Inputs, prepare
 from svmqp.problems.arguments.validation import checked_extras, checked_matrix, checked_weights
 from svmqp.reductions.chain import Reduction

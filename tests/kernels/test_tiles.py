@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 
 import svmqp
 from svmqp.kernels import tiles
-from svmqp.kernels.gram import Stretches
+from svmqp.kernels.stretches import Stretches
 
 RNG = np.random.default_rng(0)
 FULL = RNG.normal(size=(150, 7))

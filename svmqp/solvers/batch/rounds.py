@@ -9,7 +9,8 @@ by Newton's method. Accuracies are relative to a member's level, which is its si
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.kernels.gram import Gram, Stretches
+from svmqp.kernels.gram import Gram
+from svmqp.kernels.stretches import Stretches
 from svmqp.problems.small_duals import (
     CURVATURE,
     EQUALITIES,
