@@ -51,4 +51,6 @@ def in_batches(duals: FamilyDuals, numbers: Array, likely: Array) -> tuple[list[
     count = max(count, int(memory / settings.memory_limit + 1))
     if not all(duals.tables.values()):
         count = max(count, len(numbers) // MOST_READINGS)
+    if sizes.min() > LARGEST_START:  # Each fills the processor's cache, and has little Python.
+        count = len(numbers)
     return np.array_split(numbers, min(count, len(numbers))), brief

@@ -9,7 +9,7 @@ class pairs of a fit, the values of a path or a search, and the refits of leave-
     `reports`             builds a member's `Solution` and its report, when they are read
 
 A member that is not certified here is left to `Run`. So is one that has ties or several optima,
-for which `Run` has rules, and one with over `MOST_SUPPORT` support vectors.
+for which `Run` has rules, and one whose working set would grow too large.
 """
 
 import math
@@ -30,8 +30,9 @@ from svmqp.driver.small.members import Members
 from svmqp.driver.small.reports import FamilyPoints, Reports
 from svmqp.driver.small.row_terms import Unsuitable
 from svmqp.kernels.functions import Kernel, Linear, Precomputed, calls_function
-from svmqp.kernels.gram import EPS, Gram, MatrixGram, Stretches
+from svmqp.kernels.gram import EPS, Gram, MatrixGram
 from svmqp.kernels.held import HeldGram
+from svmqp.kernels.stretches import Stretches
 from svmqp.problems.arguments.embedding import VERIFIED_ROWS
 from svmqp.problems.arguments.inputs import Inputs
 from svmqp.problems.arguments.validation import Extras
@@ -50,6 +51,9 @@ SHARED_GAIN = 1.6
 """Problems that share their K and their Python may have so many times more rows."""
 LINEAR_LOSS = 0.7
 """And with the linear kernel so many times fewer, since descent crawls where K has a low rank."""
+SEARCHED_ROWS = 8000
+"""The most rows of a search's problems, whose reports are never read. Beyond it, K does not fit in
+the default memory limit, and a face may outgrow a working set."""
 HELD_ROWS = 1200
 """A larger K is not worth holding whole, since it would not stay in the processor's cache."""
 ENTRIES_PER_VARIABLE = 500
@@ -114,6 +118,8 @@ class Family:
         only_kept = only_kept or len(members) == 1
         kernel = inputs.kernel
         too_large = not is_small(members.largest, len(members) * len(formulations), kernel)
+        if inputs.known_gram and not isinstance(kernel, Linear):
+            too_large = members.largest > SEARCHED_ROWS
         # Class pairs of any size gain, since they share their search for support vectors.
         if (too_large and not members.renumbered) or (only_kept and calls_function(kernel)):
             return None
@@ -171,14 +177,13 @@ class Family:
         self.reports.seconds["backend"] = working_time() - started
         for f in self.duals.tables:
             self.reports.confirm(f)
-        self.duals.inputs = replace(self.inputs)  # Without the kernel operator that it has cached.
+        self.duals.inputs = replace(self.inputs, known_gram=None)  # This frees the operator.
 
     def _operator(self) -> Gram:
         """K on all rows. It is held whole if the problems would ask for more entries than that."""
         gram = self.inputs.gram
         if isinstance(gram, MatrixGram):
-            # K may be symmetric only up to rounding, and the general certificate multiplies by Kᵀ.
-            return HeldGram(gram.K.T[None])
+            return HeldGram(gram.K[None])
         n = len(gram.diag)
         variables = len(self.duals.tables) * len(self.members.rows) * self.duals.first.per_row
         if n * n <= variables * ENTRIES_PER_VARIABLE and n <= HELD_ROWS and fits_memory(n, 4 * n):
