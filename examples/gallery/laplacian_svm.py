@@ -17,13 +17,14 @@ import svmqp
 
 @dataclass(frozen=True)
 class LaplacianMargin(svmqp.Classification):
-    unlabelled: np.ndarray = field(repr=False)
+    unlabelled: np.ndarray = field(repr=False, metadata={"points": True})
     C: float = 1.0
     smoothness: float = 1.0
     neighbours: int = 6
 
     def primal(self, f, data):
-        points = sparse.vstack([sparse.csr_array(own) for own in (data.X, self.unlabelled)])
+        parts = data.X, self.unlabelled
+        points = sparse.vstack(parts) if any(map(sparse.issparse, parts)) else np.vstack(parts)
         graph = kneighbors_graph(points, self.neighbours)
         L = cp.Constant(laplacian(graph.maximum(graph.T)).tocsc(), name="L")
         roughness = cp.quad_form(cp.hstack([f.values, f.at(self.unlabelled)]), L, assume_PSD=True)

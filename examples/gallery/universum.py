@@ -13,7 +13,7 @@ import svmqp
 
 @dataclass(frozen=True)
 class Universum(svmqp.Classification):
-    points: np.ndarray = field(repr=False)
+    points: np.ndarray = field(repr=False, metadata={"points": True})
     C: float = 1.0
     C_universum: float = 1.0
     epsilon: float = 0.1

@@ -1,6 +1,14 @@
 """A Pipeline transforms X, but not the points that a formulation holds as a parameter.
 
-The fit would then mix two scales, and give a wrong model with a valid certificate.
+The fit would mix two scales and give a wrong model with a valid certificate, so it is refused.
+
+scikit-learn does not tell a step that it is one, and its public means would not make that safe:
+
+- `transform_input` transforms an argument of `fit`, but only if the user turns metadata routing on
+  and names the argument. By default the points would still arrive as they were.
+- The numbers cannot show it. Points may rightly lie far from the rows, as a Universum does.
+
+That leaves the call stack. It shows no Pipeline to a wrapper's fits in other threads or processes.
 """
 
 import inspect
@@ -25,10 +33,7 @@ def refuse_points_behind(pipeline: Pipeline, formulation: Any) -> None:
 
 
 def refuse_points_in_pipeline(formulation: Any) -> None:
-    """The same for each Pipeline whose `fit` is running.
-
-    scikit-learn does not tell a step that it is one, so only the call stack shows that.
-    """
+    """Refuse a formulation that holds points, if a Pipeline among the callers transforms X."""
     if not given_points(formulation):
         return
     frame = inspect.currentframe()

@@ -16,6 +16,8 @@ from sklearn.preprocessing import StandardScaler
 
 import svmqp
 from benchmarks.nonconvex import noisy_rows
+from examples.gallery.laplacian_svm import LaplacianMargin
+from examples.gallery.universum import Universum
 from svmqp.cli import main
 
 X, Y = noisy_rows(40)
@@ -135,6 +137,13 @@ def test_nothing_scales_the_rows_without_the_unlabelled_points():
         with pytest.raises(svmqp.InputError, match="not the points of unlabelled"):
             fit(X[:20], Y[:20])
     assert make_pipeline("passthrough", model).fit(X[:20], Y[:20])[-1].kkt_.ok
+
+
+@pytest.mark.parametrize("formulation", [LaplacianMargin, Universum])
+def test_nor_without_the_points_of_a_gallery_formulation(formulation):
+    pipeline = make_pipeline(StandardScaler(), svmqp.Classifier(formulation(X[20:])))
+    with pytest.raises(svmqp.InputError, match="not the points of"):
+        pipeline.fit(X[:20], Y[:20])
 
 
 @pytest.mark.parametrize("fit", [svmqp.solve, lambda f, X, y: svmqp.Classifier(f).fit(X, y)])
