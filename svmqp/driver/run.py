@@ -94,8 +94,8 @@ class Run:
         except (NotCertifiedError, BackendError) as error:
             by_rounding = error.best is not None and 1 > error.best.kkt.floor > HIGHEST_FLOOR
             # With a norm of w, the floor may be that of a point which is still far off.
-            has_norms = any(function.norms for function in self.solved.simplified.functions)
-            hopeless = by_rounding and self.solver.name == "native" and not has_norms
+            floor_is_final = not self.solved.simplified.has_norms_of_w
+            hopeless = by_rounding and self.solver.name == "native" and floor_is_final
             if self.options.backend != "auto" or hopeless:
                 raise
             for solver in fallbacks(self.solved, self.solver):

@@ -72,8 +72,8 @@ def parallel_map(
     threads, but still go to a backend that the user chose. `most_threads` bounds the items that
     this process works on at once.
     """
-    if len(items) == 1:
-        return [work(items[0])]
+    if len(items) <= 1:
+        return [work(item) for item in items]
     backend, _ = get_active_backend(prefer="threads")
     nested = backend.nesting_level or _in_job.get()
     in_main = threading.current_thread() is threading.main_thread()

@@ -15,14 +15,13 @@ from formulations.contract import Array
 from svmqp.driver.solution import Solution
 from svmqp.driver.solve import solve
 from svmqp.problems.tolerances import TINY
+from svmqp.solvers.backend import NO_TIME
 from svmqp.structured.constraints import Constraints, objects
 from svmqp.structured.learner import Learner
 from svmqp.structured.training import NEGLIGIBLE, LearnedPoint, Training
 
 RESTRICTED_TOL = 1e-8
 """Tight whatever the tol of the fit, because the multipliers decide which constraints stay."""
-SHORTEST_LIMIT = 1e-6
-"""Seconds for a solve once time is up, since a limit has to be positive."""
 IDLE_ROUNDS = 20
 """A constraint that has had no multiplier for so long is dropped."""
 
@@ -57,7 +56,7 @@ class _CuttingPlanes(Learner):
             sample_weight=weight[self.rows.owner],
             extras=self.rows.extras,
             tol=min(training.tol, RESTRICTED_TOL),
-            time_limit=max(seconds_left, SHORTEST_LIMIT) if seconds_left < np.inf else None,
+            time_limit=max(seconds_left, NO_TIME) if seconds_left < np.inf else None,
         )
         assert self.solution.w is not None
         self.w = self.solution.w

@@ -73,7 +73,9 @@ class StructuredSVM(BaseEstimator):  # type: ignore[misc]
 
         A weight counts as that many repeats of its example.
         """
-        options = Options(self.side, self.backend, self.tol, True, self.time_limit, self.max_iter)
+        options = Options(
+            self.side, self.backend, self.tol, time_limit=self.time_limit, max_iter=self.max_iter
+        )
         formulation = self._formulation()
         clock = Clock(self.time_limit)
         with computing():

@@ -47,12 +47,13 @@ ROUNDING = 1e-6
 
 def has_norms(problem: Problem) -> bool:
     """Whether the problem has a Euclidean norm: of a function's w, or of some residuals."""
-    return bool(problem.norm_curves) or any(function.norms for function in problem.functions)
+    return bool(problem.norm_curves) or problem.has_norms_of_w
 
 
 def norm_obstacle(problem: Problem, dual: Dual) -> str | None:
     """Why this method does not suit a problem with norms, if it does not."""
-    if all(function.embedding.linear and not function.norms for function in problem.functions):
+    all_linear = all(function.embedding.linear for function in problem.functions)
+    if all_linear and not problem.has_norms_of_w:
         return "it has second-order cones and no kernel, which suits a sparse factorisation"
     in_norms = np.zeros(problem.terms.size, bool)
     norms = sum(len(function.norms) for function in problem.functions)
@@ -80,7 +81,8 @@ class SequentialQP:
         level = reduction.dual.level(np.zeros(len(reduction.dual.e))) or 1.0
         ridge = _first_ridge(reduction.dualisation, level)
         self._model = TangentModel(replace(narrowed, functions=functions), ridge, level)
-        self._rounds = self._unsolved = 0
+        self._rounds = 0
+        self._unsolved = 0
         self._error = math.inf
         self._accuracy_met = math.inf
 
@@ -92,7 +94,8 @@ class SequentialQP:
                 break
             previous = self._error
             exact = previous < NEAR or self._rounds >= ROUGH_ROUNDS
-            if not self._round(accuracy if exact else min(previous**2, ROUGHEST), exact, clock):
+            aim = accuracy if exact else min(previous**2, ROUGHEST)
+            if not self._round(aim, exact, clock):
                 self._unsolved += 1
             if exact and self._error <= accuracy:
                 self._accuracy_met = accuracy

@@ -62,9 +62,7 @@ class TangentModel:
                 yield QuotientTangent(ridge, square, tangent.natural_length)
 
     def _tangents_of_terms(self, ridge: float) -> Iterator[NormTangent]:
-        """The tangents of the norms of residuals. The terms that they replace are unmarked in
-        `_kept`.
-        """
+        """The tangents of the norms of residuals. It takes the terms they replace off `_kept`."""
         for curve in self.problem.norm_curves:
             for stand_in in np.unique(curve.columns):
                 inside = curve.terms[curve.columns == stand_in]
@@ -83,7 +81,8 @@ class TangentModel:
         uses, _, factors, _ = problem.terms.entries(problem.terms.columns == stand_in)
         if len(uses) != 1 or factors[0] != 1 or problem.cost[stand_in] or len(inside) < 2:
             return None
-        if problem.curvature[uses] or problem.lower[uses] or problem.upper[uses] < np.inf:
+        is_inequality = problem.lower[uses] == 0 and problem.upper[uses] == np.inf
+        if problem.curvature[uses] or not is_inequality:
             return None
         total = Affine.select(self._columns[stand_in], 1).minus(self._terms.take(uses))
         difference = self._terms.take(inside[-1:])
@@ -110,6 +109,7 @@ class TangentModel:
             cost[tangent.columns.t] = cost @ per_t
 
         curvature = np.concatenate([each.curvature() for each in self.tangents])
+        new_origins = problem.origin[-1] + 1 + np.arange(len(curvature))
         losses = [curve for curve in problem.declared_curves if curve.loss]
         return replace(
             problem,
@@ -118,9 +118,7 @@ class TangentModel:
             upper=np.append(problem.upper[kept], np.full(len(curvature), np.inf)),
             curvature=np.append(problem.curvature[kept], curvature),
             cost=cost,
-            origin=np.append(
-                problem.origin[kept], problem.origin[-1] + 1 + np.arange(len(curvature))
-            ),
+            origin=np.append(problem.origin[kept], new_origins),
             functions=tuple(functions),
             declared_curves=tuple(c._replace(columns=self._columns[c.columns]) for c in losses),
         )

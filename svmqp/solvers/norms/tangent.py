@@ -137,13 +137,15 @@ class NormTangent(ABC):
         Returns the multipliers of its own terms there.
         """
         estimate = self.estimate
+        # u is the pair (t, 1), and c/ridge is (μ/ridge, 1). The one with more of û has turned less.
         ray = np.array([max(estimate.t, estimate.cut_multiplier / self.ridge, 0.0), 1.0])
         multipliers = self._turn(ray / (estimate.length(ray) or math.inf), start)
-        self.ridge *= math.exp(self._damped(math.log(self._wanted_ridge() / self.ridge + TINY)))
+        wanted_step = math.log(self._wanted_ridge() / self.ridge + TINY)
+        self.ridge *= math.exp(self._damped(wanted_step))
         return multipliers
 
     def _along(self, ray: Array) -> tuple[float, Array]:
-        """Split u and c along the new û. Returns t, and the three inequalities' multipliers."""
+        """Split u and c along the new û. Returns t, and λ for the cut, 0 ≤ N and 0 ≤ t."""
         estimate = self.estimate
         on_cut = max(estimate.inner(ray, self.c), 0.0)
         on_sign = max(estimate.mu - on_cut, 0.0) if estimate.N <= 0 else 0.0
