@@ -17,6 +17,7 @@ from sklearn.neighbors import kneighbors_graph
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import svmqp
+from examples.gallery.laplacian_svm import LaplacianMargin
 
 RBF = svmqp.RBF(1.0)
 SOFT = svmqp.SoftMargin()
@@ -80,6 +81,16 @@ def test_a_declarations_search_for_neighbours_keeps_to_the_limit():
     with svmqp.configure(memory_limit=8e6):
         assert peak_bytes(lambda: svmqp.problem(Crowded(), X[:20], Y[:20])) < 2 * 8e6
     assert sklearn.get_config() == before
+
+
+def test_a_graph_whose_edges_all_start_at_rest_keeps_to_the_limit():
+    def solve():
+        formulation = LaplacianMargin(X[20:])
+        assert not svmqp.solve(formulation, X[:20], Y[:20], RBF, max_iter=1).finished
+
+    with svmqp.configure(memory_limit=8e6):
+        solve()  # Compiling is not to be counted.
+        assert peak_bytes(solve) < 8 * len(X) ** 2 / 2
 
 
 LONG_SOLVE = """

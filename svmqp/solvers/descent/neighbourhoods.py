@@ -88,9 +88,13 @@ class Neighbourhoods:
         bucket = kind * buckets_of_kind + random.integers(buckets_of_kind, size=dual.size)
         best = np.full(kinds * buckets_of_kind, -np.inf)
         np.maximum.at(best, bucket, score)
-        chosen = (score == best[bucket]) & (score > -np.inf)
+        leaders = np.flatnonzero((score == best[bucket]) & (score > -np.inf))
+        # All variables with no violation tie, as a graph's edges do at w = 0, so take only one.
+        _, first = np.unique(bucket[leaders], return_index=True)
+        chosen = np.zeros(dual.size, bool)
+        chosen[leaders[first]] = True
 
         if dual.simplices:  # A variable cannot move without another of its simplex.
             pairs = active.pairs[dual.simplices.row[chosen & (dual.simplices.row >= 0)]]
             chosen[pairs[pairs >= 0]] = True
-        return np.asarray(chosen)
+        return chosen
