@@ -50,7 +50,7 @@ def _joined(name: str, old: Array, new: Array) -> Array:
 
     Text beside numbers is refused, since NumPy would make it all text.
     """
-    if sparse.issparse(old):
+    if sparse.issparse(old) or sparse.issparse(new):
         return _stacked(old, new)  # type: ignore[no-any-return]
     is_text = {part.dtype.kind in "SU" for part in (old, new) if part.dtype != object}
     if len(is_text) > 1 or old.shape[1:] != new.shape[1:]:

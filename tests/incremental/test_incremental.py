@@ -229,6 +229,14 @@ def test_the_callers_buffers_may_be_used_again():
     assert_same_model(model, svmqp.SVC().fit(X[:30], THREE[:30]))
 
 
+@pytest.mark.parametrize("kinds", [(np.array, sparse.csr_array), (sparse.csr_array, np.array)])
+def test_an_extra_may_come_dense_and_sparse_by_turns(kinds):
+    model = svmqp.IncrementalSVC()
+    for kind, rows in zip(kinds, (slice(20), slice(20, 30)), strict=True):
+        model.partial_fit(X[rows], TWO[rows], extras={"notes": kind(X[rows])})
+    assert_array_equal(sparse.csr_array(model.held_.extras["notes"]).toarray(), X[:30])
+
+
 def test_sparse_rows_and_frames():
     batch = svmqp.SVC().fit(X[1:60], TWO[1:60])
     model = svmqp.IncrementalSVC().partial_fit(sparse.csr_matrix(X[:50]), TWO[:50])
