@@ -31,7 +31,8 @@ class Fair(svmqp.Classification):
 
     def primal(self, f, data):
         loss = data.weight @ cp.pos(1 - cp.multiply(data.y, f.values + f.b)) / data.total
-        centred = data.extras["group"] - data.extras["group"].mean()
+        group = data.extras["group"]
+        centred = data.weight * (group - data.weight @ group / data.total)
         return cp.Problem(cp.Minimize(f.norm2 / 2 + 20 * loss), [centred @ f.values == 0])
 
 
