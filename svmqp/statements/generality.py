@@ -11,8 +11,9 @@ import numpy as np
 from sympy import Expr, Number, Rational
 
 from formulations import MultiClassification, Ordinal, Regression
+from formulations.tasks import LABELLED
 from svmqp.kernels.functions import Precomputed
-from svmqp.problems.arguments.inputs import LABELLED, Inputs
+from svmqp.problems.arguments.inputs import Inputs
 from svmqp.problems.declarations.symbolic_call import EXTRAS, TOTAL, SymbolicCall, call_with_symbols
 from svmqp.statements.primal import PrimalProgram, read_primal
 from svmqp.statements.vocabulary import Vocabulary
