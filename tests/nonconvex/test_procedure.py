@@ -254,6 +254,12 @@ def test_a_smooth_atom_keeps_its_whole_domain(concave, in_numpy):
     assert_allclose(solution.variables["v"], expected, atol=1e-5)
 
 
+def test_a_power_that_no_row_reaches_changes_nothing():
+    far = declared(lambda f, g, d: [soft_margin(f, g, d) - d.weight @ cp.pos(g - 100) ** 1.5])
+    plain = svmqp.solve(svmqp.SoftMargin(), X, Y)
+    assert_stationary(svmqp.solve(far, X, Y), plain.primal_objective)
+
+
 def test_factors_of_both_signs_get_a_bound_each():
     labels = np.sign(X[:, 0].reshape(20, 3).max(axis=1) - 0.8)
 

@@ -193,13 +193,16 @@ def _among_entries(u: Array, axis: Any, count: float, level: float, side: int) -
 def _curved_tangent(atom: Any, arguments: Sequence[Array], side: int) -> Tangent | None:
     """A norm or a square has the slope zero at u = 0, from where no round could move.
 
-    So that counts as a tie, whose sides are the tangents at u = ±1.
+    So that counts as a tie, whose sides are the tangents at u = ±1, if that is in its domain.
     """
     slopes = _gradient(atom, arguments)
     flat = slopes is not None and not (np.any(arguments[0]) or np.any(slopes[0]))
     if flat and side:
-        arguments = [_sign_of(side, np.shape(arguments[0])), *arguments[1:]]
-        slopes = _gradient(atom, arguments)
+        aside = [_sign_of(side, np.shape(arguments[0])), *arguments[1:]]
+        slopes_aside = _gradient(atom, aside)
+        if slopes_aside is not None:
+            arguments = aside
+            slopes = slopes_aside
     if slopes is None:
         return None
 
