@@ -52,8 +52,8 @@ WEIGHT_CHANGE = 100.0
 MOST_ROUNDS = 30
 MOST_STEPS = 30
 """The Newton steps of one round."""
-MOST_WORK = 1e9
-"""The multiplications after which a dual is given up. They take about 0.2 s."""
+MOST_WORK = 4e9
+"""The multiplications after which a dual is given up. They take about 0.6 s."""
 LINE_SEARCH_STEPS = 60
 """Enough for bisection alone. Newton's steps on the slope usually end it in ten."""
 
