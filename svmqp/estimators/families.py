@@ -4,7 +4,7 @@ Posing a small problem in cvxpy and building its `Solution` take far longer than
 classes make k(k − 1)/2 of them. So a fit keeps only each problem's coef and b, in flat arrays.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from svmqp.driver.small.members import Members
 from svmqp.driver.solution import Solution
 from svmqp.estimators.parts import PairParts, Part, Sample, distinct_by_class, sharing_points
 from svmqp.kernels.functions import Linear, Precomputed
-from svmqp.kernels.gram import dense
+from svmqp.kernels.gram import Gram, dense
 from svmqp.kernels.points import Points
 from svmqp.problems.arguments.inputs import Inputs
 from svmqp.problems.arguments.validation import Extras
@@ -75,9 +75,15 @@ class SolvedParts(NamedTuple):
 
 
 def solved_family(
-    problems: Problems, formulations: Sequence[Formulation], tol: float
+    problems: Problems,
+    formulations: Sequence[Formulation],
+    tol: float,
+    serving: Callable[[Gram], Gram] | None = None,
 ) -> Family | None:
-    """Solve the problems under each formulation; None if they do not suit, or none is certified."""
+    """Solve the problems under each formulation; None if they do not suit, or none is certified.
+
+    `serving` puts the kernel matrix that a search shares in the place of the problems' own.
+    """
     sample, parts, groups, members = problems
     if members.y.ndim > 1 or (isinstance(sample.kernel, Precomputed) and sparse.issparse(sample.X)):
         return None
@@ -93,6 +99,8 @@ def solved_family(
     if many_pairs and members.sizes.mean() > AHEAD_ROWS:
         ahead = parts.second == parts.first + 1  # type: ignore[attr-defined]
     with computing():
+        if serving:
+            inputs = inputs.with_gram(serving(inputs.gram))
         family = Family.of(inputs, members, formulations, tol, not isinstance(parts, PairParts))
         if family is None:
             return None
@@ -159,7 +167,7 @@ class PartSolutions(Sequence[Solution]):
         first = self[0].predictor
         f = self._f if self._f.w is None else replace(self._f, rows=first.f.rows)
         self.predictor = replace(first, f=f, parts=(first,) * len(parts))
-        if solved and not solved.family.reports.can_wait(solved.first):
+        if solved and not solved.family.reports.pin(solved.first):
             self._make_all(sample)
 
     def _make_all(self, sample: Sample) -> None:

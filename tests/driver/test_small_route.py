@@ -255,6 +255,119 @@ def test_a_summary_is_of_the_globals_as_they_were(monkeypatch):
     assert [solution.summary for solution in solutions] == [{"noted": 1.0}] * 2
 
 
+NOTEBOOK = """
+import cvxpy as cp, svmqp
+
+def helper(u):
+    return cp.pos(u)
+
+def note():
+    return 1.0
+
+class Base(svmqp.Classification):
+    def width(self, default=1.0):
+        return default
+
+class Mine(Base):
+    rowwise = ROWWISE
+
+    def __init__(self):
+        self.losses = [lambda u: helper(u)]
+
+    def width(self):
+        return super().width()
+
+    def primal(self, f, data):
+        loss = self.losses[0](self.width() - cp.multiply(data.y, f.values + f.b))
+        return cp.Problem(cp.Minimize(f.norm2 / 2 + data.weight @ loss))
+
+    def summary(self, data, fit):
+        return super().summary(data, fit) | {"noted": note()}
+"""
+LATER_CELL = """
+def note():
+    return 2.0
+
+helper.__code__ = (lambda u: 3 * cp.pos(u)).__code__  # As automatic reloading does.
+Base.width.__defaults__ = (2.0,)
+Base.width = lambda self: 5.0
+Mine.roles = lambda self, data, fit: 1 / 0
+del helper, cp
+"""
+
+
+@pytest.mark.parametrize("rowwise", [True, False])
+def test_a_report_is_of_the_code_as_it_was(rowwise):
+    notebook = {"ROWWISE": rowwise, "__name__": "notebook"}
+    exec(NOTEBOOK, notebook)
+    mine = notebook["Mine"]()
+    y = np.digitize(TARGETS, [-0.5, 0.5])
+    models = [svmqp.Classifier(mine, RBF).fit(X, labels) for labels in (y, LABELS)]
+    path = [svmqp.solve(mine, X, LABELS, RBF)]
+    exec(LATER_CELL, notebook)
+
+    wanted = svmqp.Classifier(svmqp.SoftMargin(), RBF, **GENERAL).fit(X, y).solutions_
+    wanted += [svmqp.solve(svmqp.SoftMargin(), X, LABELS, RBF, **GENERAL)] * 2
+    found = [*models[0].solutions_, *models[1].solutions_, *path]
+    for solution, expected in zip(found, wanted, strict=True):
+        assert_allclose(solution.kkt.primal_objective, expected.kkt.primal_objective)
+        assert_array_equal(solution.roles, expected.roles)
+        assert solution.summary["noted"] == 1
+        assert type(solution.formulation) is type(mine)
+
+
+OBJECTIVES = {
+    "C": lambda C, norm2, u, weight: norm2 / 2 + C * weight @ cp.pos(u),
+    "lambda": lambda C, norm2, u, weight: C * norm2 + weight @ cp.pos(u),
+    "both": lambda C, norm2, u, weight: norm2 / C + C / 2 * (weight @ cp.square(cp.pos(u))),
+    "sum": lambda C, norm2, u, weight: norm2 + (C + 1) * weight @ cp.pos(u),
+    "root": lambda C, norm2, u, weight: norm2 + np.sqrt(C) * weight @ cp.pos(u),
+    "branch": lambda C, norm2, u, weight: norm2 + min(C, 2.0) * weight @ cp.pos(u),
+    "kink": lambda C, norm2, u, weight: norm2 + C * weight @ cp.pos(u + C),
+    "setting": lambda C, norm2, u, weight: norm2 + C * weight @ cp.huber(cp.pos(u), C),
+    "part": lambda C, norm2, u, weight: norm2 + C * weight @ cp.pos(u) + weight @ cp.pos(u),
+    "heavy": lambda C, norm2, u, weight: norm2 + C ** int(weight.max()) * weight @ cp.pos(u),
+}
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_a_new_value_needs_no_reading_if_it_only_weighs_the_loss_against_the_norm(name):
+    @dataclass
+    class Traded(svmqp.Classification):
+        rowwise = True
+        objective = staticmethod(OBJECTIVES[name])
+
+        C: float
+
+        def primal(self, f, data):
+            READINGS.append(data.n)
+            u = 1 - cp.multiply(data.y, f.values + f.b)
+            return cp.Problem(cp.Minimize(self.objective(self.C, f.norm2, u, data.weight)))
+
+    weight = np.full(len(X), 2.0)
+    svmqp.solve(Traded(1.0), X, LABELS, RBF, sample_weight=weight)
+    READINGS.clear()
+    found = svmqp.solve(Traded(3), X, LABELS, RBF, sample_weight=weight)
+    assert bool(READINGS) == (name not in ("C", "lambda", "both"))
+    assert_same(found, svmqp.solve(Traded(3), X, LABELS, RBF, sample_weight=weight, **GENERAL), X)
+
+
+def test_an_attribute_that_is_computed_from_another_is_followed():
+    class Halved(svmqp.Classification):
+        rowwise = True
+
+        def __init__(self, C):
+            self.C = C
+            self.half = C / 2
+
+        def primal(self, f, data):
+            loss = cp.pos(1 - cp.multiply(data.y, f.values + f.b))
+            return cp.Problem(cp.Minimize(f.norm2 + self.half * data.weight @ loss))
+
+    for C in 1.0, 6.0:
+        assert_as_on_the_general_route(Halved(C), X, LABELS)
+
+
 def test_the_same_functions_in_other_places_are_another_formulation():
     @dataclass
     class Composed(svmqp.Classification):
@@ -334,10 +447,13 @@ def test_a_faulty_reduction_is_not_certified(monkeypatch):
         lower, upper = boxes(*arguments)
         return lower, upper * (1 - 1e-5)
 
+    class NeverRead(svmqp.SoftMargin):
+        pass
+
     boxes = SlackElimination._boxes
     monkeypatch.setattr(SlackElimination, "_boxes", narrower)
     with pytest.raises(svmqp.NotCertifiedError):
-        svmqp.solve(svmqp.SoftMargin(0.987654), X, LABELS, RBF)
+        svmqp.solve(NeverRead(), X, LABELS, RBF)
 
 
 @pytest.mark.parametrize("fault", ["y", "scale", "box", "nan"])

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from copy import deepcopy
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +20,6 @@ from svmqp.driver.small.row_terms import (
 from svmqp.driver.small.term_tables import Tables, tables_for
 from svmqp.errors import DeclarationError
 from svmqp.problems.arguments.inputs import Inputs
-from svmqp.problems.declarations.self_contained import declaration_key, reports_are_self_contained
 from svmqp.problems.small_duals import EQUALITIES, TARGET, SmallDuals, starts_of
 from svmqp.problems.tolerances import NEGLIGIBLE, PROPORTIONAL
 from svmqp.runtime.clock import Clock
@@ -58,9 +56,6 @@ class FamilyDuals:
         self.formulations = list(formulations)
         self.tables: dict[int, Tables | None] = {}
         """For each formulation that suits, its tables; None if each member is read by itself."""
-        self.repeatable: set[int] = set()
-        """The formulations whose code reads only their own attributes, of which there is a copy.
-        Only these are sure to give the same solution when it is built later."""
         for f, formulation in enumerate(formulations):
             # If the members have a fault that shows here, their own solves will name it.
             with suppress(Exception):
@@ -81,13 +76,8 @@ class FamilyDuals:
             readings = [reading]
         if not self.tables:
             self.first = readings[0]
-        if any(reading.layout != self.first.layout for reading in readings):
-            return
-        has_key = (tables and tables.kept) or declaration_key(formulation) is not None
-        if has_key and reports_are_self_contained(formulation):
-            self.formulations[f] = deepcopy(formulation)
-            self.repeatable.add(f)
-        self.tables[f] = tables
+        if all(reading.layout == self.first.layout for reading in readings):
+            self.tables[f] = tables
 
     def member(self, number: int) -> Inputs:
         """The inputs that `solve` would make of this problem."""

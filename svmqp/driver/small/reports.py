@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from formulations import InputError
+from formulations import Formulation, InputError
 from formulations.contract import Array
 from svmqp.certificate.convexity import convexity
 from svmqp.certificate.report import KKTReport
@@ -19,6 +19,7 @@ from svmqp.driver.assembly import assemble
 from svmqp.driver.certifying import certify
 from svmqp.driver.predictor import Predictor
 from svmqp.driver.small.duals import FamilyDuals
+from svmqp.driver.small.pinning import pinned
 from svmqp.driver.small.row_terms import Unsuitable, terms_of
 from svmqp.driver.solution import Solution, Stats
 from svmqp.errors import DeclarationError
@@ -80,6 +81,8 @@ class Reports:
         """The time that the whole family took for each stage."""
         self._ready: dict[int, Solution] = {}
         """The solutions that were built to confirm a reading."""
+        self._pinned: dict[int, Formulation | None] = {}
+        """By the number of the formulation."""
 
     def confirm(self, f: int) -> None:
         """Test formulation f's reading on one of its problems, and reject them all if that fails.
@@ -90,7 +93,7 @@ class Reports:
         """
         tables = self.duals.tables[f]
         readings = tables.readings if tables else []
-        if readings and all(reading.confirmed for reading in readings):
+        if readings and all(reading.confirmation.passed for reading in readings):
             return
         members = self.duals.members
         first = f * len(members)
@@ -120,18 +123,24 @@ class Reports:
             steps[:] = -1
         if solution or not as_tabled:  # A certificate that fails may be this problem's fault.
             for reading in readings:
-                reading.confirmed = as_tabled
+                reading.confirmation.passed = as_tabled
 
-    def can_wait(self, number: int) -> bool:
-        """Whether this problem's solution would be the same if it were built later."""
-        return number // len(self.duals.members) in self.duals.repeatable
+    def pin(self, number: int) -> bool:
+        """Keep this problem's formulation as it is now, so that its solution can be built later.
+
+        Returns False if no copy can hold all that the formulation's code reads.
+        """
+        f = number // len(self.duals.members)
+        if f not in self._pinned:
+            self._pinned[f] = pinned(self.duals.formulations[f])
+        return self._pinned[f] is not None
 
     def solution(
         self, number: int, predictor: Predictor, place: Callable[[Points], Points] | None = None
     ) -> Solution:
         """A certified problem's solution, of which all but the model is built when it is read.
 
-        Unless it `can_wait`, all of it is built now.
+        Where `pin` fails, all of it is built now.
 
         Args:
             predictor: The problem's own, made from the family's numbers, without `variables`.
@@ -147,7 +156,7 @@ class Reports:
             return built.with_points(place) if place else built
 
         whole = Once(build)
-        if not self.can_wait(number):
+        if not self.pin(number):
             whole()
         variables = DeferredMapping(lambda: whole().predictor.variables or {})
         return deferred(
@@ -184,6 +193,9 @@ class Reports:
     def _built(self, number: int) -> Solution:
         """The whole solution of a problem that the family has certified."""
         inputs = self.duals.member(number)
+        formulation = self._pinned[number // len(self.duals.members)]
+        if formulation is not None:
+            inputs = replace(inputs, formulation=formulation)
         with computing(), np.errstate(all="ignore"), suppress(Unsuitable):
             solution = self._certified(number, Reduction(declare(inputs)))
             if solution:
@@ -191,7 +203,6 @@ class Reports:
         raise DeclarationError(
             f"{inputs.formulation} declares another problem on these {inputs.data.n} rows than the "
             "one that was solved. If it states rowwise = True, but its terms depend on other rows, "
-            "remove that statement. If its code or the kernel's function has changed since, undo "
-            "that. Otherwise make its primal give the same problem for the same rows. Then solve "
-            "again."
+            "remove that statement. If the kernel's function has changed since, undo that. "
+            "Otherwise make its primal give the same problem for the same rows. Then solve again."
         )

@@ -9,7 +9,7 @@ a·value + Aᵀy + offset and the multiplier λ gives the dual the variable x = 
 part of the row's coef. Its target is the kink −offset/a, and its column of E is A/a.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import cast
 
@@ -36,6 +36,15 @@ class Unsuitable(Exception):
 
 
 @dataclass(eq=False)
+class Confirmation:
+    """The outcome of testing a table, which all that are `weighted` from it share."""
+
+    passed: bool | None = None
+    """Whether a problem that was read by itself had the table's terms, and passed the general
+    certificate at their optimum. It is None until one has been tried."""
+
+
+@dataclass(eq=False)
 class RowTerms:
     """A problem's dual. Its variables are those of one row after another, then the shared ones."""
 
@@ -52,9 +61,7 @@ class RowTerms:
     """For each variable, its term in that problem."""
     scale: Array
     """For each variable, x/λ."""
-    confirmed: bool | None = None
-    """For a table: whether a problem that was read by itself had these terms, and passed the
-    general certificate at their optimum. It is None until one has been tried."""
+    confirmation: Confirmation = field(default_factory=Confirmation)
 
     @property
     def layout(self) -> tuple[int, int, int]:
@@ -66,6 +73,13 @@ class RowTerms:
         """The vector whose product with y is b. It is zero if there is no intercept."""
         columns = self.problem.functions[0].intercept
         return np.asarray(self.problem.free_columns == (columns[0, 0] if len(columns) else -1))
+
+    def weighted(self, factor: float) -> "RowTerms":
+        """The dual if all of the objective but ‖w‖² is multiplied by `factor`."""
+        terms = self.terms.copy()
+        terms[LOWER : UPPER + 1] *= factor
+        terms[CURVATURE] /= factor
+        return replace(self, terms=terms, e=self.e * factor, scale=self.scale * factor)
 
     def variables(self, y: Array) -> dict[str, Array]:
         """The entries of y, by the names that the declaration gave to single numbers."""
@@ -186,8 +200,8 @@ def _require_one_margin(read: RowTerms, labels: Array) -> None:
 def _require_distinct_kinks(read: RowTerms) -> None:
     """Refuse two terms of a row with one kink, as in a tube of no width: they would always tie."""
     terms = read.terms[:, : len(read.order) - read.shared]
-    kinks = np.vstack([terms[TARGET], terms[EQUALITIES:]]).reshape(
-        len(read.e) + 1, -1, read.per_row
-    )
-    if (kinks[..., 1:] == kinks[..., :-1]).all(axis=0).any() and not terms[CURVATURE].all():
+    kinks = np.vstack([terms[TARGET], terms[EQUALITIES:]])
+    by_row = kinks.reshape(len(kinks), -1, read.per_row)
+    same_as_next = (by_row[..., 1:] == by_row[..., :-1]).all(axis=0)
+    if same_as_next.any() and not terms[CURVATURE].all():
         raise Unsuitable

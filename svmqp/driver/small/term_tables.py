@@ -8,14 +8,16 @@ targets need no kinds if the declaration is seen to use them only in g − y, si
 moves its row's kinks. Such a table holds no data of the caller's, and is kept for later calls if
 the formulation has a `declaration_key`. Otherwise each row is a kind, and is its own example.
 
+A parameter that only trades ‖w‖² off against the rest, as C does, needs no table for each value.
 Under `rowwise_given_total`, there is a table for each total weight that a member has.
 
 A table serves only once a `Family` has confirmed it on a problem with another number of rows.
 """
 
-from collections.abc import Hashable
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from numbers import Real
 from typing import Any, NamedTuple
 
 import cvxpy as cp
@@ -25,20 +27,17 @@ from formulations import Classification, Data, Formulation, Regression
 from formulations.contract import Array, Function, is_rowwise
 from svmqp.driver.small.members import Members
 from svmqp.driver.small.row_terms import RowTerms, Unsuitable, read_terms
+from svmqp.driver.small.trade_offs import trade_off_power
 from svmqp.kernels.functions import Linear
 from svmqp.problems.arguments.inputs import Inputs
 from svmqp.problems.arguments.validation import Extras
-from svmqp.problems.declarations.declaration import Declaration, declare
-from svmqp.problems.declarations.self_contained import declaration_key
+from svmqp.problems.declarations.declaration import declare
+from svmqp.problems.declarations.self_contained import DeclarationKey, declaration_key
 
 KEPT_TABLES = 512
 """The tables that are kept between calls, of a few kilobytes each. The least recently used goes."""
 FEW_WEIGHTS = 16
 """Rows with more distinct weights are unlikely to come again, and their table is not kept."""
-
-
-class _NoTable(Exception):
-    """These examples cannot stand for other rows."""
 
 
 class Tables(NamedTuple):
@@ -51,18 +50,23 @@ class Tables(NamedTuple):
     """For each entry of the members, its example's row in that table."""
     shifted: bool
     """Whether each row's target is to be added to its example's kinks."""
-    kept: bool
-    """Whether the tables stay for later calls."""
 
 
 @dataclass(frozen=True)
 class _Request:
     """What determines a table by label and weight. Its `key` stands for the formulation."""
 
-    key: Hashable
+    key: DeclarationKey | None
     weights: tuple[float, ...]
     total: float | None
     formulation: Formulation = field(compare=False)
+
+    def at_one(self, name: str) -> "_Request":
+        """The request for the formulation in which this attribute is 1."""
+        assert self.key is not None
+        formulation = copy(self.formulation)
+        vars(formulation)[name] = 1.0
+        return _Request(self.key.with_attribute(name, 1.0), self.weights, self.total, formulation)
 
 
 def tables_for(
@@ -93,10 +97,10 @@ def tables_for(
         tables = [read(_Request(key, tuple(weights.tolist()), t, formulation)) for t in totals]
         if Unsuitable in tables:
             raise Unsuitable
-        if any(table and table.confirmed is False for table in tables):
+        if any(table and table.confirmation.passed is False for table in tables):
             return None
         if all(tables):
-            return Tables(tables, of_member, kind, isinstance(formulation, Regression), kept)
+            return Tables(tables, of_member, kind, isinstance(formulation, Regression))
     if only_kept or given_total or inputs.embedding.precomputed:
         return None
     return _table_by_row(replace(inputs, formulation=formulation), members, kind)
@@ -110,26 +114,42 @@ def _distinct(numbers: Array) -> tuple[Array, Array]:
     return distinct, distinct.searchsorted(numbers)
 
 
-def _table_by_weight(request: _Request) -> Any:
-    """Read made-up rows: one for each weight and, for a classifier, for each of the two labels.
+@lru_cache(KEPT_TABLES)
+def _kept_table(request: _Request) -> Any:
+    """As `_table_by_weight`, but from the table at C = 1 if the formulation has such a C."""
+    for name, value in vars(request.formulation).items():
+        if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < np.inf:
+            continue
+        at_one = request.at_one(name)
+        # Most parameters are ruled out on the simplest rows, once for all weights and totals.
+        simplest = replace(at_one, weights=(1.0,), total=None)
+        power = _kept_power(simplest, name) and _kept_power(at_one, name)
+        if power:
+            table = _table_as_read(at_one)
+            return table.weighted(float(value) ** power) if isinstance(table, RowTerms) else table
+    return _table_as_read(request)
 
-    Returns their `RowTerms`, or None if the terms depend on more than that. If the formulation is
-    `Unsuitable`, it returns that class, so that the cache keeps this answer too.
-    """
-    formulation = request.formulation
-    labels = [1.0]
-    if isinstance(formulation, Classification):
-        labels = [-1.0, 1.0]
-    elif isinstance(formulation, Regression):
-        labels = [0.0]
-    weight = np.repeat(request.weights, len(labels))
-    y = np.resize(labels, len(weight))
-    n = len(y)
-    data = Data(np.zeros((n, 1)), y, weight, np.arange(n), Extras(), 2 * (len(labels) == 2))
-    examples = Inputs(formulation, data, Linear(), (n, 1))
+
+@lru_cache(KEPT_TABLES)
+def _kept_power(request: _Request, name: str) -> float | None:
+    """The `trade_off_power` of this attribute, on the request's made-up rows."""
     try:
-        table, declaration = _read_examples(examples, request.total, made_up=True)
-        if isinstance(formulation, Regression) and not _only_residuals(declaration.inputs):
+        return trade_off_power(_made_up(request), name)
+    except Exception:  # It reads more than made-up rows have, or a solve will name its fault.
+        return None
+
+
+def _table_by_weight(request: _Request) -> Any:
+    """The `RowTerms` of the request's made-up rows; None if the terms depend on more than those.
+
+    If the formulation is `Unsuitable`, it returns that class, for a cache to keep that answer.
+    """
+    try:
+        examples = _made_up(request)
+        table, declaration = read_terms(examples)
+        if declaration.reads & {"X", "rows"} or declaration.placeholders[0].reads_diag:
+            return None
+        if isinstance(request.formulation, Regression) and not _only_residuals(examples):
             return None
     except Unsuitable:
         return Unsuitable
@@ -138,46 +158,50 @@ def _table_by_weight(request: _Request) -> Any:
     return table
 
 
-_kept_table = lru_cache(KEPT_TABLES)(_table_by_weight)
+_table_as_read = lru_cache(KEPT_TABLES)(_table_by_weight)
+
+
+def _made_up(request: _Request) -> Inputs:
+    """A row for each weight and, for a classifier, each label; then one that makes up any total.
+
+    Raises `ValueError` if the others weigh too much for that.
+    """
+    formulation = request.formulation
+    labels = [-1.0, 1.0] if isinstance(formulation, Classification) else [1.0]
+    weight = np.repeat(request.weights, len(labels))
+    last_weight = weight[-1] if request.total is None else request.total - weight.sum()
+    if last_weight <= 0:
+        raise ValueError("The examples outweigh the total.")
+    y = np.resize(labels, len(weight))
+    if isinstance(formulation, Regression):
+        y[:] = 0  # The last row's differs, as the check of the prediction rule needs.
+
+    n = len(weight) + 1
+    classes = 2 if isinstance(formulation, Classification) else 0
+    y = np.append(y, 1.0)
+    weight = np.append(weight, last_weight)
+    data = Data(np.zeros((n, 1)), y, weight, np.arange(n), Extras(), classes)
+    return Inputs(formulation, data, Linear(), (n, 1))
 
 
 def _table_by_row(inputs: Inputs, members: Members, kind: Array) -> Tables | None:
-    """Read each row under each label and weight that it has in a member, as given by its `kind`."""
+    """Read each row under each label and weight that it has in a member, as given by its `kind`.
+
+    It is None if the declaration reads the numbers of the rows.
+    """
     keys = members.rows * (kind.max() + 1) + kind
     _, entries, example = np.unique(keys, return_index=True, return_inverse=True)
+    # One is repeated, since a member that confirms the table must have another number of rows.
+    entries = np.append(entries, entries[-1])
     examples = inputs.on_rows(members.rows[entries])
-    examples = examples.with_data(y=members.y[entries], weight=members.weight[entries])
-    try:
-        table, _ = _read_examples(examples, None, made_up=False)
-    except _NoTable:
+    numbers = np.arange(len(entries))
+    examples = examples.with_data(
+        y=members.y[entries], weight=members.weight[entries], rows=numbers
+    )
+    table, declaration = read_terms(replace(examples, shape=examples.data.X.shape))
+    if "rows" in declaration.reads:
         return None
-    return Tables([table], np.zeros(len(members), np.intp), example, False, False)
-
-
-def _read_examples(
-    examples: Inputs, total: float | None, made_up: bool
-) -> tuple[RowTerms, Declaration]:
-    """Read the problem on the examples and one further row, whose weight makes up any `total`.
-
-    Raises `_NoTable` if the examples weigh too much for that, or if the declaration reads the
-    numbers of the rows, or the features of `made_up` ones.
-    """
-    n = examples.data.n
-    inputs = examples.on_rows(np.append(np.arange(n), n - 1))
-    inputs = replace(inputs.with_data(rows=np.arange(n + 1)), shape=inputs.data.X.shape)
-    data = inputs.data
-    if total is not None:
-        data.weight[n] = total - data.weight[:n].sum()
-    if data.weight[n] <= 0:
-        raise _NoTable
-    if made_up and isinstance(inputs.formulation, Regression):
-        data.y[n] = 1.0  # The check of the prediction rule needs targets that differ.
-
-    table, declaration = read_terms(inputs)
-    reads_features = "X" in declaration.reads or declaration.placeholders[0].reads_diag
-    if "rows" in declaration.reads or (made_up and reads_features):
-        raise _NoTable
-    return table, declaration
+    return Tables([table], np.zeros(len(members), np.intp), example, False)
 
 
 class _UnknownTargets(Regression):

@@ -46,34 +46,54 @@ class _Names(NamedTuple):
     attributes: frozenset[str]
 
 
-def declaration_key(formulation: Formulation) -> Hashable | None:
-    """A key that is equal only for formulations that declare the same; None if there is none.
+class DeclarationKey(NamedTuple):
+    """It is equal only for formulations that declare the same.
 
-    It has the class, the values of the instance's attributes, and each function that is reached. So
-    it changes when an attribute is assigned, or a class, a method or a helper is defined anew.
+    It changes when an attribute is assigned, or a class, a method or a helper is defined anew.
     """
+
+    attributes: tuple[tuple[str, Hashable], ...]
+    """The names and values of the instance's."""
+    code: tuple[Hashable, ...]
+    """The class, and each function that is reached."""
+
+    def with_attribute(self, name: str, value: float) -> "DeclarationKey":
+        """The key that the formulation would have with this value for one of its attributes."""
+        changed = dict(self.attributes) | {name: (type(value), value)}
+        return DeclarationKey(tuple(changed.items()), self.code)
+
+
+def declaration_key(formulation: Formulation) -> DeclarationKey | None:
+    """The key of the formulation's declaration; None if that is not self-contained."""
+    walk = _walked(formulation, [])
+    return DeclarationKey(walk.values, tuple(walk.key)) if walk else None
+
+
+def reached_functions(formulation: Formulation) -> set[FunctionType] | None:
+    """The functions that the declaration and its author's `REPORTING` methods can reach.
+
+    It is None unless all of them are self-contained.
+    """
+    methods = {name: getattr(formulation, name, None) for name in REPORTING}
+    written = [name for name, method in methods.items() if method and not is_built_in(method)]
+    walk = _walked(formulation, written)
+    return walk.seen if walk else None
+
+
+def is_built_in(code: Any) -> bool:
+    """Whether this class or function is one of the package `formulations`."""
+    return str(getattr(code, "__module__", "")).startswith("formulations.")
+
+
+def _walked(formulation: Formulation, methods: list[str]) -> "_Walk | None":
+    """The walk from the declaration and from these methods; None if it leads outside."""
     declaration = "primal" if formulation.declares("primal") else "dual"
-    return _key(formulation, IMPLICIT | {declaration})
-
-
-def reports_are_self_contained(formulation: Formulation) -> bool:
-    """Whether the `REPORTING` methods that a user wrote also read nothing from outside."""
-    written = set()
-    for name in REPORTING:
-        method = getattr(formulation, name, None)
-        if callable(method) and not str(method.__module__).startswith("formulations."):
-            written.add(name)
-    return not written or _key(formulation, frozenset(written)) is not None
-
-
-def _key(formulation: Formulation, methods: frozenset[str]) -> Hashable | None:
-    """The key of the formulation's attributes and of all that these methods reach, or None."""
     try:
         walk = _Walk(formulation)
-        walk.attributes(methods)
+        walk.attributes(IMPLICIT.union([declaration], methods))
     except (_NotSelfContained, RecursionError, ValueError):  # The last is of an empty cell.
         return None
-    return tuple(walk.key)
+    return walk
 
 
 class _Walk:
@@ -84,7 +104,7 @@ class _Walk:
         self.state = vars(formulation)
         self.seen: set[FunctionType] = set()
         self.key: list[Hashable] = [type(formulation)]
-        self.key.append(self.frozen(self.state))
+        self.values = tuple((name, self.frozen(value)) for name, value in self.state.items())
 
     def frozen(self, value: Any) -> Any:
         """An immutable copy of a plain value. Code is visited, and stands for itself."""
@@ -104,7 +124,7 @@ class _Walk:
         """Visit what the classes define under these names, in case they are read from `self`."""
         for cls in self.classes:
             members = cls.__dict__
-            for name in sorted(names.intersection(members)):
+            for name in sorted(members.keys() & names):
                 member = members[name]
                 if isinstance(member, staticmethod | classmethod):
                     self.code(member.__func__)
