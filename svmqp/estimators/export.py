@@ -17,8 +17,9 @@ from sklearn.metrics.pairwise import laplacian_kernel
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import LabelBinarizer
 
-from formulations import InputError
+from formulations import InputError, MultiLabel, NuMargin, NuTube, Ordinal
 from formulations.contract import Array, Matrix
+from svmqp.estimators.families import PartSolutions
 from svmqp.estimators.layout import as_sklearn_sparse
 from svmqp.estimators.multiclass import TIED
 from svmqp.kernels.functions import KERNELS, Custom, Laplacian
@@ -26,24 +27,36 @@ from svmqp.kernels.gram import dense
 
 PARAMETERS = (
     "C nu epsilon class_weight shrinking cache_size random_state "
-    "penalty dual fit_intercept intercept_scaling multi_class"
+    "loss penalty dual fit_intercept intercept_scaling multi_class"
 )
 """Those that are passed on, where both estimators have them."""
+OF_FORMULATION = "C", "nu", "epsilon"
+"""Those that are taken from the formulation, by an estimator that is given one."""
 INPUT = "n_features_in_", "feature_names_in_"
+NO_SUM = (
+    "This formulation uses f.w or f.at, but scikit-learn's kernel machines need w as a sum over "
+    "the training rows"
+)
+KEEP = "Keep the model with svmqp.save"
 
 
 def linear_machine(model: Any, name: str) -> Any:
     """scikit-learn's `LinearSVC` or `LinearSVR`."""
-    machine = _unfitted(model, name).set_params(loss=model.loss)
+    machine = _unfitted(model, name)
     return _with_attributes(machine, model, "coef_", "intercept_", "classes_", "n_iter_")
 
 
-def regressor(model: Any, name: str) -> Any:
-    """scikit-learn's `SVR` or `NuSVR`."""
-    machine = _kernel_machine(model, name, slice(None), dense(model.dual_coef_), model.intercept_)
-    machine._n_support = np.repeat(model.n_support_, 2)
-    machine.n_iter_ = model.n_iter_
-    return machine
+def regressor(model: Any) -> Any:
+    """scikit-learn's `SVR` or `NuSVR`; or `LinearSVR`, if w is no sum over training rows."""
+    _require_plain_rule(model)
+    if len(model.intercept_) > 1:
+        raise InputError("scikit-learn's SVR has one output. Fit a model for each column of y.")
+    if not _sums_training_rows(model):
+        machine = linear_machine(model, "LinearSVR")
+        machine.coef_ = dense(machine.coef_).ravel()
+        return machine
+    is_nu = isinstance(model.predictor_.formulation, NuTube)
+    return _without_classes(model, "NuSVR" if is_nu else "SVR")
 
 
 def detector(model: Any) -> Any:
@@ -52,7 +65,10 @@ def detector(model: Any) -> Any:
     It would leave the side of a point on the boundary to rounding. So the boundary moves out by
     the model's own allowance for rounding, which makes such a point an inlier in both.
     """
-    machine = regressor(model, "OneClassSVM")
+    _require_plain_rule(model)
+    if not _sums_training_rows(model):
+        raise InputError(f"{NO_SUM}. Use coef_ and intercept_.")
+    machine = _without_classes(model, "OneClassSVM")
     allowance = model.predictor_.boundary_tolerance * model.units_[0]
     machine.intercept_ = np.nextafter(model.intercept_ + allowance, np.inf)
     machine._intercept_ = machine.intercept_.copy()
@@ -60,14 +76,70 @@ def detector(model: Any) -> Any:
     return machine
 
 
-def classifier(model: Any, name: str, decision_function_shape: str) -> Any:
-    """scikit-learn's `SVC` or `NuSVC`, or a `OneVsRestClassifier` of those."""
+def classifier(model: Any, probability: bool) -> Any:
+    """scikit-learn's classifier, with the model's sigmoids if `probability` is asked for."""
+    _require_plain_rule(model)
+    formulation = model.predictor_.formulation
+    if isinstance(formulation, Ordinal | MultiLabel):
+        task = "ordinal" if isinstance(formulation, Ordinal) else "multi-label"
+        raise InputError(f"scikit-learn has no {task} SVM like {formulation}. {KEEP}.")
+    if probability:
+        return _calibrated(model)
+    return _classifier(model, model.decision_function_shape)
+
+
+def _require_plain_rule(model: Any) -> None:
+    """Raise an error unless the model is fitted, and decides by f.values + f.b alone."""
+    model._require_fit()
+    formulation = model.predictor_.formulation
+    for method in "evaluate", "decision":
+        if formulation.declares(method):
+            raise InputError(
+                f"{type(formulation).__name__} predicts by its own `{method}`, but scikit-learn's "
+                f"SVMs know only f.values + f.b. {KEEP}."
+            )
+
+
+def _sums_training_rows(model: Any) -> bool:
+    """Whether each w is Σ coefᵢ·φ(xᵢ) over training rows. If not, the kernel has to be linear."""
+    if isinstance(model.solutions_, PartSolutions):  # These are plain, and slow to make.
+        return True
+    functions = [solution.predictor.f for solution in model.solutions_]
+    if all(f.weights is not None and (f.rows >= 0).all() for f in functions):
+        return True
+    if functions[0].w is None:
+        raise InputError(f"{NO_SUM}, so it exports only with the linear kernel. {KEEP}.")
+    return False
+
+
+def _without_classes(model: Any, name: str) -> Any:
+    """The kernel machine of this name, for a model that has one function and no classes."""
+    machine = _kernel_machine(model, name, slice(None), dense(model.dual_coef_), model.intercept_)
+    machine._n_support = np.repeat(model.n_support_, 2)
+    machine.n_iter_ = model.n_iter_
+    return machine
+
+
+def _classifier(model: Any, decision_function_shape: str) -> Any:
+    """`SVC` or `NuSVC`, a `OneVsRestClassifier` of those, or `LinearSVC`."""
     several = len(model.classes_) > 2
     if several and model.multiclass_ == "dag":
         raise InputError('scikit-learn has no multiclass="dag". Fit with "ovo" or "ovr" to export.')
-    if several and model.multiclass_ == "ovr":
+    joint = model.multiclass_ == "joint"
+    intercept = _as_scores(model, model.intercept_)
+    if not _sums_training_rows(model) or (joint and model.predictor_.f.w is not None):
+        if several and model.multiclass_ == "ovo":
+            raise InputError(f'{NO_SUM}, and its LinearSVC has no pairs. Use multiclass="ovr".')
+        machine = linear_machine(model, "LinearSVC")
+        machine.coef_ = _as_scores(model, dense(machine.coef_))
+        machine.intercept_ = intercept
+        return machine
+
+    name = "NuSVC" if isinstance(model.predictor_.formulation, NuMargin) else "SVC"
+    if several and model.multiclass_ != "ovo":
         return _one_vs_rest(model, name)
-    machine = _kernel_machine(model, name, slice(None), dense(model.dual_coef_), model.intercept_)
+    coef = _as_scores(model, dense(model.dual_coef_))
+    machine = _kernel_machine(model, name, slice(None), coef, intercept)
     _set_classes(machine, model.classes_, model.n_support_, model.class_weight_, model.n_iter_)
     machine.decision_function_shape = decision_function_shape
     machine.break_ties = several and decision_function_shape == "ovr"
@@ -75,18 +147,23 @@ def classifier(model: Any, name: str, decision_function_shape: str) -> Any:
         warnings.warn(
             'With decision_function_shape="ovo", scikit-learn gives a tied vote to the first '
             'class, so a few predictions may differ. Set it to "ovr" before you export.',
-            stacklevel=3,
+            stacklevel=4,
         )
     return machine
 
 
-def calibrated(model: Any, name: str) -> Any:
+def _as_scores(model: Any, by_output: Array) -> Array:
+    """The rows as they are or, for two classes with an output each, the second less the first."""
+    return np.diff(by_output, axis=0) if len(by_output) == len(model.classes_) == 2 else by_output
+
+
+def _calibrated(model: Any) -> Any:
     """A `CalibratedClassifierCV` with the model's sigmoids. Those in LIBSVM are not the same."""
     from sklearn import calibration  # It is slow to import.
 
     if not hasattr(model, "probA_"):
         raise InputError("This model has no probabilities to export; fit with probability=True.")
-    machine = classifier(model, name, "ovr")
+    machine = _classifier(model, "ovr")
     sigmoids = []
     for slope, offset in zip(model.probA_, model.probB_, strict=True):
         sigmoid = calibration._SigmoidCalibration()
@@ -101,11 +178,12 @@ def calibrated(model: Any, name: str) -> Any:
 
 
 def _one_vs_rest(model: Any, name: str) -> Any:
-    """Export a one-vs-rest model as a fitted `OneVsRestClassifier` of binary machines.
+    """Export a model with a score for each class as a `OneVsRestClassifier` of binary machines.
 
     `name` is that of their class in scikit-learn. Each keeps only its own support vectors.
     """
     class_of_vector = np.arange(len(model.classes_)).repeat(model.n_support_)
+    steps = np.resize(model.n_iter_, len(model.classes_))  # A joint problem has one count.
     machines = []
     for code, coef in enumerate(dense(model.dual_coef_)):
         rest = np.flatnonzero((coef != 0) & (class_of_vector != code))
@@ -113,7 +191,7 @@ def _one_vs_rest(model: Any, name: str) -> Any:
         chosen = np.append(rest, members)
         machine = _kernel_machine(model, name, chosen, coef[None, chosen], model.intercept_[[code]])
         counts = [len(rest), len(members)]
-        _set_classes(machine, np.arange(2), counts, np.ones(2), model.n_iter_[[code]])
+        _set_classes(machine, np.arange(2), counts, np.ones(2), steps[[code]])
         machines.append(machine.set_params(class_weight=None))
     result = OneVsRestClassifier(clone(machines[0]))
     result.estimators_ = machines
@@ -197,8 +275,11 @@ def _with_every_entry(coef: Array) -> Matrix:
 def _unfitted(model: Any, name: str) -> Any:
     """The estimator of `sklearn.svm` with this name, and the model's parameters."""
     machine = getattr(svm, name)()
-    shared = set(PARAMETERS.split()) & set(machine.get_params()) & set(vars(model))
-    return machine.set_params(**{key: deepcopy(getattr(model, key)) for key in shared})
+    formulation = getattr(model, "formulation", None)
+    given = {key: getattr(formulation, key) for key in OF_FORMULATION if hasattr(formulation, key)}
+    given |= {key: vars(model)[key] for key in PARAMETERS.split() if key in vars(model)}
+    shared = given.keys() & machine.get_params().keys()
+    return machine.set_params(**{key: deepcopy(given[key]) for key in shared})
 
 
 def _with_attributes(machine: Any, model: Any, *names: str) -> Any:

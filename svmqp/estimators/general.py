@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from formulations import Formulation
+from svmqp.estimators import export
 from svmqp.estimators.layout import SupportLayout
 from svmqp.estimators.multilabel import MultiLabelClassifier
 from svmqp.estimators.single import BaseDetector, BaseRegressor
@@ -28,6 +29,10 @@ class Classifier(_AnyFormulation, MultiLabelClassifier):
     `MultiClassification`, an `Ordinal` or a `MultiLabel` is solved as one problem.
     """
 
+    def to_sklearn(self, probability: bool = False) -> Any:
+        """As `SVC.to_sklearn`, or an `InputError` if scikit-learn has no model that predicts so."""
+        return export.classifier(self, probability)
+
 
 @dataclass(eq=False, repr=False)
 class Regressor(_AnyFormulation, BaseRegressor, SupportLayout):
@@ -35,7 +40,15 @@ class Regressor(_AnyFormulation, BaseRegressor, SupportLayout):
 
     _takes_matrix_y = True
 
+    def to_sklearn(self) -> Any:
+        """As `SVR.to_sklearn`, or an `InputError` if scikit-learn has no model that predicts so."""
+        return export.regressor(self)
+
 
 @dataclass(eq=False, repr=False)
 class Detector(_AnyFormulation, BaseDetector):
     """Any `NoveltyDetection` formulation as a scikit-learn outlier detector, in its own units."""
+
+    def to_sklearn(self) -> Any:
+        """scikit-learn's own fitted `OneClassSVM`, or an `InputError` if that cannot predict so."""
+        return export.detector(self)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -72,8 +72,6 @@ class _NamedClassifier(ProbabilityClassifier, NamedKernel):
     break_ties: bool = False
     """Accepted for scikit-learn's sake: ties always go by confidence."""
 
-    _sklearn_name: ClassVar[str] = "SVC"
-
     def to_sklearn(self, probability: bool = False) -> Any:
         """scikit-learn's own fitted classifier, with the same predictions and decision values.
 
@@ -81,20 +79,14 @@ class _NamedClassifier(ProbabilityClassifier, NamedKernel):
         LIBSVM's probabilities would differ. `probability=True` gives a `CalibratedClassifierCV`
         with this model's probabilities instead; its `predict` takes the likeliest class.
         """
-        self._require_fit()
-        if probability:
-            return export.calibrated(self, self._sklearn_name)
-        return export.classifier(self, self._sklearn_name, self.decision_function_shape)
+        return export.classifier(self, probability)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class _NamedRegressor(BaseRegressor, NamedKernel):
-    _sklearn_name: ClassVar[str] = "SVR"
-
     def to_sklearn(self) -> Any:
         """scikit-learn's own fitted regressor, with the same predictions."""
-        self._require_fit()
-        return export.regressor(self, self._sklearn_name)
+        return export.regressor(self)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -120,8 +112,6 @@ class NuSVC(_NamedClassifier):
     """ν-support vector classification. It solves `NuMargin`, and divides g by the margin ρ."""
 
     nu: float = 0.5
-
-    _sklearn_name = "NuSVC"
 
     def make_formulation(self) -> Formulation:
         return NuMargin(self.nu)
@@ -155,8 +145,6 @@ class NuSVR(_NamedRegressor):
     C: float = 1.0
     nu: float = 0.5
 
-    _sklearn_name = "NuSVR"
-
     def make_formulation(self) -> Formulation:
         return NuTube(self.C, self.nu)
 
@@ -182,7 +170,6 @@ class OneClassSVM(BaseDetector, NamedKernel):
 
     def to_sklearn(self) -> Any:
         """scikit-learn's own fitted `OneClassSVM`, with the same predictions and scores."""
-        self._require_fit()
         return export.detector(self)
 
     def _units(self, solutions: Sequence[Solution], sample: Sample) -> Array:

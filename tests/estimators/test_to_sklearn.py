@@ -2,6 +2,7 @@
 
 import pickle
 
+import cvxpy as cp
 import numpy as np
 import pandas as pd
 import pytest
@@ -67,6 +68,65 @@ def test_the_same_predictions_also_from_a_file(model, y, kind, as_given, tmp_pat
     svmqp.save(model, tmp_path / "model")
     code = {"kernel": rbf_kernel} if getattr(model, "kernel", None) is rbf_kernel else {}
     assert_same(svmqp.load(tmp_path / "model", **code), POINTS, kind)
+
+
+class Lasso(svmqp.Classification):
+    def primal(self, f, data):
+        hinge = cp.pos(1 - cp.multiply(data.y, f.values + f.b))
+        return cp.Problem(cp.Minimize(cp.norm1(f.w) + data.weight @ hinge))
+
+
+class LassoRegression(svmqp.Regression):
+    def primal(self, f, data):
+        errors = cp.abs(data.y - f.values - f.b)
+        return cp.Problem(cp.Minimize(cp.norm1(f.w) + data.weight @ errors))
+
+
+class TwoTargets(svmqp.Regression):
+    def primal(self, f, data):
+        f = f.outputs(2)
+        return cp.Problem(cp.Minimize(f.norm2 + cp.sum_squares(data.y - f.values - f.b)))
+
+
+SEMI_SUPERVISED = svmqp.TransductiveMargin(POINTS[-9:])
+
+
+@pytest.mark.parametrize(
+    ("model", "y", "kind"),
+    [
+        (svmqp.Classifier(svmqp.SoftMargin(3), "rbf"), FOUR, "SVC"),
+        (svmqp.Classifier(svmqp.NuMargin(0.7), "rbf"), TWO, "NuSVC"),
+        (svmqp.Classifier(svmqp.CrammerSinger(), "rbf"), FOUR, "OneVsRestClassifier"),
+        (svmqp.Classifier(svmqp.WestonWatkins(), "rbf"), TWO, "SVC"),
+        (svmqp.Classifier(svmqp.WestonWatkins()), TWO, "LinearSVC"),
+        (svmqp.Classifier(Lasso(), multiclass="ovr"), np.digitize(T, [-0.5, 0.5]), "LinearSVC"),
+        (svmqp.Classifier(SEMI_SUPERVISED), TWO, "LinearSVC"),
+        (svmqp.Regressor(svmqp.NuTube(), "rbf"), T, "NuSVR"),
+        (svmqp.Regressor(LassoRegression()), T, "LinearSVR"),
+        (svmqp.Detector(svmqp.OneClass(0.2), "rbf"), None, "OneClassSVM"),
+    ],
+    ids=lambda value: type(value.formulation).__name__ if hasattr(value, "fit") else "",
+)
+def test_any_formulation_that_predicts_as_scikit_learn_does(model, y, kind):
+    exported = assert_same(model.fit(X, y), POINTS[48:], kind)  # Scores may tie at training rows.
+    for name in {"C", "nu"} & set(vars(model.formulation)) & set(exported.get_params()):
+        assert getattr(exported, name) == getattr(model.formulation, name)
+
+
+@pytest.mark.parametrize(
+    ("model", "y", "message"),
+    [
+        (svmqp.Classifier(svmqp.OrdinalMargin()), FOUR, "its own `evaluate`"),
+        (svmqp.Classifier(SEMI_SUPERVISED, "rbf"), TWO, "only with the linear kernel"),
+        (svmqp.Classifier(Lasso()), FOUR, "no pairs"),
+        (svmqp.Regressor(TwoTargets()), X[:, :2], "one output"),
+        (svmqp.Detector(svmqp.SVDD()), None, "its own `decision`"),
+    ],
+    ids=lambda value: type(value.formulation).__name__ if hasattr(value, "fit") else "",
+)
+def test_any_other_formulation_is_told_why_not(model, y, message):
+    with pytest.raises(svmqp.InputError, match=message):
+        model.fit(X, y).to_sklearn()
 
 
 def test_tied_votes_and_values_of_zero_go_the_same_way():
