@@ -21,6 +21,7 @@ from svmqp.kernels.cholesky import factorise
 from svmqp.kernels.functions import Kernel, Linear
 from svmqp.kernels.gram import EPS, dense
 from svmqp.kernels.points import Points
+from svmqp.problems.dual_form.dual import compact
 from svmqp.problems.general_form.affine import Affine
 from svmqp.problems.general_form.problem import Point, Problem, UnknownFunction
 from svmqp.problems.tolerances import PROPORTIONAL
@@ -51,7 +52,8 @@ class _Effect(NamedTuple):
     def inner_products(self) -> Array:
         """The Gram matrix of the multipliers' effects."""
         if self.K is None:
-            return dense(self.matrix @ self.matrix.T)
+            rows = compact(self.matrix)  # Dense features fill it, and BLAS is then far quicker.
+            return dense(rows @ rows.T)
         return np.asarray(self.matrix @ (self.matrix @ self.K()).T)
 
 
