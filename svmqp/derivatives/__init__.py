@@ -14,7 +14,9 @@ An optimum u solves the KKT conditions F(u, θ) = 0. While its active set stays 
     decision_rule   the chain rule through a formulation's `evaluate` and `decision`
     kernel_slopes   gradients of sums of kernel values
     probing         a whole gradient from a few directional derivatives
-    episodes        the solve and the adjoint for a batch of small problems, for `svmqp.torch`
+
+    episodes        a batch of small problems, for `svmqp.torch`, in groups that have equal labels
+    shared_terms    the solve and the adjoint for one group, with `null_space` for the latter
 
     paths           `exact_path`, the public call, for a θ in which u is piecewise linear
     homotopy        the method that follows such a path, with `basis` for its linear algebra

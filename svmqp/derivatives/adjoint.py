@@ -29,7 +29,7 @@ from svmqp.derivatives.kernel_slopes import (
     expansion,
     gradient_in_gamma,
     gradient_in_points,
-    middle,
+    median_point,
 )
 from svmqp.derivatives.linearisation import Change, Linearisation, PointRate
 from svmqp.derivatives.second_order import linear_part, loss_slopes
@@ -101,7 +101,7 @@ class KernelSum:
         if type(kernel) is not RBF or not np.all(kernel.gamma):
             return gradient_in_gamma(kernel, self.rows, points, self.left, self.coef, name)
         # An RBF kernel depends on √γⱼ·xⱼ, so that 2γⱼ·∂/∂γⱼ = Σ xⱼ·∂/∂xⱼ over all points.
-        centred = dense(self.rows) - middle(points)
+        centred = dense(self.rows) - median_point(points)
         radial = sum(
             np.einsum("ij,ij->j", centred[: len(gradient)], gradient)
             for gradient in self._in_each_argument
@@ -181,7 +181,7 @@ class Adjoint:
             multipliers = _following_bounds(point.multipliers, simplified, moved)
             return np.asarray(moved.terms(point.z) - moved.tight_residuals(multipliers))
 
-        of_losses = loss_value_rates(stencil, self._kkt.expansion.arguments)
+        of_losses = loss_value_rates(stencil, self._kkt.second_order.arguments)
         rates = stencil(excess) + linear_part(simplified.terms)(of_losses)
         return np.asarray(self._at_ends * rates)
 

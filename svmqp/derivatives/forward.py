@@ -139,7 +139,7 @@ class Derivative:
         cost[: problem.n_values] += rate_of(lambda moved: moved.ridges) * point.coef
 
         gradient = problem.weights(point.multipliers)
-        arguments = kkt.expansion.arguments
+        arguments = kkt.second_order.arguments
         values = loss_value_rates(rate_of, arguments)
         norm_excess = np.zeros(len(problem.functions))
         cost_of_w = {}
@@ -174,7 +174,7 @@ class Derivative:
 
         def losses(moved: Problem) -> Array:
             """Each smooth loss times its weight μ, with both μ and the argument fixed."""
-            return np.asarray(gradient * loss_values(moved, kkt.expansion.arguments))
+            return np.asarray(gradient * loss_values(moved, kkt.second_order.arguments))
 
         rate = ridge_rates(rate_of) @ np.array(kkt.outcome.norms) / 2
         rate += rate_of(lambda moved: moved.cost) @ kkt.point.z + rate_of(losses).sum()

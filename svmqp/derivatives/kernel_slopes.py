@@ -85,7 +85,7 @@ def expansion(kernel: Kernel, A: Matrix, B: Matrix, weights: Array) -> Array:
     return gram.at(A, weights.ravel() if weights.shape[1] == 1 else weights).reshape(A.shape[0], -1)
 
 
-def middle(points: Matrix) -> Array:
+def median_point(points: Matrix) -> Array:
     """A centre near which differences keep their digits. An outlier would drag a mean away."""
     return np.asarray(np.median(dense(points[:: 1 + points.shape[0] // SAMPLE]), axis=0))
 
@@ -173,7 +173,7 @@ class _NonzeroTerms:
         if self.empty:
             return gradient
         points = dense(self.A[self.rows])
-        centre = middle(self.B)
+        centre = median_point(self.B)
         for left, right in zip(self.left[self.rows].T, self.right.T, strict=True):
             weights = np.column_stack([right, right[:, None] * (self.B - centre)])
             total, moments = np.hsplit(expansion(kernel, points, self.B, weights), [1])
@@ -201,7 +201,7 @@ def _in_gamma(kernel: Kernel, A: Array, B: Array, W: Array) -> Array:
         distances = (np.abs(a[:, None] - b) for a, b in zip(A.T, B.T, strict=True))
         return np.column_stack([(W * distance).sum(axis=1) for distance in distances])
     if type(kernel) is RBF:
-        centre = middle(B)
+        centre = median_point(B)
         A = A - centre
         B = B - centre
         return np.asarray(A * (A * W.sum(axis=1, keepdims=True) - 2 * (W @ B)) + W @ B**2)
@@ -215,7 +215,7 @@ def _smooth_in_points(kernel: Any, A: Array, B: Array, W: Array) -> Array:
     W = W * _outer_slope(kernel, A, B)
     gamma = np.asarray(kernel.gamma)
     if type(kernel) is RBF:
-        centre = middle(B)
+        centre = median_point(B)
         offsets = (A - centre) * W.sum(axis=1, keepdims=True) - W @ (B - centre)
         return np.asarray(2 * gamma * offsets)
     return np.asarray(gamma * (W @ B))

@@ -231,7 +231,9 @@ class Linearisation(Ties):
         known_z = change.values.copy()
         for f, shift in w_shifts.items():
             known_z[f.columns] += linear_values(f, shift)
-        change = change._replace(cost=change.cost + cost_on_values, values=known_z)
+        # The known part may cancel in every term, and leave only its rounding error there.
+        floor = max(change.floor, NEAR_ZERO * float(np.abs(known_z).max()))
+        change = change._replace(cost=change.cost + cost_on_values, values=known_z, floor=floor)
 
         linearised = self._linearised(change, tight, one_sided)
         point = self._optimum_of(linearised, change)
@@ -247,9 +249,9 @@ class Linearisation(Ties):
             else:
                 u[f.columns] += linear_values(f, w)
                 w_rates.append(w + w_shifts.get(f, 0.0))
-        z = self.expansion.rates(u) + known_z
+        z = self.second_order.rates(u) + known_z
 
-        added = self.expansion.added.of_terms
+        added = self.second_order.added.of_terms
         count = len(tight)
         of_terms, of_added, of_middle = np.split(point.multipliers, [count, count + added.size])
         of_terms = self.shared(of_terms)
@@ -260,7 +262,7 @@ class Linearisation(Ties):
 
         # So far coef and w have the rates of v, in w′ = v + τ·w.
         ridges = np.zeros(len(problem.functions))
-        for j, (column, term) in self.expansion.radial.items():
+        for j, (column, term) in self.second_order.radial.items():
             f = problem.functions[j]
             tau = u[column]
             coef[f.columns] += tau * self.point.coef[f.columns]
@@ -296,19 +298,19 @@ class Linearisation(Ties):
         the added terms carry.
         """
         problem = self.problem
-        expansion = self.expansion
+        second_order = self.second_order
         fixed = np.where(self.straight, 0.0, change.bound - change.slope)
 
         cost = change.cost + problem.terms.adjoint(change.slope, problem.width)
         # A shift that no term notices must cost nothing, or the problem would be unbounded.
-        cost = expansion.costs(self.middle.gauge.neutral(cost))
+        cost = second_order.costs(self.middle.gauge.neutral(cost))
         cost[problem.n_values :] *= self.qp.in_use[problem.n_values :]
 
         own_offset = problem.terms._replace(offset=change.offset)(change.values)
-        of_added = expansion.added.of_terms(own_offset)
+        of_added = second_order.added.of_terms(own_offset)
         of_middle = self.middle.conditions(own_offset - problem.curvature * fixed)
         offset = np.concatenate([own_offset, of_added, of_middle])
-        for j, (column, term) in expansion.radial.items():
+        for j, (column, term) in second_order.radial.items():
             # What is known of w′ has a part along w, which v must cancel.
             f = problem.functions[j]
             along_w = np.vdot(self.point.coef[f.columns], change.values[f.columns])
@@ -321,7 +323,7 @@ class Linearisation(Ties):
         if one_sided:
             can_fall |= self.padded(self.weak & self.upper, False)
             can_rise |= self.padded(self.weak & ~self.upper, False)
-            can_fall[len(tight) + np.flatnonzero(expansion.added.one_sided)] = False
+            can_fall[len(tight) + np.flatnonzero(second_order.added.one_sided)] = False
         return replace(
             self.qp,
             terms=self.qp.terms._replace(offset=offset),

@@ -54,3 +54,27 @@ class Middle:
             if np.abs(unmet).max() > AGREED * np.abs(room_rates).max(initial=floor):
                 return True
         return False
+
+
+def middle_of_one(problem: Problem, A: Array, z: Array, multipliers: Array) -> tuple[Array, Array]:
+    """The middle of b's range for many points at once, where b is a QP's only free variable.
+
+    Each end is then a ratio test. z and the multipliers have a row for each point, and no tight
+    term may fix its b. A is the terms' matrix.
+
+    Returns each point's step to the middle, and that step's slope in each term's r − curvature·λ.
+    """
+    (b,) = problem.free_columns
+    limits = (A[:, b] != 0) & (problem.lower < problem.upper)
+    per_excess = np.divide(-1, A[:, b], out=np.zeros(len(A)), where=limits)
+    to_kinks = (z @ A.T + problem.terms.offset - problem.curvature * multipliers) * per_excess
+    # A term whose λ is on its lower bound must not rise above its kink, nor any other fall below.
+    barred_side = np.where(multipliers == problem.lower, -1, 1) * np.sign(per_excess)
+
+    ends = np.zeros(to_kinks.shape)
+    for side in -1, 1:
+        room = np.where(barred_side == side, side * to_kinks, np.inf)
+        nearest = (room == room.min(axis=1, keepdims=True)) & (room < np.inf)
+        ends += nearest / np.maximum(nearest.sum(axis=1, keepdims=True), 1)
+    shares = ends / np.maximum(ends.sum(axis=1, keepdims=True), 1)
+    return (shares * to_kinks).sum(axis=1), shares * per_excess

@@ -73,7 +73,7 @@ class Radial(NamedTuple):
     """The index of ⟨w, v⟩ = 0 among the QP's terms."""
 
 
-class Expansion:
+class SecondOrder:
     """The second-order model of the simplified problem at its optimum.
 
     `problem` keeps the terms and variables as they are, but has the curvatures and ridges of the

@@ -9,8 +9,7 @@ that do not multiply one another. For such a group, and for any step h,
 with no truncation error. A huge h leaves no rounding error either. The groups' rates add up to P′.
 """
 
-import inspect
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -125,12 +124,7 @@ def is_linear(declaration: Declaration, name: str) -> bool:
 def _call_following(declaration: Declaration, name: str) -> SymbolicCall | None:
     """The call in which this parameter is a symbol, if there is one."""
     inputs = declaration.inputs
-    formulation = inputs.formulation
-    if not formulation.convex:  # Its tangents are built from numbers.
-        return None
-    # A constructor may compute further attributes from θ. Only a dataclass's gets the symbol.
-    arguments = inspect.signature(type(formulation)).parameters
-    if not (is_dataclass(formulation) or set(vars(formulation)) <= set(arguments)):
+    if not inputs.formulation.convex:  # Its tangents are built from numbers.
         return None
     kernels = [f.embedding.kernel for f in declaration.problem.functions]
     # A user's kernel that the declaration makes may keep θ, and use it only later.

@@ -16,7 +16,7 @@ from scipy.sparse.linalg import splu
 
 from formulations.contract import Array, Matrix
 from svmqp.derivatives.middle import Middle
-from svmqp.derivatives.second_order import Expansion
+from svmqp.derivatives.second_order import SecondOrder
 from svmqp.derivatives.tolerances import AGREED, NEAR_ZERO, NULL, TIED
 from svmqp.driver.certifying import Outcome
 from svmqp.driver.uniqueness import Kinks
@@ -38,7 +38,7 @@ class Ties:
     """Sorts the terms of an optimum into free, weak, straight and slack ones.
 
     It works on the simplified problem, which has no slack left that could be ambiguous for no
-    reason. `problem` is that, with the curvatures and ridges of its `expansion`.
+    reason. `problem` is that, with the curvatures and ridges of its `second_order` model.
     """
 
     def __init__(self, outcome: Outcome, strict: bool = True) -> None:
@@ -47,15 +47,15 @@ class Ties:
         self.strict = strict
         self.point = outcome.simplified
         self.level = outcome.level
-        self.expansion = Expansion(outcome)
+        self.second_order = SecondOrder(outcome)
         simplified = outcome.reduction.simplified
-        problem = self.expansion.problem
+        problem = self.second_order.problem
         self.problem = problem
         multipliers = self.point.multipliers
 
         residual = simplified.terms(self.point.z)
         tight_residual = problem.curvature * multipliers
-        tight_residual[simplified.in_curve] = self.expansion.arguments[simplified.in_curve]
+        tight_residual[simplified.in_curve] = self.second_order.arguments[simplified.in_curve]
         self.excess = residual - tight_residual
         """How far each term is from being tight."""
 
@@ -88,7 +88,8 @@ class Ties:
 
         own_rule = outcome.reduction.inputs.formulation.declares("evaluate")
         self.middle = Middle(simplified, self.point, own_rule, self.level)
-        self.one_sided = bool(self.weak.any() or (strict and self.expansion.added.one_sided.any()))
+        at_apex = strict and self.second_order.added.one_sided.any()
+        self.one_sided = bool(self.weak.any() or at_apex)
         """Whether the rates to the two sides may come from different active sets."""
         self.singular = self.one_sided or not self._independent(held[first])
         """Whether the multipliers' rates may not be unique."""
@@ -96,9 +97,9 @@ class Ties:
         """Whether some argument may have no derivative."""
 
     def _require_smooth_norms(self) -> None:
-        """Raise an error if a tight term has a norm whose rate the expansion cannot give."""
+        """Raise an error if a tight term has a norm whose rate `second_order` cannot give."""
         terms = self.problem.terms
-        on_kink = terms.rows[self.expansion.kinked[terms.columns]]
+        on_kink = terms.rows[self.second_order.kinked[terms.columns]]
         if (self.free | self.weak)[on_kink].any():
             raise NotDifferentiableError(
                 "There is no derivative, because a norm has no multiplier, and yet is in a tight "
@@ -109,7 +110,7 @@ class Ties:
         """Whether the terms with these numbers surely have linearly independent gradients."""
         reduction = self.outcome.reduction
         problem = self.problem
-        if self.expansion.added.of_terms.size:
+        if self.second_order.added.of_terms.size:
             # The test takes a stand-in for a variable of its own. A single term needs no test.
             return len(held) <= 1
         # If each has a point to itself, a definite kernel spares the general test.
@@ -125,14 +126,14 @@ class Ties:
     def qp(self) -> Problem:
         """The shape of the linearised problem, with no costs or offsets and every term tight.
 
-        Its terms are the problem's own, those that the expansion adds, and the middle's conditions.
+        Its terms are the problem's own, those of `second_order`, and the middle's conditions.
         """
         problem = self.problem
-        terms = self.expansion.terms
+        terms = self.second_order.terms
         conditions = self.middle.conditions
         if conditions.size:
             terms = Affine.stack([terms, terms.after(conditions.matrix(terms.size))]).canonical()
-        curvatures = problem.curvature, self.expansion.added.curvature, np.zeros(conditions.size)
+        curvatures = problem.curvature, self.second_order.added.curvature, np.zeros(conditions.size)
         # A w that is held at zero is in no term, so that any finite ridge will do.
         functions = [
             replace(f, norms=(), ridge=f.ridge if f.ridge < np.inf else 1.0)
@@ -253,7 +254,7 @@ class Ties:
 
         variable_is_loose, weight_is_loose = np.split(np.abs(y) > AGREED, [len(free)])
         loose = free[variable_is_loose]
-        lengths = [radial.column for radial in self.expansion.radial.values()]
+        lengths = [radial.column for radial in self.second_order.radial.values()]
         if columns is None:
             columns = qp.functions[0].intercept
         if weight_is_loose.any() or np.isin(lengths, loose).any():

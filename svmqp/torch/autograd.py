@@ -1,4 +1,4 @@
-"""The two steps of a layer that autograd cannot see into, each with its backward pass."""
+"""The steps of a layer that have a backward pass of their own."""
 
 from typing import Any
 
@@ -21,6 +21,31 @@ def as_array(tensor: Tensor) -> Array:
     if tensor.is_floating_point() and tensor.dtype != torch.float64:
         tensor = tensor.float()
     return np.asarray(tensor.detach().cpu().numpy())
+
+
+class InnerProducts(torch.autograd.Function):  # type: ignore[misc]
+    """(A, B) ↦ ABᵀ for each episode, where the rows are few and long.
+
+    Autograd's own rule gives B's gradient transposed, which is slow to compute and to copy, and
+    takes two products where A is B.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, A: Tensor, B: Tensor) -> Tensor:
+        """The inner product of each row of A with each row of B."""
+        ctx.is_gram = A is B
+        ctx.save_for_backward(A, B)
+        return A @ B.mT
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        """The gradients in A and in B."""
+        A, B = ctx.saved_tensors
+        upstream = upstream.to(A)  # Under autocast, the products had fewer digits.
+        if ctx.is_gram:
+            return (upstream + upstream.mT) @ A, None
+        needs_A, needs_B = ctx.needs_input_grad
+        return upstream @ B if needs_A else None, upstream.mT @ A if needs_B else None
 
 
 class SolvedTogether(torch.autograd.Function):  # type: ignore[misc]

@@ -18,6 +18,7 @@ from svmqp.kernels.functions import (
     Product,
     Sum,
 )
+from svmqp.torch.autograd import InnerProducts
 
 
 def has_formula(kernel: Kernel) -> bool:
@@ -50,11 +51,11 @@ def kernel_matrices(
     if isinstance(kernel, Constant):
         return parameter("value").expand(*A.shape[:2], X.shape[1])
     if isinstance(kernel, Linear):
-        return A @ X.mT
+        return InnerProducts.apply(A, X)
 
     gamma = parameter("gamma")
     if isinstance(kernel, Polynomial):
-        return (A * gamma @ X.mT + parameter("coef0")) ** kernel.degree
+        return (InnerProducts.apply(A, X * gamma) + parameter("coef0")) ** kernel.degree
     if isinstance(kernel, Laplacian):
         return torch.exp(-torch.cdist(A * gamma, X * gamma, p=1))
     return torch.exp(-_squared_distances(A, X, gamma))
@@ -68,9 +69,13 @@ def _scale_gamma(X: Tensor) -> Tensor:
 
 def _squared_distances(A: Tensor, X: Tensor, gamma: Tensor) -> Tensor:
     """Σ gamma·(a − x)² for each pair of rows. Centring keeps the digits of shifted features."""
-    centre = X.detach().median(dim=1, keepdim=True).values
-    A = A - centre
+    first, second, third = X.detach()[:, [0, X.shape[1] // 2, -1]].split(1, dim=1)
+    # Their median, which an outlier cannot drag away. That of all rows takes longer than a solve.
+    centre = first.clamp(second.minimum(third), second.maximum(third))
+    is_gram = A is X
     X = X - centre
-    of_A = (gamma * A * A).sum(dim=2, keepdim=True)
-    of_X = (gamma * X * X).sum(dim=2, keepdim=True)
-    return of_A + of_X.mT - 2 * (gamma * A) @ X.mT
+    A = X if is_gram else A - centre
+    gamma = gamma.expand(centre.shape)
+    of_X = InnerProducts.apply(X.square(), gamma)
+    of_A = of_X if is_gram else InnerProducts.apply(A.square(), gamma)
+    return of_A + of_X.mT - 2 * InnerProducts.apply(A, X * gamma)

@@ -19,7 +19,8 @@ from torch import Tensor
 from formulations import Formulation, InputError
 from formulations.contract import Array
 from svmqp.derivatives.at_optimum import Arguments, solved
-from svmqp.derivatives.episodes import MOST_TERMS, Episodes
+from svmqp.derivatives.episodes import Episodes
+from svmqp.derivatives.shared_terms import MOST_TERMS
 from svmqp.derivatives.variation import with_parameter
 from svmqp.driver.options import Options
 from svmqp.estimators.parameters import kernel_parameter, nested_parameters, rebuilt
@@ -27,7 +28,7 @@ from svmqp.kernels.functions import Kernel, Linear, Precomputed, as_kernel
 from svmqp.problems.arguments.inputs import require_formulation
 from svmqp.problems.arguments.point_parameters import point_fields
 from svmqp.runtime.threads import computing
-from svmqp.torch.autograd import SolvedAlone, SolvedTogether, as_array
+from svmqp.torch.autograd import InnerProducts, SolvedAlone, SolvedTogether, as_array
 from svmqp.torch.kernels import has_formula, kernel_matrices
 
 
@@ -244,12 +245,13 @@ class Layer(torch.nn.Module):  # type: ignore[misc]
             episodes, list(in_terms), K, *map(_on_cpu, in_terms.values())
         )
         if isinstance(kernel, Linear):  # The new rows are many, and can keep their type.
-            g = rows.X_new.to(rows.X) @ (X.mT @ coef).to(rows.X) + b[:, None].to(rows.X)
+            w = (coef.mT @ X).to(rows.X)
+            g = InnerProducts.apply(rows.X_new.to(w), w) + b[:, None].to(w)
         else:
             K_new = kernel_matrices(kernel, _on_cpu(rows.X_new), X, of_kernel)
             g = (K_new @ coef + b[:, None]).to(rows.X)
         # A solve of its own says what is wrong with an episode's new rows.
-        is_solved = episodes.solved & as_array(g.isfinite().flatten(1).all(dim=1))
+        is_solved = episodes.solved & np.isfinite(as_array(g)).all(axis=(1, 2))
         return g.reshape(*g.shape[:2], *episodes.shape), is_solved
 
     def _suits_episodes(self, model: _Model, rows: _Rows) -> bool:

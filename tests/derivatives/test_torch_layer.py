@@ -94,6 +94,23 @@ def test_balanced_episodes_whose_intercepts_have_a_range(formulation, classes):
     gradcheck(lambda X, C: layer(X, y, X_new, C=C), tracked(X, formulation.C))
 
 
+@pytest.mark.parametrize(
+    "formulation",
+    [svmqp.SoftMargin(0.02), svmqp.WestonWatkins(0.3), svmqp.CrammerSinger(0.05, 1.5)],
+    ids=str,
+)
+def test_episodes_solved_together_have_the_gradients_of_separate_solves(formulation):
+    classes = 2 if isinstance(formulation, svmqp.SoftMargin) else 3
+    X, y, X_new = episodes(3, classes, 4, 3, seed=1)
+    X[0] *= 8  # Its b has no range, and more of its terms are tight than it has features.
+    gradients = []
+    for options in {}, {"backend": "native"}:
+        rows, C = tracked(X, formulation.C)
+        svmqp.torch.Layer(formulation, **options)(rows, y, X_new, C=C).sin().sum().backward()
+        gradients.append(np.append(rows.grad, C.grad))
+    assert_allclose(*gradients, atol=1e-7)
+
+
 def test_targets_weights_and_a_value_for_each_episode():
     X, _, X_new = episodes(2, 2, 4, 2)
     layer = svmqp.torch.Layer(svmqp.LeastSquaresRegression(), svmqp.RBF(0.5))
@@ -158,6 +175,15 @@ def test_training_goes_on_through_repeats_and_dead_features(kernel, options):
     layer(X, y, X_new, C=C).square().sum().backward()
     assert all(tensor.grad.abs().max() < 1e3 for tensor in (X, X_new, C))
     assert X.grad.any()
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "native"}], ids=["together", "alone"])
+def test_a_loss_that_cannot_change_has_the_gradient_zero(options):
+    X, y, X_new = episodes(1, 5, 8, 60)
+    (X,) = tracked(X)
+    g = svmqp.torch.Layer(svmqp.CrammerSinger(0.1), **options)(X, y, X_new)
+    g.sum().backward()  # Each row's scores add up to zero.
+    assert_allclose(X.grad, 0, atol=1e-10)
 
 
 @dataclass(frozen=True)
