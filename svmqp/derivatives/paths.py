@@ -8,7 +8,9 @@ rates in t come from reading the declaration at both ends of the range.
 
 Where the symbols prove that the declared coefficients are affine in θ or in 1/θ, each part of the
 dual is a ratio of two such, or the largest or least of a few. If it is then on the line at one
-value inside the range, it is so at all. Without that proof, the dual is tested at three values.
+value inside the range, it is so at all. A declaration that branches on θ within the range is
+refused. Where no symbol follows θ, as through float(θ), the dual is only tested at three values.
+`at` certifies its point in any case.
 """
 
 from bisect import bisect_right
@@ -24,7 +26,7 @@ from scipy import sparse
 from formulations import Formulation, InputError, NoSolutionError
 from formulations.contract import Array, Matrix
 from svmqp.derivatives.homotopy import DeadEnd, Homotopy, MovingParts, Segment, Stalled
-from svmqp.derivatives.symbols import is_linear
+from svmqp.derivatives.symbols import Linearity, linearity
 from svmqp.derivatives.tolerances import AGREED, STANDSTILL, TIED
 from svmqp.derivatives.variation import same_kernel
 from svmqp.driver.options import Options
@@ -139,7 +141,10 @@ class ExactPath(Tabular):
         inside = low + np.array(PROBES) * (high - low)
         typical = self._reduction_at(inside[0])
         probes = {inside[0]: typical}
-        if not is_linear(typical.declaration, self.parameter):
+        known = linearity(typical.declaration, self.parameter, self.range)
+        if known is Linearity.BRANCHES:
+            raise _not_linear(self.parameter, "the declaration takes another branch in this range")
+        if known is Linearity.UNKNOWN:
             probes |= {value: self._reduction_at(value) for value in inside[1:]}
 
         ends = []

@@ -10,6 +10,7 @@ with no truncation error. A huge h leaves no rounding error either. The groups' 
 """
 
 from dataclasses import replace
+from enum import Enum
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -108,17 +109,33 @@ def exact_rates(declaration: Declaration, name: str) -> Rates | None:
     return reduce(Rates.plus, parts, zero)
 
 
-def is_linear(declaration: Declaration, name: str) -> bool:
-    """Whether every coefficient is proved to be affine in this parameter, or in its reciprocal."""
+class Linearity(Enum):
+    """What the symbols tell of a declaration over a range of θ."""
+
+    PROVED = "Every coefficient is affine in θ, or every one in 1/θ."
+    BRANCHES = "A comparison with θ has another outcome somewhere in the range."
+    UNKNOWN = "No symbol follows θ, or its formulas are of another kind."
+
+
+def linearity(declaration: Declaration, name: str, ends: tuple[float, float]) -> Linearity:
+    """Judge the range between these ends of a parameter, from a declaration inside it."""
     call = _call_following(declaration, name)
-    if call is None or call.comparisons:  # A branch holds only near the present value.
-        return False
+    if call is None:
+        return Linearity.UNKNOWN
+    # A gap that is affine in θ or in 1/θ, and not negative at either end, is nowhere negative.
+    gaps = [larger - smaller for smaller, larger in call.comparisons]
     try:
         _Trees(call)
-        powers = set().union(*map(_powers, _roots(call.declared)))
+        powers = set().union(*map(_powers, [*_roots(call.declared), *gaps]))
     except Unreached:
-        return False
-    return powers <= {0, 1} or powers <= {0, -1}
+        powers = None
+    for end in ends:
+        call.symbols[name].value = end
+        with np.errstate(all="ignore"):
+            if any(np.any(gap.value < 0) for gap in gaps):
+                return Linearity.BRANCHES
+    is_affine = powers is not None and (powers <= {0, 1} or powers <= {0, -1})
+    return Linearity.PROVED if is_affine else Linearity.UNKNOWN
 
 
 def _call_following(declaration: Declaration, name: str) -> SymbolicCall | None:

@@ -158,6 +158,9 @@ def test_a_parameter_that_no_symbol_follows_and_one_that_branches():
     assert_allclose(path(float).breakpoints, path(lambda C: C).breakpoints)
     with pytest.raises(svmqp.InputError, match="not piecewise linear"):
         path(lambda C: 1.0 if 0.2 < C < 0.3 else C)
+    with pytest.raises(svmqp.InputError, match="another branch"):
+        path(lambda C: 1.0 if 5 < C < 5.01 else C)
+    assert_allclose(path(lambda C: min(C, 10)).breakpoints, path(float).breakpoints)
 
 
 def test_bad_ranges():
