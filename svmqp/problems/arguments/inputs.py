@@ -17,7 +17,7 @@ from formulations import (
     Regression,
 )
 from formulations.contract import Array, Matrix
-from formulations.tasks import LABELLED as LABELLED
+from formulations.tasks import LABELLED
 from svmqp.kernels.functions import Kernel, Linear, Precomputed, as_kernel
 from svmqp.kernels.gram import Gram, dense
 from svmqp.problems.arguments import validation

@@ -69,11 +69,11 @@ def _flips_with_the_labels(
     along_label = y * shift[:, 0]
     if (along_label > 0).any() and (along_label < 0).any():
         return False
-    flipped = inputs.with_data(y=-y)
+    flipped = declare(inputs.with_data(y=-y), declaration.side, check_weights=False)
     return any(
         np.array_equal(other.columns, variable.columns)
         and np.allclose(other_shift, -shift, rtol=PROPORTIONAL, atol=0)
-        for other, other_shift in _shifts(flipped, declare(flipped, declaration.side).problem)
+        for other, other_shift in _shifts(flipped.inputs, flipped.problem)
     )
 
 

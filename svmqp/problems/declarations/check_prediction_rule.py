@@ -154,9 +154,10 @@ def _known_part(declaration: Declaration) -> str:
     if _same_within_classes(scatter(rows, losses.kink, len(y)), y):
         return ""
     try:
-        flipped = RowKinks.of(declare(inputs.with_data(y=-y), declaration.side).problem)
+        on_flipped = declare(inputs.with_data(y=-y), declaration.side, check_weights=False)
     except (ValueError, IndexError):  # It holds a constant that fits only these labels.
         return ""
+    flipped = RowKinks.of(on_flipped.problem)
     if not np.array_equal(losses.values, flipped.values):
         return ""
     # A term that ignores the label, such as a pull towards a teacher's g, has no part in this.

@@ -69,12 +69,16 @@ class Declaration:
         return Formulation() if beside_primal else self.inputs.formulation
 
 
-def declare(inputs: Inputs, side: str = "auto") -> Declaration:
-    """Call, read and check one side. "auto" is the primal, or the dual if that is all there is."""
+def declare(inputs: Inputs, side: str = "auto", check_weights: bool = True) -> Declaration:
+    """Call, read and check one side. "auto" is the primal, or the dual if that is all there is.
+
+    The check of the weights takes further readings. A variation of a declaration that has passed
+    it can do without.
+    """
     formulation = inputs.formulation
     if not formulation.convex:
-        return _declare_nonconvex(inputs, side)
-    return _read_and_check(_chosen_side(formulation, side), inputs)
+        return _declare_nonconvex(inputs, side, check_weights)
+    return _read_and_check(_chosen_side(formulation, side), inputs, check_weights)
 
 
 def called(inputs: Inputs, side: str = "auto") -> tuple[cp.Problem, tuple[Placeholder, ...]]:
@@ -96,7 +100,7 @@ def _chosen_side(formulation: Formulation, side: str) -> str:
     return side
 
 
-def _declare_nonconvex(inputs: Inputs, side: str) -> Declaration:
+def _declare_nonconvex(inputs: Inputs, side: str, check_weights: bool) -> Declaration:
     """The convex problem that `inputs.tangents` make of the primal."""
     name = type(inputs.formulation).__name__
     if side == "dual" or not inputs.formulation.declares("primal"):
@@ -108,7 +112,7 @@ def _declare_nonconvex(inputs: Inputs, side: str) -> Declaration:
             f"{name} has convex = False, and this call is for convex formulations only. Use "
             "svmqp.solve, or svmqp.path for several values of a parameter."
         )
-    generic = _read_and_check("primal", inputs.with_tangents(GENERIC))
+    generic = _read_and_check("primal", inputs.with_tangents(GENERIC), check_weights)
     assert generic.nonconvex is not None
     if inputs.tangents is GENERIC:
         return generic
@@ -125,11 +129,11 @@ def read_majorant(generic: Declaration, majorant: Majorant) -> Declaration:
     return replace(generic, inputs=inputs, problem=problem, reading=reading, generic=generic)
 
 
-def _read_and_check(side: str, inputs: Inputs) -> Declaration:
+def _read_and_check(side: str, inputs: Inputs, check_weights: bool) -> Declaration:
     """Read one side, note which data it looks at, and check that it follows the weights."""
     watched = check_notation.WatchedData.of(inputs.data)
     declaration = replace(_read(side, inputs, watched), reads=frozenset(watched.reads))
-    if (inputs.data.weight != 1).any():
+    if check_weights and (inputs.data.weight != 1).any():
         require_weighted_terms(
             inputs,
             _as_declared(declaration),
