@@ -125,7 +125,7 @@ def combine(table: Array, rows: Array, columns: Array, weights: Array) -> Array:
 
 def transposed_products(table: Array, stretches: Stretches, weights: Array) -> Array:
     """As `Gram.products`, for K = tableᵀ. So only a row of the table for each weight is read."""
-    sums = np.empty(len(stretches.rows))
+    sums = np.zeros(len(stretches.rows))
     _multiply_blocks(table, tuple(stretches), weights, np.empty(table.shape[1]), sums)
     return sums
 
@@ -157,28 +157,37 @@ def copy_blocks(table: Array, stretches: tuple[Array, ...], entries: Array) -> N
 def _multiply_blocks(
     table: Array, stretches: tuple[Array, ...], weights: Array, total: Array, sums: Array
 ) -> None:
-    """The loop of `transposed_products`, which writes to `sums`.
+    """The loop of `transposed_products`, which adds to `sums`.
 
-    If many entries of the table's rows are wanted, the whole rows are added up in `total`, since
-    they are quicker to read than parts.
+    A few of the table's rows at a time are added up in `total`, which rounds less than one long
+    sum. If many of their entries are wanted, the whole rows are, since those are quicker to read.
     """
     rows, columns, ends = stretches
     for p in range(len(ends) - 1):
         wanted = rows[ends[p, 0] : ends[p + 1, 0]]
-        sources = columns[ends[p, 1] : ends[p + 1, 1]]
-        factors = weights[ends[p, 1] :]
         out = sums[ends[p, 0] :]
-        if len(wanted) * tuning.STREAMED_PER_GATHERED > len(total):
-            _add_rows(table, sources, factors, total)
-            for i in range(len(wanted)):
-                out[i] = total[np.uint64(wanted[i])]
-            continue
-        for i in range(len(wanted)):
-            out[i] = 0.0
-        for j in range(len(sources)):
-            source = table[sources[j]]
-            for i in range(len(wanted)):
-                out[i] += factors[j] * source[np.uint64(wanted[i])]
+        whole_rows = len(wanted) * tuning.STREAMED_PER_GATHERED > len(total)
+        for first in range(ends[p, 1], ends[p + 1, 1], tuning.SUMMED_ROWS):
+            sources = columns[first : min(first + tuning.SUMMED_ROWS, ends[p + 1, 1])]
+            if whole_rows:
+                _add_rows(table, sources, weights[first:], total)
+                for i in range(len(wanted)):
+                    out[i] += total[np.uint64(wanted[i])]
+            else:
+                _add_entries(table, sources, wanted, weights[first:], total)
+                for i in range(len(wanted)):
+                    out[i] += total[i]
+
+
+@subroutine
+def _add_entries(table: Array, rows: Array, columns: Array, weights: Array, total: Array) -> None:
+    """Set the head of `total` to weights @ table[rows][:, columns]."""
+    for j in range(len(columns)):
+        total[j] = 0.0
+    for i in range(len(rows)):
+        source = table[rows[i]]
+        for j in range(len(columns)):
+            total[j] += weights[i] * source[np.uint64(columns[j])]
 
 
 @subroutine

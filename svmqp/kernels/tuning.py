@@ -10,7 +10,7 @@ TILE = 1 << 20
 FEWEST_ROWS = 16
 """The fewest rows in a tile, so that a kernel function's own overhead is shared."""
 SUMMED_ROWS = 64
-"""Cached rows that a thread adds up at the least, so that the partial sums stay few."""
+"""Rows of a table that make one partial sum. A thread takes no fewer."""
 PIECE_ROWS = 192
 """Each piece lays out the columns anew, which so many rows repay."""
 SHORTEST_PIECE = 1.5e5

@@ -97,7 +97,7 @@ def test_a_path_computes_its_matrix_once_and_frees_it(monkeypatch):
             made.append(weakref.ref(self))
 
     monkeypatch.setattr(shared_kernel, "KernelCache", Watched)
-    path = svmqp.path(svmqp.SoftMargin(), X[:800], X[:800, 0] > 0, RBF, C=np.linspace(1, 2, 14))
+    path = svmqp.path(svmqp.SoftMargin(), X, X[:, 0] > 0, RBF, C=np.linspace(1, 2, 14))
     gc.collect()
     assert all(solution.kkt.ok for solution in path)
     assert [ref() for ref in made] == [None]

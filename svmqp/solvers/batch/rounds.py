@@ -2,9 +2,16 @@
 
 A round solves each member on its working set, computes the gradient of all its variables, and lets
 the violated ones join. Members go through the rounds side by side, so that the Python of a round is
-paid once. They search by pair steps in float32 until all have settled, and then finish in float64
-by Newton's method. Accuracies are relative to a member's level, which is its size of g.
+paid once. There are three kinds of round:
+
+    searching   pair steps in float32, until few variables outside the working set are violated
+    finishing   Newton's method in float64, on a face that is cheap to factorise
+    refining    on a larger face, pair steps from an exact gradient, which gain five digits a round
+
+Accuracies are relative to a member's level, which is its size of g.
 """
+
+import math
 
 import numpy as np
 
@@ -25,35 +32,62 @@ from svmqp.problems.small_duals import (
 from svmqp.problems.tolerances import NEGLIGIBLE, TINY
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.compiling import compiled_in_place, subroutine
+from svmqp.runtime.settings import settings
 from svmqp.solvers.batch.small_newton import UNIQUE, UNSOLVED, finish_blocks
+from svmqp.solvers.descent.accuracy import DEPTH, LEAST_CURVATURE
 from svmqp.solvers.descent.pair_steps import solve_blocks
 
 FIRST_VARIABLES = 48
 """The size of a first working set, and the fewest variables that a round has room for."""
 WHOLE_MEMBER = 128
 """Up to so many variables, one round on all costs less than a search among them."""
-MOST_SUPPORT = 700
-"""With more support, a member's time is not in Python, and the methods of a single solve win."""
-LARGEST_START = 2 * MOST_SUPPORT
-"""The most variables in a first working set, which shrinks if the member starts inside its box."""
-SEARCH_ACCURACY = 1e-2
-"""At this violation, the support is mostly known."""
-FACE_ACCURACY = 1e-4
-"""At this violation, the face is worth a factorisation."""
-LEAST_DEPTH = 1e-6
-"""float32 cannot lower a violation by a smaller factor in one round."""
+FEW_SUPPORT = 350
+"""So many support vectors all stay in the working set. Of more, only the free ones are sure to."""
+MOST_JOINING = 500
+"""The most variables that a round adds to those which stay, unless the support is very large."""
+SPREAD = 4
+"""Those that join are spread over up to so many times more of the worst violators. The very worst
+are neighbours, and to move a few of them would mend the others."""
 NEAR_KINK = 0.05
 """A row this close to its kink is likely to cross it, and is worth a place in the working set."""
-SUPPORT_PER_VIOLATOR = 4
+NEAR_SHARE = 0.3
+"""So is one within this share of the worst violation, or of the level if that is less."""
+STAYING_PER_VIOLATOR = 8
 """With so few violators, the next round may be the last."""
-MOST_ROUNDS = 16
+LARGEST_FACE = 700
+"""A face of more free variables mostly costs more to factorise than to refine."""
+LARGEST_SLOW_FACE = 2 * LARGEST_FACE
+"""Up to this size it is factorised after all, once the pair steps have cost as much."""
+LARGEST_START = 1400
+"""The variables of a working set for which a batch of several members allows memory."""
+MOST_WORKING = 4096
+"""On a larger working set, the methods of a single solve win."""
+LARGEST_PRODUCT = 60_000_000
+"""They also win if variables times support vectors are more. This keeps a round short, too."""
+ENTRY_BYTES = 20
+"""A round holds each entry of its matrix in both precisions, and may hold a factor."""
+
+SEARCH_ACCURACY = 1e-2
+"""At this violation, the support is mostly known."""
+SEARCH_DEPTH = 0.03
+"""A searching round lowers the violation by this factor at most, as others have yet to move."""
+FACE_ACCURACY = 1e-4
+"""At this violation, the face is worth a factorisation."""
+REFINED = 1e-11
+"""At this violation, a refined member is solved."""
+MOST_ROUNDS = 32
 """Working sets grow fast, so more rounds go in circles."""
 STEPS_PER_VARIABLE = 50
-"""A descent that needs more pair steps is crawling."""
+"""A round that needs more pair steps is crawling."""
+MOST_STEPS = 200_000
+"""So is a member that needs more in all, on a face that is too large for Newton's method."""
 MULTIPLIER_UPDATES = 40
-"""So is one that needs more updates of y."""
+"""The most updates of y in a round."""
 
-SEARCHING, SETTLED, FINISHING, SOLVED, FAILED = range(5)
+SEARCHING, REFINING, FINISHING, SOLVED, FAILED = range(5)
+"""A member's states. The members that are in the earliest of them take the next round."""
+AIMS = (SEARCH_ACCURACY, SEARCH_DEPTH), (REFINED / 2, DEPTH), (FACE_ACCURACY, LEAST_CURVATURE)
+"""For each kind of round, the violation and the depth at either of which its pair steps stop."""
 
 
 def optima(gram: Gram, duals: SmallDuals, likely: Array, clock: Clock) -> Optima:
@@ -61,14 +95,10 @@ def optima(gram: Gram, duals: SmallDuals, likely: Array, clock: Clock) -> Optima
     batch = Batch(gram, duals, likely)
     state = batch.state
     for _ in range(MOST_ROUNDS):
-        moving = state == SEARCHING
-        exact = not moving.any()
-        if exact:
-            state[state == SETTLED] = FINISHING
-            moving = state == FINISHING
-        if not moving.any() or clock.expired_after(0):
+        stage = int(state.min())
+        if stage >= SOLVED or clock.expired_after(0):
             break
-        batch.round(moving, exact)
+        batch.round(stage)
     steps = np.where(state == SOLVED, batch.steps, -1)
     return Optima(batch.x, batch.values, batch.y, batch.level, steps, batch.unique)
 
@@ -91,13 +121,16 @@ class Batch:
         self.values = np.zeros(len(points))
         self.working = likely | (self.sizes <= WHOLE_MEMBER).repeat(self.sizes) | (self.x != 0)
         counts = np.add.reduceat(self.working, starts[:-1])
-        self.state = np.where(counts == self.sizes, SETTLED, SEARCHING)
-        self.state[counts > MOST_SUPPORT // 2] = SEARCHING
-        self.state[counts > LARGEST_START] = FAILED
+        self.state = np.where(counts == self.sizes, FINISHING, SEARCHING)
+        self.state[counts > FEW_SUPPORT] = SEARCHING
+        self.most_working = min(MOST_WORKING, math.sqrt(settings.memory_limit / ENTRY_BYTES))
+        self.state[counts > self.most_working] = FAILED
         self.steps = np.zeros(len(e), np.int64)
         self.unique = np.zeros(len(e), bool)
+        self._last_exact = np.empty(0), np.empty(0)
+        """The variables of the last round in float64, and their matrices."""
         if self.x.any():
-            self._compute_values(self.state != FAILED, np.float64)
+            self._add_to_values(self.state != FAILED, self.x, np.float64)
 
     def _start(self) -> tuple[Array, Array]:
         """A first (x, y), which takes the equalities one at a time, as if they were orthogonal.
@@ -127,40 +160,66 @@ class Batch:
         own_part = np.maximum.reduceat(np.abs(self.x) * self.diagonal, starts[:-1])
         return np.where(level > 0, level, np.maximum(own_part, np.abs(highest)))
 
-    def round(self, moving: Array, exact: bool) -> None:
-        """Solve the `moving` members on their working sets, and choose their next ones."""
-        starts, points, terms, _ = self.duals
-        dtype = np.float64 if exact else np.float32
-        working = self.working if moving.all() else self.working & moving.repeat(self.sizes)
-        chosen = working.nonzero()[0]
-        ends = chosen.searchsorted(starts)
-        chosen_points = points[chosen]
-        chosen_terms = terms.take(chosen, axis=1)
-        Q = self.gram.blocks(Stretches.of(chosen_points, ends, chosen_points, ends), dtype)
+    def round(self, stage: int) -> None:
+        """Solve the members in this state on their working sets, and choose their next ones."""
+        moving = self.state == stage
+        is_moving = moving.repeat(self.sizes)
+        chosen = (self.working & is_moving).nonzero()[0]
+        resting = self.x * is_moving
+        resting[chosen] = 0
+        part = self._restricted(chosen, resting)
+
+        if stage == SEARCHING:
+            x, _ = self._descend(self._matrices(part, np.float32), chosen, part, stage)
+            step = np.zeros(len(self.x))
+            step[chosen] = x - self.x[chosen]
+            self.x[chosen] = x
+            self._add_to_values(moving, step, np.float32)
+        else:
+            # Entries that are computed in float32 are too rough for the last digits.
+            if not np.array_equal(chosen, self._last_exact[0]):
+                self._last_exact = chosen, self._matrices(part, np.float64)
+            _, Q = self._last_exact
+            x, stiffness = self._descend(Q, chosen, part, stage)
+            if stage == FINISHING:
+                if resting.any():
+                    part.terms[TARGET] -= self._products(chosen, part.starts, resting, np.float64)
+                self._finish(Q, part, x, stiffness, moving)
+            self.x[chosen] = x
+            self.values[is_moving] = 0
+            self._add_to_values(moving, self.x, np.float64)
+
+        starts, _, terms, _ = self.duals
+        point = self.x, self.values, self.y, self.level
+        progress = self.state, self.steps, self.working
+        room = np.empty((2, len(self.x)))
+        _review((starts, terms), point, moving, progress, float(self.most_working), room)
+        if stage == REFINING:
+            for p in np.flatnonzero(moving & (self.state == SOLVED)):
+                self.unique[p] = self._fixes_y(p)
+
+    def _restricted(self, chosen: Array, resting: Array) -> SmallDuals:
+        """The duals in the `chosen` variables, whose e allows for the `resting` x of the others.
+
+        Their targets do not allow for it.
+        """
+        starts, points, terms, e = self.duals
+        if resting.any():
+            e = e - np.add.reduceat(terms[EQUALITIES:] * resting, starts[:-1], axis=1).T
+        return SmallDuals(chosen.searchsorted(starts), points[chosen], terms.take(chosen, 1), e)
+
+    def _matrices(self, part: SmallDuals, dtype: type) -> Array:
+        """The entries of each member's Q, one member after another."""
+        starts, points, terms, _ = part
+        Q = self.gram.blocks(Stretches.of(points, starts, points, starts), dtype)
         if not self.all_in_kernel:
-            _clear_outside_kernel(Q, ends, chosen_terms[IN_KERNEL])
-
-        # Descent overwrites its matrix, which Newton's method still needs.
-        single = Q.astype(np.float32, copy=exact)
-        accuracy = FACE_ACCURACY if exact else SEARCH_ACCURACY
-        x, stiffness = self._descend(single, chosen, ends, chosen_terms, accuracy)
-        if exact:
-            sizes = np.array([stiffness, self.level])
-            ended, steps = finish_blocks(Q, ends, chosen_terms, self.duals.e, (x, self.y), sizes)
-            self.steps += steps
-            self.state[moving & (ended == UNSOLVED)] = FAILED
-            np.copyto(self.unique, ended == UNIQUE, where=moving)
-        self.x[chosen] = x
-
-        self._compute_values(moving, dtype)
-        point = self.x, self.values, self.y
-        room = np.empty(len(self.x))
-        _review((starts, terms), point, self.level, moving, self.state, self.working, room)
+            _clear_outside_kernel(Q, starts, terms[IN_KERNEL])
+        return Q
 
     def _descend(
-        self, Q: Array, chosen: Array, ends: Array, terms: Array, accuracy: float
+        self, Q: Array, chosen: Array, part: SmallDuals, stage: int
     ) -> tuple[Array, Array]:
-        """Take pair steps on the `chosen` variables, of which member p has ends[p]:ends[p + 1].
+        """Take pair steps on the `chosen` variables, which are those of `part`.
 
         The equalities are a penalty in these steps, and y is updated here. Returns the variables'
         new values, and each member's stiffness, which is the weight of its penalty.
@@ -171,31 +230,56 @@ class Batch:
         residual = np.zeros((count, q))
         aims = np.zeros((3, count))
         stiffness = np.zeros(count)
+        ends = part.starts
         point = self.x[chosen], self.values[chosen], self.y
-        blocks = ends, terms, self.duals.e, self.diagonal[chosen]
+        blocks = ends, part.terms, part.e, self.diagonal[chosen]
         posed = variables, penalty, residual, aims
-        _pose_descent(blocks, point, accuracy * self.level, posed, stiffness)
-        steps, _ = solve_blocks(Q, ends, variables, penalty, residual, aims, MULTIPLIER_UPDATES)
+        accuracy, depth = AIMS[stage]
+        _pose_descent(blocks, point, (accuracy * self.level, depth), posed, stiffness)
+        single = Q.astype(np.float32, copy=stage != SEARCHING)  # The steps overwrite it.
+        steps, _ = solve_blocks(
+            single, ends, variables, penalty, residual, aims, MULTIPLIER_UPDATES
+        )
         self.y += np.sqrt(stiffness)[:, None] * residual
         self.steps += steps
         return variables[0], stiffness
 
-    def _compute_values(self, members: Array, dtype: type) -> None:
-        """Compute Qx from the kernel, for all the variables of the marked members."""
+    def _finish(
+        self, Q: Array, part: SmallDuals, x: Array, stiffness: Array, moving: Array
+    ) -> None:
+        """Move y and the variables x of `part` to its optimum, by Newton's method."""
+        sizes = np.array([stiffness, self.level])
+        ended, steps = finish_blocks(Q, part.starts, part.terms, part.e, (x, self.y), sizes)
+        self.steps += steps
+        self.state[moving & (ended == UNSOLVED)] = FAILED
+        np.copyto(self.unique, ended == UNIQUE, where=moving)
+
+    def _fixes_y(self, p: int) -> bool:
+        """Whether member p's equalities are independent on its free variables."""
+        span = slice(*self.duals.starts[p : p + 2])
+        terms = self.duals.terms[:, span]
+        free = (terms[LOWER] < self.x[span]) & (self.x[span] < terms[UPPER])
+        E = terms[EQUALITIES:, free]
+        return bool(len(E) <= 1 or np.linalg.matrix_rank(E) == len(E))
+
+    def _add_to_values(self, members: Array, x: Array, dtype: type) -> None:
+        """Add Qx to the values of all the variables of the marked members."""
+        if members.all():
+            self.values += self._products(slice(None), self.duals.starts, x, dtype)
+            return
+        marked = members.repeat(self.sizes)
+        ends = starts_of(self.sizes * members)
+        self.values[marked] += self._products(marked, ends, x * marked, dtype)
+
+    def _products(self, variables: Array | slice, ends: Array, x: Array, dtype: type) -> Array:
+        """Compute Qx from the kernel at `variables`, of which member p has ends[p]:ends[p + 1]."""
         starts, points, terms, _ = self.duals
-        coef = self.x if self.all_in_kernel else self.x * terms[IN_KERNEL]
-        variables: Array | slice = slice(None)
-        row_ends = starts
-        if not members.all():
-            variables = members.repeat(self.sizes)
-            row_ends = starts_of(self.sizes * members)
-            coef = coef * variables
+        coef = x if self.all_in_kernel else x * terms[IN_KERNEL]
         support = coef.nonzero()[0]
         support_ends = support.searchsorted(starts)
-        stretches = Stretches.of(points[variables], row_ends, points[support], support_ends)
-        self.values[variables] = self.gram.products(stretches, coef[support], dtype)
-        if not self.all_in_kernel:
-            self.values *= terms[IN_KERNEL]
+        stretches = Stretches.of(points[variables], ends, points[support], support_ends)
+        products = self.gram.products(stretches, coef[support], dtype)
+        return products if self.all_in_kernel else products * terms[IN_KERNEL, variables]
 
 
 @compiled_in_place
@@ -236,16 +320,18 @@ def _violation(terms: Array, x: Array, j: int, slope: float) -> float:
 def _pose_descent(
     blocks: tuple[Array, Array, Array, Array],
     point: tuple[Array, Array, Array],
-    goal: Array,
+    aim: tuple[Array, float],
     posed: tuple[Array, Array, Array, Array],
     stiffness: Array,
 ) -> None:
-    """Fill in `posed`, the arguments with which `solve_blocks` lowers each violation to its `goal`.
+    """Fill in `posed`, the arguments with which `solve_blocks` lowers each block's violation.
 
-    The weight of a block's penalty is the mean of the Hessian's diagonal. It goes to `stiffness`.
+    `aim` has the violation that each is to reach, and the least factor to lower one by. The weight
+    of a block's penalty is the mean of the Hessian's diagonal. It goes to `stiffness`.
     """
     ends, terms, e, diagonal = blocks
     x, values, y = point
+    goal, depth = aim
     variables, penalty, residual, aims = posed
     for p in range(len(e)):
         first = ends[p]
@@ -275,56 +361,80 @@ def _pose_descent(
                 variables[5, j] = stiffness[p]
 
         aims[0, p] = worst
-        aims[1, p] = max(goal[p] / worst, LEAST_DEPTH)
+        aims[1, p] = max(goal[p] / worst, depth)
         aims[2, p] = STEPS_PER_VARIABLE * (end - first) if worst > goal[p] else 0
 
 
 @compiled_in_place
 def _review(
     duals: tuple[Array, Array],
-    point: tuple[Array, Array, Array],
-    level: Array,
+    point: tuple[Array, Array, Array, Array],
     moved: Array,
-    state: Array,
-    working: Array,
+    progress: tuple[Array, Array, Array],
+    most_working: float,
     room: Array,
 ) -> None:
     """Give each member that has `moved` its next state and working set.
 
-    `room` has an entry for each variable. It holds the gradient, and then the violations.
+    `room` has two rows with an entry for each variable. The first holds the gradient, and then the
+    violations.
     """
     starts, terms = duals
-    x, values, y = point
+    x, values, y, level = point
+    state, steps, working = progress
+    violation = room[0]
     for p in range(len(y)):
         if not moved[p] or state[p] == FAILED:
             continue
         first = starts[p]
         end = starts[p + 1]
-        _gradient(terms, x, values, y[p], first, room[first:end])
+        _gradient(terms, x, values, y[p], first, violation[first:end])
         finishing = state[p] == FINISHING
-        to_centre = _shift_to_centre(terms, x, room, first, end) if finishing else 0.0
+        refining = state[p] == REFINING
+        to_centre = _shift_to_centre(terms, x, violation, first, end) if finishing else 0.0
 
-        allowed = NEGLIGIBLE if finishing else SEARCH_ACCURACY
-        violators = support = 0
+        allowed = SEARCH_ACCURACY if state[p] == SEARCHING else NEGLIGIBLE
+        violators = support = face = 0
         worst = NEGLIGIBLE
         for j in range(np.uint64(first), np.uint64(end)):
-            violation = _violation(terms, x, j, room[j]) / level[p]
-            room[j] = violation if x[j] == 0 else -np.inf
-            worst = max(worst, violation)
-            violators += (room[j] > allowed) & ~working[j]
+            violation[j] = _violation(terms, x, j, violation[j]) / level[p]
+            worst = max(worst, violation[j])
+            violators += (violation[j] > allowed) & ~working[j]
             support += x[j] != 0
+            face += _is_free(terms, x, j)
 
-        if finishing and not violators:
+        slow = steps[p] > STEPS_PER_VARIABLE * face
+        large = face > (LARGEST_SLOW_FACE if slow else LARGEST_FACE)
+        few = support <= FEW_SUPPORT
+        staying = support if few else face
+        most_joining = min(max(MOST_JOINING, face // 2, support // 4), int(most_working) - staying)
+        joining = min(max(2 * support, FIRST_VARIABLES), most_joining)
+        too_large = joining < FIRST_VARIABLES or (end - first) * support > LARGEST_PRODUCT
+        crawling = large and steps[p] > MOST_STEPS
+        if (finishing and not violators) or (refining and worst <= REFINED):
             state[p] = SOLVED
             if to_centre:
                 y[p, 0] += to_centre
-        elif support + min(violators, 2 * support) > MOST_SUPPORT or not worst < np.inf:
+        elif crawling or too_large or not worst < np.inf:
             state[p] = FAILED
-        else:
-            if state[p] == SEARCHING and violators * SUPPORT_PER_VIOLATOR <= support:
-                state[p] = SETTLED
-            joining = min(max(2 * support, FIRST_VARIABLES), MOST_SUPPORT // 2)
-            _choose(x[first:end], room[first:end], worst, joining, working[first:end])
+        elif violators or not (refining and large):  # Otherwise its matrix serves again.
+            if state[p] != SEARCHING or violators * STAYING_PER_VIOLATOR <= staying:
+                state[p] = REFINING if large else FINISHING
+            for j in range(np.uint64(first), np.uint64(end)):
+                working[j] = x[j] != 0 if few else _is_free(terms, x, j)
+                # A working set keeps its equalities only if some variables rise, and some fall.
+                outside = -np.inf if working[j] else violation[j]
+                at_top = x[j] == terms[UPPER, j]
+                room[0, j] = outside if at_top else -np.inf
+                room[1, j] = -np.inf if at_top else outside
+            for side in range(2):
+                _admit(room[side, first:end], worst, joining // 2, working[first:end])
+
+
+@subroutine
+def _is_free(terms: Array, x: Array, j: int) -> bool:
+    """Whether variable j is neither on a bound nor zero."""
+    return bool((terms[LOWER, j] < x[j]) & (x[j] < terms[UPPER, j]) & (x[j] != 0))
 
 
 @subroutine
@@ -351,28 +461,39 @@ def _shift_to_centre(terms: Array, x: Array, gradient: Array, first: int, end: i
 
 
 @subroutine
-def _choose(x: Array, violation: Array, worst: float, room: int, working: Array) -> None:
-    """Mark the support, and up to `room` of the other variables with the largest violations.
+def _admit(violation: Array, worst: float, room: int, working: Array) -> None:
+    """Mark up to `room` variables, evenly spaced among those with the largest violations.
 
     `violation` and its maximum `worst` are relative to the level.
     """
-    cut = low = -NEAR_KINK
+    wanted = min(max(_count_from(violation, 0.0), room), SPREAD * room)
+    cut = low = lowest = -max(NEAR_KINK, NEAR_SHARE * min(worst, 1.0))
     high = worst
-    count = 0
-    for _ in range(20):  # Bisect for a cut that about fills the room, which is faster than a sort.
-        count = 0
-        for i in range(len(x)):
-            count += violation[i] > cut
-        if count > room:
+    for _ in range(20):  # Bisect for a cut that leaves about so many, which is faster than a sort.
+        count = _count_from(violation, cut)
+        if count > wanted:
             low = cut
-        elif cut == -NEAR_KINK or 4 * count >= 3 * room:
+        elif cut == lowest or 4 * count >= 3 * wanted:
             break
         else:
             high = cut
         cut = (low + high) / 2
-    if not count:  # More than fit are tied for the worst.
+    else:  # Many are tied at the cut.
         cut = low
-    for i in range(len(x)):
-        joins = (violation[i] >= cut) & (room > 0)
-        working[i] = joins | (x[i] != 0)
-        room -= joins
+        count = _count_from(violation, cut)
+
+    share = 0  # Each candidate adds room/count of a place.
+    for i in range(len(violation)):
+        share += room * (violation[i] >= cut)
+        joins = (violation[i] >= cut) & (share >= count)
+        working[i] |= joins
+        share -= count * joins
+
+
+@subroutine
+def _count_from(numbers: Array, least: float) -> int:
+    """How many of the numbers are `least` or more."""
+    count = 0
+    for i in range(len(numbers)):
+        count += numbers[i] >= least
+    return count
