@@ -159,8 +159,10 @@ def path(  # noqa: PLR0913
     shared = SharedKernel(points, solves=solves_on_one_kernel, users=len(runs))
     options |= {"sample_weight": sample_weight, "extras": extras}
     work = partial(_follow, shared, X, y, options)
+    # Values mostly rise, and their cost with them. The costliest run should not be left for last.
+    outcomes = parallel_map(work, runs[::-1], "path", points.shape[0] < THREADED_ROWS)
     numbers = iter(left)
-    for solved, error in parallel_map(work, runs, "path", points.shape[0] < THREADED_ROWS):
+    for solved, error in reversed(outcomes):
         for solution in solved:
             solutions[next(numbers)] = solution
         if error:
