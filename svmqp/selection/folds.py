@@ -273,7 +273,8 @@ def _run_job(data: FitArguments, scoring: Scoring, job: _FoldJob) -> list[Trial]
     trials = []
     # Class pairs stay on this worker, where their warm starts are.
     with computing(), shared, joblib.parallel_config(backend="threading"):
-        runner = _Trials(_WarmSolvers(shared, place), SharedFamilies(candidates), scoring, test)
+        families = SharedFamilies(candidates, partial(shared.serving, rows=place))
+        runner = _Trials(_WarmSolvers(shared, place), families, scoring, test)
         for candidate in candidates:
             try:
                 trials.append(runner.run(candidate, train))
@@ -328,9 +329,10 @@ def run_trials(
 
     work = partial(_run_job, data, scoring)
     brief = _is_mostly_python(candidates[0].model, len(rows))
-    outcomes = parallel_map(work, jobs, "search", brief, _folds_at_once(data.X))
+    # Values mostly rise, and their cost with them. The costliest job should not be left for last.
+    outcomes = parallel_map(work, jobs[::-1], "search", brief, _folds_at_once(data.X))
     trials: list[list[Trial]] = [[] for _ in candidates]
-    for job, outcome in zip(jobs, outcomes, strict=True):
+    for job, outcome in zip(jobs, reversed(outcomes), strict=True):
         for number, trial in zip(job.numbers, outcome, strict=True):
             trials[number].append(trial)
     return trials

@@ -10,10 +10,12 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from formulations import Formulation, InputError
-from formulations.contract import Array
-from svmqp.driver.small.family import HELD_ROWS, Family
+from formulations.contract import Array, Matrix
+from svmqp.driver.functions import SPARSE_BELOW
+from svmqp.driver.small.family import Family
 from svmqp.driver.small.row_terms import has_plain_rule
 from svmqp.estimators import LSSVC, LSSVR, SVC, SVR, Classifier, NuSVC, NuSVR, Regressor
 from svmqp.estimators.families import (
@@ -24,11 +26,13 @@ from svmqp.estimators.families import (
     solved_parts,
 )
 from svmqp.kernels.functions import Precomputed
-from svmqp.kernels.gram import dense
+from svmqp.kernels.gram import Gram, dense, distinct_points
+from svmqp.kernels.tuning import tile_rows
 from svmqp.problems.arguments.validation import checked_matrix
 from svmqp.problems.declarations.self_contained import declaration_key
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import fits_memory
+from svmqp.runtime.threads import map_slices
 
 PLAIN_ESTIMATORS = SVC, NuSVC, LSSVC, Classifier, SVR, NuSVR, LSSVR, Regressor
 """Their predictions follow from their decision values alone. A subclass's may not."""
@@ -42,8 +46,12 @@ class SharedFamilies:
     The time of that goes to the first candidate's fit.
     """
 
-    def __init__(self, estimators: Sequence[Any]) -> None:
-        """List the distinct formulations of these estimators that can share a family."""
+    def __init__(self, estimators: Sequence[Any], serving: Callable[[Gram], Gram]) -> None:
+        """List the distinct formulations of these estimators that can share a family.
+
+        `serving` backs the kernel matrix of the job's rows by the one that the search shares.
+        """
+        self.serving = serving
         self.formulations: list[Formulation] = []
         self.number_of: dict[Hashable, int] = {}
         """Where each formulation is in that list, by its `declaration_key`."""
@@ -73,9 +81,24 @@ class SharedFamilies:
         arrays = members.starts, members.rows, members.y, members.weight
         key = tol, *(array.tobytes() for array in arrays)
         if key not in self.families:
-            self.families[key] = solved_family(problems, self.formulations, tol)
+            self.families[key] = solved_family(problems, self.formulations, tol, self.serving)
         family = self.families[key]
         return SolvedParts(family, number * len(members)) if family else None
+
+
+def _expansion(family: Family) -> tuple[Array, Matrix]:
+    """The rows that have a coef in any problem, and their coef, with a column for each problem."""
+    members = family.members
+    used = family.coef.nonzero()[0]
+    formulation, entry = np.divmod(used, len(members.rows))
+    problem = formulation * len(members) + members.starts.searchsorted(entry, "right") - 1
+    support, place = distinct_points(members.rows[entry], family.inputs.data.n)
+    shape = len(support), len(family.steps)
+    if len(used) < SPARSE_BELOW * shape[0] * shape[1]:
+        return support, sparse.csr_array((family.coef[used], (place, problem)), shape)
+    weights = np.zeros(shape)
+    weights[place, problem] = family.coef[used]
+    return support, weights
 
 
 class StandIn:
@@ -96,8 +119,7 @@ class StandIn:
         family = solutions.solved.family if solutions.solved else None
         if family is None or family not in families.families.values():
             return None
-        n = family.inputs.data.n
-        small = n <= HELD_ROWS and fits_memory(n, max(np.shape(test_X)[0], len(solutions)))
+        small = fits_memory(np.shape(test_X)[0], len(family.steps))
         needs_more = bool(getattr(fitted, "probability", False) or fitted.verbose)
         needs_more |= any(map(fitted.make_formulation().declares, OWN_SCORES))
         if not small or needs_more or "objects_" in vars(fitted):
@@ -105,13 +127,23 @@ class StandIn:
         return cls(fitted, family, families, test_X)
 
     @cached_property
-    def _kernel_values(self) -> Array:
-        """The kernel between the test rows and the training rows."""
-        inputs = self.family.inputs
-        X = checked_matrix(self.test_X, kernel=inputs.kernel)
-        if isinstance(inputs.kernel, Precomputed):
-            return dense(X)
-        return inputs.kernel(X, inputs.data.X)
+    def _decisions(self) -> Array:
+        """g at the test rows, with a column for each of the family's problems.
+
+        Each kernel value is computed once, for all of them.
+        """
+        kernel = self.family.inputs.kernel
+        X = checked_matrix(self.test_X, kernel=kernel)
+        support, weights = _expansion(self.family)
+        points = self.family.inputs.data.X[support]
+
+        def at(rows: slice) -> Array:
+            if isinstance(kernel, Precomputed):
+                return np.asarray(dense(X[rows])[:, support] @ weights)
+            return np.asarray(kernel(X[rows], points) @ weights)
+
+        values = np.concatenate(map_slices(at, X.shape[0], tile_rows(len(support))))
+        return np.asarray(values + self.family.b)
 
     def predicting_as(self, candidate: Any) -> tuple[Any, float] | None:
         """An estimator whose predictions at the test rows are those of this candidate, if fitted.
@@ -130,10 +162,7 @@ class StandIn:
         if family.steps[problems].min() < 0:
             return None
 
-        weights = np.zeros((family.inputs.data.n, len(members)))
-        columns = np.arange(len(members)).repeat(members.sizes)
-        weights[members.rows, columns] = family.coef.reshape(-1, len(members.rows))[number]
-        decisions = self._kernel_values @ weights + family.b[problems]
+        decisions = self._decisions[:, problems].copy()
         if hasattr(self.fitted, "classes_"):
             decisions *= self.fitted._margin_units(family.margin[problems])
 
