@@ -13,7 +13,7 @@ from scipy import sparse
 from formulations.contract import Array, Matrix
 from svmqp.kernels.gram import EPS, dense
 from svmqp.problems.dual_form.coefficient_map import SparseMap
-from svmqp.problems.dual_form.dual import Dual
+from svmqp.problems.dual_form.dual import DENSE, Dual
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.settings import fits_memory
 from svmqp.solvers import costs
@@ -167,6 +167,8 @@ class FeatureSpace(ExplicitSpace):
         rows = self.Z[face.variables]
         if self.dual.simplices:
             rows = face.root @ rows
+        if rows.size >= DENSE * rows.shape[0] * self.width:  # BLAS is then far quicker.
+            rows = dense(rows)
         return dense(rows @ rows.T)
 
 
