@@ -9,9 +9,10 @@ The duality gap and the rounding error of Qx are held to the tolerance too.
 
 import numpy as np
 
-from formulations.contract import Array
-from svmqp.certificate.tolerances import AT_KINK, MARGIN
+from formulations.contract import Array, Matrix
+from svmqp.certificate.tolerances import AT_KINK, CANCELLING_SUM, MARGIN
 from svmqp.kernels.gram import EPS
+from svmqp.problems.general_form.affine import scatter
 from svmqp.problems.small_duals import (
     CURVATURE,
     EQUALITIES,
@@ -49,6 +50,29 @@ def residuals(
     worst, clear, error = figures
     worst[optima.steps < 0] = np.inf
     return worst, clear > 0, error
+
+
+def residuals_on_features(
+    duals: SmallDuals, optima: Optima, features: Matrix, tol: float
+) -> tuple[Array, Array, Array]:
+    """As `residuals`, for a batch of one member that has a w of its own.
+
+    The values are then Φw, and w must equal Φᵀcoef to within the rounding of that sum.
+    """
+    assert optima.w is not None
+    (w,) = optima.w
+    in_kernel = duals.terms[IN_KERNEL]
+    values = (features @ w)[duals.points] * in_kernel
+    no_rounding = np.zeros(len(values))
+    worst, clear, error = residuals(duals, optima._replace(values=values), no_rounding, tol)
+
+    magnitudes = abs(features)
+    coef = scatter(duals.points, optima.x * in_kernel, features.shape[0])
+    is_sum = np.abs(w - coef @ features) <= CANCELLING_SUM * (np.abs(coef) @ magnitudes)
+    rounding = MARGIN * EPS * (magnitudes @ np.abs(w)).max()
+    if not (is_sum.all() and rounding <= min(tol, AT_KINK) / SAFETY * optima.level[0]):
+        worst[0] = np.inf
+    return worst, clear, np.maximum(error, 4 * rounding)
 
 
 @compiled_in_place

@@ -237,12 +237,20 @@ class PartSolutions(Sequence[Solution]):
 
         everything = np.arange(n_points)
         if isinstance(kernel, Linear):
-            w = np.ascontiguousarray(dense(weights.T @ sample.X).T)
+            w = np.ascontiguousarray(self._linear_weights(weights, sample.X).T)
             for p, solution in self._made.items():
                 w[:, p] = solution.w
             return FittedFunction(kernel, self._b, None, everything[:0], n, w=w)
         points = Points(self.pool, everything, everything) if on_pool else None
         return FittedFunction(kernel, self._b, weights, everything, n, points)
+
+    def _linear_weights(self, coef: Matrix, X: Matrix) -> Array:
+        """A new array with each part's w = Xᵀcoef as a row, or with the w that was solved for."""
+        if not (self.solved and self.solved.family.on_features):
+            return dense(coef.T @ X)
+        family, first = self.solved
+        w = family.points.w[first : first + len(self._parts)]
+        return np.where(self._unstarted[:, None], 0.0, w)
 
     def function(self, p: int) -> FittedFunction:
         """Part p's function, with exactly the numbers of its column of `predictor`."""

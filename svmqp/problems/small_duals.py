@@ -51,6 +51,8 @@ class Optima(NamedTuple):
     unique: Array
     """For each member, whether its free variables leave no choice of x, and none of y unless that
     is a single number."""
+    w: Array | None = None
+    """A row for each member, if they were solved on the features. The values then come from it."""
 
 
 def starts_of(sizes: Array) -> Array:

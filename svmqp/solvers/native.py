@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
+from formulations.contract import Matrix
 from svmqp.problems.dual_form.dual import FEW_EQUALITIES, Dual
 from svmqp.problems.dual_form.iterate import Iterate
 from svmqp.reductions.chain import Reduction
@@ -201,15 +202,22 @@ class Stages:
 
 
 def _has_few_features(dual: Dual) -> bool:
-    """Whether the normal equations are small, or far fewer than the variables."""
+    """Whether the dual has features, on which the interior-point method is quick."""
     features = dual.gram.features
     if features is None:
         return False
     # With simplices, descent soon drops most variables of a large problem.
     if dual.simplices and cost_on_features(dual) > MOST_WITH_SIMPLICES:
         return False
-    if features.shape[1] <= FEW_FEATURES and len(dual.coupling) <= FEW_EQUALITIES:
+    return suits_normal_equations(features, dual.size, len(dual.coupling), sparse.issparse(dual.E))
+
+
+def suits_normal_equations(
+    features: Matrix, variables: int, equalities: int = 0, sparse_equalities: bool = False
+) -> bool:
+    """Whether the features and the coupling equalities are few, or far fewer than the variables."""
+    if features.shape[1] <= FEW_FEATURES and equalities <= FEW_EQUALITIES:
         return True
-    is_sparse = sparse.issparse(features) or sparse.issparse(dual.E)
+    is_sparse = sparse.issparse(features) or sparse_equalities
     most = MOST_SPARSE_FEATURES if is_sparse else MOST_FEATURES
-    return bool(features.shape[1] + len(dual.coupling) <= min(most, dual.size / 2))
+    return bool(features.shape[1] + equalities <= min(most, variables / 2))

@@ -8,12 +8,15 @@ class pairs of a fit, the values of a path or a search, and the refits of leave-
     `family_residuals`    checks their KKT conditions, from fresh kernel products
     `reports`             builds a member's `Solution` and its report, when they are read
 
+Linear problems with short rows and squared losses take this route at any size, since reading and
+reporting would be most of their time. Each is then a batch of its own, solved on the features.
+
 A member that is not certified here is left to `Run`. So is one that has ties or several optima,
 for which `Run` has rules, and one whose working set would grow too large.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -22,7 +25,7 @@ import numpy as np
 
 from formulations import Formulation, InputError
 from formulations.contract import Array
-from svmqp.certificate.family_residuals import residuals
+from svmqp.certificate.family_residuals import residuals, residuals_on_features
 from svmqp.certificate.tolerances import FOREIGN_EVALUATION, SAME_EVALUATION, SAMPLED_ROWS
 from svmqp.driver.small.batching import in_batches
 from svmqp.driver.small.duals import FamilyDuals, PosedBatch
@@ -36,14 +39,16 @@ from svmqp.kernels.stretches import Stretches
 from svmqp.problems.arguments.embedding import VERIFIED_ROWS
 from svmqp.problems.arguments.inputs import Inputs
 from svmqp.problems.arguments.validation import Extras
-from svmqp.problems.small_duals import Optima, SmallDuals, merged, starts_of
+from svmqp.problems.small_duals import CURVATURE, Optima, SmallDuals, merged, starts_of
 from svmqp.runtime.clock import Clock, Deadline, working_time
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.parallel import parallel_map
 from svmqp.runtime.settings import fits_memory
 from svmqp.runtime.snapshots import snapshot
 from svmqp.runtime.threads import computing
+from svmqp.solvers.batch.on_features import optimum_on_features
 from svmqp.solvers.batch.rounds import FIRST_VARIABLES, optima
+from svmqp.solvers.native import suits_normal_equations
 
 SMALL_ROWS = 700
 """The most rows of a lone small problem. Beyond it, the general route is about as fast."""
@@ -58,12 +63,39 @@ HELD_ROWS = 1200
 """A larger K is not worth holding whole, since it would not stay in the processor's cache."""
 ENTRIES_PER_VARIABLE = 500
 """A solve asks for about so many entries of K for each of its variables."""
+THREADED_ROWS = 5000
+"""A linear problem with fewer rows is mostly Python, and threads would only queue for it."""
+REPORTED_NUMBERS = 16
+"""A problem's report holds about so many numbers for each row."""
 
 
 def is_small(rows: int, problems: int, kernel: Kernel | None) -> bool:
     """Whether so many problems, each of so many rows, are faster as a family. None is `Linear`."""
     most = SMALL_ROWS * (SHARED_GAIN if problems > 1 else 1)
     return rows <= (LINEAR_LOSS * most if isinstance(kernel, Linear | None) else most)
+
+
+def _has_short_rows(inputs: Inputs, problems: int) -> bool:
+    """Whether the problems are linear, in few features, and X is no larger than their reports.
+
+    A family keeps a copy of X in the place of those, until they are read.
+    """
+    X = inputs.data.X
+    is_light = X.size <= REPORTED_NUMBERS * problems * X.shape[0]
+    return isinstance(inputs.kernel, Linear) and is_light and suits_normal_equations(X, X.shape[0])
+
+
+class _Checked(NamedTuple):
+    """A batch's optima, with each member's margin and the three results of `residuals`."""
+
+    found: Optima
+    margin: Array
+    worst: Array
+    clear: Array
+    error: Array
+
+
+_Method = Callable[[PosedBatch, Clock], _Checked | None]
 
 
 class _Solved(NamedTuple):
@@ -83,7 +115,7 @@ class Family:
     `worst` residual, and a bound on the `error` in its g. It is certified unless `steps` < 0.
     """
 
-    def __init__(self, duals: FamilyDuals, tol: float, started: float) -> None:
+    def __init__(self, duals: FamilyDuals, tol: float, started: float, on_features: bool) -> None:
         """Raises `Unsuitable` or an `InputError` unless the problems are known to be convex."""
         # Solutions are built later, and the caller may change the arrays by then.
         data = duals.inputs.data
@@ -92,7 +124,9 @@ class Family:
         self.duals = duals
         self.members = duals.members
         self.tol = tol
-        self.points = FamilyPoints.zeros(duals)
+        self.on_features = on_features
+        """Whether each problem is solved for its w, which is then in `points`."""
+        self.points = FamilyPoints.zeros(duals, data.X.shape[1] if on_features else 0)
         self.steps = self.points.steps
         self._figures = np.zeros((4, len(self.steps)))
         self.b, self.margin, self.worst, self.error = self._figures
@@ -121,7 +155,10 @@ class Family:
         if inputs.known_gram and not isinstance(kernel, Linear):
             too_large = members.largest > SEARCHED_ROWS
         # Class pairs of any size gain, since they share their search for support vectors.
-        if (too_large and not members.renumbered) or (only_kept and calls_function(kernel)):
+        on_features = too_large and not members.renumbered
+        if on_features and not _has_short_rows(inputs, len(members)):
+            return None
+        if only_kept and calls_function(kernel):
             return None
         # A built-in kernel that is not positive by construction is mostly indefinite.
         worth_a_test = isinstance(kernel, Precomputed) or not only_kept
@@ -130,7 +167,10 @@ class Family:
         try:
             if calls_function(kernel) and inputs.embedding.rounding > EPS:
                 return None  # On a member's rows alone, it may round its entries differently.
-            return cls(FamilyDuals(inputs, members, formulations, only_kept), tol, started)
+            duals = FamilyDuals(inputs, members, formulations, only_kept)
+            if on_features and not duals.first.terms[CURVATURE].all():
+                return None
+            return cls(duals, tol, started, on_features)
         except (Unsuitable, InputError):  # A solve of each will name any fault in its own terms.
             return None
 
@@ -163,21 +203,37 @@ class Family:
         count = len(self.members)
         numbers = np.concatenate([np.arange(f * count, (f + 1) * count) for f in self.duals.tables])
         try:
-            gram = self._operator()
-            if likely is None:
-                likely = self._first_rows(gram, groups)
-            if ahead is None:
-                self._solve_wave(gram, likely, deadline, numbers)
+            if self.on_features:
+                optima_of = partial(self._optima_on_features, self.inputs.gram)
+                brief = self.members.largest < THREADED_ROWS
+                self._solve_batches(optima_of, deadline, list(numbers[:, None]), brief)
             else:
-                self._solve_in_two_waves(gram, likely, deadline, numbers, ahead)
-            if not self._kernel_is_right(gram):
-                self.steps[:] = -1
+                self._solve_on_kernel(deadline, numbers, groups, ahead, likely)
         except InputError:  # The kernel has a fault, which each problem's own solve will name.
             self.steps[:] = -1
         self.reports.seconds["backend"] = working_time() - started
         for f in self.duals.tables:
             self.reports.confirm(f)
         self.duals.inputs = replace(self.inputs, known_gram=None)  # This frees the operator.
+
+    def _solve_on_kernel(
+        self,
+        deadline: Deadline | None,
+        numbers: Array,
+        groups: Array | None,
+        ahead: Array | None,
+        likely: Array | None,
+    ) -> None:
+        """Solve these problems side by side, from entries of K, as `solve` describes."""
+        gram = self._operator()
+        if likely is None:
+            likely = self._first_rows(gram, groups)
+        if ahead is None:
+            self._solve_wave(gram, likely, deadline, numbers)
+        else:
+            self._solve_in_two_waves(gram, likely, deadline, numbers, ahead)
+        if not self._kernel_is_right(gram):
+            self.steps[:] = -1
 
     def _operator(self) -> Gram:
         """K on all rows. It is held whole if the problems would ask for more entries than that."""
@@ -211,13 +267,20 @@ class Family:
     def _solve_wave(
         self, gram: Gram, likely: Array, deadline: Deadline | None, numbers: Array
     ) -> None:
-        """Solve these problems in batches, and keep the results."""
+        """Solve these problems in batches, whose first working sets are the `likely` rows."""
         batches, brief = in_batches(self.duals, numbers, likely)
-        work = partial(self._solve_batch, gram, likely, deadline)
+        self._solve_batches(partial(self._optima_on_kernel, gram, likely), deadline, batches, brief)
+
+    def _solve_batches(
+        self, optima_of: _Method, deadline: Deadline | None, batches: list[Array], brief: bool
+    ) -> None:
+        """Solve the batches, in parallel unless they are `brief`, and keep the results."""
+        work = partial(self._solve_batch, optima_of, deadline)
         for solved in filter(None, parallel_map(work, batches, "small problems", brief)):
             self.points.x[solved.entries] = solved.points.x
             self.points.shared_x[solved.numbers] = solved.points.shared_x
             self.points.y[solved.numbers] = solved.points.y
+            self.points.w[solved.numbers] = solved.points.w
             self.steps[solved.numbers] = solved.points.steps
             self._figures[:, solved.numbers] = solved.figures
 
@@ -229,14 +292,14 @@ class Family:
         self._solve_wave(gram, likely, deadline, numbers[early])
         if np.mean(self.steps[numbers[early]] < 0) > 1 / 2:
             return  # The others would mostly fail too.
-        support = self.points.x.any(axis=1).nonzero()[0]
+        support = np.flatnonzero(self.points.x.any(axis=1))
         likely = likely.copy()
         likely[self.members.rows.take(support, mode="wrap")] = True
         self._solve_wave(gram, likely, deadline, numbers[~early])
 
     @np.errstate(all="ignore")  # What overflows is not certified.
     def _solve_batch(
-        self, gram: Gram, likely: Array, deadline: Deadline | None, numbers: Array
+        self, optima_of: _Method, deadline: Deadline | None, numbers: Array
     ) -> _Solved | None:
         """Solve and check these problems; None if there is no time, or none of them suits."""
         clock = Clock(deadline.seconds_left if deadline else None)
@@ -246,13 +309,13 @@ class Family:
             batch = self.duals.posed(numbers, clock)
             if batch is None:
                 return None
-            duals, spread = merged(batch.duals, self.inputs.gram.copies)
-            found = optima(gram, duals, likely[duals.points], clock)
-            margin = self._margins_and_levels(batch, duals, found)
-            worst, clear, error = residuals(duals, found, gram.lengths[duals.points], self.tol)
+            checked = optima_of(batch, clock)
+        if checked is None:
+            return None
+        found, margin, worst, clear, error = checked
         b = np.add.reduce(found.y * batch.intercepts, axis=1) + 0.0
         figures = np.array([b, margin, worst, error])
-        x = spread(found.x)
+        x = found.x
 
         certified = (worst < np.inf) & clear & found.unique
         if np.count_nonzero(certified) < len(certified):
@@ -262,8 +325,28 @@ class Family:
         per_row, shared, _ = self.duals.first.layout
         row_x = x[batch.of_rows].reshape(-1, per_row)
         shared_x = x[batch.duals.starts[1:, None] + np.arange(-shared, 0)]
-        points = FamilyPoints(row_x, shared_x, found.y, found.steps)
+        w = np.zeros((len(b), 0)) if found.w is None else found.w
+        points = FamilyPoints(row_x, shared_x, found.y, w, found.steps)
         return _Solved(batch.numbers, batch.entries, points, figures)
+
+    def _optima_on_kernel(
+        self, gram: Gram, likely: Array, batch: PosedBatch, clock: Clock
+    ) -> _Checked:
+        """Solve and check a batch by kernel products, with one variable for equal rows."""
+        duals, spread = merged(batch.duals, self.inputs.gram.copies)
+        found = optima(gram, duals, likely[duals.points], clock)
+        margins = self._margins_and_levels(batch, duals, found)
+        figures = residuals(duals, found, gram.lengths[duals.points], self.tol)
+        return _Checked(found._replace(x=spread(found.x)), margins, *figures)
+
+    def _optima_on_features(self, gram: Gram, batch: PosedBatch, clock: Clock) -> _Checked | None:
+        """Solve and check a batch of one problem by products with X; None if that fails."""
+        found = optimum_on_features(gram, batch.duals, clock)
+        if found is None:
+            return None
+        margins = self._margins_and_levels(batch, batch.duals, found)
+        figures = residuals_on_features(batch.duals, found, self.inputs.data.X, self.tol)
+        return _Checked(found, margins, *figures)
 
     def _margins_and_levels(self, batch: PosedBatch, duals: SmallDuals, found: Optima) -> Array:
         """Return the problems' margins, and lower `found.level` to any that a formulation gives."""

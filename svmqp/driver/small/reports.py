@@ -41,17 +41,20 @@ class FamilyPoints(NamedTuple):
     """A row for each problem, with the variables that belong to no entry."""
     y: Array
     """A row for each problem."""
+    w: Array
+    """A row for each problem, with no entries unless it was solved on the features."""
     steps: Array
     """For each problem, the steps that it took; −1 if it is not certified."""
 
     @classmethod
-    def zeros(cls, duals: FamilyDuals) -> "FamilyPoints":
+    def zeros(cls, duals: FamilyDuals, features: int) -> "FamilyPoints":
         """Room for all of a family's problems, of which none is certified yet."""
         count = len(duals.formulations) * len(duals.members)
         entries = len(duals.formulations) * len(duals.members.rows)
         per_row, shared, q = duals.first.layout
         x = np.zeros((entries, per_row))
-        return cls(x, np.zeros((count, shared)), np.zeros((count, q)), np.full(count, -1))
+        shared_x, y, w = (np.zeros((count, width)) for width in (shared, q, features))
+        return cls(x, shared_x, y, w, np.full(count, -1))
 
 
 def _proof_of_convexity(duals: FamilyDuals) -> str:
@@ -180,7 +183,10 @@ class Reports:
             raise Unsuitable
         points = self.points
         x = np.append(points.x[self.duals.span(number)], points.shared_x[number])
-        iterate = reduction.iterate_at(reading.point(x, points.y[number]))
+        point = reading.point(x, points.y[number])
+        if points.w.size:
+            point = replace(point, w=(points.w[number, :, None],))
+        iterate = reduction.iterate_at(point)
         outcome = certify(reduction, iterate, self.convexity, self.tol, True)
         if not outcome.report.ok:
             return None

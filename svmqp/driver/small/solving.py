@@ -48,7 +48,11 @@ def _solution(family: Family, number: int, formulation: Formulation) -> Solution
     inputs = family.inputs
     data = inputs.data
     coef = family.coef[family.duals.span(number)]
-    w = np.asarray(coef @ data.X) if inputs.embedding.linear else None
+    w = None
+    if family.on_features:
+        w = family.points.w[number].copy()
+    elif inputs.embedding.linear:
+        w = np.asarray(coef @ data.X)
     b = float(family.b[number])
     f = FittedFunction.of(
         inputs.kernel,
