@@ -30,11 +30,11 @@ from svmqp.runtime.lazy import deferred
 from svmqp.runtime.settings import require_memory
 
 
-def _surely_labels(y: Array) -> bool:
-    """Whether y is text, booleans or whole numbers, which need none of scikit-learn's checks."""
-    if y.dtype.kind == "f":
-        return bool(((np.rint(y) == y) & (np.abs(y) < 2**53)).all())
-    return y.dtype.kind in "biuU"
+def _surely_labels(labels: Array) -> bool:
+    """Whether these are text, booleans or whole numbers, which need no check by scikit-learn."""
+    if labels.dtype.kind == "f":
+        return all(abs(label) < 2**53 and label % 1 == 0 for label in labels.tolist())
+    return labels.dtype.kind in "biuU"
 
 
 def class_labels(y: Array, order: Array | None = None) -> tuple[Array, Array]:
@@ -42,7 +42,7 @@ def class_labels(y: Array, order: Array | None = None) -> tuple[Array, Array]:
     labels, codes = checked_labels(y, np.arange(len(y)), order)
     mostly_distinct = 2 * len(labels) > len(y)  # scikit-learn warns of that.
     try:
-        if mostly_distinct or not _surely_labels(y):
+        if mostly_distinct or not _surely_labels(labels):
             check_classification_targets(y)
     except (TypeError, ValueError) as error:
         raise InputError(f"y must be labels of one kind, whole numbers or text. {error}") from None
@@ -83,6 +83,8 @@ class BaseClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
                 f"No more than one class, {self.classes_.tolist()}, has rows of positive weight. "
                 "A classifier needs two; for one, use OneClassSVM."
             )
+        if len(self.classes_) == len(labels):
+            return codes, weight
         new_codes = np.where(present, np.cumsum(present) - 1, 0)
         return new_codes[codes], np.where(present[codes], weight, 0.0)
 

@@ -40,6 +40,19 @@ class PosedBatch(NamedTuple):
     """For each problem, the mask of b in its y."""
 
 
+class _Lookup(NamedTuple):
+    """Where some problems' terms are to be found among a batch's readings."""
+
+    numbers: Array
+    reading_of: Array
+    """For each problem, the position of its reading."""
+    entries: Array
+    kind: Array
+    """For each entry, its row in that reading."""
+    shift: Array
+    """For each entry, what is added to that row's kinks."""
+
+
 class FamilyDuals:
     """The problems that each of the `members` of `inputs` makes under each of the `formulations`.
 
@@ -98,39 +111,46 @@ class FamilyDuals:
         """
         members = self.members
         readings: list[RowTerms] = []
-        pieces = []
+        lookups = []
         formulation_of, member_of = np.divmod(numbers, len(members))
         for f in range(formulation_of[0], formulation_of[-1] + 1):
             if f not in self.tables:
                 continue
-            tables = self.tables[f]
-            chosen = member_of[formulation_of == f]
-            if tables is None or self.formulations[f].declares("check"):
-                chosen, own_readings = self._each_checked(f, chosen, clock)
-            entries, starts = members.entries(chosen)
-            shift = np.zeros(len(entries))
-            if tables:
-                reading_of = tables.of_member[chosen] + len(readings)
-                kind = tables.kind[entries]
-                readings += tables.readings
-                if tables.shifted:
-                    shift = members.y[entries]
-            else:
-                reading_of = np.arange(len(chosen)) + len(readings)
-                kind = np.arange(len(entries)) - starts[:-1].repeat(members.sizes[chosen])
-                readings += own_readings
-            offset = f * len(members.rows)
-            pieces.append((chosen + f * len(members), reading_of, entries + offset, kind, shift))
-
-        joined = pieces[0] if len(pieces) == 1 else map(np.concatenate, zip(*pieces, strict=True))
-        numbers, reading_of, entries, kind, shift = joined
-        if not len(numbers):
+            lookup, own_readings = self._lookup(f, member_of[formulation_of == f], clock)
+            lookups.append(lookup._replace(reading_of=lookup.reading_of + len(readings)))
+            readings += own_readings
+        lookup = lookups[0]
+        if len(lookups) > 1:
+            lookup = _Lookup(*map(np.concatenate, zip(*lookups, strict=True)))
+        if not len(lookup.numbers):
             return None
-        sizes = members.sizes[numbers % len(members)]
-        rows = members.rows.take(entries, mode="wrap")
-        duals, of_rows = _looked_up(readings, reading_of, sizes, rows, kind, shift)
+
+        sizes = members.sizes[lookup.numbers % len(members)]
+        rows = members.rows.take(lookup.entries, mode="wrap")
+        duals, of_rows = _looked_up(readings, lookup, sizes, rows)
+        reading_of = lookup.reading_of
         intercepts = np.array([reading.intercept for reading in readings])[reading_of]
-        return PosedBatch(numbers, entries, duals, readings, reading_of, of_rows, intercepts)
+        return PosedBatch(
+            lookup.numbers, lookup.entries, duals, readings, reading_of, of_rows, intercepts
+        )
+
+    def _lookup(self, f: int, chosen: Array, clock: Clock) -> tuple[_Lookup, list[RowTerms]]:
+        """Where the terms of the chosen members are under formulation f, and in which readings."""
+        members = self.members
+        tables = self.tables[f]
+        if tables is None or self.formulations[f].declares("check"):
+            chosen, readings = self._each_checked(f, chosen, clock)
+        entries, starts = members.entries(chosen)
+        if tables:
+            readings = tables.readings
+            reading_of = tables.of_member[chosen]
+            kind = tables.kind[entries]
+        else:
+            reading_of = np.arange(len(chosen))
+            kind = np.arange(len(entries)) - starts[:-1].repeat(members.sizes[chosen])
+        shift = members.y[entries] if tables and tables.shifted else np.zeros(len(entries))
+        numbers = chosen + f * len(members)
+        return _Lookup(numbers, reading_of, entries + f * len(members.rows), kind, shift), readings
 
     def _each_checked(self, f: int, chosen: Array, clock: Clock) -> tuple[Array, list[RowTerms]]:
         """The members that pass the `check` of formulation f and, with no table, their readings."""
@@ -183,7 +203,7 @@ class FamilyDuals:
             return np.full(len(y), np.nan)
         starts, _, terms, _ = batch.duals
         first_terms = terms.take(starts[:-1], axis=1)
-        moved = np.einsum("rp,pr->p", first_terms[EQUALITIES:], y * ~batch.intercepts)
+        moved = np.add.reduce(first_terms[EQUALITIES:].T * y, axis=1, where=~batch.intercepts)
         labels = self.members.y[self.members.starts[batch.numbers % len(self.members)]]
         margin = labels * (first_terms[TARGET] - moved)
         margin[np.abs(margin - 1) <= PROPORTIONAL] = 1.0
@@ -219,18 +239,13 @@ def _has_own_figures(formulation: Formulation) -> bool:
 
 
 def _looked_up(
-    readings: list[RowTerms],
-    reading_of: Array,
-    sizes: Array,
-    rows: Array,
-    kind: Array,
-    shift: Array,
+    readings: list[RowTerms], lookup: _Lookup, sizes: Array, rows: Array
 ) -> tuple[SmallDuals, Array | slice]:
-    """The duals of members whose rows are of some kinds, and which variables belong to rows.
+    """The duals of the lookup's problems, and which of their variables belong to rows.
 
-    Member p has sizes[p] entries, and takes its terms from readings[reading_of[p]]. Each entry has
-    its row of K, its `kind`, which is a row of that reading, and a `shift` to add to its kinks.
+    Problem p has sizes[p] entries, and `rows` has each entry's row of K.
     """
+    _, reading_of, _, kind, shift = lookup
     per_row, shared, _ = readings[0].layout
     bounds = starts_of(np.array([len(reading.order) for reading in readings]))
     columns = bounds[reading_of].repeat(sizes) + per_row * kind

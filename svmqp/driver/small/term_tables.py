@@ -108,7 +108,7 @@ def tables_for(
 
 def _distinct(numbers: Array) -> tuple[Array, Array]:
     """The distinct numbers, and each one's position among them. Mostly there is just one."""
-    if numbers.min() == numbers.max():
+    if not np.count_nonzero(numbers != numbers[0]):
         return numbers[:1], np.zeros(len(numbers), np.intp)
     distinct = np.unique(numbers)
     return distinct, distinct.searchsorted(numbers)
