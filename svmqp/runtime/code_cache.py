@@ -2,7 +2,7 @@
 
 numba stamps a function by its own file alone, though it compiles in the functions and constants
 that come from other files. Here the stamp covers every file of the package that the function's
-module imports, directly or not. This module uses numba's private parts.
+module imports, directly or not. This module and `kernels/lanes.py` use numba's private parts.
 """
 
 import hashlib

@@ -12,7 +12,6 @@ from numba.core import event
 
 from svmqp.runtime.clock import compiling
 from svmqp.runtime.code_cache import cache_on_disk
-from svmqp.runtime.subroutines import SubroutineCompiler
 from svmqp.runtime.waiting import holding_ctrl_c
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,10 +43,9 @@ def compiled_in_place(function: F) -> F:
 def subroutine(function: F, **options: Any) -> F:
     """Decorate a step that allocates no arrays, and that only compiled code calls.
 
-    It needs no entry from Python, and is compiled and cached as a part of its caller.
+    It needs no entry from Python, and is cached as a part of its caller.
     """
     options |= {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    options["pipeline_class"] = SubroutineCompiler
     return cast(F, numba.njit(fastmath=FAST_MATH, error_model="numpy", **options)(function))
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from formulations.contract import Array
-from svmqp.runtime.compiling import inlined, subroutine
+from svmqp.runtime.compiling import inlined
 
 
-@subroutine
+@inlined
 def cholesky(L: Array, known: int, size: int) -> bool:
     """Replace a lower triangle by its Cholesky factor, and return whether it is definite.
 
@@ -37,7 +37,7 @@ def cholesky(L: Array, known: int, size: int) -> bool:
     return True
 
 
-@subroutine
+@inlined
 def solve_lower(L: Array, v: Array, size: int) -> None:
     """Replace v by L⁻¹v. Its leading zeros, of which a simplex has many, cost nothing."""
     first = 0
@@ -47,7 +47,7 @@ def solve_lower(L: Array, v: Array, size: int) -> None:
         v[k] = (v[k] - dot(L[k, first:], v[first:], k - first)) / L[k, k]
 
 
-@subroutine
+@inlined
 def solve_upper(L: Array, v: Array, size: int) -> None:
     """Replace v by L⁻ᵀv."""
     for k in range(size - 1, -1, -1):
@@ -64,7 +64,7 @@ def least_pivot(L: Array, size: int) -> float:
     return least
 
 
-@subroutine
+@inlined
 def add_product(Q: Array, x: Array, total: Array, m: int) -> None:
     """Add Qx to `total`, for a symmetric Q of order m. The zeros of x cost nothing."""
     for i in range(m):

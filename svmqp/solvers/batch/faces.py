@@ -6,7 +6,7 @@ import numpy as np
 
 from formulations.contract import Array
 from svmqp.problems.tolerances import JOINED, SAME
-from svmqp.runtime.compiling import inlined, subroutine
+from svmqp.runtime.compiling import inlined
 from svmqp.solvers.batch.dense import add_multiple, cholesky, dot, least_pivot
 
 SINGULAR = 1e-11
@@ -85,7 +85,7 @@ def _gather_normals(dual: SmallDual, factor: FaceFactor, size: int) -> None:
             factor.normals[r, k] = equality[factor.variables[k]]
 
 
-@subroutine
+@inlined
 def factorise(dual: SmallDual, factor: FaceFactor, known: int, size: int, proximal: float) -> bool:
     """Compute the face's L from its row `known` on, and return whether the matrix is definite."""
     L = factor.L

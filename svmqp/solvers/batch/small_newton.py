@@ -14,6 +14,7 @@ solve these equations. On the variables J that the clip leaves free, their matri
 The first step trusts the face of x. Each later one has an exact line search.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from formulations.contract import Array
 from svmqp.kernels.gram import EPS
 from svmqp.problems.small_duals import CURVATURE, EQUALITIES, LOWER, TARGET, UPPER
 from svmqp.problems.tolerances import NEGLIGIBLE, SAME
-from svmqp.runtime.compiling import compiled_in_place, inlined
+from svmqp.runtime.compiling import compiled_in_place, inlined, subroutine
 from svmqp.solvers.batch.dense import (
     add_multiple,
     add_product,
@@ -58,6 +59,11 @@ LINE_SEARCH_STEPS = 60
 
 UNSOLVED, OPTIMAL, UNIQUE = range(3)
 """How a dual ends. `UNIQUE` is optimal too, and is explained at `Optima.unique`."""
+
+# Every step is inlined. numba would otherwise call one copy of a step in the process that compiles
+# it, and another where the cache is loaded. The two order their sums differently.
+merged_subroutine = partial(subroutine, inline="always")
+"""Compiled as a part of its one caller. numba would otherwise optimise all below it once more."""
 
 
 class NewtonVectors(NamedTuple):
@@ -150,7 +156,7 @@ def _finish_blocks(
         outcome[0, p], outcome[1, p] = _proximal_rounds(dual, work, factor)
 
 
-@inlined
+@merged_subroutine
 def _proximal_rounds(dual: SmallDual, work: NewtonVectors, factor: FaceFactor) -> tuple[int, int]:
     """Move the point to the optimum. Return `UNSOLVED`, `OPTIMAL` or `UNIQUE`, and the steps."""
     excess, largest = _measure(dual, work)
@@ -220,7 +226,7 @@ def _measure(dual: SmallDual, work: NewtonVectors) -> tuple[float, float]:
     return excess, largest
 
 
-@inlined
+@merged_subroutine
 def _subproblem(
     dual: SmallDual,
     work: NewtonVectors,
