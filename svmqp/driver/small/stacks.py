@@ -10,8 +10,11 @@ from svmqp.runtime.clock import Clock, Deadline
 from svmqp.runtime.threads import computing, map_slices
 from svmqp.solvers.batch.rounds import optima
 
-SLICE_ENTRIES = 2**17
-"""The entries of Q that a thread takes at a time. They repay its Python, and fit its cache."""
+SLICE_ENTRIES = 2**18
+"""The entries of Q that a thread takes at a time. With fewer, threads queue for the interpreter."""
+EQUALITY_SCALE = 2.0
+"""E and e are multiplied by this, which stiffens descent's penalty. An equality over the few
+variables of one row would otherwise take several times the steps."""
 
 
 def solve_stack(  # noqa: PLR0913
@@ -38,8 +41,8 @@ def solve_stack(  # noqa: PLR0913
     terms = np.empty((EQUALITIES + q, count, m))
     for row, given in enumerate((target, lower, upper, curvature, 1.0)):
         terms[row] = given
-    terms[EQUALITIES:] = np.broadcast_to(E, (count, q, m)).transpose(1, 0, 2)
-    constants = np.broadcast_to(e, (count, q))
+    terms[EQUALITIES:] = np.broadcast_to(EQUALITY_SCALE * E, (count, q, m)).transpose(1, 0, 2)
+    constants = np.broadcast_to(EQUALITY_SCALE * e, (count, q))
     x = np.zeros((count, m))
     y = np.zeros((count, q))
     certified = np.zeros(count, bool)
@@ -56,7 +59,7 @@ def solve_stack(  # noqa: PLR0913
         found = optima(gram, duals, np.ones(len(gram.diag), bool), clock)
         worst, _, _ = residuals(duals, found, gram.lengths, tol)
         x[members] = found.x.reshape(-1, m)
-        y[members] = found.y
+        y[members] = EQUALITY_SCALE * found.y
         certified[members] = worst < np.inf
 
     with computing():
