@@ -110,6 +110,8 @@ class Variation:
             if words.get(parameter.full_name) == "scale"
         ]
         self._exact_rates: dict[str, Rates | None] = {}
+        self._weights_checked = bool((self.inputs.data.weight != 1).any())
+        """Whether the declaration is known to follow the weights. A solve with none cannot tell."""
         self._reads_diag = any(f.reads_diag for f in reduction.declaration.placeholders)
 
     def usual_name(self, name: str) -> str:
@@ -182,6 +184,13 @@ class Variation:
         kernel = kernel.fitted(data.X, data.weight)
         return replace(self.inputs, data=data, formulation=formulation, kernel=kernel)
 
+    def _declared(self, name: str, step: Any) -> Problem:
+        """The declared problem with `step` added to one argument."""
+        first_weights = name == "sample_weight" and not self._weights_checked
+        problem = declare(self.moved(name, step), check_weights=first_weights).problem
+        self._weights_checked |= first_weights
+        return problem
+
     def far(self, name: str, step: Any) -> float:
         """A t at which t·step would show even a slight dependence on this argument."""
         # A step in the data already goes by their spread, and needs no larger one.
@@ -231,7 +240,7 @@ class Variation:
             if rates:
                 problem = rates.tangent(declared, t * float(step))
             else:
-                problem = declare(self.moved(name, t * step)).problem
+                problem = self._declared(name, t * step)
             if not _same_variables(problem, declared):
                 raise InputError("its variables change")
             return simplification(problem).reduced if simplified else problem

@@ -300,6 +300,18 @@ def test_weights_of_pairs_take_few_readings(monkeypatch):
     assert len(calls) < len(X) / 4
 
 
+def test_weights_that_a_declaration_ignores_have_no_gradient():
+    class Unweighted(svmqp.Classification):
+        def primal(self, f, data):
+            hinge = cp.pos(1 - cp.multiply(data.y, f.values + f.b))
+            return cp.Problem(cp.Minimize(f.norm2 / 2 + cp.sum(hinge)))
+
+    X, y, _ = problem(Unweighted(), 0)
+    back = svmqp.sensitivity(Unweighted(), X, y).gradient(X[:1], [1.0])
+    with pytest.raises(svmqp.NotDifferentiableError, match=r"data\.weight"):
+        _ = back.sample_weight
+
+
 def test_three_gammas_each_have_their_own_name():
     X, y, extras = problem(SOFT, 0)
 
