@@ -3,14 +3,13 @@
 `GridSearchCV` makes a job of every fit. Here a job is all the candidates that share a kernel, on
 one fold. They run the transformers once, share the kernel matrix, and start from each other's
 optima. Each fit also reports its KKT residual or its error, which `GridSearchCV` would drop.
+
+On few rows, `across_folds` goes first, and the jobs are of the trials that it leaves.
 """
 
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from copy import copy
-from dataclasses import dataclass, field
-from functools import partial, update_wrapper
-from inspect import signature
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -18,9 +17,7 @@ import joblib
 import numpy as np
 from scipy import sparse
 from sklearn.base import clone
-from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, get_tags
-from sklearn.utils.validation import has_fit_parameter
 
 from formulations import Formulation, InputError
 from formulations.contract import Array, Matrix, is_rowwise
@@ -37,10 +34,20 @@ from svmqp.runtime.clock import working_time
 from svmqp.runtime.parallel import parallel_map
 from svmqp.runtime.settings import FLOAT_BYTES, settings
 from svmqp.runtime.threads import computing
+from svmqp.selection.across_folds import trials_across_folds
 from svmqp.selection.grids import Candidate, by_kernel, final_step
-from svmqp.selection.side_by_side import SharedFamilies, StandIn
+from svmqp.selection.side_by_side import Formulations, SharedFamilies, StandIn
+from svmqp.selection.trials import (
+    FitArguments,
+    Scoring,
+    Trial,
+    fit_transformers,
+    row_count,
+    scored,
+    transformers,
+    with_extras,
+)
 
-PREDICTIONS = "predict", "decision_function", "predict_proba", "predict_log_proba", "score_samples"
 THREADED_SMALL_ROWS = 250
 """From so many rows on, a family of small problems spends most of its time in compiled code."""
 OPERATOR_COPIES = 3
@@ -49,123 +56,28 @@ FOLD_COPIES = 5
 """A fold holds about so many times X, as its rows, its model and their kernel operators."""
 
 
-class Scoring(NamedTuple):
-    """How a fitted candidate is scored."""
-
-    scorer: Callable[..., Any]
-    only_predicts: bool
-    """Whether the scorer is known to call nothing but a method that predicts, or `score`."""
-
-
-def _rows_of(table: Any, rows: Array) -> Any:
-    """These rows of an array, a list or a table. scikit-learn is slow to recognise an array."""
-    return table[rows] if type(table) is np.ndarray else _safe_indexing(table, rows)
-
-
-class FitArguments(NamedTuple):
-    """The arguments of an estimator's `fit`, in their order."""
-
-    X: Any
-    y: Any
-    weight: Array | None
-    extras: Mapping[str, Array]
-
-    def taken(self, rows: Array) -> "FitArguments":
-        """The arguments for these rows only."""
-        return FitArguments(
-            _rows_of(self.X, rows),
-            None if self.y is None else _rows_of(self.y, rows),
-            None if self.weight is None else self.weight[rows],
-            {key: value[rows] for key, value in self.extras.items()},
-        )
-
-    @property
-    def weight_keyword(self) -> dict[str, Array]:
-        """The keyword `sample_weight`, or no keyword if there are no weights."""
-        return {} if self.weight is None else {"sample_weight": self.weight}
-
-
 class _FoldJob(NamedTuple):
     """The candidates that share a kernel, on one fold."""
 
     numbers: list[int]
     models: list[Any]
+    fold: int
     train: Array
     test: Array
     shared: SharedKernel | None
     """The kernel matrix of all rows, if every fold has the same points and the same kernel."""
 
 
-@dataclass
-class Trial:
-    """One candidate on one fold."""
-
-    scores: dict[str, float] = field(default_factory=dict)
-    fit_time: float = 0.0
-    score_time: float = 0.0
-    kkt_residual: float = np.nan
-    error: Exception | None = None
-
-    def score(self, name: str) -> float:
-        """The score of this name; NaN if the trial failed."""
-        return self.scores.get(name, np.nan)
-
-
-def row_count(X: Any) -> int:
-    """The number of rows of an array, a table or a list."""
-    return int(X.shape[0]) if hasattr(X, "shape") else len(X)
-
-
-def _transformers(model: Any) -> list[Any]:
-    """The steps of a Pipeline before its last; none for a plain estimator."""
-    steps = model.steps[:-1] if isinstance(model, Pipeline) else []
-    return [step for _, step in steps if step not in (None, "passthrough")]
-
-
-def _fit_transformers(model: Any, data: FitArguments) -> FitArguments:
-    """Fit the steps before the last, with the weights if they take any, and transform X."""
-    for step in _transformers(model):
-        weighting = data.weight_keyword if has_fit_parameter(step, "sample_weight") else {}
-        data = data._replace(X=step.fit_transform(data.X, data.y, **weighting))
-    return data
-
-
-def fitted(model: Any, data: FitArguments) -> Any:
-    """A copy of the model, fitted on these rows."""
-    model = clone(model)
-    final_step(model).fit(*_fit_transformers(model, data))
-    return model
-
-
-def with_extras(model: Any, extras: Mapping[str, Any] | None) -> Any:
-    """A copy of the fitted model that predicts with these extras.
-
-    A scorer passes X alone to `predict`, even under scikit-learn's metadata routing.
-    """
-    if not extras:
-        return model
-    model = copy(model)
-    if isinstance(model, Pipeline):
-        name, last = model.steps[-1]
-        model.steps = [*model.steps[:-1], (name, with_extras(last, extras))]
-        return model
-    for name in (*PREDICTIONS, "score"):
-        method = getattr(model, name, None)
-        if method and "extras" in signature(method).parameters:
-            setattr(model, name, update_wrapper(partial(method, extras=extras), method))
-    return model
-
-
 def _split(data: FitArguments, job: _FoldJob) -> tuple[FitArguments, FitArguments]:
     """Return the fold's training and test rows, transformed as fitted on the training rows."""
-    model = clone(job.models[0]) if _transformers(job.models[0]) else job.models[0]
+    model = clone(job.models[0]) if transformers(job.models[0]) else job.models[0]
     train = data.taken(job.train)
     test = data.taken(job.test)
     if get_tags(model).input_tags.pairwise:
         train = train._replace(X=_safe_indexing(train.X, job.train, axis=1))
         test = test._replace(X=_safe_indexing(test.X, job.train, axis=1))
-    train = _fit_transformers(model, train)
-    for step in _transformers(model):
+    train = fit_transformers(model, train)
+    for step in transformers(model):
         test = test._replace(X=step.transform(test.X))
     return train, test
 
@@ -227,17 +139,7 @@ class _Trials:
             # A stand-in's kernel values serve the candidate that it was fitted for as well.
             known = self._by_stand_in(candidate) or (with_extras(fitted, test.extras), residual)
         estimator, residual = known
-        solved = working_time()
-        scores = self.scoring.scorer(estimator, test.X, test.y, **test.weight_keyword)
-        scored = working_time()
-        if not isinstance(scores, Mapping):
-            scores = {"score": scores}
-        return Trial(
-            scores={name: float(score) for name, score in scores.items()},
-            fit_time=solved - started,
-            score_time=scored - solved,
-            kkt_residual=residual,
-        )
+        return scored(estimator, residual, working_time() - started, test, self.scoring)
 
     def _by_stand_in(self, candidate: Any) -> tuple[Any, float] | None:
         """What `StandIn.predicting_as` gives, if there is a stand-in yet."""
@@ -251,7 +153,7 @@ class _Trials:
         estimator.fit(*train)
         del estimator._solver, estimator._family_solver
         if self.scoring.only_predicts:
-            self.stand_in = StandIn.of(estimator, self.families, self.test.X) or self.stand_in
+            self.stand_in = self.families.stand_in(estimator, self.test.X) or self.stand_in
         if isinstance(estimator.solutions_, PartSolutions):
             return estimator, estimator.solutions_.worst  # The report would build each solution.
         return estimator, estimator.kkt_.worst
@@ -273,7 +175,7 @@ def _run_job(data: FitArguments, scoring: Scoring, job: _FoldJob) -> list[Trial]
     trials = []
     # Class pairs stay on this worker, where their warm starts are.
     with computing(), shared, joblib.parallel_config(backend="threading"):
-        families = SharedFamilies(candidates, partial(shared.serving, rows=place))
+        families = SharedFamilies(Formulations(candidates), partial(shared.serving, rows=place))
         runner = _Trials(_WarmSolvers(shared, place), families, scoring, test)
         for candidate in candidates:
             try:
@@ -296,7 +198,7 @@ def _is_mostly_python(model: Any, rows: int) -> bool:
 
 def _same_on_every_fold(model: Any) -> bool:
     """Whether neither the points nor the kernel depend on which rows are held out."""
-    if _transformers(model):
+    if transformers(model):
         return False
     parameters = nested_parameters("kernel", final_step(model).make_kernel())
     return not any(isinstance(value, str) and value == "scale" for value in parameters.values())
@@ -317,22 +219,32 @@ def run_trials(
 ) -> list[list[Trial]]:
     """Fit and score every candidate on every fold, and return the trials as candidates × folds."""
     rows = np.arange(row_count(data.X))  # Indexing it turns a mask into row numbers.
+    folds = [(rows[train], rows[test]) for train, test in folds]
+    models = [candidate.model for candidate in candidates]
+    brief = _is_mostly_python(models[0], len(rows))
+    groups = by_kernel(candidates)
+
+    on_one_kernel = [numbers for numbers in groups if _same_on_every_fold(models[numbers[0]])]
+    numbered = [{number: models[number] for number in numbers} for numbers in on_one_kernel]
+    trials = trials_across_folds(numbered, data, folds, scoring, brief)
+
     spare_memory: list[Array] = []
     jobs = []
-    for numbers in by_kernel(candidates):
-        models = [candidates[number].model for number in numbers]
+    for numbers in groups:
+        left = [[n for n in numbers if (n, fold) not in trials] for fold in range(len(folds))]
+        users = sum(map(bool, left))
         shared = None
-        if _same_on_every_fold(models[0]):
-            shared = SharedKernel(data.X, len(models), len(folds), spare_memory)
-        for train, test in folds:
-            jobs.append(_FoldJob(numbers, models, rows[train], rows[test], shared))
+        if users and numbers in on_one_kernel:
+            shared = SharedKernel(data.X, sum(map(len, left)) // users, users, spare_memory)
+        for fold, own in enumerate(left):
+            if own:
+                jobs.append(_FoldJob(own, [models[n] for n in own], fold, *folds[fold], shared))
 
-    work = partial(_run_job, data, scoring)
-    brief = _is_mostly_python(candidates[0].model, len(rows))
     # Values mostly rise, and their cost with them. The costliest job should not be left for last.
-    outcomes = parallel_map(work, jobs[::-1], "search", brief, _folds_at_once(data.X))
-    trials: list[list[Trial]] = [[] for _ in candidates]
-    for job, outcome in zip(jobs, reversed(outcomes), strict=True):
+    jobs.reverse()
+    work = partial(_run_job, data, scoring)
+    outcomes = parallel_map(work, jobs, "search", brief, _folds_at_once(data.X))
+    for job, outcome in zip(jobs, outcomes, strict=True):
         for number, trial in zip(job.numbers, outcome, strict=True):
-            trials[number].append(trial)
-    return trials
+            trials[number, job.fold] = trial
+    return [[trials[number, fold] for fold in range(len(folds))] for number in range(len(models))]

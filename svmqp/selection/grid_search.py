@@ -27,16 +27,9 @@ from formulations import InputError
 from formulations.contract import Array
 from svmqp.estimators.base import Extras
 from svmqp.problems.arguments.validation import checked_extras, checked_weights
-from svmqp.selection.folds import (
-    FitArguments,
-    Scoring,
-    Trial,
-    fitted,
-    row_count,
-    run_trials,
-    with_extras,
-)
+from svmqp.selection.folds import run_trials
 from svmqp.selection.grids import Grid, as_estimator, final_step, full_name, list_candidates
+from svmqp.selection.trials import FitArguments, Scoring, Trial, fitted, row_count, with_extras
 from svmqp.tabular import Tabular
 
 

@@ -36,8 +36,31 @@ from svmqp.runtime.threads import map_slices
 
 PLAIN_ESTIMATORS = SVC, NuSVC, LSSVC, Classifier, SVR, NuSVR, LSSVR, Regressor
 """Their predictions follow from their decision values alone. A subclass's may not."""
+SOLVED_FOR = {"formulation", "C", "nu", "epsilon", "loss", "kernel", "gamma", "degree", "coef0"}
+"""The parameters that only make up an estimator's formulation and its kernel."""
 OWN_SCORES = "score", "log_odds"
 """Methods by which a formulation has a part in its score, beyond its decision values."""
+
+
+class Formulations:
+    """The distinct formulations of some estimators that can share a family."""
+
+    def __init__(self, estimators: Sequence[Any]) -> None:
+        self.distinct: list[Formulation] = []
+        self.number_of: dict[Hashable, int] = {}
+        """Where each formulation is in that list, by its `declaration_key`."""
+        self.number_by_id: dict[int, int] = {}
+        """The same, by the `id` of each estimator."""
+        for estimator in estimators:
+            with suppress(InputError):  # Its own fit will raise this.
+                formulation = estimator.make_formulation()
+                key = declaration_key(formulation) if has_plain_rule(formulation) else None
+                if key is None:
+                    continue
+                number = self.number_of.setdefault(key, len(self.distinct))
+                self.number_by_id[id(estimator)] = number
+                if number == len(self.distinct):
+                    self.distinct.append(formulation)
 
 
 class SharedFamilies:
@@ -46,44 +69,54 @@ class SharedFamilies:
     The time of that goes to the first candidate's fit.
     """
 
-    def __init__(self, estimators: Sequence[Any], serving: Callable[[Gram], Gram]) -> None:
-        """List the distinct formulations of these estimators that can share a family.
-
-        `serving` backs the kernel matrix of the job's rows by the one that the search shares.
-        """
+    def __init__(self, formulations: Formulations, serving: Callable[[Gram], Gram]) -> None:
+        """`serving` backs the kernel matrix of the job's rows by the one that the search shares."""
+        self.formulations = formulations
         self.serving = serving
-        self.formulations: list[Formulation] = []
-        self.number_of: dict[Hashable, int] = {}
-        """Where each formulation is in that list, by its `declaration_key`."""
-        self.number_by_id: dict[int, int] = {}
-        """The same, by the `id` of each estimator."""
         self.families: dict[Hashable, Family | None] = {}
         """A family for each set of problems that has been asked for."""
-        for estimator in estimators:
-            with suppress(InputError):  # Its own fit will raise this.
-                formulation = estimator.make_formulation()
-                key = declaration_key(formulation) if has_plain_rule(formulation) else None
-                if key is None:
-                    continue
-                number = self.number_of.setdefault(key, len(self.formulations))
-                self.number_by_id[id(estimator)] = number
-                if number == len(self.formulations):
-                    self.formulations.append(formulation)
 
     def __call__(
         self, problems: Problems, formulation: Formulation, tol: float
     ) -> SolvedParts | None:
         """As `solved_parts`. All calls must have the same kernel on the same rows."""
-        number = self.number_of.get(declaration_key(formulation))
+        number = self.formulations.number_of.get(declaration_key(formulation))
         if number is None or problems.sample.deadline:
             return solved_parts(problems, formulation, tol)
         members = problems.members
         arrays = members.starts, members.rows, members.y, members.weight
         key = tol, *(array.tobytes() for array in arrays)
         if key not in self.families:
-            self.families[key] = solved_family(problems, self.formulations, tol, self.serving)
+            distinct = self.formulations.distinct
+            self.families[key] = solved_family(problems, distinct, tol, self.serving)
         family = self.families[key]
         return SolvedParts(family, number * len(members)) if family else None
+
+    def stand_in(self, fitted: Any, test_X: Any) -> "StandIn | None":
+        """The stand-in that this fit makes; None unless it is a plain one of these families."""
+        family = family_of(fitted) if is_plain_estimator(fitted) else None
+        if family is None or family not in self.families.values():
+            return None
+        if not fits_memory(np.shape(test_X)[0], len(family.steps)):
+            return None
+        return StandIn(fitted, family, self.formulations, test_X)
+
+
+def is_plain_estimator(estimator: Any) -> bool:
+    """Whether its fit does nothing but solve, and its scores follow from its decision values."""
+    if type(estimator) not in PLAIN_ESTIMATORS:
+        return False
+    does_more = getattr(estimator, "probability", False) or estimator.verbose
+    return not (does_more or any(map(estimator.make_formulation().declares, OWN_SCORES)))
+
+
+def family_of(fitted: Any) -> Family | None:
+    """The family that solved a fit's problems for their coef on the rows of X, if one did."""
+    solutions = fitted.solutions_
+    if not (isinstance(solutions, PartSolutions) and solutions.solved):
+        return None
+    family = solutions.solved.family
+    return None if family.on_features or "objects_" in vars(fitted) else family
 
 
 def _expansion(family: Family) -> tuple[Array, Matrix]:
@@ -104,27 +137,14 @@ def _expansion(family: Family) -> tuple[Array, Matrix]:
 class StandIn:
     """A fitted estimator that predicts at the test rows as the other candidates would."""
 
-    def __init__(self, fitted: Any, family: Family, families: SharedFamilies, test_X: Any) -> None:
+    def __init__(
+        self, fitted: Any, family: Family, formulations: Formulations, test_X: Any
+    ) -> None:
+        """The family's members are the fitted estimator's problems, for one fold after another."""
         self.fitted = fitted
         self.family = family
-        self.families = families
+        self.formulations = formulations
         self.test_X = test_X
-
-    @classmethod
-    def of(cls, fitted: Any, families: SharedFamilies, test_X: Any) -> "StandIn | None":
-        """The stand-in that this fit makes; None unless it is a plain one of a shared family."""
-        solutions = fitted.solutions_
-        if not (type(fitted) in PLAIN_ESTIMATORS and isinstance(solutions, PartSolutions)):
-            return None
-        family = solutions.solved.family if solutions.solved else None
-        if family is None or family not in families.families.values():
-            return None
-        small = fits_memory(np.shape(test_X)[0], len(family.steps))
-        needs_more = bool(getattr(fitted, "probability", False) or fitted.verbose)
-        needs_more |= any(map(fitted.make_formulation().declares, OWN_SCORES))
-        if not small or needs_more or "objects_" in vars(fitted):
-            return None
-        return cls(fitted, family, families, test_X)
 
     @cached_property
     def _decisions(self) -> Array:
@@ -145,24 +165,27 @@ class StandIn:
         values = np.concatenate(map_slices(at, X.shape[0], tile_rows(len(support))))
         return np.asarray(values + self.family.b)
 
-    def predicting_as(self, candidate: Any) -> tuple[Any, float] | None:
-        """An estimator whose predictions at the test rows are those of this candidate, if fitted.
+    def predicting_as(
+        self, candidate: Any, fold: int = 0, rows: Array | slice = slice(None)
+    ) -> tuple[Any, float] | None:
+        """An estimator that predicts at these test rows as the candidate would, fitted on the fold.
 
         It comes with the candidate's worst KKT residual. The result is None if the candidate needs
         a fit of its own: it differs in more than its formulation, or has an uncertified problem.
         """
-        number = self.families.number_by_id.get(id(candidate))
+        number = self.formulations.number_by_id.get(id(candidate))
         if number is None or not self._is_alike(candidate):
             return None
-        if any(map(self.families.formulations[number].declares, OWN_SCORES)):
+        if any(map(self.formulations.distinct[number].declares, OWN_SCORES)):
             return None
         family = self.family
-        members = family.members
-        problems = slice(number * len(members), (number + 1) * len(members))
+        parts = len(self.fitted.solutions_)
+        first = number * len(family.members) + fold * parts
+        problems = slice(first, first + parts)
         if family.steps[problems].min() < 0:
             return None
 
-        decisions = self._decisions[:, problems].copy()
+        decisions = self._decisions[rows, problems].copy()
         if hasattr(self.fitted, "classes_"):
             decisions *= self.fitted._margin_units(family.margin[problems])
 
@@ -175,14 +198,10 @@ class StandIn:
         return estimator, float(family.worst[problems].max())
 
     def _is_alike(self, candidate: Any) -> bool:
-        """Whether the candidate has the fitted one's parameters, apart from its formulation's.
-
-        Their kernels are known to be equal.
-        """
-        may_differ = {"formulation", "kernel", "C", "nu", "epsilon", "loss"}
+        """Whether the candidate has the fitted one's parameters, except those `SOLVED_FOR`."""
         fitted = vars(self.fitted)
         return type(candidate) is type(self.fitted) and all(
-            name in may_differ or np.array_equal(value, fitted[name])
+            name in SOLVED_FOR or np.array_equal(value, fitted[name])
             for name, value in vars(candidate).items()
             if value is not fitted[name]
         )
