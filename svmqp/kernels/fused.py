@@ -200,11 +200,12 @@ class FusedGram(PointGram):
         return scale * self._evaluate(self.points(dtype), rows, columns, weights / scale, dtype)
 
     def products(self, stretches: Stretches, weights: Array, dtype: Any = np.float64) -> Array:
+        stretches, place = stretches.without_repeats()  # A tube has two variables for each row.
         sums = np.zeros(len(stretches.rows))
         scale = _binary_scale(weights)
         if len(weights):
             self._run_on_threads(self.points(dtype), stretches, weights / scale, sums)
-        return scale * sums
+        return np.asarray(scale * sums[place])
 
     def magnitude(self, columns: Array, weights: Array) -> Array:
         if self.degree % 2 == 0:  # No entry is negative.

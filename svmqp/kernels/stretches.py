@@ -36,6 +36,20 @@ class Stretches(NamedTuple):
         width = len(columns)
         return cls(rows, columns, np.array([[0, 0, 0], [height, width, height * width]]))
 
+    def without_repeats(self) -> tuple["Stretches", Array | slice]:
+        """These blocks without each row that repeats the one above it, and where each row went.
+
+        They stay as they are unless a quarter of the rows would go.
+        """
+        is_new = np.ones(len(self.rows) + 1, bool)
+        is_new[1:-1] = self.rows[1:] != self.rows[:-1]
+        if 4 * np.count_nonzero(is_new) > 3 * len(is_new):
+            return self, slice(None)
+        is_new[self.ends[:, 0]] = True
+        place = is_new.cumsum() - 1
+        rows = self.rows[is_new[:-1]]
+        return Stretches.of(rows, place[self.ends[:, 0]], self.columns, self.ends[:, 1]), place[:-1]
+
     def spans(self) -> list[tuple[slice, slice]]:
         """Each block's slice of the rows, and of the columns."""
         corners = pairwise(self.ends.tolist())

@@ -13,6 +13,7 @@ import svmqp
 from svmqp.kernels import shared_kernel
 from svmqp.kernels.gram import CachedGram, MatrixGram, PointGram
 from svmqp.kernels.shared_kernel import SharedKernel
+from svmqp.kernels.stretches import Stretches
 
 N, D = 1300, 420
 X = np.random.default_rng(0).normal(size=(N, D))
@@ -32,6 +33,13 @@ def assert_agrees(gram, matrix):
                 product = gram.product(rows, columns, weights, dtype)
                 assert_allclose(product, block @ weights, rtol=0, atol=error, strict=True)
             assert_allclose(gram.block(rows, columns, dtype), block, rtol=0, atol=error)
+    # Few rows are picked out of a table, and many are read along its rows.
+    rows, columns = random.integers(len(matrix), size=(2, 400))
+    stretches = Stretches.of(rows, np.array([0, 9, 400]), columns, np.array([0, 330, 400]))
+    blocks = [matrix[np.ix_(rows[down], columns[across])] for down, across in stretches.spans()]
+    assert_allclose(gram.blocks(stretches), np.append(*blocks), rtol=0, atol=error)
+    sums = np.append(blocks[0].sum(axis=1), blocks[1].sum(axis=1))
+    assert_allclose(gram.products(stretches, np.ones(400)), sums, rtol=0, atol=error)
     coef = random.normal(size=(len(matrix), 2))
     assert_allclose(gram.times(coef), matrix @ coef, rtol=0, atol=error)
     size = gram.magnitude(gram.everything, coef[:, 0])

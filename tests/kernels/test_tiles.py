@@ -59,6 +59,14 @@ def test_stretches(case, shapes):
     assert_allclose(gram.products(stretches, weights), np.concatenate(sums), atol=1e-12)
 
 
+def test_repeated_rows_within_and_across_stretches():
+    X = RNG.normal(size=(20, 3))
+    rows = np.arange(20).repeat(3)
+    stretches = Stretches.of(rows, np.array([0, 7, 7, 60]), np.arange(20), np.array([0, 5, 9, 20]))
+    sums = np.append(rbf(X)[rows[:7], :5].sum(axis=1), rbf(X)[rows[7:], 9:].sum(axis=1))
+    assert_allclose(svmqp.RBF(0.3).gram(X).products(stretches, np.ones(20)), sums)
+
+
 def test_threads_share_many_stretches():
     X = RNG.normal(size=(1200, 40)) / 4
     rows = np.arange(1200)
