@@ -167,6 +167,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         state.pop("predictor_", None)  # It is rebuilt from the solutions.
         if "solutions_" in state:
             state["solutions_"] = list(self.solutions_)
+            state["rows_"] = list(self.rows_)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -285,7 +286,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         solved = self._family_solver(problems, formulation, self.tol)
         if not solved:
             return None
-        uncertified = (solved.family.steps[solved.first :][: len(parts)] < 0).nonzero()[0]
+        steps = solved.family.steps[solved.first : solved.first + len(parts)]
+        uncertified = (steps < 0).nonzero()[0]
         if len(uncertified) == len(parts):
             return None
 
@@ -319,7 +321,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         solutions = [result or blank(part) for result, part in zip(results, parts, strict=True)]
         solutions[0].predictor.require_complete()
         self.solutions_ = solutions
-        self.rows_ = [part.rows for part in parts]
+        self.rows_: Sequence[Array] = [part.rows for part in parts]
 
     def _solve_each(
         self, solver: Callable[[Part], Callable[..., Solved]], sample: Sample, parts: Sequence[Part]

@@ -7,7 +7,7 @@ classes make k(k − 1)/2 of them. So a fit keeps only each problem's coef and b
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -19,13 +19,21 @@ from svmqp.driver.predictor import Predictor, as_fitted
 from svmqp.driver.small.family import Family
 from svmqp.driver.small.members import Members
 from svmqp.driver.solution import Solution
-from svmqp.estimators.parts import PairParts, Part, Sample, distinct_by_class, sharing_points
+from svmqp.estimators.parts import (
+    PairParts,
+    PairRows,
+    Part,
+    Sample,
+    distinct_by_class,
+    sharing_points,
+)
 from svmqp.kernels.functions import Linear, Precomputed
 from svmqp.kernels.gram import Gram, dense
 from svmqp.kernels.points import Points
 from svmqp.problems.arguments.inputs import Inputs
 from svmqp.problems.arguments.validation import Extras
 from svmqp.problems.small_duals import starts_of
+from svmqp.runtime.lazy import LazySequence
 from svmqp.runtime.threads import computing
 
 AHEAD_ROWS = 500
@@ -87,17 +95,17 @@ def solved_family(
     sample, parts, groups, members = problems
     if members.y.ndim > 1 or (isinstance(sample.kernel, Precomputed) and sparse.issparse(sample.X)):
         return None
-    weights = len(parts) * sample.X.shape[1] * isinstance(sample.kernel, Linear)
-    if weights > MOST_WEIGHTS and not isinstance(parts, PairParts):
+    is_wide = isinstance(sample.kernel, Linear) and len(parts) * sample.X.shape[1] > MOST_WEIGHTS
+    if is_wide and not isinstance(parts, PairParts):
         return None
     n = len(groups)
-    k = 2 * isinstance(formulations[0], Classification)
+    k = 2 if isinstance(formulations[0], Classification) else 0
     data = Data(sample.X, groups, sample.weight, np.arange(n), Extras(sample.extras), k)
     inputs = Inputs(formulations[0], data, sample.kernel, sample.X.shape)
     ahead = None
-    many_pairs = isinstance(parts, PairParts) and len(parts.classes) > AHEAD_CLASSES
-    if many_pairs and members.sizes.mean() > AHEAD_ROWS:
-        ahead = parts.second == parts.first + 1  # type: ignore[attr-defined]
+    has_large_members = len(members.rows) > AHEAD_ROWS * len(members)
+    if isinstance(parts, PairParts) and len(parts.classes) > AHEAD_CLASSES and has_large_members:
+        ahead = parts.second == parts.first + 1
     with computing():
         if serving:
             inputs = inputs.with_gram(serving(inputs.gram))
@@ -123,7 +131,7 @@ def is_plain(solution: Solution) -> bool:
     return solution.coef.ndim == 1 and bool((predictor.f.rows >= 0).all())
 
 
-class PartSolutions(Sequence[Solution]):
+class PartSolutions(LazySequence[Solution]):
     """An estimator's `solutions_`, each of which is made when it is first read.
 
     What predictions need is ready at once: the `predictor`, the `margins`, and the `support` rows
@@ -147,7 +155,9 @@ class PartSolutions(Sequence[Solution]):
         self._n_features = sample.X.shape[1]
         self._tol = tol
         parts = self._parts
-        self.rows = parts.all_rows() if isinstance(parts, PairParts) else [p.rows for p in parts]
+        self.rows: Sequence[Array] = (
+            PairRows(parts) if isinstance(parts, PairParts) else [part.rows for part in parts]
+        )
 
         self._gather(others)
         used = self._coef.nonzero()[0]
@@ -164,19 +174,18 @@ class PartSolutions(Sequence[Solution]):
         self._place[self.support] = np.arange(len(self.support))
 
         self._f = self._side_by_side(used, sample)
-        first = self[0].predictor
+        first = self._made[0].predictor if 0 in self._made else self._predictor(0)
         f = self._f if self._f.w is None else replace(self._f, rows=first.f.rows)
         self.predictor = replace(first, f=f, parts=(first,) * len(parts))
         if solved and not solved.family.reports.pin(solved.first):
             self._make_all(sample)
 
     def _make_all(self, sample: Sample) -> None:
-        """Make each part's solution now, as far as the time limit allows."""
+        """Make the parts' solutions now, of which all but the first only while there is time."""
         for p in range(len(self)):
+            self._item(p)
             if sample.out_of_time:
                 return
-            if p not in self._made:
-                self._made[p] = self._solution(p)
 
     def _gather(self, others: dict[int, Solution]) -> None:
         """Put each part's coef, b and outcome in flat arrays, from the family or from `others`."""
@@ -184,7 +193,8 @@ class PartSolutions(Sequence[Solution]):
         if self.solved:
             family, first = self.solved
             numbers = slice(first, first + count)
-            self._coef = family.coef[family.duals.span(first).start :][: len(self._members.rows)]
+            start = family.duals.span(first).start
+            self._coef = family.coef[start : start + len(self._members.rows)]
             self._b = family.b[numbers].copy()
             self.margins = family.margin[numbers].copy()
             steps = family.steps[numbers].copy()
@@ -195,9 +205,10 @@ class PartSolutions(Sequence[Solution]):
             self.margins = np.ones(count)
             steps = np.full(count, -1)
             residuals = []
-        if steps.min() < 0:  # A family may have rejected a problem after it recorded its numbers.
-            self._coef = self._coef * (steps >= 0).repeat(self._members.sizes)
-            self._b[steps < 0] = 0
+        rejected = steps < 0
+        if np.count_nonzero(rejected):  # A family may reject a problem after it has its numbers.
+            self._coef = self._coef * (~rejected).repeat(self._members.sizes)
+            self._b[rejected] = 0
         for p, solution in others.items():
             assert solution.coef is not None
             self._coef[self._members.span(p)] = solution.coef[self._numbers(p)]
@@ -207,7 +218,7 @@ class PartSolutions(Sequence[Solution]):
             residuals.append(solution.kkt.worst)
         self._unstarted = steps < 0
         self.iterations = np.maximum(steps, 0)
-        all_started = not self._unstarted.any()
+        all_started = not np.count_nonzero(self._unstarted)
         self.ok = all_started and all(solution.kkt.ok for solution in others.values())
         self.worst = float(max(residuals)) if all_started else np.inf
 
@@ -273,7 +284,8 @@ class PartSolutions(Sequence[Solution]):
         elif isinstance(self._formulation, Classification):
             span = self._members.span(p)
             signs = self._members.y[span]
-            classes = self._parts[p].y[self._members.rows[span][[signs.argmin(), signs.argmax()]]]
+            one_of_each = self._members.rows[span][[signs.argmin(), signs.argmax()]]
+            classes = self._parts[p].y[one_of_each]
         error = self.solved.family.error[self.solved.first + p] if self.solved else 0.0
         f = self.function(p)
         return Predictor(self._formulation, f, {}, {}, classes, self._columns, float(error))
@@ -292,10 +304,7 @@ class PartSolutions(Sequence[Solution]):
     def __len__(self) -> int:
         return len(self._parts)
 
-    def __getitem__(self, position: Any) -> Any:
-        p = range(len(self))[position]
-        if isinstance(p, range):
-            return [self[part] for part in p]
+    def _item(self, p: int) -> Solution:
         if p not in self._made:
             self._made.setdefault(p, self._solution(p))  # Two threads both return the first.
         return self._made[p]

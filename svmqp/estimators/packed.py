@@ -17,7 +17,7 @@ from formulations.contract import Array, Matrix
 from svmqp.driver.solution import Solution
 from svmqp.kernels.gram import dense
 from svmqp.kernels.points import Points
-from svmqp.runtime.lazy import cached_property
+from svmqp.runtime.lazy import LazySequence, cached_property
 
 
 def weight_rows(solutions: Sequence[Solution]) -> Array:
@@ -42,7 +42,7 @@ def _without_idle_pool(points: Points) -> Points:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PackedSolutions(Sequence[Solution]):
+class PackedSolutions(LazySequence[Solution]):
     """Each solution is put together, with a dense w of its own, whenever it is read."""
 
     weights: Matrix
@@ -82,10 +82,7 @@ class PackedSolutions(Sequence[Solution]):
     def __len__(self) -> int:
         return self.length
 
-    def __getitem__(self, position: Any) -> Any:
-        place = range(len(self))[position]
-        if isinstance(place, range):
-            return [self[each] for each in place]
+    def _item(self, place: int) -> Solution:
         solution = self._without_weights[place]
         outputs = np.size(solution.b)
         rows = self.weights.reshape(-1, self.weights.shape[-1])

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -21,6 +20,7 @@ from svmqp.kernels.functions import Kernel, Precomputed
 from svmqp.kernels.points import Points, pooled
 from svmqp.problems.arguments.inputs import prepare
 from svmqp.runtime.clock import Deadline, showing_progress, working_time
+from svmqp.runtime.lazy import LazySequence
 from svmqp.runtime.threads import computing
 
 Solved = TypeVar("Solved")
@@ -71,7 +71,7 @@ class Part(NamedTuple):
         return Part(np.arange(n), y, weight, self.name)
 
 
-class PairParts(Sequence[Part]):
+class PairParts(LazySequence[Part]):
     """A part for each pair of classes, made when it is read.
 
     Pair p has the classes first[p] and second[p], and rows[starts[p]:starts[p + 1]].
@@ -95,10 +95,7 @@ class PairParts(Sequence[Part]):
     def __len__(self) -> int:
         return len(self.first)
 
-    def __getitem__(self, position: Any) -> Any:
-        p = range(len(self))[position]
-        if isinstance(p, range):
-            return [self[pair] for pair in p]
+    def _item(self, p: int) -> Part:
         first, second = self.classes_of(p).tolist()
         name = pair_name(first, second) if len(self.classes) > 2 else ""
         rows = self.rows[self.span(p)]
@@ -122,9 +119,21 @@ class PairParts(Sequence[Part]):
         """The slice of `rows` that belongs to pair p."""
         return slice(self.starts[p], self.starts[p + 1])
 
-    def all_rows(self) -> list[Array]:
-        """The rows of X that each pair has."""
-        return [self.rows[start:end] for start, end in pairwise(self.starts.tolist())]
+
+class PairRows(LazySequence[Array]):
+    """The rows of X that each pair has. For many classes, a list takes 5% of a small fit."""
+
+    def __init__(self, pairs: PairParts) -> None:
+        self._pairs = pairs
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    def _item(self, p: int) -> Array:
+        return self._pairs.rows[self._pairs.span(p)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self[:],)
 
 
 def pair_name(first: Any, second: Any) -> str:

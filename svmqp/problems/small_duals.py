@@ -50,7 +50,7 @@ class Optima(NamedTuple):
     """For each member, its steps of descent and of Newton's method; −1 if it was not solved."""
     unique: Array
     """For each member, whether its free variables leave no choice of x, and none of y unless that
-    is a single number."""
+    is a single number. On a face too large to factorise, only y is tested."""
     w: Array | None = None
     """A row for each member, if they were solved on the features. The values then come from it."""
 
@@ -58,7 +58,7 @@ class Optima(NamedTuple):
 def starts_of(sizes: Array) -> Array:
     """Where each of consecutive pieces of these sizes starts, followed by the end of the last."""
     starts = np.zeros(len(sizes) + 1, np.intp)
-    sizes.cumsum(out=starts[1:])
+    np.add.accumulate(sizes, out=starts[1:])
     return starts
 
 

@@ -1,7 +1,7 @@
 """Attributes that are computed on first use."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import fields
 from typing import Any, Generic, Self, TypeVar, cast, overload
@@ -103,3 +103,17 @@ class DeferredMapping(Mapping[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
+
+
+class LazySequence(Sequence[T]):
+    """A sequence that makes an item when it is read. A subclass has `_item` and `__len__`."""
+
+    def _item(self, position: int) -> T:
+        """The item at this position, which is in range and not negative."""
+        raise NotImplementedError
+
+    def __getitem__(self, index: Any) -> Any:
+        positions = range(len(self))[index]
+        if isinstance(positions, range):
+            return [self._item(position) for position in positions]
+        return self._item(positions)

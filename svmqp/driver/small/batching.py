@@ -7,7 +7,8 @@ from svmqp.driver.small.duals import FamilyDuals
 from svmqp.kernels.tuning import GATHERED, ROW_COST
 from svmqp.runtime.parallel import chosen_backend
 from svmqp.runtime.settings import settings
-from svmqp.solvers.batch.rounds import FIRST_VARIABLES, LARGEST_START
+from svmqp.solvers.batch.reviewing import FIRST_VARIABLES
+from svmqp.solvers.batch.rounds import LARGEST_START
 
 BATCH_COST = 2e6
 """Rough nanoseconds of one pass over a batch, which then repays its Python and fits the cache."""

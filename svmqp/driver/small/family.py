@@ -47,7 +47,8 @@ from svmqp.runtime.settings import fits_memory
 from svmqp.runtime.snapshots import snapshot
 from svmqp.runtime.threads import computing
 from svmqp.solvers.batch.on_features import optimum_on_features
-from svmqp.solvers.batch.rounds import FIRST_VARIABLES, optima
+from svmqp.solvers.batch.reviewing import FIRST_VARIABLES
+from svmqp.solvers.batch.rounds import optima
 from svmqp.solvers.native import suits_normal_equations
 
 SMALL_ROWS = 700
