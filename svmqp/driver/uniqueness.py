@@ -21,7 +21,6 @@ from svmqp.kernels.cholesky import factorise
 from svmqp.kernels.functions import Kernel, Linear
 from svmqp.kernels.gram import EPS, dense
 from svmqp.kernels.points import Points
-from svmqp.problems.dual_form.dual import compact
 from svmqp.problems.general_form.affine import Affine
 from svmqp.problems.general_form.problem import Point, Problem, UnknownFunction
 from svmqp.problems.tolerances import PROPORTIONAL
@@ -51,6 +50,8 @@ class _Effect(NamedTuple):
 
     def inner_products(self) -> Array:
         """The Gram matrix of the multipliers' effects."""
+        from svmqp.problems.dual_form.dual import compact  # It imports numba.
+
         if self.K is None:
             rows = compact(self.matrix)  # Dense features fill it, and BLAS is then far quicker.
             return dense(rows @ rows.T)

@@ -174,7 +174,7 @@ class PartSolutions(LazySequence[Solution]):
         self._place[self.support] = np.arange(len(self.support))
 
         self._f = self._side_by_side(used, sample)
-        first = self._made[0].predictor if 0 in self._made else self._predictor(0)
+        first = self[0].predictor
         f = self._f if self._f.w is None else replace(self._f, rows=first.f.rows)
         self.predictor = replace(first, f=f, parts=(first,) * len(parts))
         if solved and not solved.family.reports.pin(solved.first):

@@ -130,7 +130,7 @@ class PairRows(LazySequence[Array]):
         return len(self._pairs)
 
     def _item(self, p: int) -> Array:
-        return self._pairs.rows[self._pairs.span(p)]
+        return np.asarray(self._pairs.rows[self._pairs.span(p)])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)

@@ -1,4 +1,4 @@
-"""Attributes that are computed on first use."""
+"""Attributes and items that are computed on first use."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence

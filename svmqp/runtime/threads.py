@@ -8,7 +8,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -24,13 +24,25 @@ _depth: Counter[int] = Counter()
 """For each thread that is `computing`, how many such blocks it is inside."""
 _blocked: set[int] = set()
 """The threads that wait for a lock in `holding`."""
-_blas_limit = ExitStack()
+_threads_before: list[int] = []
+"""What each BLAS library had when the first of those threads came in."""
 
 
 @cache
-def _blas_libraries() -> Any:
-    """A handle on each loaded BLAS library, by which its threads are limited."""
-    return ThreadpoolController().select(user_api="blas").lib_controllers
+def _controller(user_api: str) -> Any:
+    """The handle by which the threads of the loaded libraries of this kind are limited."""
+    return ThreadpoolController().select(user_api=user_api)
+
+
+def _set_blas_threads(counts: list[int]) -> None:
+    """Give each BLAS library its number of threads.
+
+    Once a thread has set OpenBLAS, threadpoolctl ignores all others until that thread leaves a
+    `limit` block. The first thread to compute need not be the last, so the block here ends at once.
+    """
+    with _controller("none").limit():
+        for library, count in zip(_controller("blas").lib_controllers, counts, strict=True):
+            library.set_num_threads(count)
 
 
 @cache
@@ -65,9 +77,9 @@ def computing() -> Iterator[None]:
     me = threading.get_ident()
     with _lock:
         if not _depth:
-            for library in _blas_libraries():  # threadpoolctl's `limit` is slow for a small fit.
-                _blas_limit.callback(library.set_num_threads, library.get_num_threads())
-                library.set_num_threads(1)
+            libraries = _controller("blas").lib_controllers
+            _threads_before[:] = [library.get_num_threads() for library in libraries]
+            _set_blas_threads([1] * len(libraries))
         _depth[me] += 1
     try:
         yield
@@ -77,7 +89,7 @@ def computing() -> Iterator[None]:
             if not _depth[me]:
                 del _depth[me]
             if not _depth:
-                _blas_limit.close()
+                _set_blas_threads(_threads_before)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import svmqp
 from examples.gallery.laplacian_svm import LaplacianMargin
+from svmqp.runtime.threads import computing
 
 RBF = svmqp.RBF(1.0)
 SOFT = svmqp.SoftMargin()
@@ -170,6 +171,21 @@ def test_process_settings_are_left_as_they_were():
         list(pool.map(solve_and_fail, [100, 200, 300]))
         solve_and_fail(100)
         assert state() == before
+
+
+def test_blas_is_limited_and_restored_by_whichever_threads_come_first_and_last():
+    def blas():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    before = blas()
+    with ThreadPoolExecutor(1) as other:
+        for _ in range(2):
+            block = computing()
+            with computing():
+                other.submit(block.__enter__).result()
+            assert blas() == {1}
+            other.submit(block.__exit__, None, None, None).result()
+            assert blas() == before
 
 
 def unsorted_sparse(rows):

@@ -59,7 +59,7 @@ class DeclarationKey(NamedTuple):
 
     def with_attribute(self, name: str, value: float) -> "DeclarationKey":
         """The key that the formulation would have with this value for one of its attributes."""
-        changed = dict(self.attributes)
+        changed: dict[str, Any] = dict(self.attributes)
         changed[name] = type(value), value
         return DeclarationKey(tuple(changed.items()), self.code)
 

@@ -155,7 +155,7 @@ class Batch:
         room = np.empty((2, len(self.x)))
         review((starts, terms), point, moving, progress, float(self.most_working), room)
         if stage == REFINING:
-            for p in np.flatnonzero(moving & (self.state == SOLVED)):
+            for p in np.flatnonzero(moving & (self.state == SOLVED)).tolist():
                 self.unique[p] = self._fixes_y(p)
 
     def _restricted(self, chosen: Array, resting: Array) -> SmallDuals:
