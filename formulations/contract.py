@@ -179,6 +179,12 @@ class Formulation:
     The concave-convex procedure then finds a stationary point, which need not be the optimum.
     """
 
+    grouped_by: ClassVar[str | None] = None
+    """The name of an extra whose equal values join rows into one example, such as a bag.
+
+    A weight then counts as repeats of the whole example, whose rows must all have that weight.
+    """
+
     def __init_subclass__(cls, **options: Any) -> None:
         """Withdraw an inherited statement from a class that has code which its author never saw."""
         super().__init_subclass__(**options)

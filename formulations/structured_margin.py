@@ -39,6 +39,8 @@ class Structured(Formulation):
     `extras["owner"]` gives each row's i, and `extras["loss"]` its Δ(yᵢ, y).
     """
 
+    grouped_by = "owner"
+
     rescaling: str | None = None
     """"margin" promises that of an example's outputs only the one with the largest Δ − value
     matters, and only if that is positive; "slack" promises the same of Δ·(1 − value). Inference
@@ -70,12 +72,6 @@ class Structured(Formulation):
             raise InputError(
                 f"The loss is {pairs.loss[wrong[0]]} in row {data.rows[wrong[0]]}; give a finite "
                 "number, 0 or more."
-            )
-        wrong = np.flatnonzero(data.weight != pairs.weight[pairs.owner])
-        if wrong.size:
-            raise InputError(
-                f"Row {data.rows[wrong[0]]} has another weight than its owner's first row; give "
-                "all the rows of an example that example's weight."
             )
 
     def level(self, data: Data, variables: Mapping[str, Array], norm2: float) -> float | None:

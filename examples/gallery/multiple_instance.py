@@ -2,7 +2,6 @@
 
 Rows come in bags, and y is the label of a row's bag. A bag is positive if any of its rows is, so
 its score is its largest g. For a positive bag, that maximum makes the problem non-convex.
-Repeating a row leaves its bag's score as it is, so sample weights have no effect.
 """
 
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ import svmqp
 class MultipleInstance(svmqp.Classification):
     C: float = 1.0
     convex = False
+    grouped_by = "bag"
 
     def primal(self, f, data):
         g = f.values + f.b
@@ -27,7 +27,7 @@ class MultipleInstance(svmqp.Classification):
             rows = np.flatnonzero((data.y == label) & (sizes[bag] == size))
             rows = rows[np.argsort(bag[rows], kind="stable")].reshape(-1, size)
             score = cp.max(g[rows], axis=1)
-            loss += cp.sum(cp.pos(1 - label * score))
+            loss += data.weight[rows[:, 0]] @ cp.pos(1 - label * score)
         return cp.Problem(cp.Minimize(f.norm2 / 2 + self.C * loss))
 
 

@@ -132,9 +132,6 @@ class PairRows(LazySequence[Array]):
     def _item(self, p: int) -> Array:
         return np.asarray(self._pairs.rows[self._pairs.span(p)])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self[:],)
-
 
 def pair_name(first: Any, second: Any) -> str:
     """The name of the problem between two labels, such as "0 v 1"."""

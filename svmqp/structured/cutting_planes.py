@@ -131,40 +131,40 @@ class NSlack(_CuttingPlanes):
 
 
 class OneSlack(_CuttingPlanes):
-    """Adds the mean of the most violated constraints in each round (Joachims, Finley and Yu, 2009).
+    """Adds the sum of the most violated constraints in each round (Joachims, Finley and Yu, 2009).
 
     The restricted problem has a single example, the whole training set. A plane's "output" is
     the output of every example, and a mask of those that are wrong.
     """
 
     def measure(self) -> float:
-        """Average the most violated constraints into a new plane, and return the relative gap."""
+        """Add up the most violated constraints into a new plane, and return the relative gap."""
         training = self.training
         worst, slack = training.separate(self.w, np.zeros(training.examples.n))
-        share = training.weight / training.weight.sum()
-        self._new_plane = self._mean(worst, share)
+        self._new_plane = self._sum(worst, training.weight)
         known_slack = self.rows.violations(training.formulation, self.w).max(initial=0)
-        self._violated = share @ slack - known_slack > NEGLIGIBLE * self._new_plane.loss[0]
+        excess = training.weight @ slack - known_slack
+        self._violated = excess > NEGLIGIBLE * self._new_plane.loss[0]
         return self.record_gap(slack, self.dual_objective)
 
-    def _mean(self, rows: Constraints, share: Array) -> Constraints:
-        """Return the one constraint whose violation is Σᵢ shareᵢ·violationᵢ."""
+    def _sum(self, rows: Constraints, weight: Array) -> Constraints:
+        """Return the one constraint whose violation is Σᵢ weightᵢ·violationᵢ."""
         scale = self.training.formulation.scale
-        loss = np.array([share @ rows.loss])
-        row = (share * scale(rows.loss)) @ rows.X / (scale(loss) + TINY)
-        is_wrong = ~rows.trivial & (share > 0)
+        loss = np.array([weight @ rows.loss])
+        row = (weight * scale(rows.loss)) @ rows.X / (scale(loss) + TINY)
+        is_wrong = ~rows.trivial & (weight > 0)
         outputs = objects([(rows.outputs, is_wrong)])
         return Constraints(sparse.csr_array(row[None]), np.zeros(1, np.intp), loss, outputs)
 
     def improve(self) -> bool:
         if not self._violated:
             return False
-        self.solve_with(self._new_plane, np.array([self.training.weight.sum()]))
+        self.solve_with(self._new_plane, np.ones(1))
         return True
 
     def point(self) -> LearnedPoint:
-        """Share each plane's multiplier out among the pairs whose mean it is."""
-        share = self.training.weight / self.training.weight.sum()
+        """Share each plane's multiplier out among the pairs whose sum it is."""
+        weight = self.training.weight
         output_of: dict[tuple[int, bytes], object] = {}
         alpha_of: dict[tuple[int, bytes], float] = {}
         for plane in np.flatnonzero(self.alpha):
@@ -173,7 +173,7 @@ class OneSlack(_CuttingPlanes):
                 # Outputs need not be hashable, nor comparable with ==.
                 pair = (i, pickle.dumps(outputs[i]))
                 output_of.setdefault(pair, outputs[i])
-                alpha_of[pair] = alpha_of.get(pair, 0.0) + self.alpha[plane] * share[i]
+                alpha_of[pair] = alpha_of.get(pair, 0.0) + self.alpha[plane] * weight[i]
         return replace(
             super().point(),
             owner=np.array([i for i, _ in output_of], np.intp),

@@ -25,6 +25,7 @@ from svmqp.estimators.families import PartSolutions
 from svmqp.files import FileError
 from svmqp.files.models.schema import ESTIMATORS, RECORDS
 from svmqp.files.models.schema import FORMULATIONS as FORMULATION_TYPES
+from svmqp.runtime.lazy import LazySequence
 
 X, Y = make_blobs(45, 3, centers=3, cluster_std=2.5, random_state=2)
 X, NEW = X / 5, X[::-1] / 4
@@ -48,7 +49,7 @@ def assert_same(a, b, where="model"):  # noqa: C901, PLR0912
     """Equal in every part that a file keeps, to the last bit."""
     if isinstance(a, np.generic):
         a = a.item()
-    elif isinstance(a, PartSolutions):  # A file holds its solutions built.
+    elif isinstance(a, LazySequence):  # A file holds its items built.
         a = list(a)
     assert type(a) is type(b) or isinstance(a, Mapping), where
     if isinstance(a, BaseEstimator):

@@ -132,6 +132,22 @@ def test_multiple_instances_follow_the_papers_loop():
     assert solution.predict(X).shape == (60,)
 
 
+def test_a_weight_repeats_a_whole_bag():
+    formulation = example("multiple_instance", "MultipleInstance")()
+    bag = np.arange(len(X)) // 3
+    y = Y[::3].repeat(3)
+    twice = np.flatnonzero(bag % 4 == 0)
+    rows = np.append(np.arange(len(X)), twice)
+    repeated = svmqp.solve(formulation, X[rows], y[rows], extras={"bag": [*bag, *bag[twice] + 99]})
+    weight = np.bincount(rows)
+    weighted = svmqp.solve(formulation, X, y, sample_weight=weight, extras={"bag": bag})
+    assert_allclose(weighted.w, repeated.w, atol=1e-7)
+
+    weight[0] += 1
+    with pytest.raises(svmqp.InputError, match="Row 1 has another weight"):
+        svmqp.solve(formulation, X, y, sample_weight=weight, extras={"bag": bag})
+
+
 def test_extended_nu_follows_the_papers_loop_below_the_least_nu():
     def step(w, g, direction):
         rho = cp.Variable()

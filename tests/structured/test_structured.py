@@ -221,6 +221,26 @@ class SquaredSlack(Structured):
         )
 
 
+class Unweighted(Structured):
+    def primal(self, f, data):
+        pairs = self.pairs(data)
+        xi = cp.Variable(pairs.n_examples, name="xi")
+        margin = f.values >= pairs.loss - xi[pairs.owner]
+        return cp.Problem(cp.Minimize(f.norm2 / 2 + cp.sum_squares(xi)), [margin])
+
+
+@pytest.mark.parametrize("side", ["primal", "dual"])
+@pytest.mark.parametrize("formulation", [SquaredSlack(), StructuredMargin(0.1)], ids=str)
+def test_a_weight_repeats_an_example(toy, formulation, side):
+    X, y = (part[:8] for part in toy)
+    weight = 1 + np.arange(8) % 3
+    repeats = ([part[i] for i in np.arange(8).repeat(weight)] for part in (X, y))
+    model = StructuredSVM(Chain(2), formulation=formulation, side=side)
+    assert model.fit(X, y, weight).objective_ == pytest.approx(model.fit(*repeats).objective_)
+    with pytest.raises(svmqp.DeclarationError, match=r"data\.weight"):
+        StructuredSVM(Chain(2), formulation=Unweighted()).fit(X, y, weight)
+
+
 @pytest.mark.parametrize(
     ("rescaling", "learner"), [(None, "auto"), ("margin", "enumerated"), ("margin", "n-slack")]
 )

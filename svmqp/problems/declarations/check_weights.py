@@ -1,7 +1,8 @@
 """Holds a declaration to the sample weights, which stand for repeated rows.
 
 The rule is that definition: the problem stays the same when a row is split into two copies that
-have half its weight each. Every row is split, and the problems are compared by `outlines`.
+have half its weight each. Every row is split, and the problems are compared by `outlines`. Rows
+that the formulation's `grouped_by` joins are split together.
 
 Most declarations need no splitting, because each term is about one row or one pair of rows, and
 the weights are nothing but factors in the *prices* of those terms: their costs, the factors on
@@ -21,9 +22,11 @@ import cvxpy as cp
 import numpy as np
 from cvxpy.atoms.quad_form import QuadForm
 
+from formulations import InputError
 from formulations.contract import Array
 from svmqp.errors import DeclarationError
 from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.arguments.validation import Extras
 from svmqp.problems.declarations.outlines import Outline, agree, outline
 from svmqp.problems.declarations.reading import Reading
 from svmqp.problems.general_form.affine import scatter
@@ -91,8 +94,9 @@ def require_weighted_terms(
     `uses_weight` says whether it read `data.weight`.
     """
     data = inputs.data
+    example = _examples(inputs)
     priced = same_terms = False
-    if uses_weight and _is_separable(declared):
+    if uses_weight and inputs.formulation.grouped_by is None and _is_separable(declared):
         factors = np.random.default_rng(0).uniform(1, 2, data.n)
         reweighted = _read_if_possible(read, inputs.with_data(weight=data.weight * factors))
         if reweighted is not None:
@@ -100,7 +104,7 @@ def require_weighted_terms(
             same_terms = _same_row_terms(declared, reweighted)
     if priced and same_terms:
         return
-    unchanged = _unchanged_by_splitting(inputs, declared, read)
+    unchanged = _unchanged_by_splitting(inputs, example, declared, read)
     # Where rows cannot be repeated there is no definition to meet, and the prices must do.
     if unchanged or (unchanged is None and priced):
         return
@@ -119,8 +123,25 @@ def require_weighted_terms(
     raise DeclarationError(
         f"Row {data.rows[row]} has the weight {data.weight[row]:g}, but "
         f"{type(inputs.formulation).__name__} {fault} each sum over rows as data.weight @ loss, "
-        "and give a pair both its rows' weights; or give no sample or class weights."
+        "and give a pair both its rows' weights. If a weight is that of a bag of rows, name the "
+        "extra that marks the bags in `grouped_by`. Or give no sample or class weights."
     )
+
+
+def _examples(inputs: Inputs) -> Array:
+    """Each row's example, numbered from 0. Raises an error if an example has two weights."""
+    data = inputs.data
+    name = inputs.formulation.grouped_by
+    if name is None:
+        return np.arange(data.n)
+    _, first, example = np.unique(data.extras[name], return_index=True, return_inverse=True)
+    differing = np.flatnonzero(data.weight != data.weight[first[example]])
+    if differing.size:
+        raise InputError(
+            f"Row {data.rows[differing[0]]} has another weight than the first row with its "
+            f"extras[{name!r}]; give all the rows of an example that example's weight."
+        )
+    return example
 
 
 def _read_if_possible(read: Read, inputs: Inputs) -> Declared | None:
@@ -204,26 +225,40 @@ def _same_row_terms(first: Declared, second: Declared) -> bool:
 # Splitting the rows.
 
 
-def _unchanged_by_splitting(inputs: Inputs, declared: Declared, read: Read) -> bool | None:
-    """Whether the problem is the same when rows are split; None if that cannot be tried.
+def _unchanged_by_splitting(
+    inputs: Inputs, example: Array, declared: Declared, read: Read
+) -> bool | None:
+    """Whether the problem is the same when examples are split; None if that cannot be tried.
 
-    Half of the rows are split at a time, since splitting all would leave a plain mean unchanged.
+    Half of them are split at a time, since splitting all would leave a plain mean unchanged.
     """
     data = inputs.data
     random = np.random.default_rng(0)
     sizes = random.uniform(2, 4, data.n)
     signs = np.where(data.y.reshape(data.n, -1)[:, 0] > 0, 1.0, -1.0)
     whole = _outline(declared, sizes, signs)
-    for half in np.array_split(random.permutation(data.n), 2):
-        rows = np.append(np.arange(data.n), half)
-        weight = (data.weight / np.bincount(rows))[rows]
-        split = _read_if_possible(read, inputs.on_rows(rows).with_data(weight=weight))
+    examples = random.permutation(example.max() + 1)
+    for half in np.array_split(examples, min(len(examples), 2)):
+        rows = np.append(np.arange(data.n), np.flatnonzero(np.isin(example, half)))
+        split = _read_if_possible(read, _with_copies(inputs, example, rows))
         if split is None:
             return None
         same = agree(whole, _outline(split, sizes[rows], signs[rows]))
         if not same:
             return same
     return True
+
+
+def _with_copies(inputs: Inputs, example: Array, rows: Array) -> Inputs:
+    """The inputs on `rows`: all rows, and then copies that take half their originals' weight."""
+    data = inputs.data
+    split = inputs.on_rows(rows).with_data(weight=(data.weight / np.bincount(rows))[rows])
+    name = inputs.formulation.grouped_by
+    if name is None:
+        return split
+    of_copies = example[rows[data.n :]] + example.max() + 1
+    extras = Extras({**split.data.extras, name: np.append(example, of_copies)})
+    return split.with_data(extras=extras)
 
 
 def _outline(declared: Declared, sizes: Array, signs: Array) -> Outline:
