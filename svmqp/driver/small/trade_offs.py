@@ -34,8 +34,9 @@ def trade_off_power(inputs: Inputs, name: str) -> float | None:
     call = call_with_symbols(inputs, [name])
     if name not in call.symbols or call.comparisons:  # A branch holds only near the present value.
         return None
+    theta = call.symbols[name]
     sides = [side for constraint in call.declared.constraints for side in constraint.args]
-    if any(_degree(side) != 0 for side in sides):
+    if any(_degree(side, theta) != 0 for side in sides):
         return None
 
     norm2 = {call.placeholders[0].norm2.id}
@@ -44,11 +45,11 @@ def trade_off_power(inputs: Inputs, name: str) -> float | None:
     for summand in _summands(call.declared.objective.expr):
         variables = {variable.id for variable in summand.variables()}
         if variables == norm2:
-            of_norm.add(_degree(summand))
+            of_norm.add(_degree(summand, theta))
         elif variables & norm2:
             return None
         elif variables:
-            of_rest.add(_degree(summand))
+            of_rest.add(_degree(summand, theta))
     if not len(of_norm) == len(of_rest) == 1:
         return None
     power = of_rest.pop() - of_norm.pop()
@@ -64,18 +65,19 @@ def _summands(e: cp.Expression) -> Iterator[cp.Expression]:
         yield e
 
 
-def _degree(e: Any) -> float:
+def _degree(e: Any, theta: cp.Expression) -> float:
     """The p for which the expression is θᵖ times its value at θ = 1; NaN if none is proved."""
     if isinstance(e, Traced):
-        return _degree(e.formula)
-    if isinstance(e, cp.Parameter):
-        return 1
+        return _degree(e.formula, theta)
+    if isinstance(e, cp.Parameter):  # The author's own may have been given θ as its value.
+        return 1 if e is theta else nan
     if not e.args:
-        return nan if _has_symbol(list(getattr(e, "attributes", {}).values())) else 0
-    if _has_symbol(e.get_data()):
+        attributes = list(getattr(e, "attributes", {}).values())
+        return nan if _has_symbol(attributes, theta) else 0
+    if _has_symbol(e.get_data(), theta):
         return nan
 
-    degrees = [_degree(part) for part in e.args]
+    degrees = [_degree(part, theta) for part in e.args]
     if isinstance(e, MulExpression):
         return degrees[0] + degrees[1]
     if isinstance(e, DivExpression):
@@ -85,8 +87,8 @@ def _degree(e: Any) -> float:
     return common if all(degree == common for degree in degrees) else nan
 
 
-def _has_symbol(setting: Any) -> bool:
+def _has_symbol(setting: Any, theta: cp.Expression) -> bool:
     """Whether θ is in an atom's or a variable's settings, such as the M of `huber`, or a bound."""
     if isinstance(setting, list | tuple):
-        return any(map(_has_symbol, setting))
-    return isinstance(setting, cp.Expression) and _degree(setting) != 0
+        return any(_has_symbol(part, theta) for part in setting)
+    return isinstance(setting, cp.Expression) and _degree(setting, theta) != 0
