@@ -327,6 +327,9 @@ OBJECTIVES = {
     "setting": lambda C, norm2, u, weight: norm2 + C * weight @ cp.huber(cp.pos(u), C),
     "part": lambda C, norm2, u, weight: norm2 + C * weight @ cp.pos(u) + weight @ cp.pos(u),
     "heavy": lambda C, norm2, u, weight: norm2 + C ** int(weight.max()) * weight @ cp.pos(u),
+    "type": lambda C, norm2, u, weight: (
+        norm2 + (np.sqrt(C) if np.isscalar(C) else C) * (weight @ cp.pos(u))
+    ),
     "parameter": lambda C, norm2, u, weight: (
         norm2 + cp.Parameter(nonneg=True, value=2.0) * C * (weight @ cp.pos(u))
     ),

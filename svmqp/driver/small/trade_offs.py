@@ -9,6 +9,8 @@ then a value θ > 0 only multiplies the rest by θᵇ⁻ᵃ. So the reading at �
 
 import inspect
 from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
 from math import isfinite, nan
 from typing import Any
 
@@ -21,17 +23,22 @@ from svmqp.problems.arguments.inputs import Inputs
 from svmqp.problems.declarations.symbolic_call import call_with_symbols
 from svmqp.problems.declarations.traced import Traced
 
+TRACED_AT = 0.7
+"""The value of θ in that call. Code that tests θ's type may take another branch for a symbol, which
+shows only if the branches' values differ. At θ = 1 all powers of θ would agree."""
+
 
 def trade_off_power(inputs: Inputs, name: str) -> float | None:
     """b − a for the attribute of this name; None unless the primal is proved to have that form."""
-    formulation = inputs.formulation
+    formulation = copy(inputs.formulation)
+    vars(formulation)[name] = TRACED_AT
     # A constructor may compute further attributes from θ, and the call would then follow those.
     only_arguments = (
         vars(formulation).keys() <= inspect.signature(type(formulation)).parameters.keys()
     )
     if not (only_arguments and formulation.declares("primal")):
         return None
-    call = call_with_symbols(inputs, [name])
+    call = call_with_symbols(replace(inputs, formulation=formulation), [name])
     if name not in call.symbols or call.comparisons:  # A branch holds only near the present value.
         return None
     theta = call.symbols[name]
