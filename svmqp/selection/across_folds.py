@@ -17,7 +17,7 @@ import numpy as np
 from formulations.contract import Array
 from svmqp.driver.small.family import Family, is_small
 from svmqp.driver.small.members import Members
-from svmqp.kernels.functions import calls_function
+from svmqp.kernels.functions import Kernel, calls_function
 from svmqp.problems.small_duals import starts_of
 from svmqp.runtime.clock import working_time
 from svmqp.runtime.parallel import chosen_backend, parallel_map
@@ -84,11 +84,18 @@ def _fit_on_all_rows(estimator: Any, data: FitArguments) -> Any:
         if not is_plain_estimator(estimator) or estimator.time_limit is not None:
             return None
         kernel = estimator.make_kernel()
-        built_in = kernel.positive and not calls_function(kernel)
         weighs_by_counts = isinstance(getattr(estimator, "class_weight", None), str)
-        if built_in and is_small(row_count(data.X), 1, kernel) and not weighs_by_counts:
+        if _suits(kernel) and is_small(row_count(data.X), 1, kernel) and not weighs_by_counts:
             return fitted(estimator, data)
     return None
+
+
+def _suits(kernel: Kernel) -> bool:
+    """Whether the kernel is built in, and positive by construction.
+
+    A user's might be `fitted` to the test rows. A test of convexity would not be that of each fold.
+    """
+    return kernel.positive and not calls_function(kernel)
 
 
 def _has_room(family: Family, copies: int) -> bool:
@@ -124,10 +131,10 @@ def _stand_in(whole: Any, model: Family, members: Members, group: list[Any]) -> 
     """
     data = model.inputs.data
     formulations = Formulations(group)
-    kernel = group[0].make_kernel().fitted(data.X, data.weight)
-    if not kernel.positive:  # A test of it on all rows would not be that of each fold.
+    kernel = group[0].make_kernel()
+    if not _suits(kernel):
         return None
-    inputs = replace(model.inputs, kernel=kernel)
+    inputs = replace(model.inputs, kernel=kernel.fitted(data.X, data.weight))
     family = Family.of(inputs, members, formulations.distinct, whole.tol, only_kept=True)
     if family is None or family.on_features:
         return None

@@ -56,3 +56,13 @@ def test_no_fold_needs_a_fit_of_its_own(model, X, y, grid, scoring, monkeypatch)
 )
 def test_folds_whose_problems_are_no_parts_of_the_whole(model, y, grid, cv, scoring):
     assert_as_separate_fits(model, X, y, grid, cv=cv, scoring=scoring)
+
+
+class MedianRBF(svmqp.RBF):
+    def fitted(self, X, weight):
+        return svmqp.RBF(1 / np.median((X**2).sum(axis=1)))
+
+
+def test_a_users_kernel_is_fitted_to_the_training_rows_alone():
+    grid = {"kernel": [svmqp.RBF(0.5), MedianRBF(1.0)]}
+    assert_as_separate_fits(svmqp.Regressor(svmqp.EpsilonTube()), X, TARGETS, grid, cv=SHUFFLED)
