@@ -54,7 +54,8 @@ class Formulations:
         for estimator in estimators:
             with suppress(InputError):  # Its own fit will raise this.
                 formulation = estimator.make_formulation()
-                key = declaration_key(formulation) if has_plain_rule(formulation) else None
+                suits = isinstance(formulation, estimator._tasks) and has_plain_rule(formulation)
+                key = declaration_key(formulation) if suits else None
                 if key is None:
                     continue
                 number = self.number_of.setdefault(key, len(self.distinct))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
+from sklearn.exceptions import FitFailedWarning
 from sklearn.model_selection import GridSearchCV, ShuffleSplit
 
 import svmqp
@@ -66,3 +67,12 @@ class MedianRBF(svmqp.RBF):
 def test_a_users_kernel_is_fitted_to_the_training_rows_alone():
     grid = {"kernel": [svmqp.RBF(0.5), MedianRBF(1.0)]}
     assert_as_separate_fits(svmqp.Regressor(svmqp.EpsilonTube()), X, TARGETS, grid, cv=SHUFFLED)
+
+
+@pytest.mark.parametrize("scale", [False, True])
+def test_a_formulation_of_another_task_fails(scale):
+    model = svmqp.Classifier(svmqp.LeastSquares(), svmqp.RBF(0.5))
+    formulations = [svmqp.LeastSquares(), svmqp.LeastSquaresRegression(), svmqp.OneClass()]
+    with pytest.warns(FitFailedWarning, match="takes an instance of"):
+        found = svmqp.search(model, X, TWO, formulation=formulations, cv=2, scale=scale)
+    assert found.cv_results_["failed_folds"].tolist() == [0, 2, 2]
