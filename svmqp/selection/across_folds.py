@@ -55,7 +55,6 @@ def trials_across_folds(
     members = _on_folds(family, folds)
     if members is None:
         return {}
-    tests = [data.taken(rows) for _, rows in folds]
 
     def trials_of(group: Mapping[int, Any]) -> Trials:
         """Solve one group's problems on all folds, and score those that are certified."""
@@ -66,11 +65,12 @@ def trials_across_folds(
             if stand_in is None:
                 return trials
             fit_time = (working_time() - started) / (len(group) * len(folds))
-            for number, estimator in group.items():
-                for fold, (_, rows) in enumerate(folds):
+            for fold, (_, rows) in enumerate(folds):
+                test = data.taken(rows)
+                for number, estimator in group.items():
                     known = stand_in.predicting_as(estimator, fold, rows)
                     if known:
-                        trials[number, fold] = scored(*known, fit_time, tests[fold], scoring)
+                        trials[number, fold] = scored(*known, fit_time, test, scoring)
         return trials
 
     # As in `folds`, the last group is mostly the costliest.

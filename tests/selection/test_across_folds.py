@@ -1,5 +1,7 @@
 """Searches on few rows, whose folds are solved together, against `GridSearchCV`'s own fits."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -76,3 +78,17 @@ def test_a_formulation_of_another_task_fails(scale):
     with pytest.warns(FitFailedWarning, match="takes an instance of"):
         found = svmqp.search(model, X, TWO, formulation=formulations, cv=2, scale=scale)
     assert found.cv_results_["failed_folds"].tolist() == [0, 2, 2]
+
+
+def test_many_splits_do_not_hold_all_their_test_rows_at_once():
+    wide = np.random.default_rng(0).normal(size=(90, 2000))
+    splits = ShuffleSplit(100, test_size=0.5, random_state=0)
+    model = svmqp.SVC(gamma=1e-3).fit(wide, TWO)
+    model.predict(wide)  # Compiling takes memory too.
+    tracemalloc.start()
+    try:
+        svmqp.search(model, wide, TWO, C=[1.0], cv=splits, refit=False)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 25 * wide.nbytes  # The test rows of all splits make 50 copies.
