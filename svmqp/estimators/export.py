@@ -222,6 +222,10 @@ def _kernel_machine(model: Any, name: str, chosen: Any, coef: Array, intercept: 
     # With a function for its kernel, it looks up the rows `support_` in its training data.
     if "objects_" in vars(model):
         machine._BaseLibSVM__Xfit = deepcopy(model.objects_)
+    elif callable(machine.kernel) and not coef.size:
+        # The function may refuse an empty matrix. With no support vectors, any kernel gives b.
+        machine.kernel = "linear"
+        machine.support_vectors_ = _for_libsvm(model.support_vectors_[chosen])
     elif callable(machine.kernel):
         machine._BaseLibSVM__Xfit = _for_libsvm(model.support_vectors_[chosen])
         machine.support_ = np.arange(coef.shape[1], dtype=np.int32)

@@ -213,3 +213,10 @@ def test_a_linear_model_is_small_and_loses_nothing():
         assert_array_equal(copy.solutions_[1].w, first.w)
         assert_array_equal(copy.solutions_[1].predict(words), first.predict(words))
         assert_array_equal(pickle.loads(pickle.dumps(copy)).solutions_[1].w, first.w)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, sparse.csr_array])
+def test_a_kernel_function_is_not_called_without_support_vectors(layout):
+    rows = layout(np.arange(6.0).reshape(3, 2))
+    model = svmqp.SVR(kernel="laplacian", epsilon=5).fit(rows, [1.0, 2.0, 3.0])
+    assert_allclose(model.to_sklearn().predict(rows), [2.0, 2.0, 2.0])
