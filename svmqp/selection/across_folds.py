@@ -33,6 +33,8 @@ Trials = dict[tuple[int, int], Trial]
 
 NUMBERS_PER_ENTRY = 8
 """A family holds about so many numbers for each row of each of its problems."""
+DECISION_COPIES = 3
+"""The decision values are held so many times over while they are put together."""
 
 
 def trials_across_folds(
@@ -74,8 +76,8 @@ def trials_across_folds(
         return trials
 
     # As in `folds`, the last group is mostly the costliest.
-    found = parallel_map(trials_of, groups[::-1], "search", brief)
-    return {key: trial for trials in found for key, trial in trials.items()}
+    by_group = parallel_map(trials_of, groups[::-1], "search", brief)
+    return {key: trial for trials in by_group for key, trial in trials.items()}
 
 
 def _fit_on_all_rows(estimator: Any, data: FitArguments) -> Any:
@@ -101,8 +103,8 @@ def _suits(kernel: Kernel) -> bool:
 def _has_room(family: Family, copies: int) -> bool:
     """Whether so many copies of the family's problems fit in memory, with their decision values."""
     members = family.members
-    numbers = NUMBERS_PER_ENTRY * len(members.rows) + family.inputs.data.n * len(members)
-    return fits_memory(copies, numbers)
+    decisions = family.inputs.data.n * len(members)
+    return fits_memory(copies, NUMBERS_PER_ENTRY * len(members.rows) + DECISION_COPIES * decisions)
 
 
 def _on_folds(family: Family, folds: Folds) -> Members | None:
@@ -120,8 +122,13 @@ def _on_folds(family: Family, folds: Folds) -> Members | None:
             return None
         pieces.append((entries, np.diff(entries.searchsorted(members.starts))))
     entries, sizes = map(np.concatenate, zip(*pieces, strict=True))
-    rows, y, weight = members.rows[entries], members.y[entries], members.weight[entries]
-    return Members(starts_of(sizes), rows, y, weight, members.renumbered)
+    return Members(
+        starts=starts_of(sizes),
+        rows=members.rows[entries],
+        y=members.y[entries],
+        weight=members.weight[entries],
+        renumbered=members.renumbered,
+    )
 
 
 def _stand_in(whole: Any, model: Family, members: Members, group: list[Any]) -> StandIn | None:

@@ -236,9 +236,10 @@ def run_trials(
         shared = None
         if users and numbers in on_one_kernel:
             shared = SharedKernel(data.X, sum(map(len, left)) // users, users, spare_memory)
-        for fold, own in enumerate(left):
-            if own:
-                jobs.append(_FoldJob(own, [models[n] for n in own], fold, *folds[fold], shared))
+        for fold, untried in enumerate(left):
+            if untried:
+                of_job = [models[n] for n in untried]
+                jobs.append(_FoldJob(untried, of_job, fold, *folds[fold], shared))
 
     # Values mostly rise, and their cost with them. The costliest job should not be left for last.
     jobs.reverse()

@@ -330,6 +330,9 @@ OBJECTIVES = {
     "type": lambda C, norm2, u, weight: (
         norm2 + (np.sqrt(C) if np.isscalar(C) else C) * (weight @ cp.pos(u))
     ),
+    "clipped": lambda C, norm2, u, weight: (
+        norm2 + (min(C, 1.0) if isinstance(C, float) else C) * (weight @ cp.pos(u))
+    ),
     "parameter": lambda C, norm2, u, weight: (
         norm2 + cp.Parameter(nonneg=True, value=2.0) * C * (weight @ cp.pos(u))
     ),

@@ -89,7 +89,7 @@ def _has_short_rows(inputs: Inputs, problems: int) -> bool:
 class _Checked(NamedTuple):
     """A batch's optima, with each member's margin and the three results of `residuals`."""
 
-    found: Optima
+    reached: Optima
     margin: Array
     worst: Array
     clear: Array
@@ -313,21 +313,21 @@ class Family:
             checked = optima_of(batch, clock)
         if checked is None:
             return None
-        found, margin, worst, clear, error = checked
-        b = np.add.reduce(found.y * batch.intercepts, axis=1) + 0.0
+        reached, margin, worst, clear, error = checked
+        b = np.add.reduce(reached.y * batch.intercepts, axis=1) + 0.0
         figures = np.array([b, margin, worst, error])
-        x = found.x
+        x = reached.x
 
-        certified = (worst < np.inf) & clear & found.unique
+        certified = (worst < np.inf) & clear & reached.unique
         if np.count_nonzero(certified) < len(certified):
             figures[:, ~certified] = 0
-            found.steps[~certified] = -1
+            reached.steps[~certified] = -1
             x[~certified.repeat(np.diff(batch.duals.starts))] = 0
         per_row, shared, _ = self.duals.first.layout
         row_x = x[batch.of_rows].reshape(-1, per_row)
         shared_x = x[batch.duals.starts[1:, None] + np.arange(-shared, 0)]
-        w = np.zeros((len(b), 0)) if found.w is None else found.w
-        points = FamilyPoints(row_x, shared_x, found.y, w, found.steps)
+        w = np.zeros((len(b), 0)) if reached.w is None else reached.w
+        points = FamilyPoints(row_x, shared_x, reached.y, w, reached.steps)
         return _Solved(batch.numbers, batch.entries, points, figures)
 
     def _optima_on_kernel(
@@ -335,28 +335,28 @@ class Family:
     ) -> _Checked:
         """Solve and check a batch by kernel products, with one variable for equal rows."""
         duals, spread = merged(batch.duals, self.inputs.gram.copies)
-        found = optima(gram, duals, likely[duals.points], clock)
-        margins = self._margins_and_levels(batch, duals, found)
-        figures = residuals(duals, found, gram.lengths[duals.points], self.tol)
-        return _Checked(found._replace(x=spread(found.x)), margins, *figures)
+        reached = optima(gram, duals, likely[duals.points], clock)
+        margins = self._margins_and_levels(batch, duals, reached)
+        figures = residuals(duals, reached, gram.lengths[duals.points], self.tol)
+        return _Checked(reached._replace(x=spread(reached.x)), margins, *figures)
 
     def _optima_on_features(self, gram: Gram, batch: PosedBatch, clock: Clock) -> _Checked | None:
         """Solve and check a batch of one problem by products with X; None if that fails."""
-        found = optimum_on_features(gram, batch.duals, clock)
-        if found is None:
+        reached = optimum_on_features(gram, batch.duals, clock)
+        if reached is None:
             return None
-        margins = self._margins_and_levels(batch, batch.duals, found)
-        figures = residuals_on_features(batch.duals, found, self.inputs.data.X, self.tol)
-        return _Checked(found, margins, *figures)
+        margins = self._margins_and_levels(batch, batch.duals, reached)
+        figures = residuals_on_features(batch.duals, reached, self.inputs.data.X, self.tol)
+        return _Checked(reached, margins, *figures)
 
-    def _margins_and_levels(self, batch: PosedBatch, duals: SmallDuals, found: Optima) -> Array:
-        """Return the problems' margins, and lower `found.level` to any that a formulation gives."""
-        margins = self.duals.margins(batch, found.y)
+    def _margins_and_levels(self, batch: PosedBatch, duals: SmallDuals, reached: Optima) -> Array:
+        """Return the problems' margins, and lower their levels to any that a formulation gives."""
+        margins = self.duals.margins(batch, reached.y)
         if self.duals.has_own_figures:
-            norms = np.add.reduceat(found.x * found.values, duals.starts[:-1])
-            for p in np.flatnonzero(found.steps >= 0).tolist():
-                level, margin = self.duals.own_figures(batch, p, found.y[p], norms[p], margins[p])
-                found.level[p] = min(found.level[p], level)
+            norms = np.add.reduceat(reached.x * reached.values, duals.starts[:-1])
+            for p in np.flatnonzero(reached.steps >= 0).tolist():
+                level, margin = self.duals.own_figures(batch, p, reached.y[p], norms[p], margins[p])
+                reached.level[p] = min(reached.level[p], level)
                 margins[p] = margin
         return margins
 

@@ -56,10 +56,10 @@ def solve_stack(  # noqa: PLR0913
         slice_constants = np.array(constants[members], float)
         duals = SmallDuals(starts, gram.everything, slice_terms, slice_constants)
         clock = Clock(deadline.seconds_left if deadline else None)
-        found = optima(gram, duals, np.ones(len(gram.diag), bool), clock)
-        worst, _, _ = residuals(duals, found, gram.lengths, tol)
-        x[members] = found.x.reshape(-1, m)
-        y[members] = EQUALITY_SCALE * found.y
+        reached = optima(gram, duals, np.ones(len(gram.diag), bool), clock)
+        worst, _, _ = residuals(duals, reached, gram.lengths, tol)
+        x[members] = reached.x.reshape(-1, m)
+        y[members] = EQUALITY_SCALE * reached.y
         certified[members] = worst < np.inf
 
     with computing():

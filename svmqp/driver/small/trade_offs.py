@@ -20,12 +20,14 @@ from cvxpy.atoms.affine.affine_atom import AffAtom
 from cvxpy.atoms.affine.binary_operators import DivExpression, MulExpression
 
 from svmqp.problems.arguments.inputs import Inputs
+from svmqp.problems.declarations.self_contained import names_read
 from svmqp.problems.declarations.symbolic_call import call_with_symbols
 from svmqp.problems.declarations.traced import Traced
 
+TYPE_TESTS = frozenset({"__class__", "isinstance", "isscalar", "type"})
+"""Code that names one of these may take another branch for a symbol than for a number."""
 TRACED_AT = 0.7
-"""The value of θ in that call. Code that tests θ's type may take another branch for a symbol, which
-shows only if the branches' values differ. At θ = 1 all powers of θ would agree."""
+"""The value of θ at which that call is compared with a plain one. At 1, all its powers agree."""
 
 
 def trade_off_power(inputs: Inputs, name: str) -> float | None:
@@ -37,6 +39,8 @@ def trade_off_power(inputs: Inputs, name: str) -> float | None:
         vars(formulation).keys() <= inspect.signature(type(formulation)).parameters.keys()
     )
     if not (only_arguments and formulation.declares("primal")):
+        return None
+    if names_read(formulation) & TYPE_TESTS:
         return None
     call = call_with_symbols(replace(inputs, formulation=formulation), [name])
     if name not in call.symbols or call.comparisons:  # A branch holds only near the present value.

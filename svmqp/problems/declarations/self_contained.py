@@ -81,6 +81,13 @@ def reached_functions(formulation: Formulation) -> set[FunctionType] | None:
     return walk.seen if walk else None
 
 
+def names_read(formulation: Formulation) -> frozenset[str]:
+    """The globals and attributes that a self-contained declaration's code reads."""
+    walk = _walked(formulation, [])
+    names = [_names(function.__code__) for function in walk.seen] if walk else []
+    return frozenset().union(*(each.outer | each.attributes for each in names if each))
+
+
 def is_built_in(code: Any) -> bool:
     """Whether this class or function is one of the package `formulations`."""
     return str(getattr(code, "__module__", "")).startswith("formulations.")

@@ -102,7 +102,7 @@ class Batch:
         """The Hessian's."""
 
         self.x = np.zeros(len(points))
-        self.y = np.empty(e.shape)
+        self.y: Array = np.empty(e.shape)
         self.level = np.empty(len(e))
         """Each member's size of g."""
         _start((starts, terms, e), self.diagonal, (self.x, self.y, self.level))
