@@ -104,10 +104,12 @@ GROUPS = {
         Case("generated 200,000 × 50", (200000, 50), LINEAR, peers=("LinearSVC",)),
     ],
     "LinearSVC": [
-        Case(source, source, {}, "LinearSVC", SKLEARN, loading=loading)
+        Case(str(source), source, {}, "LinearSVC", SKLEARN, loading=loading)
         for source, loading in (
             *((source, SPARSE) for source in ("a9a", "w8a", "sms_tfidf")),
             *((source, STD) for source in ("cod-rna", "spambase", "letter")),
+            ((2000, 2**20, 20), SPARSE),
+            ((20000, 50000), SPARSE),
         )
     ],
     "text": [

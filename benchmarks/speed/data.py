@@ -50,7 +50,9 @@ def generated(rows, features, classes=2):
     if not classes:
         return make_friedman1(rows, features, noise=1.0, random_state=0)
     if features > 5000:
-        return generated_text(rows, features)
+        return (
+            generated_text(rows, features) if classes == 2 else hashed_text(rows, features, classes)
+        )
     informative = min(features, 10)
     X, y = make_classification(
         rows,
@@ -74,6 +76,15 @@ def generated_text(rows, features, words=40):
     X = normalize(sparse.csr_matrix((weights, places), (rows, features)))
     score = X @ rng.normal(size=features) + 0.3 * rng.normal(size=rows)
     return X, np.sign(score - np.median(score))
+
+
+def hashed_text(rows, features, classes):
+    """Such rows with their words scattered over the columns, as a hash does, and many classes."""
+    X, _ = generated_text(rows, features)
+    rng = np.random.default_rng(1)
+    used = np.unique(X.indices)
+    y = (X[:, used] @ rng.normal(size=(len(used), classes))).argmax(axis=1)
+    return X[:, rng.permutation(features)].sorted_indices(), y
 
 
 def load(source, folder, *, standardise=False, rows=None, keep_sparse=False):

@@ -40,8 +40,6 @@ AHEAD_ROWS = 500
 AHEAD_CLASSES = 4
 """Beyond both, the pairs (i, i + 1) are solved first, and the others start from their support
 vectors: a class has much the same ones in all its pairs."""
-MOST_WEIGHTS = 2**20
-"""A linear model with more is no small problem: copying them would be most of the work."""
 
 
 class Problems(NamedTuple):
@@ -94,9 +92,6 @@ def solved_family(
     """
     sample, parts, groups, members = problems
     if members.y.ndim > 1 or (isinstance(sample.kernel, Precomputed) and sparse.issparse(sample.X)):
-        return None
-    is_wide = isinstance(sample.kernel, Linear) and len(parts) * sample.X.shape[1] > MOST_WEIGHTS
-    if is_wide and not isinstance(parts, PairParts):
         return None
     n = len(groups)
     k = 2 if isinstance(formulations[0], Classification) else 0
@@ -248,7 +243,7 @@ class PartSolutions(LazySequence[Solution]):
 
         everything = np.arange(n_points)
         if isinstance(kernel, Linear):
-            w = np.ascontiguousarray(self._linear_weights(weights, sample.X).T)
+            w = self._linear_weights(weights, sample.X)
             for p, solution in self._made.items():
                 w[:, p] = solution.w
             return FittedFunction(kernel, self._b, None, everything[:0], n, w=w)
@@ -256,12 +251,18 @@ class PartSolutions(LazySequence[Solution]):
         return FittedFunction(kernel, self._b, weights, everything, n, points)
 
     def _linear_weights(self, coef: Matrix, X: Matrix) -> Array:
-        """A new array with each part's w = Xᵀcoef as a row, or with the w that was solved for."""
+        """A new array with a column for each part: w = Xᵀcoef, or the w that was solved for."""
         if not (self.solved and self.solved.family.on_features):
-            return dense(coef.T @ X)
+            return np.ascontiguousarray(dense(X.T @ coef))
         family, first = self.solved
-        w = family.points.w[first : first + len(self._parts)]
-        return np.where(self._unstarted[:, None], 0.0, w)
+        w = family.weights(slice(first, first + len(self._parts)))
+        w[:, self._unstarted] = 0
+        return w
+
+    def weight_rows(self) -> Array:
+        """A new array with each part's w as a row, for which no solution is made."""
+        assert self._f.w is not None
+        return np.array(self._f.w.T)
 
     def function(self, p: int) -> FittedFunction:
         """Part p's function, with exactly the numbers of its column of `predictor`."""

@@ -15,6 +15,7 @@ from scipy import sparse
 
 from formulations.contract import Array, Matrix
 from svmqp.driver.solution import Solution
+from svmqp.estimators.families import PartSolutions
 from svmqp.kernels.gram import dense
 from svmqp.kernels.points import Points
 from svmqp.runtime.lazy import LazySequence, cached_property
@@ -22,6 +23,8 @@ from svmqp.runtime.lazy import LazySequence, cached_property
 
 def weight_rows(solutions: Sequence[Solution]) -> Array:
     """A new array with a row of weights for each solution, or for each of its outputs."""
+    if isinstance(solutions, PartSolutions):
+        return solutions.weight_rows()
     return np.vstack([np.transpose(solution.predictor.f.w) for solution in solutions])  # type: ignore[arg-type]
 
 

@@ -52,7 +52,7 @@ class Narrowing:
         """Steps that drop a wide function's empty columns, and then reduce it to its row space."""
         steps: list[Narrowing] = []
         for place in range(len(problem.functions)):
-            for find in _used_columns, _span_of_rows:
+            for find in used_columns, _span_of_rows:
                 X = _wide_features(problem.functions[place])
                 space = None if X is None else find(X)
                 if space is not None:
@@ -98,7 +98,7 @@ def _wide_features(function: UnknownFunction) -> Matrix | None:
     return X
 
 
-def _used_columns(X: Matrix) -> RowSpace | None:
+def used_columns(X: Matrix) -> RowSpace | None:
     """The basis of unit vectors for a sparse X's nonempty columns; None if over half are in use."""
     if not sparse.issparse(X):
         return None
@@ -110,6 +110,11 @@ def _used_columns(X: Matrix) -> RowSpace | None:
     places = places.astype(X.indices.dtype)
     features = sparse.csr_array((X.data, places, X.indptr), (rows, len(used)))
     return RowSpace(features, partial(_padded, used, width), partial(np.take, indices=used, axis=0))
+
+
+def all_columns(X: Matrix) -> RowSpace:
+    """The basis of all unit vectors, which leaves X as it is. Weights are copied."""
+    return RowSpace(X, partial(np.array, order="C"), np.array)
 
 
 def _padded(places: Array, width: int, u: Array) -> Array:

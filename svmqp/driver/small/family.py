@@ -22,6 +22,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from formulations import Formulation, InputError
 from formulations.contract import Array
@@ -33,6 +34,7 @@ from svmqp.driver.small.members import Members
 from svmqp.driver.small.reports import FamilyPoints, Reports
 from svmqp.driver.small.row_terms import Unsuitable
 from svmqp.kernels.functions import Kernel, Linear, Precomputed, calls_function
+from svmqp.kernels.fused import LinearGram
 from svmqp.kernels.gram import EPS, Gram, MatrixGram
 from svmqp.kernels.held import HeldGram
 from svmqp.kernels.stretches import Stretches
@@ -40,6 +42,7 @@ from svmqp.problems.arguments.embedding import VERIFIED_ROWS
 from svmqp.problems.arguments.inputs import Inputs
 from svmqp.problems.arguments.validation import Extras
 from svmqp.problems.small_duals import CURVATURE, Optima, SmallDuals, merged, starts_of
+from svmqp.reductions.narrowing import all_columns, used_columns
 from svmqp.runtime.clock import Clock, Deadline, working_time
 from svmqp.runtime.lazy import cached_property
 from svmqp.runtime.parallel import parallel_map
@@ -77,13 +80,15 @@ def is_small(rows: int, problems: int, kernel: Kernel | None) -> bool:
 
 
 def _has_short_rows(inputs: Inputs, problems: int) -> bool:
-    """Whether the problems are linear, in few features, and X is no larger than their reports.
+    """Whether the problems are linear, on few or sparse features, and X is light.
 
-    A family keeps a copy of X in the place of those, until they are read.
+    A family keeps a copy of X until the solutions are read, so X may be no larger than those.
     """
     X = inputs.data.X
-    is_light = X.size <= REPORTED_NUMBERS * problems * X.shape[0]
-    return isinstance(inputs.kernel, Linear) and is_light and suits_normal_equations(X, X.shape[0])
+    n, d = X.shape
+    is_light = X.size <= problems * (REPORTED_NUMBERS * n + d)
+    has_method = sparse.issparse(X) or suits_normal_equations(X, n)
+    return isinstance(inputs.kernel, Linear) and is_light and has_method
 
 
 class _Checked(NamedTuple):
@@ -127,11 +132,14 @@ class Family:
         self.tol = tol
         self.on_features = on_features
         """Whether each problem is solved for its w, which is then in `points`."""
-        self.points = FamilyPoints.zeros(duals, data.X.shape[1] if on_features else 0)
+        X = duals.inputs.data.X
+        self.space = (used_columns(X) if on_features else None) or all_columns(X)
+        """The features that such a w is on."""
+        self.points = FamilyPoints.zeros(duals, self.space.features.shape[1] if on_features else 0)
         self.steps = self.points.steps
         self._figures = np.zeros((4, len(self.steps)))
         self.b, self.margin, self.worst, self.error = self._figures
-        self.reports = Reports(duals, self.points, tol)
+        self.reports = Reports(duals, self.points, self.space, tol)
         self.reports.seconds["read"] = working_time() - started
 
     @classmethod
@@ -186,6 +194,10 @@ class Family:
         x = self.points.x
         return x[:, 0] if x.shape[1] == 1 else x.sum(axis=1)
 
+    def weights(self, numbers: slice) -> Array:
+        """A new array with a column for the w of each of these problems, if `on_features`."""
+        return self.space.expand(self.points.w[numbers].T)
+
     def solve(
         self,
         deadline: Deadline | None,
@@ -205,7 +217,7 @@ class Family:
         numbers = np.concatenate([np.arange(f * count, (f + 1) * count) for f in self.duals.tables])
         try:
             if self.on_features:
-                optima_of = partial(self._optima_on_features, self.inputs.gram)
+                optima_of = partial(self._optima_on_features, LinearGram(self.space.features))
                 brief = self.members.largest < THREADED_ROWS
                 self._solve_batches(optima_of, deadline, list(numbers[:, None]), brief)
             else:
@@ -346,7 +358,7 @@ class Family:
         if reached is None:
             return None
         margins = self._margins_and_levels(batch, batch.duals, reached)
-        figures = residuals_on_features(batch.duals, reached, self.inputs.data.X, self.tol)
+        figures = residuals_on_features(batch.duals, reached, self.space.features, self.tol)
         return _Checked(reached, margins, *figures)
 
     def _margins_and_levels(self, batch: PosedBatch, duals: SmallDuals, reached: Optima) -> Array:

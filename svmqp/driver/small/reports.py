@@ -26,6 +26,7 @@ from svmqp.errors import DeclarationError
 from svmqp.kernels.points import Points
 from svmqp.problems.declarations.declaration import declare
 from svmqp.reductions.chain import Reduction
+from svmqp.reductions.narrowing import RowSpace
 from svmqp.runtime.clock import working_time
 from svmqp.runtime.lazy import DeferredMapping, Once, deferred
 from svmqp.runtime.threads import computing
@@ -74,10 +75,14 @@ def _proof_of_convexity(duals: FamilyDuals) -> str:
 class Reports:
     """Builds the solutions at a family's `points`."""
 
-    def __init__(self, duals: FamilyDuals, points: FamilyPoints, tol: float) -> None:
+    def __init__(
+        self, duals: FamilyDuals, points: FamilyPoints, space: RowSpace, tol: float
+    ) -> None:
         """Raises `Unsuitable` or an `InputError` unless the problems are known to be convex."""
         self.duals = duals
         self.points = points
+        self.space = space
+        """The features that the points' w are on."""
         self.tol = tol
         self.convexity = _proof_of_convexity(duals)
         self.seconds: dict[str, float] = {}
@@ -185,7 +190,7 @@ class Reports:
         x = np.append(points.x[self.duals.span(number)], points.shared_x[number])
         point = reading.point(x, points.y[number])
         if points.w.size:
-            point = replace(point, w=(points.w[number, :, None],))
+            point = replace(point, w=(self.space.expand(points.w[number, :, None]),))
         iterate = reduction.iterate_at(point)
         outcome = certify(reduction, iterate, self.convexity, self.tol, True)
         if not outcome.report.ok:

@@ -50,7 +50,7 @@ def _solution(family: Family, number: int, formulation: Formulation) -> Solution
     coef = family.coef[family.duals.span(number)]
     w = None
     if family.on_features:
-        w = family.points.w[number].copy()
+        w = family.weights(slice(number, number + 1)).ravel()
     elif inputs.embedding.linear:
         w = np.asarray(coef @ data.X)
     b = float(family.b[number])

@@ -18,12 +18,12 @@ from svmqp.runtime.clock import Clock
 from svmqp.solvers import costs
 from svmqp.solvers.descent.accuracy import BLOCK_DEPTH, FLOAT32_ERROR, LEAST_CURVATURE
 from svmqp.solvers.descent.coordinate_steps import (
-    VARIABLE,
     ColumnCache,
     SparseRows,
     Tiles,
     sweep,
     tiles_times,
+    variable_records,
 )
 from svmqp.solvers.descent.neighbourhoods import Neighbourhoods
 from svmqp.solvers.descent.shrinking import Active
@@ -81,14 +81,9 @@ class CoordinateBlock:
 
         diagonal = dual.diagonal + row_norms2(self.equalities)
         self.diagonal = np.where(diagonal > 0, diagonal, LEAST_CURVATURE * active.stiffness)
-        self.variables = np.zeros(dual.size, VARIABLE)
-        self.variables["curvature"] = dual.curvature
-        self.variables["diagonal"] = self.diagonal
-        self.variables["lower"] = dual.lower
-        self.variables["upper"] = dual.upper
+        self.variables = variable_records(dual, self.diagonal)
         self.simplices = None
         if dual.simplices:
-            self.variables["entry"] = dual.simplices.slope
             self.simplices = self.group_starts, ColumnCache.empty(dual.size)
 
         self.setup_cost = costs.coordinate_setup(self.source.size, self.A.nnz)

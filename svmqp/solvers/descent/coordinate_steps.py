@@ -10,11 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from formulations.contract import Array, Matrix
+from svmqp.problems.dual_form.dual import Dual
 from svmqp.runtime.compiling import compiled, subroutine
 from svmqp.solvers.descent.accuracy import BLOCK_DEPTH, LEAST_CURVATURE
 
 OVERRELAXATION = 1.4
-"""Steps this much longer than the best single ones save a third of them."""
+"""Steps this much longer than the best single ones save a third of them. That is a gain only
+where variables are coupled, so a variable's own curvature takes no part in it."""
 STEPS_IN_SIMPLEX = 16
 """The most pair steps in one visit to a simplex, since the other variables have yet to move."""
 
@@ -24,6 +26,18 @@ VARIABLE = np.dtype(
 )
 """What a step reads of its variable, side by side in memory. The gradient is rest + curvature·x +
 Au. `entry` is the variable's coefficient in its simplex, or 0 if it is in none."""
+
+
+def variable_records(dual: Dual, diagonal: Array) -> Array:
+    """A `VARIABLE` for each of the dual's, with this diagonal of the Hessian, and no `rest` yet."""
+    variables = np.zeros(dual.size, VARIABLE)
+    variables["curvature"] = dual.curvature
+    variables["diagonal"] = diagonal
+    variables["lower"] = dual.lower
+    variables["upper"] = dual.upper
+    if dual.simplices:
+        variables["entry"] = dual.simplices.slope
+    return variables
 
 
 class SparseRows(NamedTuple):
@@ -101,7 +115,8 @@ def sweep(
             can_rise = x[first] < variable["upper"]
             can_fall = x[first] > variable["lower"]
             violation = max(-g[0] * can_rise, g[0] * can_fall)
-            wanted = x[first] - OVERRELAXATION * g[0] / variable["diagonal"]
+            diagonal = variable["diagonal"] + (OVERRELAXATION - 1) * variable["curvature"]
+            wanted = x[first] - OVERRELAXATION * g[0] / diagonal
             new[0] = min(max(wanted, variable["lower"]), variable["upper"])
         elif simplices is not None:
             members = first, end

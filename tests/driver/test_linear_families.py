@@ -48,6 +48,52 @@ def test_least_squares_on_raw_features_is_ridge_regression(seed, log_C, log_shif
     assert solution.kkt.worst <= 1e-8
 
 
+def text(seed, width, classes=2):
+    """Rows of a few words, among them empty and repeated ones, and labels from a noisy rule."""
+    rng = np.random.default_rng(seed)
+    vocabulary = rng.choice(width, 2000, replace=False).astype(np.int32)
+    words = rng.integers(2000, size=4 * ROWS)
+    places = rng.integers(ROWS, size=len(words), dtype=np.int32), vocabulary[words]
+    X = sparse.csr_array((rng.uniform(size=len(words)), places), (ROWS, width))
+    X = X[rng.integers(ROWS, size=ROWS)]
+    scores = X[:, vocabulary] @ rng.normal(size=(2000, classes))
+    return X, (scores + rng.normal(size=scores.shape) / 3).argmax(axis=1)
+
+
+@pytest.mark.parametrize("width", [2000, 2**16])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_text_has_the_weights_that_liblinear_tends_to(width, classes):
+    X, y = text(0, width, classes)
+    weight = 1 + np.arange(ROWS) % 2
+    ours = svmqp.LinearSVC(C=0.5).fit(X, y, weight)
+    assert ours.solutions_.solved.family.steps.min() > 0
+    theirs = svm.LinearSVC(C=0.5, tol=1e-10, random_state=0).fit(X, y, weight)
+    assert_allclose(ours.coef_, theirs.coef_, atol=1e-8)
+    assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=1e-8)
+    assert ours.kkt_.worst < 1e-9
+    assert_array_equal(ours.solutions_[-1].w, ours.coef_[-1])
+
+
+@settings(max_examples=6, deadline=None, derandomize=True)
+@given(seed=st.integers(0, 10**6), log_C=st.floats(-4, 4))
+def test_least_squares_on_text_solves_its_linear_system(seed, log_C):
+    X, y = text(seed, 2**14)
+    C = 10**log_C
+    solution = svmqp.solve(svmqp.LeastSquaresRegression(C), X, y)
+    ones = np.ones((ROWS, 1))
+    system = sparse.block_array([[X @ X.T + sparse.eye_array(ROWS) / C, ones], [ones.T, None]])
+    *coef, b = np.linalg.solve(system.toarray(), np.append(y, 0))
+    assert_allclose(solution.predict(X), X @ (coef @ X) + b, atol=1e-7)
+    assert solution.kkt.worst <= 1e-8
+
+
+@pytest.mark.filterwarnings("error")
+def test_text_that_overflows_is_refused():
+    X, y = text(0, 2000)
+    with pytest.raises(svmqp.InputError, match="Scale the features"):
+        svmqp.LinearSVC().fit(1e90 * X, y)
+
+
 def test_the_report_is_of_the_rows_as_they_were_and_a_pickle_has_none_of_them():
     X, y = make_classification(ROWS, 8, random_state=0)
     svmqp.LinearSVC().fit(X, y)
