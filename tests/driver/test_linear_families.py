@@ -88,9 +88,9 @@ def test_least_squares_on_text_solves_its_linear_system(seed, log_C):
 
 
 @pytest.mark.filterwarnings("error")
-def test_text_that_overflows_is_refused():
+def test_text_whose_optimum_rounding_hides_is_refused():
     X, y = text(0, 2000)
-    with pytest.raises(svmqp.InputError, match="Scale the features"):
+    with pytest.raises(svmqp.NotCertifiedError, match="Standardise the features"):
         svmqp.LinearSVC().fit(1e90 * X, y)
 
 
