@@ -41,7 +41,7 @@ def descend_to_optimum(start: Iterate, accuracy: float, clock: Clock) -> Iterate
     return Iterate(start.dual, passes.x, passes.y)
 
 
-def _will_reach(accuracy: float, violations: list[np.floating]) -> bool:
+def _will_reach(accuracy: float, violations: list[np.float64]) -> bool:
     """Whether the last rounds' rate would bring the violation to this within `MOST_ROUNDS`."""
     if len(violations) <= TRIAL_ROUNDS:
         return True
@@ -76,7 +76,7 @@ class _Passes:
     def y(self) -> Array:
         return np.asarray(self.root * self.multipliers)
 
-    def measure(self) -> np.floating:
+    def measure(self) -> np.float64:
         """Choose the next round's variables, and return the worst violation.
 
         That of a variable is relative to the level, and that of an equality to the largest term.
@@ -89,7 +89,7 @@ class _Passes:
         self.residual = self.root * imbalance
         largest_terms = np.abs(self.x).max() * dual.equation_sizes + np.abs(dual.e) + TINY
         of_variables = violations.max() / dual.level(self.y)
-        return np.max(np.abs(imbalance) / largest_terms, initial=of_variables)
+        return np.float64(np.max(np.abs(imbalance) / largest_terms, initial=of_variables))
 
     def round(self, passes: int) -> None:
         """Make so many passes over the chosen variables, each in a new order."""
