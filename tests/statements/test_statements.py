@@ -87,9 +87,15 @@ LEFT_OUT = "HardMargin", *WITH_OTHER_ATOMS
 CATALOGUE = [each for each in catalogue() if type(each).__name__ not in LEFT_OUT] + PUBLISHED
 
 
+def weights(formulation):
+    """The rows of a bag share their weight."""
+    return WEIGHT[EXTRAS[formulation.grouped_by]] if formulation.grouped_by else WEIGHT
+
+
 @cache
 def weighted_dual(position):
-    return derived(CATALOGUE[position], sample_weight=WEIGHT)
+    formulation = CATALOGUE[position]
+    return derived(formulation, sample_weight=weights(formulation))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +105,7 @@ def test_every_dual_reaches_the_primal_and_names_its_constants(position):
     formulation = CATALOGUE[position]
     dual = weighted_dual(position)
     given = formulation, X, targets(formulation)
-    options = {"sample_weight": WEIGHT, "extras": EXTRAS}
+    options = {"sample_weight": weights(formulation), "extras": EXTRAS}
     if formulation.convex:
         best = svmqp.problem(*given, side="primal", **options).solve("CLARABEL")
     else:
