@@ -48,11 +48,11 @@ def test_least_squares_on_raw_features_is_ridge_regression(seed, log_C, log_shif
     assert solution.kkt.worst <= 1e-8
 
 
-def text(seed, width, classes=2):
+def text(seed, width, classes=2, length=4):
     """Rows of a few words, among them empty and repeated ones, and labels from a noisy rule."""
     rng = np.random.default_rng(seed)
     vocabulary = rng.choice(width, 2000, replace=False).astype(np.int32)
-    words = rng.integers(2000, size=4 * ROWS)
+    words = rng.integers(2000, size=length * ROWS)
     places = rng.integers(ROWS, size=len(words), dtype=np.int32), vocabulary[words]
     X = sparse.csr_array((rng.uniform(size=len(words)), places), (ROWS, width))
     X = X[rng.integers(ROWS, size=ROWS)]
@@ -85,6 +85,21 @@ def test_least_squares_on_text_solves_its_linear_system(seed, log_C):
     *coef, b = np.linalg.solve(system.toarray(), np.append(y, 0))
     assert_allclose(solution.predict(X), X @ (coef @ X) + b, atol=1e-7)
     assert solution.kkt.worst <= 1e-8
+
+
+def test_fits_on_the_same_long_rows_share_a_copy_and_fits_on_other_rows_do_not():
+    X, y = text(0, 2**16, length=80)
+    X = sparse.csr_array(X / 5)
+    first, second = (svmqp.LinearSVC(C=C).fit(X, y) for C in (0.1, 0.2))
+    assert first.solutions_.solved.family.inputs.data.X is (
+        second.solutions_.solved.family.inputs.data.X
+    )
+
+    X.indptr[1:-1] -= 1  # The same entries, of which each row gives its last to the next.
+    X = sparse.csr_array((X.data, X.indices, X.indptr), X.shape)
+    ours = svmqp.LinearSVC(C=0.1).fit(X, y)
+    theirs = svm.LinearSVC(C=0.1, tol=1e-10, random_state=0).fit(X, y)
+    assert_allclose(ours.coef_, theirs.coef_, atol=1e-8)
 
 
 @pytest.mark.filterwarnings("error")

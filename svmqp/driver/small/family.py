@@ -71,6 +71,8 @@ THREADED_ROWS = 5000
 """A linear problem with fewer rows is mostly Python, and threads would only queue for it."""
 REPORTED_NUMBERS = 16
 """A problem's report holds about so many numbers for each row."""
+LIGHT_TEXT = 2**21
+"""A sparse X with so many entries takes 25 MB. Beyond it, the passes are most of a fit anyway."""
 
 
 def is_small(rows: int, problems: int, kernel: Kernel | None) -> bool:
@@ -82,13 +84,16 @@ def is_small(rows: int, problems: int, kernel: Kernel | None) -> bool:
 def _has_short_rows(inputs: Inputs, problems: int) -> bool:
     """Whether the problems are linear, on few or sparse features, and X is light.
 
-    A family keeps a copy of X until the solutions are read, so X may be no larger than those.
+    A family keeps a copy of X until the solutions are read, so a large X may not outweigh those.
     """
+    if not isinstance(inputs.kernel, Linear):
+        return False
     X = inputs.data.X
     n, d = X.shape
-    is_light = X.size <= problems * (REPORTED_NUMBERS * n + d)
-    has_method = sparse.issparse(X) or suits_normal_equations(X, n)
-    return isinstance(inputs.kernel, Linear) and is_light and has_method
+    reported = problems * (REPORTED_NUMBERS * n + d)
+    if sparse.issparse(X):
+        return bool(X.size <= max(reported, LIGHT_TEXT))
+    return X.size <= reported and suits_normal_equations(X, n)
 
 
 class _Checked(NamedTuple):

@@ -93,11 +93,13 @@ class _Passes:
 
     def round(self, passes: int) -> None:
         """Make so many passes over the chosen variables, each in a new order."""
+        # The powers of one permutation serve as well as new ones, which are slow to draw.
+        permutation = self.random.permutation(len(self.visited))
         for _ in range(passes):
             self.multipliers += self.residual
             # A pass adds the residual's change to `multipliers`, so it is read off from there.
             self.residual -= self.multipliers
-            self.random.shuffle(self.visited)
+            self.visited = self.visited[permutation]
             point = self.x, self.u, 1.0
             _, steps = sweep(self.rows, None, self.variables, None, self.visited, point, 0.0)
             self.residual += self.multipliers
