@@ -77,7 +77,7 @@ def _exactly(iterate: Iterate, accuracy: float, clock: Clock) -> Finished:
             if not _descend_again(iterate, accuracy, clock):
                 break
     finished = newton(iterate, accuracy, clock)
-    _settle(iterate, accuracy * iterate.level())
+    settle(iterate, accuracy * iterate.level())
     return finished
 
 
@@ -113,7 +113,7 @@ def _descend_again(iterate: Iterate, accuracy: float, clock: Clock) -> bool:
     return remaining**2 < optimality.excess
 
 
-def _settle(iterate: Iterate, negligible: float) -> None:
+def settle(iterate: Iterate, negligible: float) -> None:
     """Put on its bound a variable that is off it by rounding alone, as at a degenerate vertex."""
     dual, x = iterate.dual, iterate.x
     nearest = np.where(x - dual.lower < dual.upper - x, dual.lower, dual.upper)

@@ -18,6 +18,7 @@ from svmqp.problems.dual_form.iterate import Iterate
 from svmqp.runtime.clock import Clock
 from svmqp.runtime.settings import require_memory
 from svmqp.runtime.waiting import interruptibly
+from svmqp.solvers.finish import settle
 from svmqp.solvers.newton.optimality import Optimality
 from svmqp.solvers.newton.working_sets import SPARE_VARIABLES, newton
 
@@ -52,6 +53,7 @@ def finish_indefinite(iterate: Iterate, accuracy: float, clock: Clock) -> int:
         x[variables] = model.x
         iterate.move(x)
         iterate.y = model.y
+    settle(iterate, accuracy * iterate.level())
     return steps
 
 

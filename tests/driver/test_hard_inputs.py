@@ -8,7 +8,7 @@ import cvxpy as cp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from sklearn.datasets import load_breast_cancer, make_moons
+from sklearn.datasets import load_breast_cancer, make_blobs, make_moons
 from sklearn.preprocessing import scale
 
 import svmqp
@@ -211,6 +211,14 @@ def test_a_matrix_that_is_indefinite_only_where_the_dual_cannot_go(solve):
 def sigmoid():
     X, y = make_moons(80, noise=0.2, random_state=1)
     return X, 2 * y - 1, svmqp.Sigmoid(1.0, 0.5), np.tanh(X @ X.T + 0.5)
+
+
+@pytest.mark.parametrize("seed", [1, 6, 8, 9])
+def test_a_stationary_point_has_no_multiplier_that_is_off_its_bound_by_rounding(seed):
+    X, y = make_blobs(80, centers=10, random_state=seed)
+    alpha = np.abs(svmqp.SVC(kernel="sigmoid", gamma=1).fit(X, y).dual_coef_)
+    distance = np.minimum(alpha, 1 - alpha)
+    assert not ((distance != 0) & (distance < 1e-12)).any()
 
 
 def test_clipping_solves_the_nearest_convex_problem(solve, sigmoid):
